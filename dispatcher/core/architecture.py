@@ -1,0 +1,37 @@
+"""What kernels and variants may know about the hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A GPU architecture. A unit is a multiprocessor or compute unit, and has four SIMDs."""
+
+    name: str
+    vendor: str
+    family: str
+    generation: int
+    wave_size: int
+    matrix: str
+    """The family of matrix instructions that a single wave can issue."""
+    shared_per_block: int
+    shared_per_unit: int
+    registers_per_simd: int
+    """32-bit registers for each lane, shared by the waves on a SIMD."""
+    waves_per_simd: int
+    units: int
+    """Of the device at hand, or of a typical one."""
+    max_threads_x: int
+    """The limit on the first grid dimension times the block size."""
+    features: frozenset[str] = frozenset()
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """What the preprocessor is told. Macros of other vendors and families stay undefined, so 0."""
+        return {
+            f"KD_{self.vendor.upper()}": 1,
+            f"KD_{self.family.upper()}": self.generation,
+            "KD_WAVE_SIZE": self.wave_size,
+        } | {f"KD_HAS_{feature.upper()}": 1 for feature in sorted(self.features)}

@@ -1,0 +1,55 @@
+"""Checks of an op's arguments. Each error names the argument, what came and what was expected."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from dispatcher.core.dtypes import DType
+from dispatcher.core.spec import TensorSpec
+from dispatcher.errors import InputError
+
+
+def describe(value: object) -> str:
+    if isinstance(value, TensorSpec):
+        return f"a {value.dtype.name} tensor of shape {value.shape}"
+    return f"{type(value).__name__} {value!r:.60}"
+
+
+def expect_tensor(
+    arguments: Mapping[str, Any],
+    name: str,
+    dtypes: DType | Sequence[DType],
+    shape: Sequence[int | str] | None = None,
+) -> TensorSpec:
+    """The tensor `name`. In `shape`, a string names an axis that may have any size."""
+    value = arguments[name]
+    allowed = dtypes if isinstance(dtypes, Sequence) else (dtypes,)
+    if not isinstance(value, TensorSpec):
+        raise InputError(f"{name} is {describe(value)}; expected a tensor")
+    if value.dtype not in allowed:
+        raise InputError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, allowed))}")
+    if shape is not None and (
+        value.ndim != len(shape)
+        or any(isinstance(want, int) and want != got for want, got in zip(shape, value.shape, strict=True))
+    ):
+        raise InputError(f"{name} has shape {value.shape}; expected [{', '.join(map(str, shape))}]")
+    return value
+
+
+def expect_number(arguments: Mapping[str, Any], name: str) -> float:
+    """The finite number `name`."""
+    value = arguments[name]
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} is {describe(value)}; expected a finite number")
+    return float(value)
+
+
+def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int = 2**31 - 1) -> int:
+    """The integer `name`, from `low` to `high` inclusive."""
+    value = arguments[name]
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} is {describe(value)}; expected an integer from {low} to {high}")
+    return int(value)

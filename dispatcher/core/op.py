@@ -1,0 +1,156 @@
+"""What an op and its variants provide. They know no runtime."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dispatcher.core.architecture import Architecture
+from dispatcher.core.config import OpConfig
+from dispatcher.core.dtypes import Array, DType
+from dispatcher.core.kernel import Kernel
+from dispatcher.core.plan import Plan
+from dispatcher.core.spec import TensorSpec
+from dispatcher.errors import UnsupportedError
+
+ConfigT = TypeVar("ConfigT", bound=OpConfig)
+ProblemT = TypeVar("ProblemT")
+
+
+@dataclass(frozen=True)
+class Output:
+    shape: tuple[int, ...]
+    dtype: DType
+    in_place: str | None = None
+    """The argument that this output overwrites."""
+
+
+@dataclass(frozen=True)
+class Call(Generic[ConfigT, ProblemT]):
+    """One valid call, without its data."""
+
+    config: ConfigT
+    problem: ProblemT
+    arguments: Mapping[str, Any]
+    """By name: a `TensorSpec` for each tensor, and other values as given. Those that were None are absent."""
+    outputs: Mapping[str, TensorSpec]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a call must do at the least. It gives the rates, and decides between a full and a sampled check."""
+
+    flops: float
+    bytes: float
+    reference_seconds: float
+    """A rough estimate for the whole reference on one core."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A part of the reference: `output[index]` must be within `bound` of `value`, both float64."""
+
+    output: str
+    index: tuple[Any, ...]
+    value: Array
+    bound: Array
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Asks the reference for some whole rows: the first, the last, tile edges, and random ones."""
+
+    rng: np.random.Generator
+    suspects: Mapping[str, Array]
+    """For each output, an array of [n, ndim] indices that hold NaN. Their rows must be included."""
+
+    def rows(self, count: int, random: int = 32, include: Iterable[int] = ()) -> Array:
+        """Such a choice among `count` rows, sorted."""
+        edges = [edge + side for edge in (16, 32, 64, 128, 192, 256) for side in (-1, 0)]
+        last_edges = [(count - 1) // tile * tile + side for tile in (64, 128, 192) for side in (-1, 0)]
+        drawn = self.rng.integers(0, max(count, 1), random)
+        rows = np.unique(np.array([0, count - 1, *edges, *last_edges, *drawn, *include], dtype=np.int64))
+        chosen: Array = rows[(rows >= 0) & (rows < count)]
+        return chosen
+
+
+class Op(ABC, Generic[ConfigT, ProblemT]):
+    """An operation: its config, its arguments, and its float64 reference with an error bound."""
+
+    name: str
+    config_type: type[ConfigT]
+    side_outputs: tuple[str, ...] = ()
+    """Outputs that a `Result` offers under their own name, and leaves out of `output`."""
+
+    @abstractmethod
+    def parameters(self, config: ConfigT) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the required arguments and of the optional ones, in positional order."""
+
+    @abstractmethod
+    def problem(self, config: ConfigT, arguments: Mapping[str, Any]) -> ProblemT:
+        """Checks the arguments, as `Call.arguments` holds them, and gives the sizes. Raises `InputError`."""
+
+    @abstractmethod
+    def outputs(self, config: ConfigT, problem: ProblemT) -> Mapping[str, Output]:
+        """In the order in which they are returned. An output may not have an argument's name."""
+
+    @abstractmethod
+    def work(self, call: Call[ConfigT, ProblemT]) -> Work: ...
+
+    @abstractmethod
+    def expected(
+        self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any], sample: Sample | None
+    ) -> Iterable[Expected]:
+        """The reference, in parts of modest size: all of every output, or the sample.
+
+        `inputs` are the arguments with NumPy arrays for tensors. The bound is a worst case, which no correct
+        kernel exceeds.
+        """
+
+    @abstractmethod
+    def sample_inputs(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
+        """Arguments made to expose faults: a small typical call, changed by `sizes`.
+
+        The same generator state gives the same bytes on every machine. An unknown size is an `InputError`.
+        """
+
+    def check_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> None:
+        """Raises `InputError` for indices or lengths outside their tables. The hot path skips this for device
+        tensors, so kernels must stay in bounds regardless. A tensor is fetched when it is looked up."""
+        return
+
+    def pack(self, config: ConfigT, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
+        """A weight rearranged for the kernels, and what `TensorSpec.packing` will say of it."""
+        raise UnsupportedError(f"{self.name} has no weights to pack")
+
+
+class Variant(ABC, Generic[ConfigT, ProblemT]):
+    """One way to run an op. Of those that do not refuse a call, the highest rank runs it."""
+
+    op: str
+    name: str
+
+    @abstractmethod
+    def refusal(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> str | None:
+        """Why it cannot serve this call on `arch`, or None if it can."""
+
+    def rank(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> float:
+        """Higher is faster. Equal ranks go by name."""
+        return 0
+
+    @abstractmethod
+    def plan(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> Plan:
+        """Not asked where every output is empty."""
+
+    def kernels(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> Iterable[Kernel]:
+        """Every kernel that it may launch for calls that differ from this one in their sizes alone.
+
+        Asked even where it refuses this very call. Override it where sizes choose among kernels.
+        """
+        if self.refusal(call, arch) is not None:
+            return ()
+        return [launch.kernel for launch in self.plan(call, arch).launches]

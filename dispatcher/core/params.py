@@ -1,0 +1,84 @@
+"""A kernel's one parameter struct. Its C++ text and its bytes come from one list, so they cannot differ."""
+
+from __future__ import annotations
+
+import re
+import struct
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from dispatcher.errors import CompileError, UnsupportedError
+
+# The struct module's code and the alignment of each type.
+_TYPES = {
+    "i32": ("i", 4),
+    "u32": ("I", 4),
+    "i64": ("q", 8),
+    "u64": ("Q", 8),
+    "f32": ("f", 4),
+    "f64": ("d", 8),
+    "Divisor": ("iII", 4),
+    "TensorMap": ("128s", 64),
+}
+_FIELD = re.compile(r"(?P<type>.+?)(\[(?P<count>\d+)\])?")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: str
+    count: int | None
+    offset: int
+    packer: struct.Struct
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.type.endswith("*")
+
+    def write(self, block: bytearray, value: Any) -> None:
+        """Stores a value that needs no address."""
+        values = (value,) if self.count is None else value
+        if self.type == "Divisor":
+            values = [part for divisor in values for part in _divisor(divisor)]
+        try:
+            self.packer.pack_into(block, self.offset, *values)
+        except (struct.error, OverflowError) as error:
+            raise UnsupportedError(f"{self.name} = {value!r} does not fit the kernel's {self.type}") from error
+
+
+@dataclass(frozen=True)
+class ParamsLayout:
+    fields: tuple[Field, ...]
+    size: int
+
+    @property
+    def declaration(self) -> str:
+        members = "".join(
+            f"  {'' if f.is_pointer else 'kd::'}{f.type} {f.name}{'' if f.count is None else f'[{f.count}]'};\n"
+            for f in self.fields
+        )
+        return f"struct Params {{\n{members}}};\nstatic_assert(sizeof(Params) == {self.size});"
+
+
+@cache
+def params_layout(params: tuple[tuple[str, str], ...]) -> ParamsLayout:
+    fields = []
+    end, widest = 0, 1
+    for name, text in params:
+        match = _FIELD.fullmatch(text)
+        if not match or not (match["type"] in _TYPES or text.endswith("*")):
+            raise CompileError(f"parameter {name} has type {text!r}; expected a pointer or {', '.join(_TYPES)}")
+        code, alignment = _TYPES.get(match["type"], _TYPES["u64"])
+        count = int(match["count"]) if match["count"] else None
+        packer = struct.Struct("<" + code * (count or 1))
+        offset = end + -end % alignment
+        fields.append(Field(name, match["type"], count, offset, packer))
+        end, widest = offset + packer.size, max(widest, alignment)
+    return ParamsLayout(tuple(fields), max(end + -end % widest, 1))
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """Granlund and Montgomery's round-up method, as `kd::Divisor` applies it."""
+    shift = (value - 1).bit_length()
+    return value, (2**32 * (2**shift - value)) // value + 1, shift

@@ -1,0 +1,83 @@
+"""A tensor without its data: what ops and variants see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from dispatcher.core.dtypes import DType
+
+ALIGNMENT = 16
+"""The widest access of any kernel, in bytes. Fresh allocations have at least this alignment."""
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides, in elements."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A view of a named buffer. As a kernel argument it stands for the address of its first element."""
+
+    buffer: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements; may be zero or negative."""
+    dtype: DType
+    misalignment: int = 0
+    """The buffer's address modulo 16."""
+    offset: int = 0
+    """Bytes from the buffer's address to the first element."""
+    packing: Hashable | None = None
+    """What `Op.pack` said of its arrangement, where the tensor came from there."""
+
+    @classmethod
+    def dense(cls, buffer: str, shape: Sequence[int], dtype: DType) -> TensorSpec:
+        return cls(buffer, tuple(shape), dense_strides(shape), dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(extent == 1 or stride == dense for extent, stride, dense in pairs)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest byte and the end of the highest, counted from the first element."""
+        if self.size == 0:
+            return 0, 0
+        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(step for step in reach if step < 0), sum(step for step in reach if step > 0)
+        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
+
+    def has_aligned_rows(self, alignment: int = ALIGNMENT) -> bool:
+        """Whether the last axis is contiguous and every row starts on a multiple of `alignment` bytes."""
+        if (self.misalignment + self.offset) % alignment or (self.shape[-1] > 1 and self.strides[-1] != 1):
+            return False
+        outer = zip(self.shape[:-1], self.strides[:-1], strict=True)
+        return all(extent == 1 or stride * self.dtype.itemsize % alignment == 0 for extent, stride in outer)
+
+    def transpose(self, *axes: int) -> TensorSpec:
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast_to(self, shape: Sequence[int]) -> TensorSpec:
+        """The view with stride 0 along every axis that is added or has one element."""
+        own = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - self.ndim) + tuple(own))

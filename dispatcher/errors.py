@@ -1,0 +1,33 @@
+"""The errors that the library raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class DispatcherError(Exception):
+    """Base of every error of this library."""
+
+
+class InputError(DispatcherError, ValueError):
+    """An argument, a file or a target name is wrong. Nothing was launched."""
+
+
+class UnsupportedError(DispatcherError):
+    """The request is valid, but this machine, target or variant cannot serve it."""
+
+
+class CompileError(DispatcherError):
+    """A compiler refused a kernel."""
+
+
+class LaunchError(DispatcherError):
+    """A device or its runtime failed."""
+
+
+class MismatchError(DispatcherError):
+    """An output is outside the error bound of the CPU reference. `result` is the whole `Result`."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result

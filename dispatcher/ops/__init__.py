@@ -1,0 +1,1 @@
+"""The built-in ops, each a plugin like any other."""

@@ -1,0 +1,75 @@
+// Conversions between float and the 16-bit types. All of them round to nearest even.
+#pragma once
+
+#include "arch/types.h"
+
+namespace kd {
+
+KD_DEVICE float to_float(float x) { return x; }
+KD_DEVICE float to_float(bf16 x) { return bit_cast<float>(u32(x.bits) << 16); }
+
+KD_DEVICE float to_float(f16 x) {
+#if KD_EMULATED
+  return emu::half_to_float(x.bits);
+#elif KD_NVIDIA
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+#else
+  return float(bit_cast<_Float16>(x));
+#endif
+}
+
+template <class T>
+KD_DEVICE T from_float(float x) {
+  if constexpr (kSame<T, float>) {
+    return x;
+  } else if constexpr (kSame<T, f16>) {
+#if KD_EMULATED
+    return {emu::float_to_half(x)};
+#elif KD_NVIDIA
+    f16 y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+#else
+    return bit_cast<f16>(_Float16(x));
+#endif
+  } else {
+    static_assert(kSame<T, bf16>);
+#if KD_NVIDIA && !KD_EMULATED
+    bf16 y;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+#else
+    const u32 bits = bit_cast<u32>(x);
+    return {u16(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
+  }
+}
+
+// Two floats as two 16-bit values in one word, `low` at the lower address.
+template <class T>
+KD_DEVICE u32 pack2(float low, float high) {
+#if KD_NVIDIA && !KD_EMULATED
+  u32 word;
+  if constexpr (kSame<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+#else
+  return from_float<T>(low).bits | u32(from_float<T>(high).bits) << 16;
+#endif
+}
+
+template <class T>
+KD_DEVICE Vec<float, 2> unpack2(u32 word) {
+  if constexpr (kSame<T, bf16>) {
+    return {{bit_cast<float>(word << 16), bit_cast<float>(word & 0xffff0000u)}};
+  } else {
+    return {{to_float(f16{u16(word)}), to_float(f16{u16(word >> 16)})}};
+  }
+}
+
+}  // namespace kd

@@ -1,0 +1,57 @@
+// Number types and small vectors. The run-time compilers have no standard headers.
+#pragma once
+
+#include "arch/target.h"
+
+namespace kd {
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+// Storage only, so that no arithmetic happens in 16 bits by accident.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+// N values that move as one access (several above 16 bytes). N * sizeof(T) is a power of two.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
+  T values[N];
+  KD_DEVICE T& operator[](int i) { return values[i]; }
+  KD_DEVICE const T& operator[](int i) const { return values[i]; }
+};
+
+// Describes a tensor to the copy engine; the backend fills it in.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+template <class A, class B>
+inline constexpr bool kSame = false;
+template <class A>
+inline constexpr bool kSame<A, A> = true;
+
+template <class To, class From>
+KD_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+#if KD_NVIDIA && !KD_EMULATED
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+#else
+  return __builtin_bit_cast(To, from);
+#endif
+}
+
+}  // namespace kd
