@@ -1,0 +1,91 @@
+"""What a module in `dispatcher.bench.rows` is written with. Such a module may import PyTorch.
+
+It has `rows() -> Iterable[Row]`:
+
+    def rows():
+        for m, n in SHAPES:
+            yield Row(
+                group="softmax",
+                name=f"{m} x {n}",
+                ours=Ours(ReduceConfig(data_type="bf16", function="softmax")),
+                inputs=partial(_inputs, m, n),  # gives {"x": torch.randn(m, n, dtype=torch.bfloat16)}
+                peers=[Peer("eager", _softmax), Peer("compiled", _softmax, compiled=True)],
+                bytes=4 * m * n,
+            )
+
+An op with a table of tuning choices also has `sweeps(arch) -> Iterable[Sweep]`. `dispatcher tune` runs every
+candidate of a sweep on each of its rows, and prints the table as `key: winner,` lines. So a key is written as
+the op's source writes it, and a candidate is named by the source text of its entry.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from dispatcher.plugin import OpConfig, Variant
+
+Arguments: TypeAlias = dict[str, Any]
+Clock: TypeAlias = Literal["device", "host", "compile"]
+
+
+@dataclass(frozen=True)
+class Ours:
+    """A call of our hot path. Its timed output is checked, so it must not work in place."""
+
+    config: OpConfig
+    variant: str | Variant[Any, Any] | None = None
+    name: str = "ours"
+    prepare: Callable[..., Arguments] | None = None
+    """Turns the row's inputs, given by keyword, into this call's arguments. Not timed."""
+    pack: str | None = None
+    """The argument that goes through `.pack()` first. Not timed."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another library's call. Import an optional library inside `call`: a failure is shown as its reason."""
+
+    name: str
+    call: Callable[..., Any]
+    """Takes the arguments by keyword, and returns its outputs. It is captured in a graph."""
+    prepare: Callable[..., Arguments] | None = None
+    """Turns the row's inputs, given by keyword, into this call's arguments. Not timed."""
+    compiled: bool = False
+    """Runs `call` under `torch.compile`."""
+    rival: bool = True
+    """False: it is shown, but the ratio is not taken against it."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One workload. Its ratio is the time of the fastest peer over ours."""
+
+    group: str
+    """Rows of one group share a table and a geometric mean."""
+    name: str
+    ours: Ours
+    inputs: Callable[[], Arguments]
+    """Our arguments by name. PyTorch is seeded and its default device set, so plain `torch.randn` will do."""
+    peers: Sequence[Peer | Ours] = ()
+    flops: float = 0
+    """For a row that the matrix units bound: it is shown in TFLOP/s, against the matrix ceiling."""
+    bytes: float = 0
+    """For a row that memory bounds, read plus written: it is shown in GB/s, against the streaming ceiling."""
+    clock: Clock = "device"
+    """`host` times what a call costs the CPU, and `compile` the compiler on the call's kernels."""
+
+    @property
+    def contenders(self) -> tuple[Peer | Ours, ...]:
+        return (self.ours, *self.peers)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One entry of an op's tuning table."""
+
+    key: str
+    candidates: Mapping[str, Variant[Any, Any]]
+    """Each is a variant with its choice forced. It takes the place of `Row.ours.variant`."""
+    rows: Sequence[Row]
