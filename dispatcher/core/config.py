@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel, ConfigDict
+from dispatcher.core.lenient import LenientModel
 
 
-class OpConfig(BaseModel):
-    """Frozen, and closed to unknown fields. A subclass narrows `op` to a literal: its op's name."""
+class OpConfig(LenientModel):
+    """Frozen, and closed to unknown fields. A subclass narrows `op` to a literal: its op's name.
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    Field names, and the values of `Literal` fields, are read in any letter case and in the usual spellings.
+    """
 
     op: str
     target: str | None = None

@@ -1,0 +1,58 @@
+"""Puts the commands together."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from dispatcher.cli import cache
+from dispatcher.cli.common import guarded
+
+_COMMANDS = ("devices", "run", "compile", "validate", "compare", "bench", "tune", "layout")
+
+app = typer.Typer(
+    name="dispatcher",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _name in _COMMANDS:
+    if importlib.util.find_spec(f"dispatcher.cli.{_name}"):
+        app.command(_name)(guarded(importlib.import_module(f"dispatcher.cli.{_name}").command))
+app.add_typer(cache.command, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kernel-dispatcher {importlib.metadata.version('kernel-dispatcher')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Write a GPU kernel once, run it on NVIDIA and AMD, and know that it is right.
+
+    Exit status: 0 fine, 1 a check failed, 2 bad usage or input.
+    """
+
+
+def main() -> None:
+    """The entry point."""
+    # A CI runner's SIGTERM gets the same clean-up as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="dispatcher")

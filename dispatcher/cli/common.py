@@ -1,0 +1,118 @@
+"""What the commands share: options, output, and the way from an error to an exit status.
+
+A command is a function named `command` in a file of its own. It takes `as_json: Json = False`, prints with
+`print_json` or with `say` and `show`, and raises `typer.Exit(FAILED)` when a check fails. For a user's
+mistake it lets an `InputError` go. Heavy imports belong inside the function, for a quick `--help`.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dispatcher.core.config import OpConfig
+from dispatcher.core.lenient import summary
+from dispatcher.core.loading import load_config
+from dispatcher.core.output import jsonable, printable
+from dispatcher.core.shipped import find_shipped
+from dispatcher.errors import CompileError, DispatcherError, LaunchError, MismatchError
+
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A TOML or JSON config file, or the name of a shipped one.")
+]
+Target = Annotated[
+    str | None, typer.Option("--target", "-t", metavar="TARGET", help="Such as cuda, hip:1 or emu:gfx942.")
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", "-t", metavar="TARGET", help="Such as cuda, hip:1 or emu:gfx942. Repeatable."),
+]
+
+
+def read_config(name: str | Path) -> OpConfig:
+    """The config that a `ConfigArgument` names."""
+    return load_config(find_shipped(name))
+
+
+def console(stderr: bool = False) -> Console:
+    """A console that takes strings as they are: markup in a name stays text. A pipe gets unbroken lines."""
+    piped = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=200 if piped else None)
+
+
+def say(text: str = "", style: str = "", stderr: bool = False) -> None:
+    """Prints text that the terminal alone may wrap, so that a path or a command can be copied."""
+    console(stderr).print(Text(printable(text, keep="\n"), style), soft_wrap=True)
+
+
+def show(renderable: RenderableType) -> None:
+    console().print(renderable)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
+    """The one look of all tables. A cell is any value, or a `rich.text.Text` for a style."""
+    result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        result.add_column(printable(column), overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else printable(str(cell), keep="\n") for cell in row))
+    return result
+
+
+def print_json(document: object) -> None:
+    """Strict JSON: NaN and infinities become null."""
+    print(json.dumps(jsonable(document), indent=2, allow_nan=False), flush=True)
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with errors turned into a message and an exit status."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: say(
+                    f"warning: {message}", "yellow", stderr=True
+                )
+                command(**options)
+            return
+        except BrokenPipeError:
+            raise  # typer ends quietly.
+        except KeyboardInterrupt:
+            status, message = INTERRUPTED, "interrupted"
+        except (MismatchError, CompileError, LaunchError) as error:
+            status, message = FAILED, str(error)
+        except ValidationError as error:
+            status, message = BAD_INPUT, summary(error)
+        except DispatcherError as error:
+            status, message = BAD_INPUT, str(error)
+        except MemoryError as error:
+            status, message = BAD_INPUT, f"the problem does not fit in this machine's memory. {error}"
+        except OSError as error:
+            status, message = (
+                BAD_INPUT,
+                f"{error.filename}: {error.strerror}" if error.filename else str(error),
+            )
+        say(f"error: {message}", "red", stderr=True)
+        if options.get("as_json"):
+            print_json({"error": message})
+        raise typer.Exit(status)
+
+    return run
