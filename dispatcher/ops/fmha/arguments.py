@@ -1,0 +1,181 @@
+"""Checks of an attention call that need no tensor's data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from dispatcher.errors import InputError
+from dispatcher.ops.fmha.config import FmhaKernelConfig
+from dispatcher.ops.fmha.problem import FmhaProblem, PackedProblem
+from dispatcher.plugin import DATA_TYPES, expect_integer, expect_number, expect_tensor
+
+REQUIRED = ("q", "k", "v")
+OPTIONAL = (
+    "problem", "scale", "bias", "alibi_slopes", "sinks", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k",
+    "block_table", "max_seqlen_q", "max_seqlen_k", "num_splits",
+)  # fmt: skip
+INDEX = np.dtype(np.int32)
+MAX_SPLITS = 65535
+
+_Axes = dict[str, int | str]
+"""For each letter of a layout, the size that it must have, or its name where any size will do."""
+
+
+def infer_problem(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
+    """The sizes of a valid call. Raises `InputError` for any other."""
+    _check_combination(config, arguments)
+    problem = _measure(config, arguments)
+    if problem.nhead_q % problem.nhead_k if problem.nhead_k else problem.nhead_q:
+        raise InputError(
+            f"q has {problem.nhead_q} heads and k has {problem.nhead_k}; "
+            "expected a whole number of query heads for each KV head"
+        )
+    _check_operands(config, arguments, problem)
+    if "bias" in arguments:
+        _check_bias(config, arguments, problem)
+    if "problem" in arguments:
+        _hold_against(arguments["problem"], problem)
+    if config.mask == "causal":
+        _check_causal(arguments, problem)
+    return problem
+
+
+def ambiguous_causal(found: str) -> InputError:
+    return InputError(
+        f"mask is 'causal' and {found}, where libraries disagree on its meaning; expected equal lengths, or "
+        "mask 'top_left' (key j <= query i) or 'bottom_right' (j <= i + Sk - Sq, for a KV cache)"
+    )
+
+
+def _check_combination(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> None:
+    given = arguments.keys()
+    if "cu_seqlens_k" in given:
+        if "cu_seqlens_q" not in given:
+            raise InputError("cu_seqlens_k came without cu_seqlens_q; packed sequences need both")
+        for other in ("seqlens_k", "block_table"):
+            if other in given:
+                raise InputError(
+                    f"cu_seqlens_k and {other} both say where the keys are; expected one of them"
+                )
+    elif "cu_seqlens_q" in given and "block_table" not in given:
+        raise InputError("cu_seqlens_q came alone; expected cu_seqlens_k or block_table with it")
+    if "block_table" in given and "seqlens_k" not in given:
+        raise InputError(
+            "block_table came without seqlens_k; a paged cache needs the length of each sequence"
+        )
+    for name in ("cu_seqlens_k", "block_table"):
+        if name in given and config.vlayout == "c":
+            raise InputError(f"{name} came with vlayout 'c'; packed and paged V need vlayout 'r'")
+
+
+def _sizes(
+    config: FmhaKernelConfig, arguments: Mapping[str, Any], name: str, order: str, axes: _Axes
+) -> dict[str, int]:
+    """The size of each axis of a tensor whose axes are in `order`."""
+    wanted = [axes[letter] for letter in order]
+    tensor = expect_tensor(arguments, name, config.dtype)
+    try:
+        expect_tensor(arguments, name, config.dtype, wanted)
+    except InputError as error:
+        meanings = {"b": "batch", "p": "pages", "h": "heads", "t": "tokens", "s": "length"}
+        meanings |= {"d": "hdim_v" if name == "v" else "hdim_q"} | (
+            {"s": "page size"} if "p" in order else {}
+        )
+        fields = f"layout {config.layout!r}" + (f" and vlayout {config.vlayout!r}" if name == "v" else "")
+        cause = f" under {fields}" if "b" in order else ""
+        raise InputError(f"{error}, which is [{', '.join(meanings[a] for a in order)}]{cause}") from None
+    return dict(zip(order, tensor.shape, strict=True))
+
+
+def _measure(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
+    packed, paged = "cu_seqlens_q" in arguments, "block_table" in arguments
+    q_axes: _Axes = {"b": "B", "h": "Hq", "s": "Sq", "t": "tokens", "d": config.hdim_q}
+    q = _sizes(config, arguments, "q", "thd" if packed else config.layout, q_axes)
+    batch = _count_sequences(arguments, q["t"]) if packed else q["b"]
+
+    k_order = "pshd" if paged else "thd" if packed else config.layout
+    k_axes = q_axes | {"b": batch, "h": "Hk", "s": "page size" if paged else "Sk", "p": "pages"}
+    k = _sizes(config, arguments, "k", k_order, k_axes)
+    _sizes(config, arguments, "v", "bhds" if config.vlayout == "c" else k_order, {**k, "d": config.hdim_v})
+
+    if "seqlens_k" in arguments:
+        expect_tensor(arguments, "seqlens_k", INDEX, [batch])
+    if paged:
+        slots = expect_tensor(arguments, "block_table", INDEX, [batch, "pages per sequence"]).shape[1]
+        if k["s"] == 0 or (k["p"] == 0 and batch * slots):
+            raise InputError(f"k has {k['p']} pages of {k['s']} keys; block_table needs at least 1 page of 1")
+        seqlen_k = slots * k["s"]
+    elif packed:
+        expect_tensor(arguments, "cu_seqlens_k", INDEX, [batch + 1])
+        seqlen_k = k["t"]
+    else:
+        seqlen_k = k["s"]
+    kind, seqlen_q = (PackedProblem, q["t"]) if packed else (FmhaProblem, q["s"])
+    return kind(batch, q["h"], k["h"], seqlen_q, seqlen_k, config.hdim_q, config.hdim_v)
+
+
+def _count_sequences(arguments: Mapping[str, Any], tokens: int) -> int:
+    (entries,) = expect_tensor(arguments, "cu_seqlens_q", INDEX, ["sequences + 1"]).shape
+    least = 2 if tokens else 1
+    if entries < least:
+        raise InputError(f"cu_seqlens_q has {entries} entries; expected at least {least}, from 0 to {tokens}")
+    return int(entries) - 1
+
+
+def _check_operands(config: FmhaKernelConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
+    floats = (DATA_TYPES["fp32"], config.dtype)
+    if "scale" in arguments:
+        expect_number(arguments, "scale")
+    if "num_splits" in arguments:
+        expect_integer(arguments, "num_splits", 1, MAX_SPLITS)
+    if "sinks" in arguments:
+        expect_tensor(arguments, "sinks", floats, [problem.nhead_q])
+    if "alibi_slopes" in arguments:
+        shape = expect_tensor(arguments, "alibi_slopes", floats).shape
+        if shape not in ((problem.nhead_q,), (problem.batch, problem.nhead_q)):
+            wanted = f"[{problem.nhead_q}] or [{problem.batch}, {problem.nhead_q}]"
+            raise InputError(f"alibi_slopes has shape {shape}; expected {wanted}: one for each query head")
+    # Where the lengths are in tensors, `check_lengths` holds the hints against them.
+    if "max_seqlen_q" in arguments:
+        expect_integer(arguments, "max_seqlen_q", 0 if "cu_seqlens_q" in arguments else problem.seqlen_q)
+    if "max_seqlen_k" in arguments:
+        varies = "cu_seqlens_k" in arguments or "seqlens_k" in arguments
+        expect_integer(arguments, "max_seqlen_k", 0 if varies else problem.seqlen_k)
+
+
+def _check_bias(config: FmhaKernelConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
+    shape = expect_tensor(arguments, "bias", (config.dtype, DATA_TYPES["fp32"], np.dtype(bool))).shape
+    full = (problem.batch, problem.nhead_q, problem.seqlen_q, problem.seqlen_k)
+    padded = (1,) * (4 - len(shape)) + shape
+    fits = [got in (1, want) for got, want in zip(padded, full, strict=False)]
+    wanted = ", ".join(map(str, full))
+    if "cu_seqlens_q" in arguments:
+        # Only `check_lengths` knows the longest sequence.
+        fits[2:] = [got > 0 or want == 0 for got, want in zip(padded[2:], full[2:], strict=False)]
+        wanted = f"{full[0]}, {full[1]}, longest Sq, longest Sk"
+    if len(shape) > 4 or not all(fits):
+        raise InputError(
+            f"bias has shape {shape}; expected one that broadcasts to [B, Hq, Sq, Sk] = [{wanted}]"
+        )
+
+
+def _hold_against(stated: object, found: FmhaProblem) -> None:
+    if not isinstance(stated, FmhaProblem):
+        raise InputError(f"problem is a {type(stated).__name__}; expected an FmhaProblem")
+    for name, size in asdict(found).items():
+        if getattr(stated, name) != size:
+            raise InputError(f"problem has {name} = {getattr(stated, name)}, and the tensors have {size}")
+
+
+def _check_causal(arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
+    """Refuses the calls whose shapes alone show a sequence with Sq != Sk."""
+    queries, keys = problem.seqlen_q, problem.seqlen_k
+    if "seqlens_k" not in arguments:
+        if queries != keys:
+            raise ambiguous_causal(f"there are {queries} queries and {keys} keys")
+    elif queries > keys * (problem.batch if "cu_seqlens_q" in arguments else 1):
+        raise ambiguous_causal(f"there are {queries} queries and room for {keys} keys in a sequence")

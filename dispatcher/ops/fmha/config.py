@@ -1,0 +1,79 @@
+"""What is compiled into an attention kernel. Lengths, batch and head counts are run-time values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dispatcher.ops.fmha.mods import mask_function, score_function
+from dispatcher.plugin import DATA_TYPES, DType, OpConfig
+
+Layout: TypeAlias = Literal["bhsd", "bshd"]
+VLayout: TypeAlias = Literal["r", "c"]
+Mask: TypeAlias = Literal["no", "top_left", "bottom_right", "causal"]
+
+DEFAULT_HEAD_SIZE = 128
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"got {value}; expected a number")
+    return value
+
+
+NOT_BOOL = BeforeValidator(_refuse_bool)
+HeadSize: TypeAlias = Annotated[int, Field(ge=1, le=256), NOT_BOOL]
+Window: TypeAlias = Annotated[int, Field(ge=0, le=2**31 - 1), NOT_BOOL]
+# The range keeps the cap and its reciprocal normal numbers in float32.
+Softcap: TypeAlias = Annotated[float, Field(ge=1e-30, le=1e30), NOT_BOOL]
+
+
+class FmhaKernelConfig(OpConfig):
+    """Attention: `softmax(scale * Q K^T) V`, with the options that change the kernel."""
+
+    op: Literal["fmha"] = "fmha"
+    data_type: Literal["fp16", "bf16"] = "fp16"
+    hdim_q: HeadSize = DEFAULT_HEAD_SIZE
+    hdim_v: HeadSize = DEFAULT_HEAD_SIZE
+    """Defaults to `hdim_q`."""
+    vlayout: VLayout = "r"
+    """`"r"`: V has the shape that `layout` gives K. `"c"`: V is [B, H, Dv, Sk]."""
+    layout: Layout = "bhsd"
+    mask: Mask = "no"
+    """Query i sees j <= i (`"top_left"`) or j <= i + Sk - Sq (`"bottom_right"`). `"causal"` needs Sq = Sk."""
+    window_left: Window | None = None
+    """How many keys before the mask's diagonal are seen. None is all of them."""
+    window_right: Window | None = None
+    """How many keys after the mask's diagonal are seen. None is 0."""
+    softcap: Softcap | None = None
+    """Scaled scores become `softcap * tanh(score / softcap)`."""
+    lse: bool = False
+    """Also give each row's log-sum-exp."""
+    score_mod: Callable[..., Any] | None = None
+    """`score_mod(score, b, h, i, j)` gives the new score."""
+    mask_mod: Callable[..., Any] | None = None
+    """`mask_mod(b, h, i, j)` is true where query i sees key j."""
+
+    @property
+    def dtype(self) -> DType:
+        return DATA_TYPES[self.data_type]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_hdim_v(cls, fields: Any) -> Any:
+        if isinstance(fields, Mapping) and fields.get("hdim_v") is None:
+            return {**fields, "hdim_v": fields.get("hdim_q", DEFAULT_HEAD_SIZE)}
+        return fields
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.mask == "no" and (self.window_left, self.window_right) != (None, None):
+            raise ValueError(
+                "window_left and window_right count from the mask's diagonal, and mask is 'no'; "
+                "expected mask 'top_left', 'bottom_right' or 'causal'"
+            )
+        score_function(self)
+        mask_function(self)
+        return self

@@ -1,0 +1,53 @@
+"""The attention op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.fmha.arguments import OPTIONAL, REQUIRED, infer_problem
+from dispatcher.ops.fmha.config import FmhaKernelConfig
+from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
+from dispatcher.ops.fmha.sequences import check_lengths
+from dispatcher.ops.fmha.work import count_work, even_lengths
+from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
+
+
+class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
+    name = "fmha"
+    config_type = FmhaKernelConfig
+    side_outputs = ("lse",)
+
+    def parameters(self, config: FmhaKernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return REQUIRED, OPTIONAL
+
+    def problem(self, config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
+        return infer_problem(config, arguments)
+
+    def outputs(self, config: FmhaKernelConfig, problem: FmhaProblem) -> Mapping[str, Output]:
+        outputs = {"out": Output(problem.o_shape(config.layout), config.dtype)}
+        if config.lse:
+            outputs["lse"] = Output(problem.lse_shape(), DATA_TYPES["fp32"])
+        return outputs
+
+    def work(self, call: FmhaCall) -> Work:
+        return count_work(call, even_lengths(call))
+
+    def check_values(self, call: FmhaCall, inputs: Mapping[str, Any]) -> None:
+        check_lengths(call, inputs)
+
+    def expected(
+        self, call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None
+    ) -> Iterable[Expected]:
+        from dispatcher.ops.fmha.reference import expected
+
+        return expected(call, inputs, sample)
+
+    def sample_inputs(
+        self, config: FmhaKernelConfig, rng: np.random.Generator, **sizes: Any
+    ) -> dict[str, Any]:
+        from dispatcher.ops.fmha.samples import sample_inputs
+
+        return sample_inputs(config, rng, sizes)

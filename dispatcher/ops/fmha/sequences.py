@@ -1,0 +1,104 @@
+"""The sequences of a call, from the data of its index tensors, and the checks of that data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dispatcher.errors import InputError
+from dispatcher.ops.fmha.arguments import ambiguous_causal
+from dispatcher.ops.fmha.config import FmhaKernelConfig
+from dispatcher.ops.fmha.problem import FmhaCall
+from dispatcher.plugin import Array
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The number of queries and of keys in each sequence, as int64."""
+
+    q: Array
+    k: Array
+
+
+def lengths_of(call: FmhaCall, inputs: Mapping[str, Any]) -> Lengths:
+    """Raises `InputError` for an offset or a length that points outside its tensor."""
+    problem = call.problem
+    queries = np.full(problem.batch, problem.seqlen_q, np.int64)
+    keys = np.full(problem.batch, problem.seqlen_k, np.int64)
+    if "cu_seqlens_q" in call.arguments:
+        queries = _packed_lengths(inputs, "q", problem.seqlen_q)
+    if "cu_seqlens_k" in call.arguments:
+        keys = _packed_lengths(inputs, "k", problem.seqlen_k)
+    if "seqlens_k" in call.arguments:
+        keys = inputs["seqlens_k"].astype(np.int64)
+        _expect_range("seqlens_k", keys, True, problem.seqlen_k, "the room for keys in a sequence")
+    return Lengths(queries, keys)
+
+
+def check_lengths(call: FmhaCall, inputs: Mapping[str, Any]) -> None:
+    """Every check that needs the data of an index tensor."""
+    arguments = call.arguments
+    if not {"cu_seqlens_q", "seqlens_k"} & arguments.keys():
+        return
+    lengths = lengths_of(call, inputs)
+    if "block_table" in arguments:
+        table = inputs["block_table"]
+        pages, page_size = arguments["k"].shape[:2]
+        in_use = np.arange(table.shape[1]) * page_size < lengths.k[:, None]
+        _expect_range("block_table", table, in_use, pages - 1, "the pages of k")
+    longest = (int(lengths.q.max(initial=0)), int(lengths.k.max(initial=0)))
+    for name, length in zip(("max_seqlen_q", "max_seqlen_k"), longest, strict=True):
+        if arguments.get(name, length) < length:
+            raise InputError(f"{name} is {arguments[name]}; expected at least {length}, the longest sequence")
+    if "bias" in arguments:
+        shape = arguments["bias"].shape
+        if any(size != 1 and size < length for size, length in zip(shape[::-1], longest[::-1], strict=False)):
+            raise InputError(
+                f"bias has shape {shape}; expected last axes that cover the longest sequences, of "
+                f"{longest[0]} queries and {longest[1]} keys"
+            )
+    if call.config.mask == "causal" and (unequal := np.flatnonzero(lengths.q != lengths.k)).size:
+        b = unequal[0]
+        raise ambiguous_causal(f"sequence {b} has {lengths.q[b]} queries and {lengths.k[b]} keys")
+
+
+def diagonal(config: FmhaKernelConfig, seqlen_q: int, seqlen_k: int) -> int:
+    """The key on the diagonal of query 0, for the mask, the window and ALiBi."""
+    return 0 if config.mask == "top_left" else seqlen_k - seqlen_q
+
+
+def key_range(config: FmhaKernelConfig, rows: Array, seqlen_q: int, seqlen_k: int) -> tuple[Array, Array]:
+    """For each query in `rows`, the first key that the mask and the window show it, and the end of those."""
+    first, end = np.zeros_like(rows), np.full_like(rows, seqlen_k)
+    if config.mask != "no":
+        centre = rows + diagonal(config, seqlen_q, seqlen_k)
+        end = np.clip(centre + (config.window_right or 0) + 1, 0, seqlen_k)
+        if config.window_left is not None:
+            first = np.clip(centre - config.window_left, 0, end)
+    return first, end
+
+
+def _packed_lengths(inputs: Mapping[str, Any], tensor: str, tokens: int) -> Array:
+    name = f"cu_seqlens_{tensor}"
+    offsets = inputs[name].astype(np.int64)
+    if (offsets[0], offsets[-1]) != (0, tokens):
+        raise InputError(
+            f"{name} runs from {offsets[0]} to {offsets[-1]}; expected 0 to {tokens}, the tokens of {tensor}"
+        )
+    lengths: Array = np.diff(offsets)
+    if (falls := np.flatnonzero(lengths < 0)).size:
+        b = falls[0]
+        raise InputError(
+            f"{name}[{b + 1}] is {offsets[b + 1]}; expected at least {offsets[b]}, the one before"
+        )
+    return lengths
+
+
+def _expect_range(name: str, values: Array, in_use: Array | bool, highest: int, meaning: str) -> None:
+    outside = np.argwhere(in_use & ((values < 0) | (values > highest)))
+    if outside.size:
+        index = outside[0].tolist()
+        raise InputError(f"{name}{index} is {values[tuple(index)]}; expected 0 to {highest}, {meaning}")
