@@ -1,0 +1,64 @@
+"""The RoPE op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.rope import reference, samples
+from dispatcher.ops.rope.config import RopeConfig
+from dispatcher.ops.rope.problem import (
+    RopeCall,
+    RopeProblem,
+    check_values,
+    infer_problem,
+    output_name,
+    shape_of,
+)
+from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
+
+_REFERENCE_SECONDS_PER_ELEMENT = 4e-8
+
+
+class RopeOp(Op[RopeConfig, RopeProblem]):
+    name = "rope"
+    config_type = RopeConfig
+
+    def parameters(self, config: RopeConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return ("q",), ("k", "positions", "inv_freq", "cos", "sin", "inplace")
+
+    def problem(self, config: RopeConfig, arguments: Mapping[str, Any]) -> RopeProblem:
+        return infer_problem(config, arguments)
+
+    def outputs(self, config: RopeConfig, problem: RopeProblem) -> Mapping[str, Output]:
+        return {
+            output_name(name): Output(
+                shape_of(config, problem.batch, problem.seqlen, heads),
+                DATA_TYPES[config.data_type],
+                in_place=name if problem.inplace else None,
+            )
+            for name, heads in problem.heads.items()
+        }
+
+    def work(self, call: RopeCall) -> Work:
+        config, problem = call.config, call.problem
+        rows = problem.batch * problem.seqlen * sum(problem.heads.values())
+        columns = 2 * config.pairs if problem.inplace else config.hdim
+        return Work(
+            flops=6 * rows * config.pairs,
+            bytes=2 * rows * columns * DATA_TYPES[config.data_type].itemsize,
+            reference_seconds=rows * config.hdim * _REFERENCE_SECONDS_PER_ELEMENT,
+        )
+
+    def expected(
+        self, call: RopeCall, inputs: Mapping[str, Any], sample: Sample | None
+    ) -> Iterable[Expected]:
+        return reference.expected(call, inputs, sample)
+
+    def sample_inputs(self, config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
+        return samples.sample_inputs(config, rng, sizes)
+
+    def check_values(self, call: RopeCall, inputs: Mapping[str, Any]) -> None:
+        check_values(call, inputs)

@@ -1,0 +1,132 @@
+// Rotary position embedding of Q and K in one launch: the first blocks serve Q, and the others K.
+//
+// A thread owns one chunk of a row, in kHeads heads of one token. It starts all its loads, finds the angles
+// while they are under way, and then turns and stores. Both members of a pair are in one thread, so the
+// output may be the input.
+//
+// Constants: Element; kHalfSplit; kRun, the elements of one access (1 serves any strides); kRuns, the
+// accesses of a chunk; Word, one element or two 16-bit ones; kHeads; kFromTables and Table; kFromFrequencies
+// and Frequency.
+#include "arch/arch.h"
+#include "rope/angles.h"
+
+namespace kd::rope {
+
+constexpr int kValues = kRuns * kRun;
+constexpr int kPairs = kValues / 2;
+constexpr int kPerWord = sizeof(Word) / sizeof(Element);
+constexpr int kWords = kRun / kPerWord;
+using Run = Vec<Word, kWords>;
+
+// Strides are by batch, token, head and column.
+template <class T>
+struct View {
+  T* data;
+  const i64 (&strides)[4];
+
+  KD_DEVICE T* at(int batch, int token, int head, int column) const {
+    return data + batch * strides[0] + token * strides[1] + head * strides[2] +
+           (kRun == 1 ? column * strides[3] : column);
+  }
+};
+
+// The first column of a chunk's run. Chunks past the rotary width are only copied.
+KD_DEVICE int column_of(const Params& p, int chunk, int run) {
+  const int copied = chunk - p.rotary_chunks;
+  if (copied >= 0)
+    return p.rotary_chunks * kValues + (copied + run * (p.chunks.value - p.rotary_chunks)) * kRun;
+  return kHalfSplit ? (chunk + run * p.rotary_chunks) * kRun : chunk * kValues + run * kRun;
+}
+
+template <class T, class W>
+KD_DEVICE void widen(float* values, W word) {
+  if constexpr (kSame<W, u32>) {
+    const Vec<float, 2> both = unpack2<T>(word);
+    values[0] = both[0], values[1] = both[1];
+  } else {
+    values[0] = to_float(word);
+  }
+}
+
+template <class T, class W>
+KD_DEVICE W narrow(const float* values) {
+  if constexpr (kSame<W, u32>) {
+    return pack2<T>(values[0], values[1]);
+  } else {
+    return from_float<W>(values[0]);
+  }
+}
+
+KD_DEVICE void turn(Run (&runs)[kRuns], const Rotation (&rotations)[kPairs]) {
+  float values[kValues];
+  KD_UNROLL
+  for (int i = 0; i < kRuns * kWords; ++i)
+    widen<Element>(values + i * kPerWord, runs[i / kWords][i % kWords]);
+
+  KD_UNROLL
+  for (int pair = 0; pair < kPairs; ++pair) {
+    const int first = kHalfSplit ? pair : 2 * pair, second = first + (kHalfSplit ? kPairs : 1);
+    const float x = values[first], y = values[second];
+    const Rotation r = rotations[pair];
+    values[first] = fma(x, r.cos, -(y * r.sin));
+    values[second] = fma(y, r.cos, x * r.sin);
+  }
+
+  KD_UNROLL
+  for (int i = 0; i < kRuns * kWords; ++i)
+    runs[i / kWords][i % kWords] = narrow<Element, Word>(values + i * kPerWord);
+}
+
+// `item` counts chunks fastest; then tokens and groups of heads, in the order of their memory; then batches.
+KD_DEVICE void rotate(const Params& p, View<const Element> source, View<Element> target, int heads,
+                      const Divisor& groups, int item) {
+  const Divisor& inner = p.heads_inner ? groups : p.tokens;
+  const Divisor& outer = p.heads_inner ? p.tokens : groups;
+  const int row = p.chunks.divide(item), chunk = item - row * p.chunks.value;
+  const int line = inner.divide(row), inner_index = row - line * inner.value;
+  const int batch = outer.divide(line), outer_index = line - batch * outer.value;
+  const int token = p.heads_inner ? outer_index : inner_index;
+  const int group = p.heads_inner ? inner_index : outer_index;
+  if (batch >= p.batches) return;
+
+  Run runs[kHeads][kRuns] = {};
+  KD_UNROLL
+  for (int i = 0; i < kHeads; ++i) {
+    KD_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int head = group + i * groups.value, column = column_of(p, chunk, run);
+      if (head < heads && column < p.hdim) runs[i][run] = load<Run>(source.at(batch, token, head, column));
+    }
+  }
+
+  if (chunk < p.rotary_chunks) {
+    Rotation rotations[kPairs];
+    find_rotations(rotations, p, position_of(p, batch, token), chunk);
+    KD_UNROLL
+    for (int i = 0; i < kHeads; ++i) turn(runs[i], rotations);
+  }
+
+  KD_UNROLL
+  for (int i = 0; i < kHeads; ++i) {
+    KD_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int head = group + i * groups.value, column = column_of(p, chunk, run);
+      if (head < heads && column < p.hdim) store(target.at(batch, token, head, column), runs[i][run]);
+    }
+  }
+}
+
+}  // namespace kd::rope
+
+KD_KERNEL(rope) {
+  using namespace kd;
+  allow_next_launch();
+  await_previous_launch();
+  if (block_x() < p.q_blocks) {
+    rope::rotate(p, {p.q, p.q_strides}, {p.q_out, p.q_out_strides}, p.q_heads, p.q_groups,
+                 block_x() * kThreads + thread_id());
+  } else {
+    rope::rotate(p, {p.k, p.k_strides}, {p.k_out, p.k_out_strides}, p.k_heads, p.k_groups,
+                 (block_x() - p.q_blocks) * kThreads + thread_id());
+  }
+}
