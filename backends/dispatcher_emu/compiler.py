@@ -1,0 +1,75 @@
+"""Compiles kernels, and the runtime that they call, for the CPU."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from dispatcher.plugin import Compiler, Source
+from dispatcher_emu.toolchain import Toolchain, cpu_flags
+
+_NATIVE = Path(__file__).with_name("native")
+
+_COMMON = (
+    *("-std=c++17", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-fno-strict-aliasing", "-fno-math-errno", "-fno-stack-protector", "-fno-asynchronous-unwind-tables"),
+    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-fno-plt",)),
+    # A shadow stack would refuse the switch between fibers.
+    *(("-fcf-protection=none",) if platform.machine() == "x86_64" else ()),
+)
+# The runtime and the C library are already loaded when a kernel is, so it links against nothing.
+_KERNEL = (
+    "-DKD_EMULATED=1",
+    "-ffp-contract=off",
+    "-fwrapv",
+    *(() if sys.platform == "darwin" else ("-nostdlib",)),
+)
+
+
+class HostCompiler(Compiler):
+    binary_suffix = ".so"
+
+    def __init__(self, toolchain: Toolchain, flags: tuple[str, ...], headers: Mapping[str, str]) -> None:
+        self._toolchain = toolchain
+        self._flags = (*_COMMON, *cpu_flags(), *flags)
+        self._headers = headers
+        digest = hashlib.sha256(repr(sorted(headers.items())).encode()).hexdigest()
+        system = (sys.platform, platform.machine(), *platform.libc_ver())
+        self._identity = " ".join((toolchain.name, *toolchain.command[1:], *system, *self._flags, digest))
+
+    @property
+    def name(self) -> str:
+        return self._toolchain.name
+
+    @property
+    def identity(self) -> str:
+        return self._identity
+
+    def compile(self, source: Source) -> bytes:
+        return self._toolchain.build(
+            replace(source, headers={**source.headers, **self._headers}), self._flags
+        )
+
+
+@cache
+def kernel_compiler(toolchain: Toolchain) -> HostCompiler:
+    return HostCompiler(toolchain, (*_KERNEL, "-O1", "-g0"), _read("emu/*.h"))
+
+
+def runtime_compiler(toolchain: Toolchain) -> HostCompiler:
+    return HostCompiler(toolchain, ("-O2", "-g0", "-ffp-contract=fast", "-lm"), {})
+
+
+def runtime_source() -> Source:
+    parts = _read("*.cpp")
+    return Source("runtime", "".join(f'#include "{name}"\n' for name in parts), parts | _read("**/*.h"))
+
+
+def _read(pattern: str) -> dict[str, str]:
+    paths = sorted(_NATIVE.glob(pattern))
+    return {path.relative_to(_NATIVE).as_posix(): path.read_text(encoding="utf-8") for path in paths}

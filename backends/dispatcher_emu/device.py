@@ -1,0 +1,101 @@
+"""The CPU as a GPU of some architecture. Launches are over when they return, so streams mean nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dispatcher.errors import CompileError, LaunchError
+from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch, Launcher
+from dispatcher_emu.compiler import kernel_compiler
+from dispatcher_emu.runtime import MAX_PARAMS_BYTES, MAX_THREADS, Job, load_library, runtime
+from dispatcher_emu.toolchain import Toolchain
+
+_NOT_EMULATED = frozenset({"wgmma", "tma", "clusters"})
+_ALIGNMENT = 256
+_POISON = 0xFF
+_MAX_GRID_YZ = 65535
+
+
+class HostAllocation:
+    """Starts as NaN in every float type, so that a read of unwritten memory spoils the result."""
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            self._memory = np.full(nbytes + _ALIGNMENT, _POISON, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise LaunchError(f"out of memory: the emulator cannot allocate {nbytes} bytes") from error
+        start: int = self._memory.ctypes.data
+        self.ptr = start + -start % _ALIGNMENT
+
+
+class EmulatedDevice(KernelDevice):
+    emulated = True
+    dlpack_device = (1, 0)
+
+    def __init__(self, arch: Architecture, toolchain: Toolchain) -> None:
+        self.arch = replace(arch, features=arch.features - _NOT_EMULATED)
+        self.target = f"emu:{arch.name}"
+        self.name = f"{arch.name} emulated on the CPU"
+        self.compiler = kernel_compiler(toolchain)
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        return {"compiler": self.compiler.name}
+
+    def allocate(self, nbytes: int, stream: int) -> HostAllocation:
+        return HostAllocation(nbytes)
+
+    def upload(self, ptr: int, data: Array, stream: int) -> None:
+        ctypes.memmove(ptr, data.ctypes.data, data.nbytes)
+
+    def download(self, data: Array, ptr: int, stream: int) -> None:
+        ctypes.memmove(data.ctypes.data, ptr, data.nbytes)
+
+    def load(self, kernel: Kernel, binary: bytes) -> int | None:
+        runtime()
+        try:
+            return ctypes.cast(load_library(binary)[kernel.entry], ctypes.c_void_p).value
+        except AttributeError as error:
+            raise CompileError(f"{kernel.file} has no KD_KERNEL({kernel.entry})") from error
+
+    def launcher(self, function: int, launch: Launch) -> Launcher:
+        self._check_limits(launch)
+        kernel = launch.kernel
+        flushes = "matrix_flushes_subnormals" in self.arch.features
+        job = Job(function, launch.grid, kernel.threads, kernel.shared_bytes, self.arch.wave_size, flushes)
+        run = partial(runtime().run, kernel.entry, job)
+        return lambda params, stream: run(params)
+
+    def synchronize(self, stream: int) -> None:
+        pass
+
+    def time(self, work: Callable[[], None], stream: int) -> float:
+        work()
+        return math.nan
+
+    def _check_limits(self, launch: Launch) -> None:
+        """Refuses what the hardware would."""
+        kernel = launch.kernel
+        max_x = min(self.arch.max_threads_x // max(kernel.threads, 1), 2**31 - 1)
+        max_yz = _MAX_GRID_YZ if self.arch.vendor == "nvidia" else 2**31 - 1
+        limits = (
+            ("threads", kernel.threads, 1, MAX_THREADS),
+            ("shared_bytes", kernel.shared_bytes, 0, self.arch.shared_per_block),
+            ("cluster", kernel.cluster, 1, 1),
+            ("the size of Params", kernel.layout.size, 0, MAX_PARAMS_BYTES),
+            ("grid x", launch.grid[0], 1, max_x),
+            ("grid y", launch.grid[1], 1, max_yz),
+            ("grid z", launch.grid[2], 1, max_yz),
+        )
+        for name, value, low, high in limits:
+            if not low <= value <= high:
+                raise LaunchError(
+                    f"kernel {kernel.entry}: {name} is {value}; {self.target} takes {low} to {high}"
+                )

@@ -1,0 +1,59 @@
+// What a kernel sees of the emulator. Every kernel parses this file, so it includes nothing; the functions
+// live in a library that is compiled once.
+#pragma once
+
+// Inlining and unrolling are left to the compiler: forcing them multiplies the time to compile.
+#define KD_DEVICE inline
+#define KD_UNROLL
+#define KD_NO_UNROLL
+#define KD_KERNEL(name) extern "C" __attribute__((visibility("default"))) void name(const Params& p)
+
+#pragma GCC visibility push(default)
+namespace emu {
+
+// Constant for as long as a lane runs.
+__attribute__((const)) int thread_id();
+__attribute__((const)) int block_id(int axis);
+__attribute__((const)) int grid_size(int axis);
+__attribute__((const)) char* shared_memory();
+
+void sync_block();
+void sync_wave();
+unsigned shuffle(unsigned word, int source);
+unsigned long long ballot(bool condition);
+
+void copy_async(void* shared, const void* global, int valid);
+void commit_copies();
+void wait_copies(int pending);
+
+enum class Instruction { kMma16x8x16, kMfma32x32x8, kMfma16x16x16, kWmmaRdna3, kWmmaRdna4 };
+
+// d += a * b, each being this lane's registers.
+void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, const unsigned* b);
+void ldmatrix(unsigned* words, const void* row, bool transposed);
+
+#ifndef __F16C__
+__attribute__((const)) float half_to_float(unsigned short bits);
+__attribute__((const)) unsigned short float_to_half(float x);
+#endif
+
+}  // namespace emu
+#pragma GCC visibility pop
+
+#ifdef __F16C__
+namespace emu {
+
+inline float half_to_float(unsigned short bits) {
+  float x;
+  asm("vmovd %1, %0; vcvtph2ps %0, %0" : "=x"(x) : "r"(unsigned(bits)));
+  return x;
+}
+
+inline unsigned short float_to_half(float x) {
+  unsigned bits;
+  asm("vcvtps2ph $0, %1, %1; vmovd %1, %0" : "=r"(bits), "+x"(x));
+  return bits;
+}
+
+}  // namespace emu
+#endif

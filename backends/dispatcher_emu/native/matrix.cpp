@@ -1,0 +1,127 @@
+// The matrix instructions, d[i][j] += a[i][k] * b[k][j], in the lane layouts of the vendors' manuals.
+#include <string.h>
+
+#include "machine.h"
+
+namespace emu {
+namespace {
+
+// For element e of lane l, `a` gives (i, k), `b` gives (j, k) and `d` gives (i, j).
+struct Place {
+  int first, second;
+};
+
+struct Mma16x8x16 {
+  static constexpr int kM = 16, kN = 8, kK = 16, kLanes = 32, kCopies = 1;
+  static Place a(int l, int e) { return {l / 4 + e / 2 % 2 * 8, l % 4 * 2 + e % 2 + e / 4 * 8}; }
+  static Place b(int l, int e) { return {l / 4, l % 4 * 2 + e % 2 + e / 2 * 8}; }
+  static Place d(int l, int e) { return {l / 4 + e / 2 * 8, l % 4 * 2 + e % 2}; }
+};
+
+template <int kSize>
+struct Mfma {
+  static constexpr int kM = kSize, kN = kSize, kK = 256 / kSize, kLanes = 64, kCopies = 1;
+  static Place a(int l, int e) { return {l % kSize, l / kSize * 4 + e}; }
+  static Place b(int l, int e) { return a(l, e); }
+  static Place d(int l, int e) { return {e / 4 * 8 + l / kSize * 4 + e % 4, l % kSize}; }
+};
+
+struct WmmaRdna3 {
+  static constexpr int kM = 16, kN = 16, kK = 16, kLanes = 32, kCopies = 2;
+  static Place a(int l, int e) { return {l % 16, e}; }
+  static Place b(int l, int e) { return a(l, e); }
+  static Place d(int l, int e) { return {2 * e + l / 16, l % 16}; }
+};
+
+struct WmmaRdna4 {
+  static constexpr int kM = 16, kN = 16, kK = 16, kLanes = 32, kCopies = 1;
+  static Place a(int l, int e) { return {l % 16, e / 4 * 8 + l / 16 * 4 + e % 4}; }
+  static Place b(int l, int e) { return a(l, e); }
+  static Place d(int l, int e) { return {l / 16 * 8 + e, l % 16}; }
+};
+
+float flushed(float x, float smallest) {
+  return __builtin_fabsf(x) < smallest ? __builtin_copysignf(0.f, x) : x;
+}
+
+__attribute__((noinline)) void widen(float* values, const uint16_t* bits, int count, bool is_bf16,
+                                     bool flush) {
+  if (is_bf16) {
+    for (int i = 0; i < count; ++i) values[i] = __builtin_bit_cast(float, uint32_t(bits[i]) << 16);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = half_to_float(bits[i]);
+  }
+  if (!flush) return;
+  for (int i = 0; i < count; ++i) values[i] = flushed(values[i], is_bf16 ? 0x1p-126f : 0x1p-14f);
+}
+
+// Collects an operand as [k][i] or [k][j]. Where the lanes must hold two copies, a difference gives poison.
+template <class Layout, int kSize, Place place(int, int)>
+void gather(float (&values)[Layout::kK][kSize], const Lane* wave, int operand, bool flush) {
+  constexpr int kOwners = Layout::kLanes / Layout::kCopies, kEach = Layout::kK * kSize / kOwners;
+  uint16_t bits[Layout::kK][kSize];
+  for (int l = 0; l < kOwners; ++l) {
+    const uint16_t* own = static_cast<const uint16_t*>(wave[l].inputs[operand]);
+    const uint16_t* twin = static_cast<const uint16_t*>(wave[l + Layout::kLanes - kOwners].inputs[operand]);
+#pragma GCC unroll 16
+    for (int e = 0; e < kEach; ++e) {
+      const Place at = place(l, e);
+      bits[at.second][at.first] = own[e] == twin[e] ? own[e] : kPoison * 0x0101;
+    }
+  }
+  widen(values[0], bits[0], Layout::kK * kSize, wave->word, flush);
+}
+
+template <class Layout>
+void multiply_as(Lane* wave, bool flush) {
+  constexpr int kM = Layout::kM, kN = Layout::kN, kK = Layout::kK, kEach = kM * kN / Layout::kLanes;
+  using Floats = float __attribute__((vector_size(32)));
+  alignas(Floats) float a[kK][kM], b[kK][kN], product[kM][kN];
+  gather<Layout, kM, Layout::a>(a, wave, 0, flush);
+  gather<Layout, kN, Layout::b>(b, wave, 1, flush);
+  for (int j = 0; j < kN; j += 8) {
+    for (int i = 0; i < kM; ++i) {
+      Floats sum = {};
+#pragma GCC unroll 16
+      for (int k = 0; k < kK; ++k) sum += a[k][i] * *reinterpret_cast<const Floats*>(&b[k][j]);
+      *reinterpret_cast<Floats*>(&product[i][j]) = sum;
+    }
+  }
+  for (int l = 0; l < Layout::kLanes; ++l) {
+    float* d = static_cast<float*>(wave[l].output);
+#pragma GCC unroll 16
+    for (int e = 0; e < kEach; ++e) {
+      const Place at = Layout::d(l, e);
+      d[e] += product[at.first][at.second];
+    }
+    for (int e = 0; flush && e < kEach; ++e) d[e] = flushed(d[e], 0x1p-126f);
+  }
+}
+
+}  // namespace
+
+void multiply(Machine& m, Lane* wave) {
+  const auto instruction = Instruction(wave->selector);
+  const bool is_mfma = instruction == Instruction::kMfma32x32x8 || instruction == Instruction::kMfma16x16x16;
+  if (m.job.wave_size != (is_mfma ? 64 : 32)) fail(m, "this architecture has no such matrix instruction");
+  for (const Lane* lane = wave; lane < wave + m.job.wave_size; ++lane) {
+    if (lane->selector != wave->selector || lane->word != wave->word) {
+      fail(m, "deadlock: threads %d and %d wait in different matrix instructions", wave->id, lane->id);
+    }
+  }
+  const bool flush = m.job.flushes_subnormals;
+  switch (instruction) {
+    case Instruction::kMma16x8x16:
+      return multiply_as<Mma16x8x16>(wave, flush);
+    case Instruction::kMfma32x32x8:
+      return multiply_as<Mfma<32>>(wave, flush);
+    case Instruction::kMfma16x16x16:
+      return multiply_as<Mfma<16>>(wave, flush);
+    case Instruction::kWmmaRdna3:
+      return multiply_as<WmmaRdna3>(wave, flush);
+    case Instruction::kWmmaRdna4:
+      return multiply_as<WmmaRdna4>(wave, flush);
+  }
+}
+
+}  // namespace emu

@@ -1,0 +1,159 @@
+// Indices, barriers, lane exchanges and asynchronous copies.
+#include <string.h>
+
+#include "machine.h"
+
+namespace emu {
+namespace {
+
+void require_shared(Machine& m, const void* address, const char* what) {
+  const long long offset = static_cast<const char*>(address) - m.shared;
+  if (offset < 0 || offset + 16 > m.job.shared_bytes || offset % 16) {
+    fail(m, "thread %d: %s needs 16 aligned bytes within the %d of shared memory, but got offset %lld",
+         m.lane->id, what, m.job.shared_bytes, offset);
+  }
+}
+
+void require_whole_wave(Machine& m, const Lane* wave, int lanes) {
+  for (int i = 0; i < m.job.wave_size; ++i) {
+    if (i >= lanes || wave[i].state == State::kReturned) {
+      fail(m, "a matrix instruction needs all %d lanes of its wave, but thread %d %s", m.job.wave_size,
+           wave->id + i, i >= lanes ? "does not exist" : "has returned");
+    }
+  }
+}
+
+// Lane l receives, of each matrix, elements 2 (l % 4) and the next of row l / 4; transposed, of that column.
+void load_matrices(Lane* wave) {
+  uint16_t rows[32][8];
+  for (int l = 0; l < 32; ++l) memcpy(rows[l], wave[l].inputs[0], 16);
+  for (int l = 0; l < 32; ++l) {
+    uint32_t* words = static_cast<uint32_t*>(wave[l].output);
+    const int major = l / 4, minor = l % 4 * 2;
+    for (int i = 0; i < 4; ++i) {
+      const auto* tile = rows + 8 * i;
+      words[i] = wave[l].selector ? tile[minor][major] | uint32_t(tile[minor + 1][major]) << 16
+                                  : tile[major][minor] | uint32_t(tile[major][minor + 1]) << 16;
+    }
+  }
+}
+
+}  // namespace
+
+void execute(Machine& m, State state, Lane* wave, int lanes) {
+  if (state == State::kShuffle) {
+    for (int i = 0; i < lanes; ++i) {
+      const int source = wave[i].selector & (m.job.wave_size - 1);
+      wave[i].result =
+          source < lanes && wave[source].state == state ? wave[source].word : kPoison * 0x01010101u;
+    }
+  } else if (state == State::kBallot) {
+    uint64_t votes = 0;
+    for (int i = 0; i < lanes; ++i) votes |= uint64_t(wave[i].state == state && wave[i].word) << i;
+    for (int i = 0; i < lanes; ++i) wave[i].result = votes;
+  } else if (state == State::kLoadMatrix) {
+    require_whole_wave(m, wave, lanes);
+    load_matrices(wave);
+  } else if (state == State::kMatrix) {
+    require_whole_wave(m, wave, lanes);
+    multiply(m, wave);
+  }
+}
+
+int thread_id() { return running->lane->id; }
+int block_id(int axis) { return running->block[axis]; }
+int grid_size(int axis) { return running->job.grid[axis]; }
+char* shared_memory() { return running->shared; }
+
+void sync_block() { wait_in(*running, State::kSyncBlock); }
+void sync_wave() { wait_in(*running, State::kSyncWave); }
+
+unsigned shuffle(unsigned word, int source) {
+  Machine& m = *running;
+  Lane& lane = *m.lane;
+  lane.word = word;
+  lane.selector = source;
+  wait_in(m, State::kShuffle);
+  return lane.result;
+}
+
+unsigned long long ballot(bool condition) {
+  Machine& m = *running;
+  Lane& lane = *m.lane;
+  lane.word = condition;
+  wait_in(m, State::kBallot);
+  return lane.result;
+}
+
+void ldmatrix(unsigned* words, const void* row, bool transposed) {
+  Machine& m = *running;
+  require_shared(m, row, "ldmatrix");
+  m.lane->output = words;
+  m.lane->inputs[0] = row;
+  m.lane->selector = transposed;
+  wait_in(m, State::kLoadMatrix);
+}
+
+void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, const unsigned* b) {
+  Machine& m = *running;
+  Lane& lane = *m.lane;
+  lane.selector = int(instruction);
+  lane.word = is_bf16;
+  lane.output = d;
+  lane.inputs[0] = a;
+  lane.inputs[1] = b;
+  wait_in(m, State::kMatrix);
+}
+
+// The hardware may write at any time up to the wait. So the old bytes go at once and the new ones come last,
+// and a kernel that counts on either gets poison.
+void copy_async(void* shared, const void* global, int valid) {
+  Machine& m = *running;
+  Lane& lane = *m.lane;
+  require_shared(m, shared, "an asynchronous copy");
+  if (valid < 0 || valid > 16 || (valid && reinterpret_cast<uintptr_t>(global) % 16)) {
+    fail(m, "thread %d: an asynchronous copy needs 0 to 16 bytes at a multiple of 16, but got %d at %p",
+         lane.id, valid, global);
+  }
+  if (lane.end_copy - lane.first_copy == kMaxCopies) {
+    fail(m, "thread %d has started %d asynchronous copies and waited for none", lane.id, kMaxCopies);
+  }
+  Copy& copy = m.copies[lane.id][lane.end_copy++ % kMaxCopies];
+  copy = {shared, lane.open_group, {}};
+  if (valid) memcpy(copy.data, global, valid);
+  memset(shared, kPoison, 16);
+}
+
+void commit_copies() { ++running->lane->open_group; }
+
+void wait_copies(int pending) {
+  Machine& m = *running;
+  Lane& lane = *m.lane;
+  for (; lane.first_copy != lane.end_copy; ++lane.first_copy) {
+    const Copy& copy = m.copies[lane.id][lane.first_copy % kMaxCopies];
+    if (lane.open_group - copy.group <= uint32_t(pending)) return;
+    memcpy(copy.shared, copy.data, 16);
+  }
+  lane.first_copy = lane.end_copy = 0;
+}
+
+#ifndef __F16C__
+float half_to_float(unsigned short bits) {
+  const uint32_t sign = uint32_t(bits & 0x8000) << 16, rest = bits & 0x7fff;
+  const float magnitude = rest < 0x400     ? rest * 0x1p-24f
+                          : rest >= 0x7c00 ? __builtin_bit_cast(float, rest << 13 | 0x7f800000)
+                                           : __builtin_bit_cast(float, (rest << 13) + (112u << 23));
+  return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, magnitude) | sign);
+}
+
+unsigned short float_to_half(float x) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x), sign = bits >> 16 & 0x8000, rest = bits & 0x7fffffff;
+  const float magnitude = __builtin_fabsf(x);
+  if (x != x) return sign | 0x7e00;
+  if (magnitude >= 65520.f) return sign | 0x7c00;
+  if (magnitude < 0x1p-14f) return sign | uint32_t(__builtin_rintf(magnitude * 0x1p24f));
+  return sign | (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+}
+#endif
+
+}  // namespace emu
