@@ -1,0 +1,123 @@
+"""One AMD GPU, through HIP's module API."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from dispatcher.errors import LaunchError, UnsupportedError
+from dispatcher.plugin import ARCHITECTURES, Allocation, Array, Kernel, KernelDevice, Launch, Launcher
+from dispatcher_hip.compilers import compiler_for
+from dispatcher_hip.libraries import UnavailableError
+from dispatcher_hip.memory import Pool
+from dispatcher_hip.runtime import Runtime
+
+DLPACK_ROCM = 10
+
+
+class HipDevice(KernelDevice):
+    dlpack_default_stream = 0
+
+    def __init__(self, runtime: Runtime, index: int) -> None:
+        properties = runtime.properties(index)
+        self.target, self.dlpack_device = f"hip:{index}", (DLPACK_ROCM, index)
+        self._isa = _text(properties.gcnArchName)
+        name = self._isa.partition(":")[0]  # Such as gfx942:sramecc+:xnack-.
+        self.name = _text(properties.name) or f"AMD {name}"
+        known = [arch.name for arch in ARCHITECTURES.values() if arch.vendor == "amd"]
+        if name not in known:
+            problem = f"{self.target} is {self.name}, a {name}, which has no kernels"
+            raise UnavailableError(problem, f"use one of {', '.join(known)}, or an emulated target")
+        # HIP counts work-group processors on RDNA, as `Architecture` does.
+        self.arch = replace(ARCHITECTURES[name], units=properties.multiProcessorCount)
+        self.memory_bytes = properties.totalGlobalMem
+        self.compiler = compiler_for(self.arch)
+        self._runtime, self._index, self._pool = runtime, index, Pool(runtime, index)
+        self._images: list[bytes] = []
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        version = self._runtime.call("hipRuntimeGetVersion")
+        return {
+            "isa": self._isa,
+            "hip_runtime": f"{version // 10**7}.{version // 10**5 % 100}.{version % 10**5}",
+            "hip_python": importlib.metadata.version("hip-python"),
+        }
+
+    def allocate(self, nbytes: int, stream: int) -> Allocation:
+        return self._pool.allocate(nbytes, stream)
+
+    def upload(self, ptr: int, data: Array, stream: int) -> None:
+        self._copy(ptr, data.ctypes.data, data.nbytes, "hipMemcpyHostToDevice", stream)
+
+    def download(self, data: Array, ptr: int, stream: int) -> None:
+        self._copy(data.ctypes.data, ptr, data.nbytes, "hipMemcpyDeviceToHost", stream)
+
+    def load(self, kernel: Kernel, binary: bytes) -> Any:
+        self._images.append(binary)  # The runtime may keep pointing into it.
+        with self._runtime.on_device(self._index):
+            module = self._runtime.call("hipModuleLoadData", binary)
+            return self._runtime.call("hipModuleGetFunction", module, kernel.entry.encode())
+
+    def launcher(self, function: Any, launch: Launch) -> Launcher:
+        kernel, (x, y, z) = launch.kernel, launch.grid
+        # Neither would fail: hip-python and the runtime cut these counts to 32 bits.
+        if max(x * kernel.threads, y, z) >= 2**32:
+            size = f"a grid of {launch.grid} blocks of {kernel.threads} threads"
+            raise UnsupportedError(
+                f"{kernel.entry} needs {size}; HIP allows under 2^32 threads along an axis"
+            )
+        if kernel.cluster != 1:
+            raise UnsupportedError(f"{kernel.entry} needs clusters, which {self.arch.name} does not have")
+        fixed = (function, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes)
+        runtime, index = self._runtime, self._index
+        get_device, launch_kernel = runtime.api.hipGetDevice, runtime.api.hipModuleLaunchKernel
+
+        def run(params: bytes, stream: int) -> None:
+            # kernelParams: the address of the one argument. The runtime copies it before it returns.
+            pointers = (ctypes.c_char_p * 1)(params)
+            if get_device() == (0, index):
+                (status,) = launch_kernel(*fixed, stream, ctypes.addressof(pointers), None)
+            else:
+                with runtime.on_device(index):
+                    (status,) = launch_kernel(*fixed, stream, ctypes.addressof(pointers), None)
+            if status:
+                raise LaunchError(f"{kernel.entry}: {runtime.error('hipModuleLaunchKernel', status)}")
+
+        return run
+
+    def synchronize(self, stream: int) -> None:
+        with self._runtime.on_device(self._index):
+            self._runtime.call("hipStreamSynchronize", stream)
+
+    def time(self, work: Callable[[], None], stream: int) -> float:
+        call = self._runtime.call
+        with self._runtime.on_device(self._index), ExitStack() as events:
+            start = call("hipEventCreate")
+            events.callback(self._runtime.api.hipEventDestroy, start)
+            end = call("hipEventCreate")
+            events.callback(self._runtime.api.hipEventDestroy, end)
+            call("hipEventRecord", start, stream)
+            work()
+            call("hipEventRecord", end, stream)
+            call("hipEventSynchronize", end)
+            return float(call("hipEventElapsedTime", start, end))
+
+    def is_capturing(self, stream: int) -> bool:
+        return self._runtime.capture_id(stream) is not None
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: str, stream: int) -> None:
+        if nbytes:
+            direction = getattr(self._runtime.api.hipMemcpyKind, kind)
+            with self._runtime.on_device(self._index):
+                self._runtime.call("hipMemcpyAsync", target, source, nbytes, direction, stream)
+                self._runtime.call("hipStreamSynchronize", stream)
+
+
+def _text(value: bytes | str) -> str:
+    """hip-python gives bytes up to version 7."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,111 @@
+"""Finds ROCm's shared libraries, and opens them through hip-python."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from dispatcher.errors import UnsupportedError
+
+_OPENING = threading.Lock()
+
+
+class UnavailableError(UnsupportedError):
+    """A piece of the AMD stack is missing."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}. To fix it: {fix}")
+        self.problem, self.fix = problem, fix
+
+
+@dataclass(frozen=True)
+class Library:
+    api: Any
+    """hip-python's module for it."""
+    path: Path
+
+
+@cache
+def runtime_library() -> Library:
+    return _open("hip", "amdhip64", lambda api: api.hipRuntimeGetVersion())
+
+
+@cache
+def hiprtc_library() -> Library:
+    return _open("hiprtc", "hiprtc", lambda api: api.hiprtcVersion())
+
+
+def loaded(name: str) -> list[Path]:
+    """The files `lib<name>.so*` that this process has mapped."""
+    try:
+        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in lines if f"/lib{name}.so" in line)
+    return list(dict.fromkeys(paths))
+
+
+def file_in(folder: Path, name: str) -> Path | None:
+    """Run-time packages often leave out the name without a version."""
+    return min((path for path in folder.glob(f"lib{name}.so*") if path.is_file()), default=None)
+
+
+def _folders() -> Iterator[Path]:
+    # Streams and memory mean nothing to a second copy of the runtime, and PyTorch's ROCm wheels bring their
+    # own. So a copy that is loaded comes first, and then the one that importing torch would load.
+    yield from (path.parent for path in loaded("amdhip64"))
+    try:
+        torch = importlib.util.find_spec("torch")
+    except ValueError:  # Something in sys.modules that is no installed package.
+        torch = None
+    if torch is not None and torch.origin is not None:
+        yield Path(torch.origin).parent / "lib"
+    yield Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm") / "lib"
+
+
+def _open(module: str, name: str, first_call: Callable[[Any], object]) -> Library:
+    try:
+        api = getattr(importlib.import_module("hip"), module)
+    except (ImportError, AttributeError) as error:
+        problem = f"hip-python cannot be imported ({error})"
+        raise UnavailableError(problem, "pip install 'kernel-dispatcher[hip]'") from error
+    path = next(filter(None, (file_in(folder, name) for folder in _folders())), None)
+    try:
+        with _OPENING, _steered(module, path and path.resolve()):
+            first_call(api)
+    except RuntimeError as error:
+        fix = "install ROCm 6.3 or later, and set ROCM_PATH to its folder if that is not /opt/rocm"
+        raise UnavailableError(f"ROCm's lib{name}.so cannot be loaded ({error})", fix) from error
+    mapped = loaded(name)
+    if path is None or path.resolve() not in mapped:  # hip-python found it, now or earlier.
+        return Library(api, mapped[0] if mapped else Path(f"lib{name}.so"))
+    return Library(api, path.resolve())
+
+
+@contextmanager
+def _steered(module: str, path: Path | None) -> Iterator[None]:
+    """hip-python opens a library on its first call. Has it open `path`; with None it searches by itself."""
+    if path is None:
+        yield
+        return
+    owner: Any
+    value: Any
+    try:
+        owner, attribute, value = importlib.import_module(f"hip.c{module}"), "DLL", os.fsencode(path)
+    except ImportError:  # After version 7.
+        owner, attribute = importlib.import_module("rocm.bindings.util.paths"), "get_library_path"
+        value = lambda *_: os.fsencode(path)  # noqa: E731
+    before = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    try:
+        yield
+    finally:
+        setattr(owner, attribute, before)

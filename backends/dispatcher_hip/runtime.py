@@ -1,0 +1,87 @@
+"""Checked calls of the HIP runtime, the same in every supported hip-python."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from dispatcher.errors import LaunchError
+from dispatcher_hip.libraries import Library
+
+_RELAXED_CAPTURE = 2
+
+
+class HipError(LaunchError):
+    """A HIP call failed."""
+
+    status = ""
+    """Such as `hipErrorOutOfMemory`."""
+
+
+class Runtime:
+    def __init__(self, library: Library) -> None:
+        self.api, self.path = library.api, library.path
+        # hip-python treats this call's argument as a result, and passes an uninitialised mode.
+        self._exchange_capture_mode = ctypes.CDLL(str(library.path)).hipThreadExchangeStreamCaptureMode
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """What the call gives beside its status: None, a value, or a list of several."""
+        try:
+            status, *results = getattr(self.api, name)(*arguments)
+        except (RuntimeError, ValueError) as error:  # No such symbol, or a status unknown to hip-python.
+            raise HipError(f"{name} failed: {error}") from error
+        if status:
+            raise self.error(name, status)
+        return results[0] if len(results) == 1 else results or None
+
+    def error(self, call: str, status: Any) -> HipError:
+        # The thread's last error stays until it is read, and PyTorch would report it as its own.
+        with suppress(ValueError):
+            self.api.hipGetLastError()
+        error = HipError(f"{call} failed: {self.api.hipGetErrorString(status)[-1]} ({status.name})")
+        error.status = status.name
+        return error
+
+    def properties(self, index: int) -> Any:
+        try:
+            return self.call("hipGetDeviceProperties", index)
+        except TypeError:  # Up to version 7, the caller brings the struct.
+            properties = self.api.hipDeviceProp_t()
+            self.call("hipGetDeviceProperties", properties, index)
+            return properties
+
+    def capture_id(self, stream: int) -> int | None:
+        """Names the graph that the stream is being captured in, if any."""
+        if stream == 0:  # It cannot be captured, and to ask is an error while another stream is.
+            return None
+        status, identifier = self.call("hipStreamGetCaptureInfo", stream)
+        return identifier if status else None
+
+    @contextmanager
+    def on_device(self, index: int) -> Iterator[None]:
+        before = self.call("hipGetDevice")
+        if before == index:
+            yield
+            return
+        self.call("hipSetDevice", index)
+        try:
+            yield
+        finally:
+            self.call("hipSetDevice", before)
+
+    @contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Lets this thread allocate while any stream is being captured, which would otherwise fail."""
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        self._exchange(mode)
+        try:
+            yield
+        finally:
+            self._exchange(mode)
+
+    def _exchange(self, mode: ctypes.c_int) -> None:
+        status = self._exchange_capture_mode(ctypes.byref(mode))
+        if status:
+            raise self.error("hipThreadExchangeStreamCaptureMode", self.api.hipError_t(status))
