@@ -1,0 +1,71 @@
+"""Functions of one element, such as attention's `score_mod` and `mask_mod`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dispatcher.tracing import cpp, numeric
+from dispatcher.tracing.graph import Graph
+from dispatcher.tracing.intervals import Interval, enclose
+from dispatcher.tracing.trace import call, trace
+
+
+@dataclass(frozen=True, eq=False)
+class ElementFunction:
+    """A traced function. Its integer parameters are indices, from 0 up to 2^29."""
+
+    function: Callable[..., Any]
+    parameters: Mapping[str, Literal["float", "int"]]
+    graph: Graph
+    root: int
+
+    def cpp(self, name: str) -> str:
+        """Its definition under that name, after the `#include` that it needs; for the top level of a file."""
+        constants = {index for index, node in enumerate(self.graph.nodes) if node.op == "constant"}
+        writer = cpp.Writer(self.graph, constants)
+        lines, (result,) = writer.statements([self.root], dict(enumerate(self.parameters)))
+        signature = ", ".join(f"{kind} {parameter}" for parameter, kind in self.parameters.items())
+        body = "".join(f"  {line}\n" for line in (*lines, f"return {result};"))
+        return f"{cpp.INCLUDE}\n\nKD_DEVICE {writer.type(self.root)} {name}({signature}) {{\n{body}}}\n"
+
+    def evaluate(
+        self, values: Sequence[NDArray[Any]], errors: Sequence[NDArray[Any] | float]
+    ) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """The function's own result, and how far the C++ may be from it when its inputs are off by `errors`.
+
+        There is one value and one error for each parameter; the errors of integers are not read. Both results
+        have the shape that the values broadcast to, and may be read-only. A condition's bound is 1 where it
+        may come out either way, else 0.
+        """
+        arguments, known = {}, {}
+        with np.errstate(all="ignore"):
+            for (name, kind), value, error in zip(self.parameters.items(), values, errors, strict=True):
+                array = np.asarray(value, np.int64 if kind == "int" else np.float64)
+                exact = kind == "int" or not np.any(error)
+                known[len(arguments)] = (
+                    Interval.point(array) if exact else Interval(array - error, array + error)
+                )
+                arguments[name] = numeric.operand(array)
+            result = np.asarray(call(self.function, arguments))
+            interval = enclose(self.graph, self.root, known)
+            if self.graph.nodes[self.root].kind == "bool":
+                bound = numeric.floats(interval.low != interval.high)
+            else:
+                result = numeric.floats(result)
+                bound = interval.radius(result)
+        shape = np.broadcast_shapes(bound.shape, *map(np.shape, values))
+        return np.broadcast_to(result, shape), np.broadcast_to(bound, shape)
+
+
+def trace_element_function(
+    function: Callable[..., Any],
+    parameters: Mapping[str, Literal["float", "int"]],
+    result: Literal["float", "bool"],
+) -> ElementFunction:
+    """Traces a function that takes `parameters` in order, by any names. Raises `InputError` if it cannot."""
+    return ElementFunction(function, dict(parameters), *trace(function, parameters, result))

@@ -1,0 +1,84 @@
+"""The expression graph of a traced function."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Kind: TypeAlias = Literal["float", "int", "bool"]
+
+MAX_OPERATIONS = 4096
+"""Operations that one trace may perform, repeated and unused ones included."""
+MAX_REDUCTIONS = 16
+
+
+class Untraceable(Exception):
+    """What cannot be traced, and what to write instead. `trace` adds the user's line."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """One value. Apart from arithmetic, `op` is one of:
+
+    - `input`, with the parameter's name in `data`, and `constant`, with the number's `repr`;
+    - `size`, the length of the row;
+    - `reduce`, whose `args` are the value, the identity, and the combining function's result. That function's
+      two parameters are `partial` nodes. `sum`, `max_of` and `min_of` are its common cases.
+    """
+
+    op: str
+    kind: Kind
+    args: tuple[int, ...] = ()
+    data: Any = None
+    place: str = field(default="", compare=False)
+    """The user's line, where an error can arise after the trace."""
+
+    @property
+    def number(self) -> float:
+        """A constant's value."""
+        return float(self.data) if self.kind == "float" else int(self.data)
+
+
+REDUCTIONS = frozenset({"reduce", "sum", "max_of", "min_of"})
+
+
+class Graph:
+    """Nodes in an order in which they can be computed. Equal nodes are kept once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.combining = False
+        """Whether a combining function is being traced."""
+        self.has_row = False
+        self._indices: dict[Node, int] = {}
+        self._operations = 0
+
+    def add(self, node: Node) -> int:
+        self._operations += node.op != "constant"
+        if self._operations > MAX_OPERATIONS:
+            raise Untraceable(f"the function has more than {MAX_OPERATIONS} operations, which is the limit")
+        if node not in self._indices:
+            if node.op in REDUCTIONS and sum(n.op in REDUCTIONS for n in self.nodes) == MAX_REDUCTIONS:
+                raise Untraceable(
+                    f"the function has more than {MAX_REDUCTIONS} reductions, which is the limit"
+                )
+            self._indices[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._indices[node]
+
+    def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """What must be computed for `roots`, in order, given the `known` nodes."""
+        found: set[int] = set()
+        pending = list(roots)
+        while pending:
+            index = pending.pop()
+            if index not in found and index not in known:
+                found.add(index)
+                pending += self.nodes[index].args
+        return sorted(found)
+
+    def partials(self, reduction: int) -> tuple[int, int]:
+        """The two parameters of a `reduce` node's combining function. They are made one after the other."""
+        first: int = self.nodes[reduction].data
+        return first, first + 1

@@ -1,0 +1,68 @@
+"""Records reductions over the row."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dispatcher.tracing import numeric
+from dispatcher.tracing.graph import Graph, Node, Untraceable
+from dispatcher.tracing.trace import user_line
+from dispatcher.tracing.values import Traced, constant, convert, lift
+
+IDENTITIES = {"sum": 0.0, "max_of": -math.inf, "min_of": math.inf}
+_BUILTIN_FOR = {"add": "sum", "max": "max_of", "min": "min_of"}
+
+
+def rows(x: Any) -> NDArray[np.float64]:
+    """The operand of a reduction that is computed rather than traced."""
+    array = numeric.floats(x)
+    if array.ndim == 0:
+        raise Untraceable("a number is no row; reductions and fn.size take a value that varies along the row")
+    return array
+
+
+def _record(op: str, x: Traced, *more: Traced, data: Any = None) -> Traced:
+    args = tuple(value.index for value in (convert(x, "float"), *more))
+    place = user_line(traceback.extract_stack())
+    return Traced(x.graph, Node(op, "int" if op == "size" else "float", args, data, place))
+
+
+def _require_row(graph: Graph) -> None:
+    if not graph.has_row:
+        raise Untraceable("this function sees one element, so it has no row to reduce or to measure")
+    if graph.combining:
+        raise Untraceable("a combining function cannot reduce; compute that value before fn.reduce")
+
+
+def size(x: Traced) -> Traced:
+    if not x.graph.combining:
+        _require_row(x.graph)
+    return _record("size", x)
+
+
+def builtin(op: str, x: Traced) -> Traced:
+    _require_row(x.graph)
+    return _record(op, x)
+
+
+def custom(x: Traced, combine: Callable[[Any, Any], Any], identity: Any) -> Traced:
+    graph = x.graph
+    _require_row(graph)
+    if not isinstance(identity, Real) or math.isnan(identity):
+        raise Untraceable(f"the identity is {identity!r:.60}; expected a number")
+    first = len(graph.nodes)
+    a, b = (Traced(graph, Node("partial", "float", data=first + side)) for side in (0, 1))
+    graph.combining = True
+    result = convert(lift(combine(a, b), x)[0], "float")
+    graph.combining = False
+    op = _BUILTIN_FOR.get(result.node.op)
+    if op and sorted(result.node.args) == [a.index, b.index] and identity == IDENTITIES[op]:
+        return _record(op, x)
+    return _record("reduce", x, constant(graph, float(identity)), result, data=first)
