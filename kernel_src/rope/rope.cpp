@@ -8,6 +8,7 @@
 // accesses of a chunk; Word, one element or two 16-bit ones; kHeads; kFromTables and Table; kFromFrequencies
 // and Frequency.
 #include "arch/arch.h"
+#include "arch/streaming.h"
 #include "rope/angles.h"
 
 namespace kd::rope {
@@ -23,12 +24,30 @@ template <class T>
 struct View {
   T* data;
   const i64 (&strides)[4];
-
-  KD_DEVICE T* at(int batch, int token, int head, int column) const {
-    return data + batch * strides[0] + token * strides[1] + head * strides[2] +
-           (kRun == 1 ? column * strides[3] : column);
-  }
 };
+
+// A thread's place: its heads are `head`, `head + head_step` and so on.
+struct Place {
+  int batch, token, head, head_step, heads_left;
+  int columns[kRuns];
+};
+
+// Calls `access(i, run, address)` for each run of the thread's heads that exists.
+template <class T, class Access>
+KD_DEVICE void for_each_run(const View<T>& view, const Place& at, int hdim, Access access) {
+  const i64 step = at.head_step * view.strides[2];
+  i64 row = at.batch * view.strides[0] + at.token * view.strides[1] + at.head * view.strides[2];
+  KD_UNROLL
+  for (int i = 0; i < kHeads; ++i, row += step) {
+    KD_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int column = at.columns[run];
+      const i64 offset = row + (kRun == 1 ? column * view.strides[3] : column);
+      const bool exists = (i == 0 || i * at.head_step < at.heads_left) & (run == 0 || column < hdim);
+      if (exists) access(i, run, view.data + offset);
+    }
+  }
+}
 
 // The first column of a chunk's run. Chunks past the rotary width are only copied.
 KD_DEVICE int column_of(const Params& p, int chunk, int run) {
@@ -89,31 +108,23 @@ KD_DEVICE void rotate(const Params& p, View<const Element> source, View<Element>
   const int group = p.heads_inner ? inner_index : outer_index;
   if (batch >= p.batches) return;
 
-  Run runs[kHeads][kRuns] = {};
+  Place at = {batch, token, group, groups.value, heads - group, {}};
   KD_UNROLL
-  for (int i = 0; i < kHeads; ++i) {
-    KD_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      const int head = group + i * groups.value, column = column_of(p, chunk, run);
-      if (head < heads && column < p.hdim) runs[i][run] = load<Run>(source.at(batch, token, head, column));
-    }
-  }
+  for (int run = 0; run < kRuns; ++run) at.columns[run] = column_of(p, chunk, run);
 
+  Run runs[kHeads][kRuns] = {};
+  for_each_run(source, at, p.hdim, [&](int i, int run, const Element* from) {
+    runs[i][run] = load_streaming<Run, Caching(kLoadCaching)>(from);
+  });
   if (chunk < p.rotary_chunks) {
     Rotation rotations[kPairs];
     find_rotations(rotations, p, position_of(p, batch, token), chunk);
     KD_UNROLL
     for (int i = 0; i < kHeads; ++i) turn(runs[i], rotations);
   }
-
-  KD_UNROLL
-  for (int i = 0; i < kHeads; ++i) {
-    KD_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      const int head = group + i * groups.value, column = column_of(p, chunk, run);
-      if (head < heads && column < p.hdim) store(target.at(batch, token, head, column), runs[i][run]);
-    }
-  }
+  for_each_run(target, at, p.hdim, [&](int i, int run, Element* to) {
+    store_streaming<Caching(kStoreCaching)>(to, runs[i][run]);
+  });
 }
 
 }  // namespace kd::rope

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from dispatcher.plugin import OpConfig
 
@@ -16,11 +16,11 @@ class RopeConfig(OpConfig):
 
     op: Literal["rope"] = "rope"
     data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
-    hdim: int = Field(default=128, ge=2, le=_MAX_HDIM, strict=True)
+    hdim: int = Field(default=128, ge=2, le=_MAX_HDIM)
     style: Literal["interleaved", "half"] = "interleaved"
     """Pair p is columns 2p and 2p + 1, or columns p and p + rotary_dim / 2."""
-    base: float = Field(default=10000.0, ge=1, allow_inf_nan=False, strict=True)
-    rotary_dim: int | None = Field(default=None, ge=2, strict=True)
+    base: float = Field(default=10000.0, ge=1, allow_inf_nan=False)
+    rotary_dim: int | None = Field(default=None, ge=2)
     """How many leading columns turn; all of them by default. The others are copied."""
     layout: Literal["bshd", "bhsd"] = "bshd"
 
@@ -28,6 +28,13 @@ class RopeConfig(OpConfig):
     def pairs(self) -> int:
         """How many pairs of a head turn."""
         return (self.rotary_dim or self.hdim) // 2
+
+    @field_validator("base", mode="before")
+    @classmethod
+    def _refuse_bool(cls, base: object) -> object:
+        if isinstance(base, bool):
+            raise ValueError(f"base is {base}; expected a number")
+        return base
 
     @model_validator(mode="after")
     def _check_rotary_width(self) -> Self:

@@ -77,6 +77,8 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
     threads: int = 128
     accesses: int = 4
     """Loads that a thread has under way. Each angle serves all the heads that they reach."""
+    load_caching: int = 0
+    store_caching: int = 0
     max_items: int = 2**30
     """Threads for one tensor in one launch. The kernel counts them in 32 bits."""
 
@@ -140,6 +142,8 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
             "kRun": chunk.run,
             "kRuns": chunk.runs,
             "kHeads": self._heads_per_thread(chunk),
+            "kLoadCaching": self.load_caching,
+            "kStoreCaching": self.store_caching,
             "kFromTables": angles == "tables",
             "Table": call.arguments["cos"].dtype if angles == "tables" else single,
             "kFromFrequencies": angles == "inv_freq",
