@@ -1,0 +1,59 @@
+"""Compiles ahead of the timing, in processes that need no device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from dispatcher.core.registry import registry
+from dispatcher.core.targets import get_device
+from dispatcher.plugin import Architecture, Compiler, Kernel, KernelDevice, Resources, Source, compile_cached
+
+
+def kernel_device(target: str) -> KernelDevice:
+    device = get_device(target)
+    assert isinstance(device, KernelDevice)
+    return device
+
+
+def compile_seconds(target: str, kernels: Iterable[Kernel]) -> float:
+    """What a first call spends on these kernels when the cache is empty."""
+    device = kernel_device(target)
+    start = time.perf_counter()
+    for kernel in kernels:
+        device.compiler.compile(kernel.source(device.arch))
+    return time.perf_counter() - start
+
+
+def precompile(
+    send: Callable[[Resources], None], target: str, arch: Architecture, source: Source, inspect: bool
+) -> None:
+    """Puts the binary in the cache. With `inspect`, the same compile gives the compiler's account."""
+    compiler = registry().backends[target.partition(":")[0]].compiler(arch)
+    if compiler is None:
+        return
+    if not inspect:
+        compile_cached(compiler, source)
+        return
+    binary, resources = compiler.inspect(source)
+    compile_cached(_Compiled(compiler, binary), source)
+    send(replace(resources, assembly=""))
+
+
+class _Compiled(Compiler):
+    """Hands the cache a binary that `compiler` has already made."""
+
+    def __init__(self, compiler: Compiler, binary: bytes) -> None:
+        self._compiler, self._binary = compiler, binary
+
+    @property
+    def name(self) -> str:
+        return self._compiler.name
+
+    @property
+    def identity(self) -> str:
+        return self._compiler.identity
+
+    def compile(self, source: Source) -> bytes:
+        return self._binary

@@ -1,0 +1,212 @@
+"""Times the contenders of one row in turn, and checks what ours wrote while it was timed.
+
+The input sets are copies of one random draw at different addresses, which is all that the L2 can tell apart.
+So an output with the same bits as a checked one needs no reference of its own.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dispatcher.bench.calls import OurCall, make_inputs, on_host, peer_call, prepared, tensors_of
+from dispatcher.bench.compiling import compile_seconds
+from dispatcher.bench.gpu import Gpu, Replay
+from dispatcher.bench.results import Machine, RowResult, Timing, reason
+from dispatcher.bench.row import Arguments, Ours, Peer, Row
+from dispatcher.errors import UnsupportedError
+
+L2_MULTIPLE = 4
+MIN_ROUNDS, MAX_ROUNDS = 7, 101
+_MAX_SETS = 1024
+_GRAPH_SECONDS = 1e-3
+_LAUNCH_SECONDS = 4e-6
+_HOST_CALLS = 100
+_POISON = 255
+"""As every byte of a floating-point number, a NaN."""
+
+Watch = Callable[[str | None, bool], None]
+"""Is told whose work comes next (None: everyone's), and whether that is only a wait for the device."""
+
+
+class DeviceLost(Exception):
+    """The device's context is beyond use in this process."""
+
+
+@dataclass
+class _Runner:
+    contender: Ours | Peer
+    timing: Timing
+    ours: OurCall | None = None
+    unpacked: Arguments = field(default_factory=dict)
+    outputs: list[Any] = field(default_factory=list)
+    sets: list[Arguments] = field(default_factory=list)
+    calls: int = 1
+    replay: Replay = tuple
+
+
+class Measurement:
+    def __init__(self, row: Row, gpu: Gpu, machine: Machine, watch: Watch) -> None:
+        self._row, self._gpu, self._machine, self._watch = row, gpu, machine, watch
+        self._inputs: list[Arguments] = []
+
+    def run(self, seconds: float, excluded: Mapping[str, str]) -> RowResult:
+        """`excluded` gives the reason for each contender that must not run."""
+        row = self._row
+        result = blank_result(row, excluded)
+        if any(isinstance(peer, Peer) and peer.compiled for peer in row.peers):
+            torch.compiler.reset()  # It allows a function only a few shapes.
+        runners = [_Runner(*pair) for pair in zip(row.contenders, result.timings, strict=True)]
+        for runner in _alive(runners):
+            with self._guard(runner):
+                self._set_up(runner)
+        self._watch(None, False)
+        if _alive(runners) and row.clock != "compile":
+            self._time(_alive(runners), seconds)
+        self._watch(None, False)
+        self._check([runner for runner in _alive(runners) if runner.ours])
+        return result
+
+    @contextmanager
+    def _guard(self, runner: _Runner) -> Iterator[None]:
+        """Turns a contender's failure into its reason, as long as the device still works."""
+        self._watch(runner.timing.name, False)
+        try:
+            yield
+        except Exception as error:
+            runner.timing.problem = reason(error)
+            runner.timing.unsupported = isinstance(error, UnsupportedError)
+            try:
+                torch.randn(1, device=self._gpu.device)
+                self._gpu.synchronize()
+            except Exception:
+                raise DeviceLost(runner.timing.problem) from error
+
+    def _input_set(self, index: int) -> Arguments:
+        while len(self._inputs) <= index:
+            self._inputs.append(make_inputs(self._row, self._gpu))
+        return self._inputs[index]
+
+    def _set_up(self, runner: _Runner) -> None:
+        contender, gpu = runner.contender, self._gpu
+        if isinstance(contender, Ours):
+            runner.ours = OurCall(contender, gpu)
+        call = runner.ours.dispatcher if runner.ours else peer_call(contender)  # type: ignore[arg-type]
+        packed = runner.ours.packed if runner.ours else dict
+        runner.unpacked = prepared(contender, self._input_set(0), gpu)
+        sets = runner.sets = [packed(runner.unpacked)]
+        if runner.ours:
+            runner.timing.variant, kernels = runner.ours.route(sets[0])
+        outputs = runner.outputs = [call(**sets[0])]
+        self._await(runner)
+
+        if self._row.clock == "compile":
+            runner.timing.microseconds = compile_seconds(gpu.target, kernels) * 1e6
+            return
+        if self._row.clock == "host":
+            runner.calls = _HOST_CALLS
+        else:
+            size = sum(value.nbytes for value in runner.unpacked.values() if isinstance(value, torch.Tensor))
+            count = min(math.ceil(L2_MULTIPLE * gpu.l2_bytes / size), _MAX_SETS)
+            sets += [packed(prepared(contender, self._input_set(index), gpu)) for index in range(1, count)]
+            outputs += [None] * (count - 1)
+            runner.calls = count * math.ceil(_GRAPH_SECONDS / (count * self._floor_seconds()))
+
+        def work() -> None:
+            for index in range(runner.calls):
+                outputs[index % len(sets)] = call(**sets[index % len(sets)])
+
+        runner.replay = work if self._row.clock == "host" else gpu.capture(work)
+        runner.replay()
+        self._await(runner)
+        if runner.ours:
+            for output in outputs:
+                for tensor in tensors_of(output):
+                    tensor.untyped_storage().fill_(_POISON)
+
+    def _await(self, runner: _Runner) -> None:
+        self._watch(runner.timing.name, True)
+        self._gpu.synchronize()
+        self._watch(runner.timing.name, False)
+
+    def _floor_seconds(self) -> float:
+        row, machine = self._row, self._machine
+        return max(
+            row.flops / machine.matrix_tflops / 1e12, row.bytes / machine.stream_gbps / 1e9, _LAUNCH_SECONDS
+        )
+
+    def _time(self, runners: list[_Runner], seconds: float) -> None:
+        clock = self._host_time if self._row.clock == "host" else self._gpu.time
+        count = len(runners)
+        round_seconds = sum(clock([runner.replay for runner in runners]))
+        rounds = min(max(int(seconds * count / round_seconds), MIN_ROUNDS), MAX_ROUNDS)
+        # Every other round runs backwards, so nobody always follows the same neighbour.
+        order = [index for turn in range(rounds) for index in range(count)[:: -1 if turn % 2 else 1]]
+        samples: list[list[float]] = [[] for _ in runners]
+        for index, sample in zip(order, clock([runners[index].replay for index in order]), strict=True):
+            samples[index].append(sample)
+        for runner, own in zip(runners, samples, strict=True):
+            low, median, high = statistics.quantiles(own, n=4)
+            runner.timing.microseconds = median / runner.calls * 1e6
+            runner.timing.spread = (high - low) / median
+
+    def _host_time(self, replays: list[Replay]) -> list[float]:
+        samples = []
+        for replay in replays:
+            start = time.perf_counter()
+            replay()
+            samples.append(time.perf_counter() - start)
+            self._gpu.synchronize()
+        return samples
+
+    def _check(self, runners: list[_Runner]) -> None:
+        """References run side by side, on one host copy of the inputs that contenders share."""
+        hosted: dict[int, Arguments] = {}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            pending = []
+            for runner in runners:
+                assert runner.ours
+                if id(runner.unpacked) not in hosted:
+                    hosted[id(runner.unpacked)] = on_host(runner.unpacked)
+                first, *others = runner.outputs
+                for output in [first, *(other for other in others if not _same(other, first))]:
+                    verify, inputs = runner.ours.dispatcher.verify, hosted[id(runner.unpacked)]
+                    pending.append(
+                        (runner.timing, pool.submit(verify, on_host(output), check="sample", **inputs))
+                    )
+        for timing, future in pending:
+            if (error := future.exception()) is not None:
+                timing.microseconds, timing.problem = None, f"not checked: {reason(error)}"
+            elif (check := future.result()).passed:
+                timing.error_over_bound = max(timing.error_over_bound or 0.0, check.max_ratio)
+            else:
+                place = f"{check.worst_output}{list(check.worst_index)}"
+                timing.microseconds = None
+                timing.problem = f"wrong result: {place} is off by {check.max_ratio:.3g} times the bound"
+
+
+def blank_result(row: Row, problems: Mapping[str, str]) -> RowResult:
+    timings = [
+        Timing(
+            each.name, isinstance(each, Ours), getattr(each, "rival", True), problem=problems.get(each.name)
+        )
+        for each in row.contenders
+    ]
+    return RowResult(row.group, row.name, row.clock, row.flops, row.bytes, timings)
+
+
+def _alive(runners: list[_Runner]) -> list[_Runner]:
+    return [runner for runner in runners if runner.timing.problem is None]
+
+
+def _same(output: Any, other: Any) -> bool:
+    return all(torch.equal(a, b) for a, b in zip(tensors_of(output), tensors_of(other), strict=True))

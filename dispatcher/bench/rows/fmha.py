@@ -1,0 +1,210 @@
+"""Attention's rows, all in bf16."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from dispatcher import FmhaKernelConfig
+from dispatcher.bench.row import Arguments, Ours, Peer, Row
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    heads: int
+    kv_heads: int
+    keys: int
+    hdim: int = 128
+    causal: bool = False
+    decode: bool = False
+
+    @property
+    def name(self) -> str:
+        heads = f"{self.heads}" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        return f"B{self.batch} H{heads} S{self.keys} D{self.hdim}{' causal' if self.causal else ''}"
+
+    def ours(self, **options: Any) -> Ours:
+        mask = "causal" if self.causal else "no"
+        return Ours(FmhaKernelConfig(data_type="bf16", hdim_q=self.hdim, mask=mask, **options))
+
+    def inputs(self) -> Arguments:
+        def draw(heads: int, length: int) -> Any:
+            return torch.randn(self.batch, heads, length, self.hdim, dtype=torch.bfloat16)
+
+        q = draw(self.heads, 1 if self.decode else self.keys)
+        return {"q": q, "k": draw(self.kv_heads, self.keys), "v": draw(self.kv_heads, self.keys)}
+
+    def row(self, group: str, peers: Sequence[Peer | Ours], ours: Ours | None = None) -> Row:
+        row = Row(group, self.name, ours or self.ours(), self.inputs, peers)
+        if self.decode:
+            return replace(row, bytes=4 * self.batch * self.hdim * (self.kv_heads * self.keys + self.heads))
+        return replace(
+            row, flops=(2 if self.causal else 4) * self.batch * self.heads * self.keys**2 * self.hdim
+        )
+
+    def cudnn(self) -> Peer:
+        return Peer("cuDNN", partial(self._forced, SDPBackend.CUDNN_ATTENTION))
+
+    def flash(self) -> Peer:
+        return Peer("FlashAttention-2", partial(self._forced, SDPBackend.FLASH_ATTENTION))
+
+    def _forced(self, backend: Any, q: Any, k: Any, v: Any) -> Any:
+        with sdpa_kernel(backend):
+            grouped = self.heads != self.kv_heads
+            return scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=grouped)
+
+
+def _both(*sizes: int) -> list[Shape]:
+    return [replace(Shape(*sizes), causal=causal) for causal in (False, True)]  # type: ignore[arg-type]
+
+
+PREFILL = [
+    *_both(16, 16, 16, 1024, 128),
+    *_both(4, 16, 16, 4096, 128),
+    *_both(1, 16, 16, 16384, 128),
+    Shape(1, 32, 8, 8192, 128, causal=True),
+    *_both(4, 32, 32, 4096, 64),
+    *_both(4, 8, 8, 4096, 256),
+]
+ODD_PREFILL = [
+    *_both(3, 20, 20, 3000, 128),
+    Shape(1, 28, 4, 7001, 128, causal=True),
+    Shape(7, 12, 12, 1500, 64),
+    Shape(2, 32, 32, 2500, 96, causal=True),
+    Shape(3, 8, 4, 3333, 256, causal=True),
+]
+DECODE = [Shape(batch, 32, 8, keys, decode=True) for batch, keys in ((1, 32768), (16, 4096), (64, 8192))]
+ODD_DECODE = [
+    Shape(3, 28, 4, 21001, decode=True),
+    Shape(13, 40, 8, 3000, decode=True),
+    Shape(5, 32, 32, 2500, decode=True),
+    Shape(24, 9, 3, 5000, 64, decode=True),
+]
+COLUMN_V = [
+    *_both(4, 16, 16, 4096, 128),
+    Shape(4, 32, 32, 4096, 64),
+    Shape(4, 8, 8, 4096, 256),
+    ODD_PREFILL[1],
+]
+PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
+SMALL = Shape(2, 8, 8, 128)
+MODIFIED = Shape(4, 16, 16, 4096, causal=True)
+
+_PAGE = 16
+_SOFTCAP = 50.0
+_WINDOW = 1024
+
+
+def rows() -> Iterator[Row]:
+    for group, shapes in (("prefill", PREFILL), ("prefill-odd", ODD_PREFILL)):
+        yield from (shape.row(group, [shape.cudnn()]) for shape in shapes)
+    for group, shapes in (("decode", DECODE), ("decode-odd", ODD_DECODE)):
+        yield from (shape.row(group, [shape.cudnn(), shape.flash()]) for shape in shapes)
+    yield SMALL.row("small", [SMALL.cudnn()])
+    for group, shapes in (("portable", PREFILL), ("portable-odd", ODD_PREFILL[:4])):
+        yield from (
+            shape.row(group, [shape.flash()], replace(shape.ours(), variant="mma")) for shape in shapes
+        )
+    for group, shapes, peer, options, prepare in (
+        ("column-v", COLUMN_V, "ours, row-major", {"vlayout": "c"}, _column_major),
+        ("packed", PACKED, "ours, dense", {}, _packed),
+        ("paged", DECODE, "ours, dense", {}, _paged),
+    ):
+        for shape in shapes:
+            ours = replace(shape.ours(**options), prepare=prepare)
+            yield shape.row(group, [replace(shape.ours(), name=peer)], ours)
+    yield from _modified_rows()
+    default = Peer("PyTorch", lambda q, k, v: scaled_dot_product_attention(q, k, v))
+    yield Row("host", SMALL.name, SMALL.ours(), SMALL.inputs, [default], clock="host")
+    for name, variant in (("routed", None), ("portable", "mma")):
+        ours = replace(MODIFIED.ours(), variant=variant)
+        yield Row("first-compile", f"{MODIFIED.name}, {name}", ours, MODIFIED.inputs, clock="compile")
+
+
+def _column_major(q: Any, k: Any, v: Any) -> Arguments:
+    return {"q": q, "k": k, "v": v.transpose(2, 3).contiguous()}
+
+
+def _packed(**tensors: Any) -> Arguments:
+    batch, _, length, _ = tensors["q"].shape
+    starts = torch.arange(batch + 1, dtype=torch.int32) * length
+    packed = {name: tensor.transpose(1, 2).flatten(0, 1).contiguous() for name, tensor in tensors.items()}
+    return packed | {
+        "cu_seqlens_q": starts,
+        "cu_seqlens_k": starts,
+        "max_seqlen_q": length,
+        "max_seqlen_k": length,
+    }
+
+
+def _paged(q: Any, k: Any, v: Any) -> Arguments:
+    """The pages lie in random order, as in a cache that has been in use."""
+    batch, heads, length, hdim = k.shape
+    table = torch.randperm(batch * length // _PAGE)
+
+    def pages(tensor: Any) -> Any:
+        return tensor.transpose(1, 2).reshape(-1, _PAGE, heads, hdim)[table.argsort()].contiguous()
+
+    lengths = torch.full((batch,), length, dtype=torch.int32)
+    return {
+        "q": q,
+        "k": pages(k),
+        "v": pages(v),
+        "block_table": table.int().view(batch, -1),
+        "seqlens_k": lengths,
+    }
+
+
+def _modified_rows() -> Iterator[Row]:
+    shape = MODIFIED
+
+    def with_slopes() -> Arguments:
+        return shape.inputs() | {
+            "alibi_slopes": torch.exp2(-8 * torch.arange(1, shape.heads + 1) / shape.heads)
+        }
+
+    def row(name: str, call: Callable[..., Any], visible: Callable[..., Any], **options: Any) -> Row:
+        def prepare(**inputs: Any) -> Arguments:
+            from torch.nn.attention.flex_attention import create_block_mask
+
+            length, device = inputs["q"].shape[2], inputs["q"].device
+            return inputs | {
+                "block_mask": create_block_mask(visible, None, None, length, length, device=device)
+            }
+
+        peer = Peer("FlexAttention", call, prepare, compiled=True)
+        return replace(shape.row("modified", [peer], shape.ours(**options)), name=f"{name}, {shape.name}")
+
+    yield row("softcap", _flex_softcap, _causal, softcap=_SOFTCAP)
+    yield replace(row("ALiBi", _flex_alibi, _causal), inputs=with_slopes)
+    window = row(f"window {_WINDOW}", _flex, _windowed, window_left=_WINDOW)
+    yield replace(window, flops=window.flops * (1 - (1 - _WINDOW / shape.keys) ** 2))
+
+
+def _causal(b: Any, h: Any, i: Any, j: Any) -> Any:
+    return j <= i
+
+
+def _windowed(b: Any, h: Any, i: Any, j: Any) -> Any:
+    return (j <= i) & (i - j <= _WINDOW)
+
+
+def _flex(q: Any, k: Any, v: Any, block_mask: Any, score_mod: Any = None) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention  # It takes seconds to import.
+
+    return flex_attention(q, k, v, score_mod, block_mask)
+
+
+def _flex_softcap(q: Any, k: Any, v: Any, block_mask: Any) -> Any:
+    return _flex(q, k, v, block_mask, lambda s, b, h, i, j: _SOFTCAP * torch.tanh(s / _SOFTCAP))
+
+
+def _flex_alibi(q: Any, k: Any, v: Any, alibi_slopes: Any, block_mask: Any) -> Any:
+    return _flex(q, k, v, block_mask, lambda s, b, h, i, j: s + alibi_slopes[h] * (j - i))

@@ -1,0 +1,85 @@
+"""What `bench` and `tune` share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.bench.request import Request
+from dispatcher.bench.results import Machine, Report
+from dispatcher.cli.common import console, say
+from dispatcher.core.output import check_writable, jsonable, whole_file
+
+Only = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="Run only the rows whose op/group/name has a match.")
+]
+Skip = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="Leave out the rows whose op/group/name has a match.")
+]
+Seconds = Annotated[float, typer.Option(help="Device time for each contender on each row.")]
+Save = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Keep the JSON here, brought up to date after each row.")
+]
+
+
+def run_request(
+    request: Request,
+    save: Path | None,
+    to_json: Callable[[Report], Any],
+    show_group: Callable[[Report, str], None] | None,
+) -> Report:
+    """Runs under a progress bar, and shows each group as soon as it is whole."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    from dispatcher.bench.runner import run
+
+    if save:
+        check_writable(save)
+    errors = console(stderr=True)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    # It is redrawn only between rows' steps, so that no thread runs beside a timing of the host.
+    bar = Progress(
+        *columns,
+        console=errors,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        disable=not errors.is_terminal,
+    )
+    task = bar.add_task("")
+
+    def progress(what: str, done: int, total: int) -> None:
+        bar.update(task, description=what, completed=done, total=total, refresh=True)
+
+    def on_row(report: Report) -> None:
+        if save:
+            with whole_file(save) as file:
+                file.write(json.dumps(jsonable(to_json(report)), indent=2).encode())
+        group = report.rows[-1].group
+        if show_group and group not in report.planned[len(report.rows) :]:
+            if not bar.disable:
+                bar.stop()
+            show_group(report, group)
+            bar.start()
+
+    with bar:
+        return run(request, progress, on_row)
+
+
+def figure(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def say_machine(machine: Machine) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    say(f"{machine.device} ({machine.arch}); {versions}")
+    say(f"Ceilings in this run: {machine.stream_gbps:,.0f} GB/s, {machine.matrix_tflops:,.0f} TFLOP/s")

@@ -1,0 +1,64 @@
+"""`dispatcher tune`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.bench.request import Request
+from dispatcher.bench.results import Report
+from dispatcher.bench.tuning import rankings, winners
+from dispatcher.cli.common import FAILED, Json, Target, print_json, say, show, table
+from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
+
+
+def command(
+    op: Annotated[str, typer.Argument(metavar="OP", help="The op whose tuning table to sweep.")],
+    only: Only = None,
+    skip: Skip = None,
+    seconds: Seconds = 0.03,
+    target: Target = None,
+    save: Save = None,
+    as_json: Json = False,
+) -> None:
+    """Compile, check and time every candidate for an op's tuning table, and print the winners."""
+    request = Request(op, only, skip, tune=True, seconds=seconds, target=target)
+    report = run_request(request, save, _to_json, None if as_json else _show_ranking)
+    best = winners(report)
+    if as_json:
+        print_json(_to_json(report))
+    else:
+        say_machine(report.machine)
+        say(f"The table for {report.machine.arch}:")
+        for key, name in best.items():
+            say(f"    {key}: {name}," if name else f"    # {key}: no candidate is fit")
+    if not report.passed or not all(best.values()):
+        raise typer.Exit(FAILED)
+
+
+def _to_json(report: Report) -> dict[str, Any]:
+    ranked = {key: [asdict(each) for each in standings] for key, standings in rankings(report).items()}
+    return report.to_json() | {"groups": ranked, "table": winners(report)}
+
+
+def _show_ranking(report: Report, key: str) -> None:
+    rows = report.groups[key]
+    standings = rankings(report)[key]
+    cells = [
+        [
+            each.name,
+            figure(each.ratio, ".3f"),
+            " ".join(figure(rate, ".0f") for rate in each.rates),
+            figure(each.registers, "d"),
+            figure(each.spill_bytes, "d"),
+        ]
+        for each in standings
+    ]
+    show(table([key, "ratio", "TFLOP/s" if rows[0].flops else "GB/s", "registers", "spills"], cells))
+    say(f"on {'; '.join(row.name for row in rows)}", "dim")
+    for each in standings:
+        if each.objection:
+            say(f"{each.name}: {each.objection}", "yellow")
+    say()
