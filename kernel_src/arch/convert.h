@@ -40,6 +40,8 @@ KD_DEVICE T from_float(float x) {
     bf16 y;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
     return y;
+#elif KD_CDNA >= 4 && !KD_EMULATED
+    return bit_cast<bf16>(__bf16(x));
 #else
     const u32 bits = bit_cast<u32>(x);
     return {u16(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
@@ -58,6 +60,15 @@ KD_DEVICE u32 pack2(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+#elif KD_CDNA >= 4 && !KD_EMULATED
+  using Floats = float __attribute__((ext_vector_type(2)));
+  using Halves = _Float16 __attribute__((ext_vector_type(2)));
+  using Brains = __bf16 __attribute__((ext_vector_type(2)));
+  if constexpr (kSame<T, f16>) {
+    return bit_cast<u32>(__builtin_convertvector(Floats{low, high}, Halves));
+  } else {
+    return bit_cast<u32>(__builtin_convertvector(Floats{low, high}, Brains));
+  }
 #else
   return from_float<T>(low).bits | u32(from_float<T>(high).bits) << 16;
 #endif

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "arch/threads.h"
+#if KD_AMD
+#include "arch/wave_amd.h"
+#endif
 
 namespace kd {
 
@@ -25,6 +28,9 @@ KD_DEVICE T shuffle_xor(T value) {
 #if KD_NVIDIA && !KD_EMULATED
   return bit_cast<T>(__shfl_xor_sync(0xffffffffu, bit_cast<u32>(value), kMask));
 #else
+#if KD_AMD
+  if constexpr (kMask < 32) return bit_cast<T>(amd::exchange<kMask>(bit_cast<u32>(value)));
+#endif
   return shuffle(value, lane_id() ^ kMask);
 #endif
 }
