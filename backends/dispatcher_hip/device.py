@@ -18,6 +18,8 @@ from dispatcher_hip.runtime import Runtime
 
 DLPACK_ROCM = 10
 
+_MAX_GRID_YZ = 65535
+
 
 class HipDevice(KernelDevice):
     dlpack_default_stream = 0
@@ -65,11 +67,11 @@ class HipDevice(KernelDevice):
 
     def launcher(self, function: Any, launch: Launch) -> Launcher:
         kernel, (x, y, z) = launch.kernel, launch.grid
-        # Neither would fail: hip-python and the runtime cut these counts to 32 bits.
-        if max(x * kernel.threads, y, z) >= 2**32:
-            size = f"a grid of {launch.grid} blocks of {kernel.threads} threads"
+        # The runtime does not check a launch that it captures.
+        if x * kernel.threads > self.arch.max_threads_x or x >= 2**31 or max(y, z) > _MAX_GRID_YZ:
             raise UnsupportedError(
-                f"{kernel.entry} needs {size}; HIP allows under 2^32 threads along an axis"
+                f"{kernel.entry} needs a grid of {launch.grid} blocks of {kernel.threads} threads; "
+                f"HIP allows under 2^32 threads along x, and {_MAX_GRID_YZ} blocks along y and z"
             )
         if kernel.cluster != 1:
             raise UnsupportedError(f"{kernel.entry} needs clusters, which {self.arch.name} does not have")
