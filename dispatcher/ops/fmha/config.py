@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dispatcher.ops.fmha.mods import mask_function, score_function
 from dispatcher.plugin import DATA_TYPES, DType, OpConfig
@@ -36,7 +36,7 @@ class FmhaKernelConfig(OpConfig):
     op: Literal["fmha"] = "fmha"
     data_type: Literal["fp16", "bf16"] = "fp16"
     hdim_q: HeadSize = DEFAULT_HEAD_SIZE
-    hdim_v: HeadSize = DEFAULT_HEAD_SIZE
+    hdim_v: HeadSize = Field(default=cast(int, None), validate_default=True)
     """Defaults to `hdim_q`."""
     vlayout: VLayout = "r"
     """`"r"`: V has the shape that `layout` gives K. `"c"`: V is [B, H, Dv, Sk]."""
@@ -60,12 +60,10 @@ class FmhaKernelConfig(OpConfig):
     def dtype(self) -> DType:
         return DATA_TYPES[self.data_type]
 
-    @model_validator(mode="before")
+    @field_validator("hdim_v", mode="before")
     @classmethod
-    def _default_hdim_v(cls, fields: Any) -> Any:
-        if isinstance(fields, Mapping) and fields.get("hdim_v") is None:
-            return {**fields, "hdim_v": fields.get("hdim_q", DEFAULT_HEAD_SIZE)}
-        return fields
+    def _default_hdim_v(cls, value: object, info: ValidationInfo) -> object:
+        return info.data.get("hdim_q", DEFAULT_HEAD_SIZE) if value is None else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:

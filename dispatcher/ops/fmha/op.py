@@ -10,7 +10,7 @@ import numpy as np
 from dispatcher.ops.fmha.arguments import OPTIONAL, REQUIRED, infer_problem
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
-from dispatcher.ops.fmha.sequences import check_lengths
+from dispatcher.ops.fmha.sequences import check_lengths, lengths_of
 from dispatcher.ops.fmha.work import count_work, even_lengths
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
 
@@ -34,6 +34,9 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
 
     def work(self, call: FmhaCall) -> Work:
         return count_work(call, even_lengths(call))
+
+    def work_of_values(self, call: FmhaCall, inputs: Mapping[str, Any]) -> Work:
+        return count_work(call, lengths_of(call, inputs))
 
     def check_values(self, call: FmhaCall, inputs: Mapping[str, Any]) -> None:
         check_lengths(call, inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,15 @@ class Lengths:
 
     q: Array
     k: Array
+
+    @cached_property
+    def q_starts(self) -> Array:
+        """Where each sequence begins, if the queries are packed."""
+        return np.cumsum(self.q) - self.q
+
+    @cached_property
+    def k_starts(self) -> Array:
+        return np.cumsum(self.k) - self.k
 
 
 def lengths_of(call: FmhaCall, inputs: Mapping[str, Any]) -> Lengths:
@@ -65,12 +75,14 @@ def check_lengths(call: FmhaCall, inputs: Mapping[str, Any]) -> None:
         raise ambiguous_causal(f"sequence {b} has {lengths.q[b]} queries and {lengths.k[b]} keys")
 
 
-def diagonal(config: FmhaKernelConfig, seqlen_q: int, seqlen_k: int) -> int:
+def diagonal(config: FmhaKernelConfig, seqlen_q: Array | int, seqlen_k: Array | int) -> Array | int:
     """The key on the diagonal of query 0, for the mask, the window and ALiBi."""
     return 0 if config.mask == "top_left" else seqlen_k - seqlen_q
 
 
-def key_range(config: FmhaKernelConfig, rows: Array, seqlen_q: int, seqlen_k: int) -> tuple[Array, Array]:
+def key_range(
+    config: FmhaKernelConfig, rows: Array, seqlen_q: Array | int, seqlen_k: Array | int
+) -> tuple[Array, Array]:
     """For each query in `rows`, the first key that the mask and the window show it, and the end of those."""
     first, end = np.zeros_like(rows), np.full_like(rows, seqlen_k)
     if config.mask != "no":

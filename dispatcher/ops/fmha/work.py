@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.fmha.problem import FmhaCall
+from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
 from dispatcher.ops.fmha.sequences import Lengths, key_range
-from dispatcher.plugin import Work
+from dispatcher.plugin import Array, Work
 
-# The reference's speed on one core.
-_SECONDS_PER_PAIR = 3e-8
-_SECONDS_PER_FLOP = 1e-10
-_SECONDS_PER_BYTE = 5e-9
-_SECONDS_PER_HEAD = 3e-4
+
+def reference_seconds(problem: FmhaProblem, pairs: Any, rows: Any) -> Any:
+    """The reference's time on one core, for so many query-key pairs and so many rows of Q and of K."""
+    both_sizes = problem.hdim_q + problem.hdim_v
+    return pairs * (4e-8 + both_sizes * 1.5e-10) + rows * both_sizes * 1.5e-8
 
 
 def even_lengths(call: FmhaCall) -> Lengths:
     """The lengths as far as the shapes tell: packed sequences are equally long, and a cache is full."""
     problem = call.problem
 
-    def share(tokens: int, offsets: str) -> np.ndarray:
+    def share(tokens: int, offsets: str) -> Array:
         if offsets not in call.arguments:
             return np.full(problem.batch, tokens, np.int64)
         return np.diff(np.arange(problem.batch + 1) * tokens // max(problem.batch, 1))
@@ -47,5 +48,5 @@ def count_work(call: FmhaCall, lengths: Lengths) -> Work:
     if (bias := call.arguments.get("bias")) is not None:
         stored = np.prod([size for size, stride in zip(bias.shape, bias.strides, strict=True) if stride])
         moved += min(int(stored), pairs) * bias.dtype.itemsize
-    seconds = pairs * _SECONDS_PER_PAIR + flops * _SECONDS_PER_FLOP + moved * _SECONDS_PER_BYTE
-    return Work(flops, moved, seconds + problem.batch * problem.nhead_k * _SECONDS_PER_HEAD)
+    rows = keys + problem.nhead_q * int(lengths.q.sum())
+    return Work(flops, moved, reference_seconds(problem, pairs, rows))

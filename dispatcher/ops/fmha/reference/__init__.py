@@ -1,0 +1,35 @@
+"""Attention in float64, a block of rows at a time, with a worst-case bound for each element."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.fmha.problem import FmhaCall
+from dispatcher.ops.fmha.reference.scores import Keys, modified_scores
+from dispatcher.ops.fmha.reference.selection import all_rows, sampled_rows
+from dispatcher.ops.fmha.reference.softmax import Values, attend
+from dispatcher.ops.fmha.reference.tensors import Tensors
+from dispatcher.ops.fmha.sequences import key_range
+from dispatcher.plugin import Expected, Sample
+
+
+def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
+    tensors = Tensors(call, inputs)
+    dtype = call.config.dtype
+    for heads, blocks in all_rows(tensors) if sample is None else sampled_rows(tensors, sample):
+        with np.errstate(all="ignore"):
+            keys = Keys(tensors.keys("k", heads), dtype)
+            values = Values(tensors.keys("v", heads), dtype)
+        for rows in blocks:
+            first, end = key_range(call.config, rows.i, heads.seqlen_q, heads.seqlen_k)
+            columns = slice(int(first.min()), int(end.max()))
+            with np.errstate(all="ignore"):
+                scores, errors = modified_scores(tensors, rows, keys, columns)
+                sinks = inputs["sinks"][rows.h].astype(np.float64) if "sinks" in call.arguments else None
+                out, lse = attend(scores, errors, sinks, values, columns)
+            yield Expected("out", tensors.row_index(rows), *out)
+            if call.config.lse:
+                yield Expected("lse", tensors.lse_index(rows), *lse)

@@ -1,0 +1,32 @@
+"""What a correct attention kernel may lose. docs/check.md gives the reasons."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from dispatcher.plugin import Array, DType
+
+ADDITION = 2.0**-23
+"""Relative, for one step of a float32 sum. Matrix units truncate, which loses twice what rounding does."""
+FEW_ROUNDINGS = 2.0**-21
+"""Relative, for a short chain of float32 operations, such as a change to base 2 and a multiply-add."""
+HARDWARE_EXP = 2.0**-22
+"""Relative, for the instruction that gives the factor of a rescale."""
+POLYNOMIAL_EXP = 1e-4
+"""Relative, for a weight."""
+TANH = 2.0**-20
+"""Absolute."""
+MIN_TILE_KEYS = 16
+"""A kernel rescales at most once for so many keys."""
+MAX_LOG_SUM = 32
+"""The logarithm of a sum of 2^31 weights of 256 is below this."""
+
+
+def smallest_normal(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).smallest_normal)
+
+
+def flushable(magnitudes: Array, dtype: DType) -> Array:
+    """The subnormal ones among `magnitudes`, which some matrix units read as zero. The rest become 0."""
+    return np.where(magnitudes < smallest_normal(dtype), magnitudes, 0.0)

@@ -1,0 +1,110 @@
+"""Chooses the rows that the reference computes, and cuts them into blocks of a modest size."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from dispatcher.ops.fmha.reference.tensors import Heads, Rows, Tensors
+from dispatcher.ops.fmha.work import reference_seconds
+from dispatcher.plugin import Array, Sample
+
+BLOCK_ELEMENTS = 2**16
+"""Of the arrays of one block, which then stay in the processor's cache."""
+MIN_BLOCK_ROWS = 32
+"""With fewer, the matrix products wait for memory."""
+SAMPLE_SECONDS = 0.7
+SAMPLE_ROWS = 96
+"""For each KV head, about."""
+_SECONDS_PER_BLOCK = 5e-4
+
+Selection: TypeAlias = Iterator[tuple[Heads, Iterator[Rows]]]
+# Here a KV head is the number `b * nhead_k + h`, and its rows are `i * group + member of the group`.
+
+
+def all_rows(tensors: Tensors) -> Selection:
+    for heads in _gather(tensors, _live_heads(tensors), np.inf):
+        yield heads, _blocks(tensors, heads, np.arange(heads.seqlen_q * tensors.group))
+
+
+def sampled_rows(tensors: Tensors, sample: Sample) -> Selection:
+    """Rows of the heads that hold a suspect, and of as many others as take about `SAMPLE_SECONDS`."""
+    suspects = _suspects(tensors, sample)
+    for head, rows in suspects.items():
+        (heads,) = _gather(tensors, np.array([head]), SAMPLE_ROWS)
+        yield heads, _blocks(tensors, heads, np.union1d(rows, _draw_rows(tensors, heads, sample)))
+    others = np.setdiff1d(_draw_heads(tensors, sample), np.array(list(suspects), np.int64))
+    for heads in _gather(tensors, others, SAMPLE_ROWS):
+        yield heads, _blocks(tensors, heads, _draw_rows(tensors, heads, sample))
+
+
+def _live_heads(tensors: Tensors) -> Array:
+    """Those with any query."""
+    return np.flatnonzero(np.repeat(tensors.lengths.q * tensors.group > 0, tensors.call.problem.nhead_k))
+
+
+def _suspects(tensors: Tensors, sample: Sample) -> dict[int, list[int]]:
+    rows = defaultdict(list)
+    for output, indices in sample.suspects.items():
+        if len(indices):
+            b, h, i = tensors.locate(output, indices)
+            heads = b * tensors.call.problem.nhead_k + h // tensors.group
+            found = np.unique(np.stack([heads, i * tensors.group + h % tensors.group], axis=1), axis=0)
+            for head, row in found.tolist():
+                rows[head].append(row)
+    return rows
+
+
+def _draw_heads(tensors: Tensors, sample: Sample) -> Array:
+    """The first, the last, one of the longest sequence, and random ones."""
+    problem, live = tensors.call.problem, _live_heads(tensors)
+    if not live.size:
+        return live
+    keys = tensors.lengths.k[live // problem.nhead_k]
+    rows = np.minimum(tensors.lengths.q[live // problem.nhead_k] * tensors.group, SAMPLE_ROWS)
+    seconds = reference_seconds(problem, rows * keys, rows + keys)
+    # Sequences of unequal lengths share no block.
+    seconds += _SECONDS_PER_BLOCK * bool(np.ptp(tensors.lengths.q) or np.ptp(tensors.lengths.k))
+    always = [0, live.size - 1, int(keys.argmax()), int(sample.rng.integers(live.size))]
+    order = np.concatenate([np.unique(always), sample.rng.permutation(live.size)])
+    count = max(np.searchsorted(np.cumsum(seconds[order]), SAMPLE_SECONDS), len(set(always)))
+    chosen: Array = live[order[:count]]
+    return chosen
+
+
+def _draw_rows(tensors: Tensors, heads: Heads, sample: Sample) -> Array:
+    group = tensors.group
+    positions = sample.rows(heads.seqlen_q)
+    rows = (positions[:, None] * group + np.arange(group)).ravel()
+    if rows.size <= SAMPLE_ROWS:
+        return rows
+    each_position = positions * group + sample.rng.integers(0, group, positions.size)
+    more = sample.rng.choice(rows, max(SAMPLE_ROWS - positions.size, 0), replace=False)
+    return np.unique(np.concatenate([rows[[0, -1]], each_position, more]))
+
+
+def _gather(tensors: Tensors, numbers: Array, most_rows: float) -> Iterable[Heads]:
+    """Joins small heads of equal lengths, as many as fill a block."""
+    problem, lengths = tensors.call.problem, tensors.lengths
+    b, h = np.divmod(numbers, max(problem.nhead_k, 1))
+    shapes = lengths.q[b] << 32 | lengths.k[b]
+    order = np.argsort(shapes, kind="stable")
+    for alike in np.split(order, np.flatnonzero(np.diff(shapes[order])) + 1) if order.size else ():
+        seqlen_q, seqlen_k = int(lengths.q[b[alike[0]]]), int(lengths.k[b[alike[0]]])
+        rows = int(min(seqlen_q * tensors.group, most_rows))
+        each = rows * seqlen_k + (rows + seqlen_k) * max(problem.hdim_q, problem.hdim_v)
+        step = max(BLOCK_ELEMENTS // each, 1)
+        for start in range(0, alike.size, step):
+            part = alike[start : start + step, None]
+            yield Heads(b[part], h[part], seqlen_q, seqlen_k)
+
+
+def _blocks(tensors: Tensors, heads: Heads, rows: Array) -> Iterator[Rows]:
+    problem = tensors.call.problem
+    step = max(BLOCK_ELEMENTS // max(heads.seqlen_k, problem.hdim_q, problem.hdim_v), MIN_BLOCK_ROWS)
+    for start in range(0, rows.size, step):
+        i, member = np.divmod(rows[None, start : start + step], tensors.group)
+        yield Rows(heads, heads.h * tensors.group + member, i)
