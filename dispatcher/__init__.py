@@ -1,0 +1,79 @@
+"""Write a GPU kernel once, run it on NVIDIA and AMD, and know that it is right."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dispatcher.errors import (
+    CompileError,
+    DispatcherError,
+    InputError,
+    LaunchError,
+    MismatchError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from dispatcher.core.check import Check
+    from dispatcher.core.dispatcher import Dispatcher, setup_dispatcher
+    from dispatcher.core.registry import register_plugin
+    from dispatcher.core.result import Result
+    from dispatcher.core.routing import Explanation
+    from dispatcher.core.tensors.packed import Packed
+    from dispatcher.ops.fmha import FmhaKernelConfig, FmhaProblem
+    from dispatcher.ops.gemv import GemvConfig
+    from dispatcher.ops.reduce import ReduceConfig
+    from dispatcher.ops.rope import RopeConfig
+    from dispatcher.tracing import fn
+    from dispatcher.validation import validate
+
+# Each name is imported on first use, so that importing the package is quick.
+_HOMES = {
+    "Check": "core.check",
+    "Dispatcher": "core.dispatcher",
+    "Explanation": "core.routing",
+    "FmhaKernelConfig": "ops.fmha",
+    "FmhaProblem": "ops.fmha",
+    "GemvConfig": "ops.gemv",
+    "Packed": "core.tensors.packed",
+    "ReduceConfig": "ops.reduce",
+    "Result": "core.result",
+    "RopeConfig": "ops.rope",
+    "fn": "tracing",
+    "register_plugin": "core.registry",
+    "setup_dispatcher": "core.dispatcher",
+    "validate": "validation",
+}
+
+__all__ = [
+    "Check",
+    "CompileError",
+    "Dispatcher",
+    "DispatcherError",
+    "Explanation",
+    "FmhaKernelConfig",
+    "FmhaProblem",
+    "GemvConfig",
+    "InputError",
+    "LaunchError",
+    "MismatchError",
+    "Packed",
+    "ReduceConfig",
+    "Result",
+    "RopeConfig",
+    "UnsupportedError",
+    "fn",
+    "register_plugin",
+    "setup_dispatcher",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -144,7 +144,9 @@ class LibraryDevice(Device):
         """Why it cannot serve this call of the op, or None if it can."""
 
     @abstractmethod
-    def execute(self, op: str, call: Call[Any, Any], inputs: Mapping[str, Any]) -> tuple[Mapping[str, Array], float]:
+    def execute(
+        self, op: str, call: Call[Any, Any], inputs: Mapping[str, Any]
+    ) -> tuple[Mapping[str, Array], float]:
         """The outputs by name, and the time in ms. The inputs must not be changed."""
 
 

@@ -87,7 +87,9 @@ class PlanBuilder:
         axes = _merged_axes(source, target)
         if len(axes) > _MAX_RANK:
             raise UnsupportedError(f"a view with {len(axes)} unmergeable axes; the limit is {_MAX_RANK}")
-        shape, source_strides, target_strides = zip(*axes, *[(1, 0, 0)] * (_MAX_RANK - len(axes)), strict=True)
+        shape, source_strides, target_strides = zip(
+            *axes, *[(1, 0, 0)] * (_MAX_RANK - len(axes)), strict=True
+        )
         arguments = {
             "source": source if value is None else None,
             "target": target,

@@ -101,7 +101,9 @@ def _private_folder() -> Path | None:
 
 
 def _warn(cause: str) -> None:
-    message = f"kernels are not cached in {_entries_dir()}: {cause}. Set DISPATCHER_CACHE_DIR to another folder."
+    message = (
+        f"kernels are not cached in {_entries_dir()}: {cause}. Set DISPATCHER_CACHE_DIR to another folder."
+    )
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 

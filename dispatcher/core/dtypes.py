@@ -21,6 +21,9 @@ _CPP_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64":
     f"{prefix}int{bits}": f"{prefix or 'i'}{bits}" for prefix in ("", "u") for bits in (8, 16, 32, 64)
 }
 
+DTYPES_BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in _CPP_NAMES}
+"""Every type that a kernel can take, by the name that NumPy and PyTorch share."""
+
 
 def cpp_type(dtype: DType) -> str:
     """The kernels' name for a NumPy dtype, such as `kd::bf16`."""

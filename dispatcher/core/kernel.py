@@ -81,6 +81,7 @@ class Kernel:
         constants = {"kThreads": self.threads, "kMinBlocks": self.min_blocks, **self.constants}
         lines = [
             *(f"#define {name} {value}" for name, value in arch.macros.items()),
+            *([f"#define KD_CLUSTER {self.cluster}"] if self.cluster > 1 else []),
             '#include "arch/arch.h"',
             *(_declare(name, value) for name, value in constants.items()),
             self.layout.declaration,
@@ -105,7 +106,9 @@ class Kernel:
         for folder in folders:
             if (folder / name).is_file():
                 return (folder / name).read_text(encoding="utf-8")
-        raise CompileError(f"kernel {self.entry} needs {name!r}, which is not in {', '.join(map(str, folders))}")
+        raise CompileError(
+            f"kernel {self.entry} needs {name!r}, which is not in {', '.join(map(str, folders))}"
+        )
 
 
 def _declare(name: str, value: Constant) -> str:

@@ -44,7 +44,9 @@ class Field:
         try:
             self.packer.pack_into(block, self.offset, *values)
         except (struct.error, OverflowError) as error:
-            raise UnsupportedError(f"{self.name} = {value!r} does not fit the kernel's {self.type}") from error
+            raise UnsupportedError(
+                f"{self.name} = {value!r} does not fit the kernel's {self.type}"
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def params_layout(params: tuple[tuple[str, str], ...]) -> ParamsLayout:
     for name, text in params:
         match = _FIELD.fullmatch(text)
         if not match or not (match["type"] in _TYPES or text.endswith("*")):
-            raise CompileError(f"parameter {name} has type {text!r}; expected a pointer or {', '.join(_TYPES)}")
+            raise CompileError(
+                f"parameter {name} has type {text!r}; expected a pointer or {', '.join(_TYPES)}"
+            )
         code, alignment = _TYPES.get(match["type"], _TYPES["u64"])
         count = int(match["count"]) if match["count"] else None
         packer = struct.Struct("<" + code * (count or 1))

@@ -20,14 +20,20 @@
 
 #if KD_NVIDIA
 #define KD_DEVICE __device__ __forceinline__
-#define KD_KERNEL(name) \
-  extern "C" __global__ void __launch_bounds__(kThreads, kMinBlocks) name(const __grid_constant__ Params p)
+#ifdef KD_CLUSTER
+#define KD_CLUSTER_DIMS __cluster_dims__(KD_CLUSTER, 1, 1)
+#else
+#define KD_CLUSTER_DIMS
+#endif
+#define KD_KERNEL(name)                                                              \
+  extern "C" __global__ void KD_CLUSTER_DIMS __launch_bounds__(kThreads, kMinBlocks) \
+      name(const __grid_constant__ Params p)
 
 #else
 // Plain attributes, because a clang without ROCm has no HIP headers. A compute unit has four SIMDs.
 #define KD_DEVICE __attribute__((device, always_inline)) inline
-#define KD_KERNEL(name)                                                                \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads),   \
+#define KD_KERNEL(name)                                                                                \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads),                   \
                             amdgpu_waves_per_eu((kThreads / KD_WAVE_SIZE * kMinBlocks + 3) / 4))) void \
   name(const Params p)
 #endif

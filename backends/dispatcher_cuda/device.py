@@ -1,0 +1,188 @@
+"""One NVIDIA GPU, through CuPy."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import cupy
+from cupy.cuda import driver, runtime
+
+from dispatcher.errors import LaunchError, UnsupportedError
+from dispatcher.plugin import (
+    Allocation,
+    Array,
+    Kernel,
+    KernelDevice,
+    Launch,
+    Launcher,
+    Source,
+    TensorMap,
+    architecture_of_device,
+    compile_cached,
+)
+from dispatcher_cuda.nvrtc import Nvrtc
+
+_OLDEST, _FIRST_WITH_EARLY_START, _PORTABLE_CLUSTER = 80, 90, 8
+_MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTER = 8, 14  # Of CUfunction_attribute.
+_FAILURES = (driver.CUDADriverError, runtime.CUDARuntimeError, cupy.cuda.memory.OutOfMemoryError)
+
+# Keeps the GPU busy while the host queues timed launches, so that the host's pace is not measured.
+_PAUSE = Source("pause", 'extern "C" __global__ void pause() { __nanosleep(500000); }', {})
+
+
+@dataclass(frozen=True)
+class _ForeignStream:
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class CudaDevice(KernelDevice):
+    dlpack_default_stream = 1
+
+    def __init__(self, index: int) -> None:
+        self.target = f"cuda:{index}"
+        self.dlpack_device = (2, index)
+        self._index = index
+        self._captured: list[Allocation] = []
+        properties = runtime.getDeviceProperties(index)
+        self.name = properties["name"].decode()
+        generation = properties["major"] * 10 + properties["minor"]
+        if generation < _OLDEST:
+            raise UnsupportedError(
+                f"{self.target}, {self.name}, is sm_{generation}; sm_{_OLDEST} or later is needed"
+            )
+        self.arch = replace(
+            architecture_of_device(f"sm_{generation}"), units=properties["multiProcessorCount"]
+        )
+        self.memory_bytes = properties["totalGlobalMem"]
+        self.compiler = Nvrtc(self.arch)
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        version = runtime.driverGetVersion()
+        return {"driver": f"CUDA {version // 1000}.{version % 1000 // 10}", "cupy": cupy.__version__}
+
+    def allocate(self, nbytes: int, stream: int) -> Allocation:
+        with self._current():
+            if cupy.cuda.get_current_stream().ptr == stream:
+                allocation: Allocation = cupy.cuda.alloc(nbytes)
+            else:  # CuPy's pool keeps the memory of each stream apart.
+                with (
+                    cupy.cuda.Stream.from_external(_ForeignStream(stream))
+                    if stream
+                    else cupy.cuda.Stream.null
+                ):
+                    allocation = cupy.cuda.alloc(nbytes)
+        if self.is_capturing(stream):
+            self._captured.append(allocation)  # The pool would hand it out while the graph still uses it.
+        return allocation
+
+    def upload(self, ptr: int, data: Array, stream: int) -> None:
+        with self._current():
+            runtime.memcpyAsync(ptr, data.ctypes.data, data.nbytes, runtime.memcpyHostToDevice, stream)
+            runtime.streamSynchronize(stream)
+
+    def download(self, data: Array, ptr: int, stream: int) -> None:
+        with self._current():
+            runtime.memcpyAsync(data.ctypes.data, ptr, data.nbytes, runtime.memcpyDeviceToHost, stream)
+            runtime.streamSynchronize(stream)
+
+    def load(self, kernel: Kernel, binary: bytes) -> int:
+        with self._current():
+            function: int = driver.moduleGetFunction(driver.moduleLoadData(binary), kernel.entry)
+            driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
+            if kernel.cluster > _PORTABLE_CLUSTER:
+                driver.funcSetAttribute(function, _NON_PORTABLE_CLUSTER, 1)
+        return function
+
+    def launcher(self, function: int, launch: Launch) -> Launcher:
+        kernel, context = launch.kernel, self._context
+        start: Callable[..., None]
+        if launch.early_start and self.arch.generation >= _FIRST_WITH_EARLY_START:
+            from dispatcher_cuda.driver_calls import early_launcher
+
+            start, extra = early_launcher(function, launch), ()
+        else:
+            start = partial(
+                driver.launchKernel, function, *launch.grid, kernel.threads, 1, 1, kernel.shared_bytes
+            )
+            extra = (0,)  # type: ignore[assignment]
+
+        def launcher(params: bytes, stream: int) -> None:
+            pointers = ctypes.c_char_p(params)
+            try:
+                if driver.ctxGetCurrent() == context:
+                    return start(stream, ctypes.addressof(pointers), *extra)
+                with self._current():
+                    return start(stream, ctypes.addressof(pointers), *extra)
+            except driver.CUDADriverError as error:
+                raise LaunchError(f"{self.target} cannot launch {kernel.entry}: {error}") from error
+
+        return launcher
+
+    def synchronize(self, stream: int) -> None:
+        with self._current():
+            runtime.streamSynchronize(stream)
+
+    def time(self, work: Callable[[], None], stream: int) -> float:
+        pause = self._pause
+        with self._current():
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            driver.launchKernel(pause, 1, 1, 1, 1, 1, 1, 0, stream, 0, 0)
+            runtime.eventRecord(start.ptr, stream)
+            work()
+            runtime.eventRecord(end.ptr, stream)
+            end.synchronize()
+            return float(cupy.cuda.get_elapsed_time(start, end))
+
+    def is_capturing(self, stream: int) -> bool:
+        if not stream:  # The default stream cannot be captured.
+            return False
+        with self._current():
+            return bool(runtime.streamIsCapturing(stream))
+
+    def encode_tensor_map(self, tensor_map: TensorMap, ptr: int) -> bytes:
+        from dispatcher_cuda.driver_calls import encode_tensor_map
+
+        if driver.ctxGetCurrent() == self._context:
+            return encode_tensor_map(tensor_map, ptr)
+        with self._current():
+            return encode_tensor_map(tensor_map, ptr)
+
+    @cached_property
+    def _context(self) -> int:
+        """The device's primary context, which CuPy and PyTorch use too."""
+        from cuda.bindings import driver as bindings
+
+        status, context = bindings.cuDevicePrimaryCtxRetain(self._index)
+        if status != bindings.CUresult.CUDA_SUCCESS:
+            raise LaunchError(f"cuDevicePrimaryCtxRetain failed on {self.target}: {status.name}")
+        return int(context)
+
+    @cached_property
+    def _pause(self) -> int:
+        binary = compile_cached(self.compiler, _PAUSE)
+        with self._current():
+            return int(driver.moduleGetFunction(driver.moduleLoadData(binary), _PAUSE.entry))
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Makes the device current for a while, and turns CuPy's errors into ours."""
+        try:
+            ours, previous = self._context, driver.ctxGetCurrent()
+            if previous != ours:
+                driver.ctxSetCurrent(ours)
+            try:
+                yield
+            finally:
+                if previous != ours:
+                    driver.ctxSetCurrent(previous)
+        except _FAILURES as error:
+            raise LaunchError(f"{self.target}: {error}") from error

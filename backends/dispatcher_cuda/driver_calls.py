@@ -1,0 +1,80 @@
+"""The two driver calls that CuPy lacks: tensor maps, and launches with attributes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from dispatcher.errors import LaunchError
+from dispatcher.plugin import Launch, TensorMap
+
+_TENSOR_MAP_BYTES = 128
+
+
+def _checked(call: str, answer: tuple[Any, ...]) -> Any:
+    if answer[0] != driver.CUresult.CUDA_SUCCESS:
+        raise LaunchError(f"{call} failed: {answer[0].name}")
+    return answer[-1]
+
+
+@lru_cache(maxsize=1024)
+def _map_arguments(tensor_map: TensorMap) -> tuple[Any, ...]:
+    """The driver lists axes innermost first, and leaves out that one's stride."""
+    tensor, size = tensor_map.tensor, tensor_map.tensor.dtype.itemsize
+    # An axis of one element may have any stride, but the driver still wants a multiple of 16.
+    strides = [
+        stride * size if extent > 1 else 16
+        for extent, stride in zip(tensor.shape, tensor.strides, strict=True)
+    ]
+    swizzle = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes else "NONE"
+    return (
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
+        [driver.cuuint64_t(extent) for extent in reversed(tensor.shape)],
+        [driver.cuuint64_t(stride) for stride in reversed(strides[:-1])],
+        [driver.cuuint32_t(extent) for extent in reversed(tensor_map.box)],
+        [driver.cuuint32_t(1)] * tensor.ndim,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+def encode_tensor_map(tensor_map: TensorMap, ptr: int) -> bytes:
+    element, *rest = _map_arguments(tensor_map)
+    answer = driver.cuTensorMapEncodeTiled(element, tensor_map.tensor.ndim, ptr, *rest)
+    encoded = _checked("cuTensorMapEncodeTiled", answer)
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+@cache
+def _early_start() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def early_launcher(function: int, launch: Launch) -> Callable[[int, int], None]:
+    """A programmatic dependent launch, given a stream and the address of the parameter pointers."""
+    handle = driver.CUfunction(function)
+
+    @lru_cache(maxsize=64)
+    def configuration(stream: int) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
+        config.sharedMemBytes = launch.kernel.shared_bytes
+        config.hStream = driver.CUstream(stream)
+        config.attrs = [_early_start()]
+        config.numAttrs = 1
+        return config
+
+    def start(stream: int, params: int) -> None:
+        _checked("cuLaunchKernelEx", driver.cuLaunchKernelEx(configuration(stream), handle, params, 0))
+
+    return start

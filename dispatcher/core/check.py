@@ -1,0 +1,169 @@
+"""Holds outputs against an op's reference, element by element."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from dispatcher.core.dtypes import Array, is_float
+from dispatcher.core.op import Call, Expected, Op, Sample
+from dispatcher.core.spelling import nearest
+from dispatcher.errors import InputError
+
+POISON = b"\xff"
+"""Every byte of an output before `run` launches: a NaN in each floating-point type."""
+
+_MODES = ("auto", "full", "sample", "off")
+_FULL_SECONDS = 1.0
+_SUSPECTS = 16
+
+
+@dataclass(frozen=True)
+class Check:
+    """The verdict on the outputs of one call. The worst element is the furthest out for its own bound."""
+
+    passed: bool
+    max_abs: float
+    max_ratio: float
+    """The largest error over its bound; above 1 the check fails."""
+    coverage: float
+    """The share of the elements that were compared, from 0 to 1."""
+    worst_output: str | None
+    worst_index: tuple[int, ...] | None
+    worst_value: float
+    worst_expected: float
+    worst_bound: float
+    failures: int
+    """How many of the compared elements are out of bounds."""
+    mode: str = "full"
+    seed: int | None = None
+    """Of a sample; passing it as `seed=` draws the same one."""
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        scope = (
+            "every element"
+            if self.mode == "full"
+            else f"{self.coverage:.2%} of the elements, seed {self.seed}"
+        )
+        if self.passed:
+            return f"passed: at most {self.max_ratio:.2f} of the bound, {self.max_abs:.3g} absolute ({scope})"
+        return (
+            f"failed at {self.failures} elements ({scope}): {self.worst_output}{list(self.worst_index or ())} is "
+            f"{self.worst_value:.6g}; expected {self.worst_expected:.6g} within {self.worst_bound:.3g}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: json_value(value) for name, value in asdict(self).items()}
+
+
+def json_value(value: Any) -> Any:
+    """JSON has no NaN, infinity or tuple."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return list(value) if isinstance(value, tuple) else value
+
+
+def expect_mode(check: str, seed: int | None, allow_off: bool = True) -> None:
+    modes = _MODES if allow_off else _MODES[:-1]
+    if not isinstance(check, str) or check not in modes:
+        raise InputError(f"check is {check!r}{nearest(check, modes)}")
+    if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+        raise InputError(f"seed is {seed!r}; expected an integer from 0 up")
+
+
+def check_outputs(
+    op: Op[Any, Any],
+    call: Call[Any, Any],
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Array],
+    mode: str,
+    seed: int | None,
+) -> Check:
+    if mode == "full" or (mode == "auto" and op.work(call).reference_seconds <= _FULL_SECONDS):
+        return judge(outputs, op.expected(call, inputs, None))
+    seed = secrets.randbits(32) if seed is None else int(seed)
+    sample = Sample(np.random.default_rng(seed), {name: _suspects(array) for name, array in outputs.items()})
+    return judge(outputs, op.expected(call, inputs, sample), "sample", seed)
+
+
+def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
+    """Each element's absolute error, and that error over its bound."""
+    value = np.broadcast_to(expected.value, got.shape)
+    with np.errstate(all="ignore"):
+        wide = got.astype(np.float64)
+        error = np.asarray(np.abs(wide - value))
+        ratio = np.asarray(error / expected.bound)
+        odd = ~np.isfinite(ratio)
+        if odd.any():
+            there, want, bound = wide[odd], value[odd], np.broadcast_to(expected.bound, got.shape)[odd]
+            same = (there == want) | (np.isnan(there) & np.isnan(want))
+            if is_float(got.dtype):  # A result beyond the type's range rounds to infinity.
+                largest = float(ml_dtypes.finfo(got.dtype).max)
+                same |= np.isinf(there) & (np.sign(there) * want + bound > largest)
+            same |= np.isinf(bound) & np.isfinite(want) & ~_is_poison(got[odd])
+            error[odd] = np.where(same, 0, np.nan_to_num(error[odd], nan=np.inf, posinf=np.inf))
+            ratio[odd] = np.where(same, 0, np.inf)
+    return error, ratio
+
+
+def judge(
+    outputs: Mapping[str, Array], parts: Iterable[Expected], mode: str = "full", seed: int | None = None
+) -> Check:
+    """The verdict on `outputs`, by name, given parts of their reference."""
+    compared = {name: np.zeros(array.shape, bool) for name, array in outputs.items()}
+    max_abs, max_ratio, failures = 0.0, -1.0, 0
+    worst: tuple[Any, ...] = (None, None, math.nan, math.nan, math.nan)
+    for part in parts:
+        output = outputs[part.output]
+        got = np.asarray(output[part.index])
+        if not got.size:
+            continue
+        compared[part.output][part.index] = True
+        error, ratio = error_ratio(got, part)
+        max_abs = max(max_abs, float(error.max()))
+        failures += int(np.count_nonzero(ratio > 1))
+        at = np.unravel_index(ratio.argmax(), ratio.shape)
+        if ratio[at] > max_ratio:
+            max_ratio = float(ratio[at])
+            axes = np.indices(output.shape, sparse=True)
+            index = tuple(int(np.broadcast_to(axis, output.shape)[part.index][at]) for axis in axes)
+            there = (float(np.broadcast_to(array, got.shape)[at]) for array in (got, part.value, part.bound))
+            worst = (part.output, index, *there)
+    total = sum(mask.size for mask in compared.values())
+    coverage = sum(int(np.count_nonzero(mask)) for mask in compared.values()) / total if total else 1.0
+    if coverage == 0 or (mode == "full" and coverage < 1):
+        raise RuntimeError(f"the op's reference covers {coverage:.2%} of its outputs in a {mode} check")
+    return Check(not failures, max_abs, max(max_ratio, 0.0), coverage, *worst, failures, mode, seed)  # type: ignore[call-arg, misc, unused-ignore]
+
+
+def _is_poison(array: Array) -> Array:
+    words = array.view(f"u{array.dtype.itemsize}")
+    poisoned: Array = words == np.iinfo(words.dtype).max
+    return poisoned
+
+
+def _suspects(array: Array) -> Array:
+    """Some indices of the whole output that hold NaN or infinity; the unwritten ones first."""
+    if is_float(array.dtype):
+        words = array.view(f"u{array.dtype.itemsize}")
+        exponent = np.array(np.inf, array.dtype).view(words.dtype)
+        odd = np.flatnonzero(words & exponent == exponent)
+    else:
+        odd = np.flatnonzero(_is_poison(array))
+    found = array.flat[odd]
+    chosen = []
+    for kind in (odd[_is_poison(found)], odd[found != found], odd):
+        chosen.append(kind[:: max(len(kind) // _SUSPECTS, 1)][:_SUSPECTS])
+    flat = np.array(list(dict.fromkeys(np.concatenate(chosen).tolist())), np.int64)
+    if not array.ndim:
+        return np.zeros((len(flat), 0), np.int64)
+    return np.stack(np.unravel_index(flat, array.shape), axis=-1)

@@ -1,0 +1,248 @@
+"""The object that users call."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dispatcher.architectures import get_architecture
+from dispatcher.core.architecture import Architecture
+from dispatcher.core.backend import Device, KernelDevice, LibraryDevice
+from dispatcher.core.binding import Binding, KernelBinding, LibraryBinding, call_on
+from dispatcher.core.check import Check, check_outputs, expect_mode
+from dispatcher.core.config import OpConfig
+from dispatcher.core.expect import describe, expect_tensor
+from dispatcher.core.kernel import Kernel
+from dispatcher.core.loading import load_config
+from dispatcher.core.op import Call, Op, Variant
+from dispatcher.core.program import load_kernels
+from dispatcher.core.registry import registry
+from dispatcher.core.request import HostInputs, Request, Tensors, flatten
+from dispatcher.core.result import Result, one_or_tuple
+from dispatcher.core.routing import Explanation, Route, explain, route
+from dispatcher.core.spelling import nearest
+from dispatcher.core.targets import default_device, get_device, parse_target
+from dispatcher.core.tensors import probe_all
+from dispatcher.core.tensors.packed import Packed
+from dispatcher.errors import InputError, MismatchError, UnsupportedError
+
+_REMEMBERED_SIGNATURES = 512
+
+
+def setup_dispatcher(
+    config: Any, target: str | None = None, variant: str | Variant[Any, Any] | None = None
+) -> Dispatcher:
+    """A dispatcher for `config`: a model, a dict, or the path of a TOML or JSON file.
+
+    `target` is `backend[:device]`, such as `cuda:1` or `emu:gfx942`; without one, the config's `target`
+    counts, then `DISPATCHER_TARGET`. `variant` forces one variant. No GPU is touched until the first call.
+    """
+    loaded = load_config(config)
+    if target is None:
+        target = loaded.target if loaded.target is not None else os.environ.get("DISPATCHER_TARGET") or None
+    return Dispatcher(loaded, target, variant)
+
+
+class Dispatcher:
+    """Runs one config. It may be called from several threads at once."""
+
+    def __init__(self, config: OpConfig, target: str | None, variant: str | Variant[Any, Any] | None) -> None:
+        self.config = config
+        self.op: Op[Any, Any] = registry().op(config.op)
+        self._variants = registry().variants(config.op)
+        self._target = target
+        self._bindings: dict[Any, Binding] = {}
+        if target is not None and parse_target(target)[0].priority <= 0:
+            get_device(target)  # No GPU, so a wrong name can be told now.
+        named = {known.name: known for known in self._variants}
+        if not (
+            variant is None or isinstance(variant, Variant) or (isinstance(variant, str) and variant in named)
+        ):
+            raise InputError(f"{config.op} has no variant {variant!r}{nearest(variant, named)}")
+        self._forced = named[variant] if isinstance(variant, str) else variant
+
+    def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
+        """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
+        values = flatten(tensors, operands, out)
+        signatures, addresses, _owners = probe_all(values)
+        try:
+            binding = self._bindings[signatures, len(tensors), tuple(operands)]
+        except (KeyError, TypeError):
+            binding = self._bind(self._request(tensors, operands, out), len(tensors), operands)
+        if binding.checks_values:
+            self._checked_inputs(self._request(tensors, operands, out))
+        outputs, _ = binding.execute(values, addresses)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self, /, *tensors: Any, check: str = "auto", seed: int | None = None, out: Any = None, **operands: Any
+    ) -> Result:
+        """Runs, times and checks one call. Raises `MismatchError` if an output is outside its bound.
+
+        `check` is `"full"`, `"sample"`, `"off"`, or `"auto"`: full where that takes under about a second.
+        `seed` repeats an earlier sample.
+        """
+        expect_mode(check, seed)
+        request = self._request(tensors, operands, out)
+        call, device = request.call, self._device(request)
+        if isinstance(device, KernelDevice) and device.is_capturing(request.stream()):
+            raise UnsupportedError(
+                "run() waits for the device, so it cannot be captured; call the dispatcher itself"
+            )
+        inputs = self._checked_inputs(request)
+        binding = self._bind(request, len(tensors), operands)
+        for spec in call.outputs.values():
+            if spec.buffer in inputs and check != "off":
+                inputs.snapshot(spec.buffer)
+        produced, time_ms = binding.execute(list(request.values), list(request.pointers), measure=True)
+        report = None
+        if check != "off":
+            report = check_outputs(self.op, call, inputs, _fetch(call, produced), check, seed)
+        work = self.op.work(call)
+        tflops, gbps = (
+            amount / time_ms if time_ms else math.nan for amount in (work.flops / 1e9, work.bytes / 1e6)
+        )
+        arch = device.arch.name if isinstance(device, KernelDevice) else None
+        outputs = dict(zip(call.outputs, produced, strict=True))
+        where = (device.target, arch, binding.variant, device.emulated)
+        result = Result(outputs, time_ms, tflops, gbps, *where, report, self.op.side_outputs)
+        if report is not None and not report.passed:
+            raise MismatchError(f"{self.op.name} by {binding.variant} on {device.target} {report}", result)
+        return result
+
+    def reference(self, /, *tensors: Any, **operands: Any) -> Any:
+        """The answer in float64, as NumPy arrays."""
+        request = self._request(tensors, operands)
+        answers = {name: np.zeros(spec.shape) for name, spec in request.call.outputs.items()}
+        for part in self.op.expected(request.call, self._checked_inputs(request), None):
+            answers[part.output][part.index] = part.value
+        return one_or_tuple(list(answers.values()))
+
+    def verify(
+        self, output: Any, /, *tensors: Any, check: str = "auto", seed: int | None = None, **operands: Any
+    ) -> Check:
+        """Judges an output from anywhere, in the form that the hot path gives. A failure is not raised."""
+        expect_mode(check, seed, allow_off=False)
+        request = self._request(tensors, operands)
+        outputs = _fetch(request.call, flatten((), {}, output))
+        return check_outputs(self.op, request.call, self._checked_inputs(request), outputs, check, seed)
+
+    def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
+        """What that call would run, and why each other candidate lost; bare, a typical call."""
+        request = self._request_or_typical(tensors, operands, out)
+        device = self._device(request)
+        if isinstance(device, LibraryDevice):
+            name, refusal = device.target.partition(":")[0], device.refusal(self.op.name, request.call)
+            return Explanation(device.target, None, *((None, {name: refusal}) if refusal else (name, {})))
+        assert isinstance(device, KernelDevice)
+        call = call_on(request, device)
+        return explain(self._route(call, device.arch), call, device.target, device.arch)
+
+    def prepare(self, /, *tensors: Any, out: Any = None, **operands: Any) -> None:
+        """Compiles and loads every kernel that calls like this one can need, whatever their sizes."""
+        request = self._request_or_typical(tensors, operands, out)
+        device = self._device(request)
+        if isinstance(device, KernelDevice):
+            load_kernels(device, self._kernels(call_on(request, device), device.arch), request.stream())
+
+    def kernels(
+        self, arch: Architecture | str, /, *tensors: Any, out: Any = None, **operands: Any
+    ) -> list[Kernel]:
+        """The kernels that `prepare` would compile on that architecture. Needs no device."""
+        request = self._request_or_typical(tensors, operands, out)
+        return self._kernels(request.call, get_architecture(arch) if isinstance(arch, str) else arch)
+
+    def pack(self, weight: Any) -> Packed:
+        """Uploads and rearranges a weight once. `run` and the hot path take the result in its place."""
+        given = Tensors(["weight"], [weight])
+        if "weight" not in given.layouts or isinstance(weight, Packed):
+            raise InputError(f"weight is {describe(weight)}; expected a tensor that is not packed yet")
+        device = self._settle(given.device_of("weight"))
+        if not isinstance(device, KernelDevice):
+            raise UnsupportedError(f"{device.target} takes weights as they are, and packs none")
+        raw = np.array(given.on_host("weight"), order="C")
+        raw.flags.writeable = False
+        return Packed(raw, *self.op.pack(self.config, raw, device.arch), device)
+
+    def __repr__(self) -> str:
+        return f"Dispatcher({self.config!r}, target={self._target!r})"
+
+    def _request(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any = None) -> Request:
+        return Request(self.op, self.config, tensors, operands, out)
+
+    def _request_or_typical(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Request:
+        if not tensors and not operands:
+            operands = self.op.sample_inputs(self.config, np.random.default_rng(0))
+        return self._request(tensors, operands, out)
+
+    def _checked_inputs(self, request: Request) -> HostInputs:
+        inputs = HostInputs(request)
+        self.op.check_values(request.call, inputs)
+        return inputs
+
+    def _device(self, request: Request) -> Device:
+        device = self._settle(request.home())
+        if self._forced is not None and not isinstance(device, KernelDevice):
+            raise UnsupportedError(f"{device.target} runs whole ops, so not the variant {self._forced.name}")
+        return device
+
+    def _settle(self, home: Device | None) -> Device:
+        """Where tensors that live on `home`, or on the host, run."""
+        if self._target is None:
+            return home or default_device()
+        backend, name = parse_target(self._target)
+        if home is None:
+            return backend.device(name)
+        if backend is not parse_target(home.target)[0] or (
+            name is not None and backend.device(name) is not home
+        ):
+            raise InputError(f"the tensors are on {home.target}, but the target is {self._target}")
+        return home
+
+    def _route(self, call: Call[Any, Any], arch: Architecture) -> Route:
+        return route(self._variants, self._forced, call, arch)
+
+    def _kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
+        self._route(call, arch).require(self.op.name, arch.name)
+        variants = self._variants if self._forced is None else [self._forced]
+        return list(
+            {kernel.key: kernel for variant in variants for kernel in variant.kernels(call, arch)}.values()
+        )
+
+    def _bind(self, request: Request, positional: int, operands: Mapping[str, Any]) -> Binding:
+        key: Any = (request.signatures, positional, tuple(operands))
+        try:
+            binding = self._bindings.get(key)
+        except TypeError:  # An op may take a value that cannot be hashed.
+            key = binding = None
+        if binding is not None:
+            return binding
+        device = self._device(request)
+        if isinstance(device, LibraryDevice):
+            binding = LibraryBinding(self.op, request, device)
+        else:
+            assert isinstance(device, KernelDevice)
+            variant = self._route(call_on(request, device), device.arch).require(self.op.name, device.target)
+            binding = KernelBinding(self.op, request, device, variant)
+        if len(self._bindings) >= _REMEMBERED_SIGNATURES:
+            self._bindings.clear()
+        if key is not None:
+            self._bindings[key] = binding
+        return binding
+
+
+def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:
+    """The call's outputs on the host, by name."""
+    if len(produced) != len(call.outputs) or any(tensor is None for tensor in produced):
+        raise InputError(
+            f"output has {len(produced)} tensors; expected {len(call.outputs)}: {', '.join(call.outputs)}"
+        )
+    tensors = Tensors(list(call.outputs), produced)
+    for name, spec in call.outputs.items():
+        wide = [np.dtype(np.float32), np.dtype(np.float64)]
+        expect_tensor(tensors.described, name, list(dict.fromkeys([spec.dtype, *wide])), spec.shape)
+    return {name: tensors.on_host(name) for name in call.outputs}

@@ -1,0 +1,176 @@
+"""Finds the plugins. One that is broken is recorded with its cause, and the others work."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+
+from dispatcher.core import hookspecs
+from dispatcher.core.backend import Backend
+from dispatcher.core.op import Op, Variant
+from dispatcher.core.spelling import nearest
+from dispatcher.errors import DispatcherError, InputError
+
+_HOOKS: dict[str, type] = {
+    "dispatcher_backends": Backend,
+    "dispatcher_ops": Op,
+    "dispatcher_variants": Variant,
+}
+
+
+@dataclass(frozen=True)
+class PluginFailure:
+    plugin: str
+    cause: str
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.ops: dict[str, Op[Any, Any]] = {}
+        self.failures: list[PluginFailure] = []
+        self._variants: dict[str, Variant[Any, Any]] = {}
+        self._providers: dict[str, str] = {}
+        self._contested: dict[str, str] = {}
+        self._manager = pluggy.PluginManager(hookspecs.PROJECT)
+        self._manager.add_hookspecs(hookspecs)
+
+    def backend(self, name: str) -> Backend:
+        self._require("backend", name, self.backends)
+        return self.backends[name]
+
+    def op(self, name: str) -> Op[Any, Any]:
+        self._require("op", name, self.ops)
+        return self.ops[name]
+
+    def variants(self, op: str) -> list[Variant[Any, Any]]:
+        """The op's variants, by name."""
+        for label, cause in self._contested.items():
+            if label.startswith(f"variant {op}/"):
+                raise DispatcherError(cause)
+        return sorted((v for v in self._variants.values() if v.op == op), key=lambda variant: variant.name)
+
+    def discover(self) -> None:
+        for point in sorted(
+            entry_points(group=hookspecs.PROJECT), key=lambda point: (point.name, point.value)
+        ):
+            self._try(point.name, point.load)
+
+    def add(self, name: str, plugin: object, contest: bool = False) -> None:
+        """Takes all that the plugin offers, or raises and takes nothing.
+
+        With `contest`, a name that is offered twice serves neither, so that load order decides nothing.
+        """
+        wanted = getattr(plugin, "API_VERSION", hookspecs.API_VERSION)
+        if wanted != hookspecs.API_VERSION:
+            raise DispatcherError(f"it wants API_VERSION {wanted!r}, and this is {hookspecs.API_VERSION}")
+        if self._manager.has_plugin(name) or self._manager.is_registered(plugin):
+            raise DispatcherError(
+                f"a plugin named {self._manager.get_name(plugin) or name!r} is already registered"
+            )
+        try:
+            self._manager.register(plugin, name)
+            offers = self._offers(plugin)
+            for label in offers:
+                if label in self._providers:
+                    cause = f"the plugins {self._providers[label]!r} and {name!r} both offer the {label}"
+                    if contest:
+                        self._contested[label] = cause
+                    raise DispatcherError(cause)
+        except BaseException:
+            self._manager.unregister(plugin, name)
+            raise
+        for label, offer in offers.items():
+            self._providers[label] = name
+            if isinstance(offer, Backend):
+                self.backends[offer.name] = offer
+            elif isinstance(offer, Op):
+                self.ops[offer.name] = offer
+            else:
+                self._variants[label] = offer
+
+    def _try(self, name: str, load: Callable[[], object]) -> None:
+        try:
+            self.add(name, load(), contest=True)
+        except (Exception, SystemExit) as error:
+            self.failures.append(PluginFailure(name, _cause(error)))
+
+    def _offers(self, plugin: object) -> dict[str, Any]:
+        hooked = {caller.name: caller for caller in self._manager.get_hookcallers(plugin) or ()}
+        for name in hooked.keys() - _HOOKS:
+            raise DispatcherError(f"it has an unknown hook {name!r}{nearest(name, _HOOKS)}")
+        for name in _HOOKS.keys() - hooked:
+            if callable(getattr(plugin, name, None)):
+                raise DispatcherError(f"its {name} lacks the @hookimpl decorator")
+        if not hooked:
+            raise DispatcherError(f"it has no hook; expected a @hookimpl among {', '.join(_HOOKS)}")
+        offers = {}
+        for hook, caller in hooked.items():
+            base = _HOOKS[hook]
+            for implementation in caller.get_hookimpls():
+                for offer in implementation.function() if implementation.plugin is plugin else ():  # type: ignore[attr-defined]
+                    if not isinstance(offer, base):
+                        raise DispatcherError(
+                            f"its {hook} gave {offer!r}; expected {base.__name__} instances"
+                        )
+                    label = _label(offer)
+                    if label in offers:
+                        raise DispatcherError(f"it offers the {label} twice")
+                    offers[label] = offer
+        return offers
+
+    def _require(self, kind: str, name: str, known: dict[str, Any]) -> None:
+        if f"{kind} {name}" in self._contested:
+            raise DispatcherError(self._contested[f"{kind} {name}"])
+        if name not in known:
+            broken = "".join(f". The plugin {f.plugin!r} failed: {f.cause}" for f in self.failures)
+            raise InputError(f"unknown {kind} {name!r}{nearest(name, known)}{broken}")
+
+
+def _label(offer: Any) -> str:
+    if isinstance(offer, Variant):
+        return f"variant {offer.op}/{offer.name}"
+    return f"{'backend' if isinstance(offer, Backend) else 'op'} {offer.name}"
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if type(error) is DispatcherError else f"{type(error).__name__}: {error}"
+
+
+_lock = threading.RLock()
+_registry: Registry | None = None
+
+
+def registry() -> Registry:
+    """The plugins of this process, discovered on first need."""
+    global _registry
+    with _lock:
+        if _registry is None:
+            _registry = Registry()  # Set first: a plugin may ask for it while it is being imported.
+            try:
+                _registry.discover()
+            except BaseException:
+                _registry = None
+                raise
+        return _registry
+
+
+def register_plugin(plugin: object, name: str | None = None) -> None:
+    """Adds a module or an object with `@hookimpl` functions, with no install.
+
+    Raises `DispatcherError`, and adds nothing, if the plugin is broken or offers a name that is taken.
+    """
+    name = name or (
+        plugin.__name__ if inspect.ismodule(plugin) else f"{type(plugin).__name__}@{id(plugin):x}"
+    )
+    with _lock:
+        try:
+            registry().add(name, plugin)
+        except Exception as error:
+            raise DispatcherError(f"cannot register the plugin {name!r}: {_cause(error)}") from error

@@ -1,0 +1,85 @@
+"""What the core needs of an array library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.backend import KernelDevice
+from dispatcher.core.dtypes import Array, DType
+from dispatcher.core.spec import ALIGNMENT, TensorSpec
+
+Place = tuple[int, int]
+"""DLPack's device type and index."""
+
+HOST: Place = (1, 0)
+
+Allocator = Callable[[int], tuple[Any, int]]
+"""Given a stream, gives a fresh tensor and its address."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    place: Place
+    writeable: bool = True
+
+    def spec(self, name: str, ptr: int) -> TensorSpec:
+        return TensorSpec(name, self.shape, self.strides, self.dtype, ptr % ALIGNMENT)
+
+
+class Framework(ABC):
+    """`probe` and the functions that the others return are the hot path."""
+
+    @abstractmethod
+    def probe(self, tensor: Any) -> tuple[Any, int, Any]:
+        """A hashable signature that decides the layout; the address; and what keeps that address valid."""
+
+    @abstractmethod
+    def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
+        """Raises `InputError` for a tensor that no kernel can take."""
+
+    @abstractmethod
+    def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
+        """For dense outputs on `device`, or with None on the host."""
+
+    def scratch_allocator(self, nbytes: int, device: KernelDevice) -> Allocator:
+        return device_allocator(nbytes, device)
+
+    def stream_getter(self, place: Place) -> Callable[[], int]:
+        """For the caller's current stream."""
+        return lambda: 0
+
+    def finish(self, output: Any, like: Any, fresh: bool) -> Any:
+        """What the caller gets for an output that was written: a `fresh` one, or their own."""
+        return output
+
+
+def device_allocator(nbytes: int, device: KernelDevice) -> Allocator:
+    def allocate(stream: int) -> tuple[Any, int]:
+        allocation = device.allocate(max(nbytes, 1), stream)
+        return allocation, allocation.ptr
+
+    return allocate
+
+
+def array_at(ptr: int, spec: TensorSpec, owner: Any = None) -> Array:
+    """A NumPy view of the memory at `ptr` that keeps `owner` alive. Making it touches no element."""
+    if spec.size == 0:
+        return np.empty(spec.shape, spec.dtype)
+    size = spec.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (ptr, False),
+        "shape": spec.shape,
+        "strides": tuple(stride * size for stride in spec.strides),
+        "typestr": f"=u{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(spec.dtype)

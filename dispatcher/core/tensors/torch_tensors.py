@@ -1,0 +1,80 @@
+"""PyTorch tensors. Only made once the caller has imported PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.backend import KernelDevice
+from dispatcher.core.dtypes import DTYPES_BY_NAME
+from dispatcher.core.spec import TensorSpec
+from dispatcher.core.tensors.base import HOST, Allocator, Framework, Layout, Place
+from dispatcher.errors import InputError
+
+
+class TorchFramework(Framework):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._grad_enabled = torch.is_grad_enabled
+
+    def probe(self, tensor: Any) -> tuple[Any, int, Any]:
+        needs_grad = tensor.requires_grad and self._grad_enabled()
+        try:
+            signature = (
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+                tensor.device,
+                needs_grad,
+                tensor.is_neg(),
+            )
+            return signature, tensor.data_ptr(), tensor
+        except RuntimeError as error:
+            raise InputError(f"a PyTorch tensor has no strided memory of its own: {error}") from error
+
+    def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
+        shape, strides, dtype, device, needs_grad, negated = signature
+        if needs_grad:
+            raise InputError(
+                f"{name} requires a gradient, and the ops are forward only; "
+                "call under torch.no_grad(), or detach it"
+            )
+        if negated:
+            raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it")
+        known = DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
+        if known is None:
+            raise InputError(f"{name} has dtype {dtype}, which no kernel takes")
+        if device.type not in ("cpu", "cuda"):
+            raise InputError(f"{name} is on {device}; expected the CPU or a GPU")
+        place = HOST if device.type == "cpu" else (int(tensor.__dlpack_device__()[0]), device.index)
+        return Layout(tuple(shape), strides, known, place)
+
+    def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
+        torch = self._torch
+        where = torch.device("cpu") if device is None else torch.device("cuda", device.dlpack_device[1])
+        empty = partial(torch.empty, spec.shape, dtype=getattr(torch, spec.dtype.name), device=where)
+
+        def allocate(stream: int) -> tuple[Any, int]:
+            tensor = empty()
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def scratch_allocator(self, nbytes: int, device: KernelDevice) -> Allocator:
+        # PyTorch's allocator knows its streams, and gives a graph that is being captured a pool of its own.
+        return self.allocator(TensorSpec.dense("", (nbytes,), np.dtype(np.uint8)), device)
+
+    def stream_getter(self, place: Place) -> Callable[[], int]:
+        torch = self._torch
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # The public call takes 7 microseconds.
+        if raw is not None:
+            return partial(raw, place[1])
+        return lambda: int(torch.cuda.current_stream(place[1]).cuda_stream)
+
+    def finish(self, output: Any, like: Any, fresh: bool) -> Any:
+        if not fresh and isinstance(output, self._torch.Tensor) and not output.is_inference():
+            self._torch.autograd.graph.increment_version(output)  # Autograd may have saved the old values.
+        return output

@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (safetensors needs NumPy to know bfloat16)
+import pytest
+from hypothesis import HealthCheck, settings
+from safetensors.numpy import load_file
+
+from tests.support import LAYER12, gpu_problem
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# An owner of an AMD card runs the GPU tests with DISPATCHER_TEST_GPU=hip.
+GPU = pytest.param(os.environ.get("DISPATCHER_TEST_GPU", "cuda"), marks=pytest.mark.gpu)
+BOTH_VENDORS = ["emu:gfx942", "emu:sm_80"]
+OTHER_AMD = ["emu:gfx90a", "emu:gfx950", "emu:gfx1100", "emu:gfx1201"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (problem := gpu_problem(GPU.values[0])):
+        pytest.skip(problem)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and item.get_closest_marker("hiprtc") and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI must have a real hiprtc: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=[*BOTH_VENDORS, GPU])
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=[*BOTH_VENDORS, *OTHER_AMD, GPU])
+def any_target(request):
+    return request.param
+
+
+@pytest.fixture(params=[GPU])
+def gpu_target(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip(f"AMD's layout tables are not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def layer12():
+    return load_file(LAYER12)
