@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dispatcher.plugin import Backend, hookimpl
 from dispatcher_emu.backend import EmuBackend
+from dispatcher_emu.sanitizer import Location, SanitizerError, SanitizerReport, SharedAccess, sanitize
 
-__all__: list[str] = []
+__all__ = ["Location", "SanitizerError", "SanitizerReport", "SharedAccess", "sanitize"]
 
 
 @hookimpl

@@ -27,6 +27,7 @@ _KERNEL = (
     "-DKD_EMULATED=1",
     "-ffp-contract=off",
     "-fwrapv",
+    "-fstack-clash-protection",
     *(() if sys.platform == "darwin" else ("-nostdlib",)),
 )
 
@@ -59,6 +60,38 @@ class HostCompiler(Compiler):
 @cache
 def kernel_compiler(toolchain: Toolchain) -> HostCompiler:
     return HostCompiler(toolchain, (*_KERNEL, "-O1", "-g0"), _read("emu/*.h"))
+
+
+@cache
+def instrumenting_compiler(toolchain: Toolchain) -> HostCompiler:
+    """Puts a call to native/hooks.cpp before every access. Unoptimised, so that accesses, their widths and
+    their lines are those of the source."""
+    hooks = [f"__asan_{kind}{size}_noabort" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
+    hooks += ["__asan_handle_no_return", "__ubsan_handle_type_mismatch_v1", "__ubsan_handle_out_of_bounds"]
+    settings = ["asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0"]
+    if toolchain.is_clang:
+        hooks += ["memcpy", "memmove", "memset"]
+        # Hidden from the driver, which would link its own handlers.
+        checks = "kernel-address,alignment,array-bounds"
+        flags = [
+            "-fno-sanitize=undefined",
+            "-Xclang",
+            f"-fsanitize={checks}",
+            "-Xclang",
+            f"-fsanitize-recover={checks}",
+        ]
+        flags += [
+            word for setting in (*settings, "asan-opt-same-temp=0") for word in ("-mllvm", f"-{setting}")
+        ]
+        flags += ["-Xclang", "-fstrict-flex-arrays=3", "-gline-tables-only"]
+    else:
+        flags = [
+            "-fsanitize=kernel-address,alignment,bounds-strict",
+            "-g1",
+            *(f"--param={s}" for s in settings),
+        ]
+    flags += ["-O0", "-fno-omit-frame-pointer", *(f"-Wl,--wrap={hook}" for hook in hooks)]
+    return HostCompiler(toolchain, (*_KERNEL, *flags), _read("emu/*.h"))
 
 
 def runtime_compiler(toolchain: Toolchain) -> HostCompiler:

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dispatcher.errors import CompileError, LaunchError
+from dispatcher.errors import LaunchError
 from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch, Launcher
+from dispatcher_emu.abi import MAX_PARAMS_BYTES, MAX_THREADS, Job
 from dispatcher_emu.compiler import kernel_compiler
-from dispatcher_emu.runtime import MAX_PARAMS_BYTES, MAX_THREADS, Job, load_library, runtime
+from dispatcher_emu.runtime import load_kernel, runtime
+from dispatcher_emu.sanitizer import is_sanitizing
 from dispatcher_emu.toolchain import Toolchain
 
 _NOT_EMULATED = frozenset({"wgmma", "tma", "clusters"})
 _ALIGNMENT = 256
 _POISON = 0xFF
 _MAX_GRID_YZ = 65535
+
+_regions: ContextVar[Mapping[str, tuple[int, int]] | None] = ContextVar("regions", default=None)
 
 
 class HostAllocation:
@@ -44,6 +49,7 @@ class EmulatedDevice(KernelDevice):
         self.target = f"emu:{arch.name}"
         self.name = f"{arch.name} emulated on the CPU"
         self.compiler = kernel_compiler(toolchain)
+        self._toolchain = toolchain
 
     @property
     def details(self) -> Mapping[str, Any]:
@@ -58,20 +64,33 @@ class EmulatedDevice(KernelDevice):
     def download(self, data: Array, ptr: int, stream: int) -> None:
         ctypes.memmove(data.ctypes.data, ptr, data.nbytes)
 
-    def load(self, kernel: Kernel, binary: bytes) -> int | None:
-        runtime()
-        try:
-            return ctypes.cast(load_library(binary)[kernel.entry], ctypes.c_void_p).value
-        except AttributeError as error:
-            raise CompileError(f"{kernel.file} has no KD_KERNEL({kernel.entry})") from error
+    def load(self, kernel: Kernel, binary: bytes) -> int:
+        return load_kernel(kernel, binary)
 
     def launcher(self, function: int, launch: Launch) -> Launcher:
         self._check_limits(launch)
-        kernel = launch.kernel
+        kernel, run = launch.kernel, runtime().run
         flushes = "matrix_flushes_subnormals" in self.arch.features
         job = Job(function, launch.grid, kernel.threads, kernel.shared_bytes, self.arch.wave_size, flushes)
-        run = partial(runtime().run, kernel.entry, job)
-        return lambda params, stream: run(params)
+
+        def start(params: bytes, stream: int) -> None:
+            if is_sanitizing():
+                # Imported late: the reader of debug information is slow to import.
+                from dispatcher_emu.inspection import run_sanitized
+
+                run_sanitized(kernel, self.arch, self._toolchain, job, params, _regions.get())
+            else:
+                run(kernel.entry, job, params)
+
+        return start
+
+    @contextmanager
+    def regions(self, spans: Mapping[str, tuple[int, int]]) -> Iterator[None]:
+        token = _regions.set(spans)
+        try:
+            yield
+        finally:
+            _regions.reset(token)
 
     def synchronize(self, stream: int) -> None:
         pass
@@ -84,15 +103,14 @@ class EmulatedDevice(KernelDevice):
         """Refuses what the hardware would."""
         kernel = launch.kernel
         max_x = min(self.arch.max_threads_x // max(kernel.threads, 1), 2**31 - 1)
-        max_yz = _MAX_GRID_YZ if self.arch.vendor == "nvidia" else 2**31 - 1
         limits = (
             ("threads", kernel.threads, 1, MAX_THREADS),
             ("shared_bytes", kernel.shared_bytes, 0, self.arch.shared_per_block),
             ("cluster", kernel.cluster, 1, 1),
             ("the size of Params", kernel.layout.size, 0, MAX_PARAMS_BYTES),
             ("grid x", launch.grid[0], 1, max_x),
-            ("grid y", launch.grid[1], 1, max_yz),
-            ("grid z", launch.grid[2], 1, max_yz),
+            ("grid y", launch.grid[1], 1, _MAX_GRID_YZ),
+            ("grid z", launch.grid[2], 1, _MAX_GRID_YZ),
         )
         for name, value, low, high in limits:
             if not low <= value <= high:

@@ -6,51 +6,50 @@ import ctypes
 import os
 import tempfile
 import threading
-from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_void_p
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_void_p
 
-from dispatcher.errors import LaunchError
-from dispatcher.plugin import compile_cached
+from dispatcher.errors import CompileError, LaunchError
+from dispatcher.plugin import Kernel, compile_cached
+from dispatcher_emu.abi import Inspection, Job, Status
 from dispatcher_emu.compiler import runtime_compiler, runtime_source
 from dispatcher_emu.toolchain import find_toolchain
-
-MAX_THREADS = 1024
-MAX_PARAMS_BYTES = 32 * 1024
-
-_FINISHED, _PAUSED, _FAILED = range(3)
-
-
-class Job(ctypes.Structure):
-    """Mirrors `Job` in native/machine.h."""
-
-    _fields_ = (
-        ("kernel", c_void_p),
-        ("grid", c_int32 * 3),
-        ("threads", c_int32),
-        ("shared_bytes", c_int32),
-        ("wave_size", c_int32),
-        ("flushes_subnormals", c_int32),
-    )
 
 
 class Runtime:
     """Each launch borrows a machine of its own, so threads share nothing and a fork finds no lock held."""
 
     def __init__(self, binary: bytes) -> None:
-        self._library = library = load_library(binary, ctypes.RTLD_GLOBAL)
+        self._library = library = _load_library(binary, ctypes.RTLD_GLOBAL)
         library.kd_emu_create.restype = c_void_p
-        library.kd_emu_launch.argtypes = (c_void_p, POINTER(Job), c_char_p, c_size_t)
-        library.kd_emu_resume.argtypes = library.kd_emu_message.argtypes = (c_void_p,)
+        library.kd_emu_launch.argtypes = (c_void_p, POINTER(Job), c_char_p, c_size_t, POINTER(Inspection))
+        library.kd_emu_resume.argtypes = (c_void_p, c_bool)
+        library.kd_emu_message.argtypes = (c_void_p,)
         library.kd_emu_message.restype = c_char_p
         self._idle: list[int] = []
 
-    def run(self, name: str, job: Job, params: bytes) -> None:
-        machine = self._borrow()
+    def run(
+        self,
+        name: str,
+        job: Job,
+        params: bytes,
+        inspection: Inspection | None = None,
+        review: Callable[[str], None] | None = None,
+    ) -> None:
+        """`review` is called with the last message, while the inspection's results can still be read."""
+        library, machine = self._library, self._borrow()
+        is_main_thread = threading.current_thread() is threading.main_thread()
         try:
-            status = self._library.kd_emu_launch(machine, job, bytes(params), len(params))
-            while status == _PAUSED:  # Python runs its signal handlers here.
-                status = self._library.kd_emu_resume(machine)
-            if status == _FAILED:
-                raise LaunchError(f"kernel {name}, {self._library.kd_emu_message(machine).decode()}")
+            status = library.kd_emu_launch(machine, job, bytes(params), len(params), inspection)
+            while status == Status.PAUSED:  # Python runs its signal handlers here.
+                status = library.kd_emu_resume(machine, is_main_thread)
+            message = (
+                library.kd_emu_message(machine).decode(errors="replace") if status == Status.FAILED else ""
+            )
+            if review:
+                review(message)
+            if message:
+                raise LaunchError(f"kernel {name}, {message}")
         finally:
             self._idle.append(machine)
 
@@ -77,7 +76,16 @@ def runtime() -> Runtime:
     return _loaded["runtime"]
 
 
-def load_library(binary: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+def load_kernel(kernel: Kernel, binary: bytes) -> int:
+    """The address of the kernel's entry. It stays loaded for as long as the process lives."""
+    runtime()
+    try:
+        return ctypes.cast(_load_library(binary, ctypes.RTLD_LOCAL)[kernel.entry], c_void_p).value or 0
+    except AttributeError as error:
+        raise CompileError(f"{kernel.file} has no KD_KERNEL({kernel.entry})") from error
+
+
+def _load_library(binary: bytes, mode: int) -> ctypes.CDLL:
     try:
         with tempfile.NamedTemporaryFile(prefix="dispatcher-emu-", suffix=".so") as file:
             file.write(binary)

@@ -13,16 +13,16 @@ namespace emu {
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxCopies = 512;  // Of one lane, under way at once.
 constexpr size_t kMaxShared = 256 << 10, kMaxParams = 32 << 10, kStackBytes = 256 << 10;
-constexpr uint8_t kPoison = 0xff;  // NaN in every float type.
+constexpr size_t kSharedGuard = 1 << 20;  // Closed memory on both sides of shared memory.
+constexpr uint8_t kPoison = 0xff;         // NaN in every float type.
 
-// Mirrored by `Job` in runtime.py.
+// These two are mirrored in abi.py.
 struct Job {
   void (*kernel)(const void* params);
   int32_t grid[3];
   int32_t threads, shared_bytes, wave_size, flushes_subnormals;
 };
 
-// Mirrored in runtime.py.
 enum Status : int32_t { kFinished, kPaused, kFailed };
 
 // What a lane is doing. From kSyncWave on, it waits for the rest of its wave.
@@ -58,8 +58,15 @@ struct Lane {
   uint32_t first_copy, end_copy, open_group;
 };
 
+struct Inspection;
+struct Sanitizer;
+
 struct Machine {
   Job job;
+  Sanitizer* sanitizer;  // Null in a plain launch.
+  Sanitizer* sanitizer_memory;
+  size_t params_bytes;
+  volatile bool in_fiber;
   Lane* lane;  // The one that runs.
   int32_t block[3];
   char* shared;
@@ -74,11 +81,24 @@ struct Machine {
   char message[512];
   Lane lanes[kMaxThreads];
   alignas(64) char params[kMaxParams];
+  alignas(64) char signal_stack[128 << 10];
   Copy copies[kMaxThreads][kMaxCopies];
 };
 
 // Null except while this thread runs a launch.
 inline thread_local Machine* running;
+
+inline bool is_local(const Machine& m, const void* address) {
+  return uintptr_t(address) - uintptr_t(m.stacks) < kMaxThreads * kStackBytes;
+}
+
+const char* describe(State state);
+
+// Runs the fibers until they leave, with crashes and interrupts caught.
+void run_guarded(Machine& m, bool is_main_thread);
+
+// Goes back to the caller of `run_guarded`. Only a paused launch returns from here.
+void leave(Machine& m, Status status);
 
 // Suspends the running lane until its wave or block has met.
 void wait_in(Machine& m, State state);

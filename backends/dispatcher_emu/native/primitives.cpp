@@ -1,12 +1,22 @@
 // Indices, barriers, lane exchanges and asynchronous copies.
 #include <string.h>
 
-#include "machine.h"
+#include "sanitizer.h"
 
 namespace emu {
 namespace {
 
-void require_shared(Machine& m, const void* address, const char* what) {
+void meet(Machine& m, State state, Caller caller) {
+  if (m.sanitizer) m.sanitizer->waits_at[m.lane->id] = site_of(m, caller);
+  wait_in(m, state);
+}
+
+void require_shared(Machine& m, Caller caller, const void* address, Touch touch) {
+  if (m.sanitizer) {
+    check_alignment(m, caller, address, 16);
+    check_access(m, caller, address, 16, touch);
+  }
+  const char* what = touch == Touch::kCopy ? "an asynchronous copy" : "ldmatrix";
   const long long offset = static_cast<const char*>(address) - m.shared;
   if (offset < 0 || offset + 16 > m.job.shared_bytes || offset % 16) {
     fail(m, "thread %d: %s needs 16 aligned bytes within the %d of shared memory, but got offset %lld",
@@ -65,15 +75,15 @@ int block_id(int axis) { return running->block[axis]; }
 int grid_size(int axis) { return running->job.grid[axis]; }
 char* shared_memory() { return running->shared; }
 
-void sync_block() { wait_in(*running, State::kSyncBlock); }
-void sync_wave() { wait_in(*running, State::kSyncWave); }
+void sync_block() { meet(*running, State::kSyncBlock, KD_CALLER); }
+void sync_wave() { meet(*running, State::kSyncWave, KD_CALLER); }
 
 unsigned shuffle(unsigned word, int source) {
   Machine& m = *running;
   Lane& lane = *m.lane;
   lane.word = word;
   lane.selector = source;
-  wait_in(m, State::kShuffle);
+  meet(m, State::kShuffle, KD_CALLER);
   return lane.result;
 }
 
@@ -81,17 +91,17 @@ unsigned long long ballot(bool condition) {
   Machine& m = *running;
   Lane& lane = *m.lane;
   lane.word = condition;
-  wait_in(m, State::kBallot);
+  meet(m, State::kBallot, KD_CALLER);
   return lane.result;
 }
 
 void ldmatrix(unsigned* words, const void* row, bool transposed) {
   Machine& m = *running;
-  require_shared(m, row, "ldmatrix");
+  require_shared(m, KD_CALLER, row, Touch::kMatrixRead);
   m.lane->output = words;
   m.lane->inputs[0] = row;
   m.lane->selector = transposed;
-  wait_in(m, State::kLoadMatrix);
+  meet(m, State::kLoadMatrix, KD_CALLER);
 }
 
 void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, const unsigned* b) {
@@ -102,7 +112,7 @@ void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, 
   lane.output = d;
   lane.inputs[0] = a;
   lane.inputs[1] = b;
-  wait_in(m, State::kMatrix);
+  meet(m, State::kMatrix, KD_CALLER);
 }
 
 // The hardware may write at any time up to the wait. So the old bytes go at once and the new ones come last,
@@ -110,7 +120,11 @@ void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, 
 void copy_async(void* shared, const void* global, int valid) {
   Machine& m = *running;
   Lane& lane = *m.lane;
-  require_shared(m, shared, "an asynchronous copy");
+  require_shared(m, KD_CALLER, shared, Touch::kCopy);
+  if (m.sanitizer && valid > 0) {
+    check_alignment(m, KD_CALLER, global, 16);
+    check_access(m, KD_CALLER, global, valid, Touch::kRead);
+  }
   if (valid < 0 || valid > 16 || (valid && reinterpret_cast<uintptr_t>(global) % 16)) {
     fail(m, "thread %d: an asynchronous copy needs 0 to 16 bytes at a multiple of 16, but got %d at %p",
          lane.id, valid, global);
@@ -133,6 +147,7 @@ void wait_copies(int pending) {
     const Copy& copy = m.copies[lane.id][lane.first_copy % kMaxCopies];
     if (lane.open_group - copy.group <= uint32_t(pending)) return;
     memcpy(copy.shared, copy.data, 16);
+    if (m.sanitizer) land_copy(m, copy.shared);
   }
   lane.first_copy = lane.end_copy = 0;
 }

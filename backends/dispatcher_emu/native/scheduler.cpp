@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "machine.h"
+#include "sanitizer.h"
 
 namespace emu {
 namespace {
@@ -15,7 +15,6 @@ namespace {
 // Python handles signals only between calls, so a launch returns to it this often.
 constexpr double kSliceSeconds = 0.05;
 constexpr int kStepsPerClock = 64;
-constexpr size_t kSharedGuard = 1 << 20;
 
 double now() {
   timespec time;
@@ -23,30 +22,8 @@ double now() {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-void leave(Machine& m, Status status) {
-  m.status = status;
-  m.paused.switch_to(m.host);
-}
-
 void pause_if_due(Machine& m) {
   if (++m.steps % kStepsPerClock == 0 && now() > m.pause_at) leave(m, kPaused);
-}
-
-const char* describe(State state) {
-  switch (state) {
-    case State::kSyncBlock:
-      return "a block barrier";
-    case State::kSyncWave:
-      return "a wave barrier";
-    case State::kShuffle:
-      return "a shuffle";
-    case State::kBallot:
-      return "a vote";
-    case State::kLoadMatrix:
-      return "a matrix load";
-    default:
-      return "a matrix instruction";
-  }
 }
 
 void begin_block(Machine& m) {
@@ -75,6 +52,7 @@ Lane* release(Lane* lanes, int count) {
 
 // No lane of this wave can run. Gives null if it is over, or waits for the block.
 Lane* meet_wave(Machine& m, Lane* wave, int lanes) {
+  if (m.sanitizer) check_meeting(m, wave, lanes, false);
   const Lane* leader = nullptr;
   for (const Lane* lane = wave; lane < wave + lanes; ++lane) {
     if (lane->state == State::kReturned) continue;
@@ -91,6 +69,7 @@ Lane* meet_wave(Machine& m, Lane* wave, int lanes) {
 
 // As on both vendors' hardware, a barrier does not wait for lanes that have returned.
 Lane* meet_block(Machine& m) {
+  if (m.sanitizer) check_meeting(m, m.lanes, m.job.threads, true);
   if (Lane* first = release(m.lanes, m.job.threads)) return first;
   if (!next_block(m)) leave(m, kFinished);
   m.first_stack = (static_cast<char*>(__builtin_frame_address(0)) - m.stacks) / kStackBytes;
@@ -112,6 +91,7 @@ __attribute__((noinline)) Lane* search(Machine& m) {
 }
 
 Lane* next_lane(Machine& m) {
+  if (m.sanitizer) end_turn(m);
   Lane* next = m.lane + 1;
   const int id = m.lane->id + 1;
   return id & (m.job.wave_size - 1) && id < m.job.threads && next->state <= State::kReady ? next : search(m);
@@ -121,6 +101,7 @@ Lane* next_lane(Machine& m) {
 // meet costs no switch at all.
 [[noreturn]] void run_lanes() {
   Machine& m = *running;
+  m.in_fiber = true;
   for (;;) {
     Lane& lane = *m.lane;
     lane.state = State::kReady;
@@ -146,6 +127,31 @@ char* reserve(size_t bytes, int protection) {
 bool open_up(char* memory, size_t bytes) { return mprotect(memory, bytes, PROT_READ | PROT_WRITE) == 0; }
 
 }  // namespace
+
+const char* describe(State state) {
+  switch (state) {
+    case State::kSyncBlock:
+      return "a block barrier";
+    case State::kSyncWave:
+      return "a wave barrier";
+    case State::kShuffle:
+      return "a shuffle";
+    case State::kBallot:
+      return "a vote";
+    case State::kLoadMatrix:
+      return "a matrix load";
+    default:
+      return "a matrix instruction";
+  }
+}
+
+void leave(Machine& m, Status status) {
+  m.in_fiber = false;
+  __atomic_signal_fence(__ATOMIC_SEQ_CST);
+  m.status = status;
+  m.paused.switch_to(m.host);
+  m.in_fiber = true;
+}
 
 void wait_in(Machine& m, State state) {
   Lane& lane = *m.lane;
@@ -187,15 +193,15 @@ KD_EXPORT Machine* kd_emu_create() {
 }
 
 // Runs the launch for one more slice of time.
-KD_EXPORT Status kd_emu_resume(Machine* m) {
+KD_EXPORT Status kd_emu_resume(Machine* m, bool is_main_thread) {
   m->pause_at = now() + kSliceSeconds;
-  running = m;
-  m->host.switch_to(m->paused);
-  running = nullptr;
+  run_guarded(*m, is_main_thread);
   return m->status;
 }
 
-KD_EXPORT Status kd_emu_launch(Machine* m, const Job* job, const void* params, size_t params_bytes) {
+// Sets up a launch, as paused. It is sanitized unless `inspection` is null.
+KD_EXPORT Status kd_emu_launch(Machine* m, const Job* job, const void* params, size_t params_bytes,
+                               Inspection* inspection) {
   // The lowest page of each stack stays closed, to catch an overflow.
   for (; m->usable_stacks < job->threads; ++m->usable_stacks) {
     const size_t page = sysconf(_SC_PAGESIZE);
@@ -205,12 +211,24 @@ KD_EXPORT Status kd_emu_launch(Machine* m, const Job* job, const void* params, s
     }
   }
   m->job = *job;
-  memcpy(m->params, params, params_bytes);
+  memcpy(m->params, params, m->params_bytes = params_bytes);
+  m->sanitizer = nullptr;
+  if (inspection) {
+    if (!m->sanitizer_memory) {
+      m->sanitizer_memory = reinterpret_cast<Sanitizer*>(reserve(sizeof(Sanitizer), PROT_READ | PROT_WRITE));
+    }
+    if (!m->sanitizer_memory) {
+      snprintf(m->message, sizeof m->message, "out of memory for the sanitizer");
+      return kFailed;
+    }
+    m->sanitizer = m->sanitizer_memory;
+    begin_inspection(*m, inspection);
+  }
   m->block[0] = m->block[1] = m->block[2] = m->first_stack = 0;
   m->lane = m->lanes;
   begin_block(*m);
   prepare(*m, m->paused, 0);
-  return kd_emu_resume(m);
+  return kPaused;
 }
 
 KD_EXPORT const char* kd_emu_message(const Machine* m) { return m->message; }

@@ -1,0 +1,120 @@
+// The state of a sanitized launch. Nothing here allocates, because a signal may suspend a lane anywhere.
+#pragma once
+
+#include "machine.h"
+
+namespace emu {
+
+constexpr int kMaxSites = 1 << 14, kMaxFrames = 16, kMaxInstructions = 1 << 18, kWatches = 16;
+
+// These five are mirrored in abi.py.
+enum Fault : int32_t { kNoFault, kOutOfBounds, kMisaligned, kUnwritten, kRace, kDivergence };
+
+struct Region {
+  uintptr_t first, end;
+  const char* name;
+};
+
+// Only lanes in one phase of an instruction can conflict.
+struct BankRule {
+  int32_t banks;
+  uint8_t phase_of_lane[64];
+};
+
+// One chain of calls that ends in one access or meeting.
+struct Site {
+  uint32_t frames[kMaxFrames];  // Return addresses within the kernel's library, innermost first, then zeros.
+  int32_t width, writes;
+  uint64_t instructions, cycles, conflicts;
+  int32_t ways;
+};
+
+struct Inspection {
+  Region image;
+  const Region* regions;
+  int32_t region_count;  // Negative where the buffers are not known.
+  BankRule rules[2][5];  // By whether it writes, and by log2 of its width.
+  // The results. Site 0 stands for none.
+  Fault fault;
+  int32_t thread, site, other_site;
+  int32_t block[3];
+  int32_t site_count;
+  const Site* sites;
+};
+
+struct Access {
+  uint32_t time;
+  uint16_t site;
+  uint16_t thread : 14;
+  uint16_t whole_wave : 1;  // A read that is over for all lanes of its wave when one of them goes on.
+  uint16_t in_flight : 1;   // An asynchronous copy.
+};
+
+// One byte of shared memory. Waves take turns only at block barriers, so two readers can stand for all.
+struct Shadow {
+  Access write, reads[2];
+};
+
+// Bytes that the running lane may have changed since it touched them.
+struct Watch {
+  uint32_t offset;
+  uint16_t size, site;
+  Access rival;  // Set for a write that races with this one unless the value stays.
+  uint8_t before[16];
+};
+
+// The accesses of a wave's lanes that the hardware would issue together.
+struct WaveAccess {
+  int next, site;
+  uint64_t lanes;
+  uint32_t offsets[64];
+};
+
+struct Sanitizer {
+  Inspection* report;
+  // The clock ticks at every barrier. An access before a barrier has a time below that barrier's.
+  uint32_t clock, block_start, block_barrier, wave_barriers[kMaxThreads / 32];
+  uint64_t turn;  // Changes whenever another lane runs.
+  uint16_t waits_at[kMaxThreads];
+  int watch_count, instruction_count;
+  Watch watches[kWatches];
+  uint16_t site_table[2 * kMaxSites];
+  Site sites[kMaxSites];
+  struct {
+    int first, current;
+    uint64_t turn;
+  } cursors[kMaxSites];
+  Shadow shadow[kMaxShared];
+  WaveAccess instructions[kMaxInstructions];
+};
+
+// The kernel's frame, as seen from a function that it has called.
+struct Caller {
+  void* address;
+  void* const* frame;
+};
+#define KD_CALLER \
+  (emu::Caller{__builtin_return_address(0), *static_cast<void* const**>(__builtin_frame_address(0))})
+
+enum class Touch { kRead, kWrite, kMatrixRead, kCopy };
+
+// sanitizer.cpp
+void begin_inspection(Machine& m, Inspection* report);
+int site_of(Machine& m, Caller caller, int width = 0, bool writes = false);
+int intern(Machine& m, const Site& site);
+[[noreturn]] __attribute__((format(printf, 6, 7))) void report(Machine& m, Fault fault, int thread, int site,
+                                                               int other_site, const char* format, ...);
+void check_access(Machine& m, Caller caller, const void* address, size_t size, Touch touch);
+void check_alignment(Machine& m, Caller caller, const void* address, size_t alignment);
+void check_meeting(Machine& m, const Lane* lanes, int count, bool is_block);
+
+// races.cpp
+void touch_shared(Machine& m, int site, uint32_t offset, int size, Touch touch);
+void land_copy(Machine& m, const void* shared);
+void end_turn(Machine& m);
+
+// banks.cpp
+void note_banks(Machine& m, int site, uint32_t offset);
+void count_conflicts(Machine& m);
+
+}  // namespace emu
