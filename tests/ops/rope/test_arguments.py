@@ -21,7 +21,7 @@ TABLES = {"cos": TABLE, "sin": TABLE}
         ({"base": 0}, "base"),
         ({"base": float("inf")}, "base"),
         ({"base": True}, "base"),
-        ({"style": "neox"}, "'interleaved' or 'half'"),
+        ({"style": "neox"}, "interleaved.*half"),
         ({"theta": 1e4}, "theta"),
     ],
 )
