@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dispatcher.architectures import ARCHITECTURES
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import read_document
 from dispatcher.core.lenient import fold, match, problem, retitled
@@ -41,16 +42,25 @@ def load_config(config: object) -> OpConfig:
     )
 
 
+def read_target(target: str) -> str:
+    """A target in its backend's own spelling. One that is wrong stays so, for its backend to refuse."""
+    backend, colon, device = (part.strip() for part in target.partition(":"))
+    return (match(backend, registry().backends) or backend) + colon + (match(device, ARCHITECTURES) or device)
+
+
 def _from_fields(fields: Mapping[Any, Any]) -> OpConfig:
     ops = registry().ops
     key = next((key for key in fields if fold(key) == "op"), None)
     name = None if key is None else match(fields[key], ops)
     if name is not None:
-        config: OpConfig = ops[name].config_type.model_validate({**fields, key: name})
+        config: OpConfig = registry().op(name).config_type.model_validate({**fields, key: name})
+        if config.target is not None:
+            return config.model_copy(update={"target": read_target(config.target)})
         return config
     if key is None:
         line = problem("missing", ("op",), f"Field required; expected one of: {', '.join(ops)}", fields)
     else:
         message = f"unknown op {fields[key]!r:.60}{nearest(str(fields[key]).strip()[:60], ops)}"
+        message += "".join(f". The plugin {f.plugin!r} failed: {f.cause}" for f in registry().failures)
         line = problem("literal_error", ("op",), message, fields[key])
     raise ValidationError.from_exception_data("config", [line])

@@ -7,14 +7,16 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from dispatcher.errors import InputError
+
+Destination: TypeAlias = str | os.PathLike[str] | None
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -34,6 +36,17 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     else:
         return
     raise InputError(f"cannot write {given}: {cause}")
+
+
+def check_destinations(outputs: Iterable[Destination], inputs: Iterable[Destination]) -> None:
+    """That each output can be written, and would overwrite neither an input nor another output."""
+    taken = {os.path.realpath(path) for path in inputs if path is not None}
+    for path in outputs:
+        if path is not None and not _is_stream(Path(path)):
+            check_writable(path)
+            if os.path.realpath(path) in taken:
+                raise InputError(f"{os.fspath(path)} is named twice; give each output a file of its own")
+            taken.add(os.path.realpath(path))
 
 
 @contextmanager

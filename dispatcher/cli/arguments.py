@@ -1,0 +1,99 @@
+"""An op's arguments from the command line: `NAME=VALUE` options and an input file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli.tensor_files import TensorFile
+from dispatcher.core.config import OpConfig
+from dispatcher.core.documents import parse_document
+from dispatcher.core.lenient import fold, match
+from dispatcher.core.registry import registry
+from dispatcher.core.samples import read_sizes
+from dispatcher.core.spelling import nearest
+from dispatcher.errors import InputError
+
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=VALUE", help="A size of the sample inputs. Repeatable."),
+]
+
+_LISTED_NAMES = 40
+
+
+def parse_sizes(pairs: Sequence[str] | None) -> dict[str, Any]:
+    return read_sizes(read_values("--size", pairs))
+
+
+def read_pairs(option: str, pairs: Sequence[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in pairs or ():
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not (name and equals and value):
+            raise InputError(f"{option} got {pair!r}; expected NAME=VALUE")
+        if name in found:
+            raise InputError(f"{option} got {name} twice")
+        found[name] = value
+    return found
+
+
+def read_values(option: str, pairs: Sequence[str] | None) -> dict[str, Any]:
+    """Each value is a TOML value, or else a bare word."""
+    values = {}
+    for name, text in read_pairs(option, pairs).items():
+        try:
+            values[name] = parse_document(f"value = {text}".encode(errors="replace"), option)["value"]
+        except InputError:
+            values[name] = text
+    return values
+
+
+def name_arguments(config: OpConfig, option: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` under the op's own names for its arguments."""
+    known = [name for names in registry().op(config.op).parameters(config) for name in names]
+    named = {}
+    for given, value in values.items():
+        name = match(given, known)
+        if name is None:
+            raise InputError(f"{option}: {config.op} has no argument {given!r}{nearest(given, known)}")
+        named[name] = value
+    return named
+
+
+def read_inputs(
+    config: OpConfig, path: Path, renamed: Mapping[str, str], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The file's tensors that are named like the op's arguments, and the names of the others."""
+    required, optional = registry().op(config.op).parameters(config)
+    inputs, used = {}, set()
+    with closing(TensorFile(path)) as file:
+        for argument in (*required, *optional):
+            if argument in given:
+                continue
+            wanted = renamed.get(argument, argument)
+            spelt = (
+                [wanted]
+                if wanted in file.names
+                else [name for name in file.names if fold(name) == fold(wanted)]
+            )
+            if len(spelt) > 1:
+                raise InputError(
+                    f"{path} has {' and '.join(map(repr, spelt))}; choose with --tensor {argument}=NAME"
+                )
+            if spelt:
+                tensor = file.read(spelt[0])
+                inputs[argument] = tensor if tensor.ndim else tensor.item()
+                used.add(spelt[0])
+            elif argument in required or argument in renamed:
+                listed = ", ".join(file.names[:_LISTED_NAMES]) or "no tensors"
+                more = len(file.names) - _LISTED_NAMES
+                raise InputError(
+                    f"{path} has no tensor {wanted!r}; it has {listed}{f' and {more} more' if more > 0 else ''}. "
+                    f"Name a tensor with --tensor {argument}=NAME, or give a number with --set {argument}=VALUE."
+                )
+        return inputs, [name for name in file.names if name not in used]

@@ -1,0 +1,58 @@
+"""An op's sample inputs, for sizes that a person typed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from dispatcher.core.config import OpConfig
+from dispatcher.core.registry import registry
+from dispatcher.errors import InputError
+
+
+def read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """The sizes with their names, and the words among their values, in the ops' own spelling."""
+    clean: dict[str, Any] = {}
+    for key, value in sizes.items():
+        name = re.sub(r"[\s-]+", "_", key.strip()).lower()
+        if name in clean:
+            raise InputError(f"{name} is given twice; keep one")
+        if name in ("self", "config", "rng"):
+            raise InputError(f"{name} is not a size")
+        clean[name] = _read_value(value)
+    return clean
+
+
+def _read_value(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if re.fullmatch(r"[+-]?[0-9]{1,30}", word):
+        return int(word)
+    return {"true": True, "false": False}.get(word, word)
+
+
+def sample_inputs(config: OpConfig, sizes: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    return registry().ops[config.op].sample_inputs(config, np.random.default_rng(seed), **sizes)
+
+
+class _FirstDraw(BaseException):
+    """The op has accepted the sizes, and wants to begin."""
+
+
+class _NoDraws:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _FirstDraw
+
+
+def check_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> None:
+    """Raises the op's `InputError` for wrong sizes, without the cost of making the tensors."""
+    try:
+        registry().ops[config.op].sample_inputs(config, cast(np.random.Generator, _NoDraws()), **sizes)
+    except InputError:
+        raise
+    except (_FirstDraw, Exception):  # Any other fault shows when the case runs, and fails that case alone.
+        return

@@ -1,0 +1,169 @@
+"""What runs inside a worker process: the search for devices, the reference, and one case on one target."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import pickle
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.backend import Device, KernelDevice
+from dispatcher.core.check import judge
+from dispatcher.core.dispatcher import Dispatcher
+from dispatcher.core.dtypes import Array, is_float
+from dispatcher.core.op import Expected, Sample
+from dispatcher.core.output import jsonable
+from dispatcher.core.registry import registry
+from dispatcher.core.request import HostInputs, Request
+from dispatcher.core.samples import sample_inputs
+from dispatcher.core.targets import default_device, parse_target
+from dispatcher.errors import DispatcherError, InputError, UnsupportedError
+from dispatcher.validation.elements import Chooser, Packed, Positions, take
+from dispatcher.validation.heat import heat_map
+from dispatcher.validation.report import DeviceRecord, Outcome
+from dispatcher.validation.suite import Case
+
+EMULATED_PAIR = ("emu:gfx942", "emu:sm_80")
+"""The targets of a machine with no GPU: one for each vendor."""
+
+# More than `run` allows, since every target shares the one reference.
+_FULL_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A case's reference. Its parts are in a file of the machine's private scratch folder."""
+
+    path: Path
+    digest: str
+    mode: str
+    positions: dict[str, Positions]
+
+    def parts(self) -> Iterator[Expected]:
+        with self.path.open("rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
+
+
+def probe(
+    targets: list[str], spread: bool
+) -> tuple[dict[str, list[DeviceRecord]], dict[str, DispatcherError]]:
+    """The devices of each target, and why the other targets have none."""
+    found: dict[str, list[DeviceRecord]] = {}
+    missing: dict[str, DispatcherError] = {}
+    for target in targets or _default_targets(spread):
+        try:
+            backend, name = parse_target(target)
+            devices = [backend.device(name)]
+            if spread and name is None and backend.priority > 0:
+                devices = list(backend.status().devices) or devices
+            found[target] = [describe(device) for device in devices]
+        except DispatcherError as error:
+            missing[target] = (InputError if isinstance(error, InputError) else UnsupportedError)(str(error))
+    return found, missing
+
+
+def _default_targets(spread: bool) -> list[str]:
+    gpus = []
+    for backend in sorted(
+        registry().backends.values(), key=lambda backend: (-backend.priority, backend.name)
+    ):
+        # `default_device` tells of a backend that raises here.
+        with suppress(Exception):
+            if backend.priority > 0 and (devices := backend.status().devices):
+                gpus += [backend.name] if spread else [device.target for device in devices]
+    if not gpus:
+        default_device()  # Raises for a GPU that is present but unusable.
+    return gpus or list(EMULATED_PAIR)
+
+
+def describe(device: Device) -> DeviceRecord:
+    arch = compiler = None
+    if isinstance(device, KernelDevice):
+        arch, compiler = device.arch.name, device.compiler.name
+    details = {name: value for name, value in jsonable(device.details).items() if value != compiler}
+    return DeviceRecord(
+        socket.gethostname(), device.target, device.name, device.emulated, arch, compiler, details
+    )
+
+
+def digest_of(inputs: Mapping[str, Any]) -> str:
+    """SHA-256 over names, dtypes, shapes and little-endian values."""
+    digest = hashlib.sha256()
+    for name, value in sorted(inputs.items()):
+        if isinstance(value, np.ndarray):
+            digest.update(json.dumps([name, value.dtype.name, value.shape]).encode())
+            dense = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
+            digest.update(dense.reshape(-1).view(np.uint8).data)
+        elif value is not None:
+            digest.update(json.dumps([name, jsonable(value)]).encode())
+    return digest.hexdigest()
+
+
+def prepare(packed_case: bytes, path: Path, mode: str) -> Reference:
+    case: Case = pickle.loads(packed_case)
+    op = registry().op(case.config.op)
+    inputs = sample_inputs(case.config, case.sizes, case.seed)
+    request = Request(op, case.config, (), inputs, None)
+    call, on_host = request.call, HostInputs(request)
+    op.check_values(call, on_host)
+    if mode == "auto":
+        mode = "full" if op.work(call).reference_seconds <= _FULL_SECONDS else "sample"
+    # Seeded by the case, so that every machine checks the same rows.
+    no_suspects = {name: np.zeros((0, spec.ndim), np.int64) for name, spec in call.outputs.items()}
+    sample = None if mode == "full" else Sample(np.random.default_rng(case.seed), no_suspects)
+    choosers = {name: Chooser(spec.shape) for name, spec in call.outputs.items()}
+    with path.open("wb") as file:
+        for part in op.expected(call, on_host, sample):
+            pickle.dump(part, file, pickle.HIGHEST_PROTOCOL)
+            choosers[part.output].add(part.index, part.bound)
+    positions = {name: chooser.positions() for name, chooser in choosers.items()}
+    return Reference(path, digest_of(inputs), mode, positions)
+
+
+def execute(
+    packed_case: bytes, target: str, device: DeviceRecord, reference: Reference
+) -> tuple[Outcome, dict[str, Packed]]:
+    case: Case = pickle.loads(packed_case)
+    # Made anew: a copy from another process would have lost its strides.
+    inputs = sample_inputs(case.config, case.sizes, case.seed)
+    if digest_of(inputs) != reference.digest:
+        raise InputError(f"{case.config.op}'s sample_inputs gave other values for the same seed")
+    dispatcher = Dispatcher(case.config, device.target, case.variant)
+    result = dispatcher.run(**inputs, check="off")
+    outputs: dict[str, Array] = dict(result.outputs)
+    if not any(output.size for output in outputs.values()):
+        raise UnsupportedError("the outputs are empty, so there is nothing to check")
+    check = judge(outputs, reference.parts(), reference.mode, case.seed)
+    if check.passed and check.coverage < 1 and any(map(_is_suspect, outputs.values())):
+        # The shared sample could not know these rows, so they need a reference of their own.
+        inputs = sample_inputs(case.config, case.sizes, case.seed)
+        check = dispatcher.verify(tuple(outputs.values()), **inputs, check="sample", seed=case.seed)
+    outcome = Outcome(
+        target,
+        "passed" if check.passed else "failed",
+        "" if check.passed else str(check),
+        device.key,
+        result.variant,
+        None if math.isnan(result.time_ms) else float(result.time_ms),
+        check.max_abs,
+        check.max_ratio,
+        check.coverage,
+        check.worst_output,
+        check.worst_index,
+        None if check.passed else heat_map(outputs, reference.parts(), check),
+    )
+    return outcome, take(outputs, reference.positions)
+
+
+def _is_suspect(output: Array) -> bool:
+    """Whether it holds NaN, infinity, or the set bits of an element that was never written."""
+    return bool(not np.isfinite(output).all() if is_float(output.dtype) else not (~output).all())

@@ -1,0 +1,164 @@
+"""Runs cases on one machine, in worker processes."""
+
+from __future__ import annotations
+
+import os
+import queue
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from dispatcher.errors import DispatcherError, UnsupportedError
+from dispatcher.validation import jobs
+from dispatcher.validation.elements import Packed, Positions
+from dispatcher.validation.process import Worker, WorkerLostError
+from dispatcher.validation.report import DeviceRecord, Outcome, Status
+
+T = TypeVar("T")
+
+_PROBE_SECONDS = 120
+_MAX_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    plugins: bytes
+    check: str
+    timeout: float
+    workers: int | None
+
+
+@dataclass
+class Findings:
+    """One case on some targets of one machine."""
+
+    digest: str | None = None
+    positions: dict[str, Positions] = field(default_factory=dict)
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    values: dict[str, dict[str, Packed]] = field(default_factory=dict)
+    devices: dict[str, DeviceRecord] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a machine can do."""
+
+    targets: list[str]
+    missing: dict[str, DispatcherError]
+    slots: int
+    """How many cases keep it busy."""
+
+
+class Machine:
+    """A GPU has one worker, so it runs one case at a time. References and emulators share the others."""
+
+    def __init__(self, settings: Settings, cores: int | None = None) -> None:
+        self._settings = settings
+        self._scratch = Path(tempfile.mkdtemp(prefix="dispatcher-validate-"))
+        self._workers: list[Worker] = []
+        if cores is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.notes: list[str] = []
+        count = settings.workers or min(cores, _MAX_DEFAULT_WORKERS)
+        # The workers share the cores, so NumPy's threads in each get a share.
+        self._environment = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+        self._host = self._pool(count)
+        self._devices: dict[str, queue.LifoQueue[Worker]] = {}
+        self._targets: dict[str, queue.SimpleQueue[DeviceRecord]] = {}
+        self._emulated: dict[str, DeviceRecord] = {}
+
+    def open(self, targets: Sequence[str], spread: bool = False) -> Offer:
+        """Looks for the targets, or the default ones. With `spread`, a backend's name stands for all its GPUs."""
+        with _borrowed(self._host) as worker:
+            found, missing = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
+            if any(not device.emulated for devices in found.values() for device in devices):
+                worker.stop()  # It may hold a context on each GPU.
+        for target, devices in found.items():
+            if devices[0].emulated:
+                self._emulated[target] = devices[0]
+                continue
+            self._targets[target] = queue.SimpleQueue()
+            for device in devices:
+                self._targets[target].put(device)
+                if device.target not in self._devices:
+                    self._devices[device.target] = self._pool(1)
+        return Offer(list(found), missing, len(self._workers))
+
+    def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
+        """Computes the reference once, and holds each target against it. Threads may call it at once."""
+        timeout = self._settings.timeout
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            try:
+                with _borrowed(self._host) as worker:
+                    reference = worker.call(
+                        timeout, jobs.prepare, case, Path(folder, "parts"), self._settings.check
+                    )
+            except DispatcherError as error:
+                message = f"while making the inputs and the reference: {error}"
+                status = error.status if isinstance(error, WorkerLostError) else "error"
+                return [Findings(outcomes={target: Outcome(target, status, message) for target in targets})]
+            found = Findings(reference.digest, reference.positions)
+            for target in targets:
+                with self._device(target) as (device, worker):
+                    found.devices[device.key] = device
+                    try:
+                        outcome, found.values[target] = worker.call(
+                            timeout, jobs.execute, case, target, device, reference
+                        )
+                    except DispatcherError as error:
+                        outcome = Outcome(target, _status(error), str(error), device.key)
+                        if outcome.status == "error":
+                            worker.stop()  # A fault sticks to a GPU's context, and would fail later cases.
+                    found.outcomes[target] = outcome
+        return [found]
+
+    def abort(self) -> None:
+        """Makes every `run` return at once."""
+        for worker in self._workers:
+            worker.abort()
+
+    def close(self) -> None:
+        """For when no `run` is in progress."""
+        self.abort()
+        for worker in self._workers:
+            worker.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    @contextmanager
+    def _device(self, target: str) -> Iterator[tuple[DeviceRecord, Worker]]:
+        if target in self._emulated:
+            with _borrowed(self._host) as worker:
+                yield self._emulated[target], worker
+        else:
+            with (
+                _borrowed(self._targets[target]) as device,
+                _borrowed(self._devices[device.target]) as worker,
+            ):
+                yield device, worker
+
+    def _pool(self, count: int) -> queue.LifoQueue[Worker]:
+        """Last in, first out: a worker's process starts only when the running ones are all busy."""
+        pool: queue.LifoQueue[Worker] = queue.LifoQueue()
+        for _ in range(count):
+            self._workers.append(Worker(self._scratch, self._settings.plugins, self._environment))
+            pool.put(self._workers[-1])
+        return pool
+
+
+@contextmanager
+def _borrowed(pool: queue.Queue[T] | queue.SimpleQueue[T]) -> Iterator[T]:
+    item = pool.get()
+    try:
+        yield item
+    finally:
+        pool.put(item)
+
+
+def _status(error: DispatcherError) -> Status:
+    if isinstance(error, WorkerLostError):
+        return error.status
+    return "unsupported" if isinstance(error, UnsupportedError) else "error"

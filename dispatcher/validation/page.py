@@ -1,0 +1,49 @@
+"""The HTML page: one file that needs no network and no script."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from dispatcher.core.output import printable
+from dispatcher.validation import words
+from dispatcher.validation.report import FAULTS, Report
+
+
+def render_page(report: Report) -> Iterator[str]:
+    pieces: Iterator[str] = _template().generate(report=report, faults=FAULTS, words=words, shade=_shade)
+    return pieces
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dispatcher.validation", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value, keep="\n") if isinstance(value, str) else value,
+    )
+    environment.filters["settings"] = _settings
+    return environment.get_template("page.html")
+
+
+def _settings(values: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} = {json.dumps(value, default=str)}" for name, value in values.items() if value is not None
+    )
+
+
+def _shade(ratio: float | None) -> str:
+    """The class of a heat map's cell: blue within the bound, and a deeper red for each power of ten above it."""
+    if ratio is None:
+        return "unchecked"
+    if ratio <= 1:
+        return "near" if ratio > 0.5 else "within"
+    return f"over{int(math.log10(ratio)) if ratio < 1000 else 3}"

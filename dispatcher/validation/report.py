@@ -1,0 +1,164 @@
+"""What a validation found."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from dispatcher.core.output import jsonable
+
+Status = Literal["passed", "failed", "error", "crashed", "timeout", "unsupported", "absent"]
+
+FAULTS = ("failed", "error", "crashed", "timeout")
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceRecord:
+    """Where something ran. `details` are the backend's own, such as the driver's version."""
+
+    host: str
+    target: str
+    name: str
+    emulated: bool
+    arch: str | None
+    compiler: str | None
+    details: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return f"{self.target} on {self.host}"
+
+
+@dataclass(frozen=True, slots=True)
+class HeatMap:
+    """The worst error over its bound in each block of an output, whose leading axes count as rows."""
+
+    output: str
+    shape: tuple[int, ...]
+    rows_per_cell: int
+    columns_per_cell: int
+    cells: list[list[float | None]]
+    """None where nothing was checked. NaN, infinite and huge errors count as `CEILING`."""
+
+    CEILING = 1e9
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[-1:])
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One case on one target. `failed` is a wrong output; `absent` is a case that a saved file lacks."""
+
+    target: str
+    status: Status
+    message: str = ""
+    device: str | None = None
+    """A key of `Report.devices`."""
+    variant: str | None = None
+    time_ms: float | None = None
+    """Device time of the launches; None when emulated."""
+    max_abs: float | None = None
+    max_ratio: float | None = None
+    """The largest error over its bound: above 1 fails."""
+    coverage: float | None = None
+    worst_output: str | None = None
+    worst_index: tuple[int, ...] | None = None
+    heat_map: HeatMap | None = None
+    command: str | None = None
+    """For a fault, the shell command that reproduces it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Two targets' outputs for one case. They may differ by the sum of their bounds."""
+
+    first: str
+    second: str
+    passed: bool
+    identical: bool
+    elements: int
+    max_abs: float
+    max_ratio: float
+    worst_output: str | None
+    worst_index: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class CaseReport:
+    """One case on every target."""
+
+    number: int
+    """Its place in the suite, from 0."""
+    name: str
+    config: dict[str, Any]
+    sizes: dict[str, Any]
+    seed: int
+    digest: str | None
+    """SHA-256 of the inputs; None if they could not be made."""
+    outcomes: tuple[Outcome, ...]
+    comparisons: tuple[Comparison, ...]
+
+    @property
+    def faults(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status in FAULTS]
+
+    @property
+    def disagreements(self) -> list[Comparison]:
+        return [comparison for comparison in self.comparisons if not comparison.passed]
+
+
+@dataclass
+class Report:
+    """Cases by targets. It holds no tensors."""
+
+    suite: str
+    targets: list[str]
+    total: int
+    """The cases that were to run. An interrupted run has fewer in `cases`."""
+    cases: list[CaseReport] = field(default_factory=list)
+    devices: dict[str, DeviceRecord] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    seconds: float | None = None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many outcomes have each status."""
+        return dict(Counter(outcome.status for case in self.cases for outcome in case.outcomes))
+
+    @property
+    def passed(self) -> bool:
+        """Whether every case ran, something was checked, and nothing failed."""
+        clean = not any(case.faults or case.disagreements for case in self.cases)
+        return clean and len(self.cases) == self.total and "passed" in self.counts
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<Report of {self.suite!r}: {self.summary}>"
+
+    @property
+    def summary(self) -> str:
+        """The verdict in one line."""
+        counts = self.counts
+        parts = [f"{counts[status]} {status}" for status in get_args(Status) if status in counts]
+        pairs = [comparison.passed for case in self.cases for comparison in case.comparisons]
+        if pairs:
+            parts.append(f"{sum(pairs)} of {len(pairs)} pairs of targets agree")
+        if len(self.cases) < self.total:
+            parts.append(f"interrupted after {len(self.cases)} of {self.total} cases")
+        if not {"passed", "failed"} & set(counts):
+            parts.append("nothing was checked")
+        return ", ".join(parts)
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, as `--json` prints them."""
+        return {"passed": self.passed, "summary": self.summary, "counts": self.counts, **jsonable(self)}

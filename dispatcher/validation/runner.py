@@ -1,0 +1,200 @@
+"""`validate`: every case of a suite on every target."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import itertools
+import os
+import platform
+import shlex
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from dispatcher.core.expect import expect_integer, expect_number
+from dispatcher.core.lenient import match
+from dispatcher.core.loading import read_target
+from dispatcher.core.output import Destination, check_destinations, jsonable, printable
+from dispatcher.core.spelling import nearest
+from dispatcher.errors import InputError
+from dispatcher.validation.elements import Elements, Side, compare_sides
+from dispatcher.validation.fleet import Fleet
+from dispatcher.validation.machine import Findings, Machine, Settings
+from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report
+from dispatcher.validation.saved import Header, Record, Writer
+from dispatcher.validation.suite import Case, Suite
+from dispatcher.validation.worker import pack, registered_plugins
+from dispatcher.validation.writing import write_reports
+
+DEFAULT_TIMEOUT = 300.0
+_CHECKS = ("auto", "full", "sample")
+
+
+def validate(
+    suite: object = "quick",
+    targets: Sequence[str] | str | None = None,
+    *,
+    cases: Sequence[str] | str = (),
+    seed: int | None = None,
+    check: str = "auto",
+    timeout: float | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    save: Destination = None,
+    html: Destination = None,
+    junit: Destination = None,
+    progress: Callable[[Report], object] | None = None,
+) -> Report:
+    """Runs every case on every target, and holds the outputs against the reference and against each other.
+
+    A wrong output, a crash or a hang is an outcome in the report, and is not raised: look at `report.passed`.
+
+    Args:
+        suite: A shipped suite's name, a file's path, a dict with a file's fields, a config, or a list of configs.
+        targets: By default the suite's, else `DISPATCHER_TARGET`, else every GPU, else two emulated ones.
+        cases: Names or shell patterns of the cases to run.
+        seed: Replaces the suite's seeds.
+        check: `"auto"`, `"full"` or `"sample"`.
+        timeout: Seconds for one case on one target, compiling included.
+        workers: Processes for references and emulators on each machine.
+        ray: The address of a Ray cluster whose nodes do the work.
+        save: A file for `compare`. It grows case by case.
+        html: A file for a self-contained page.
+        junit: A file for JUnit XML.
+        progress: Called with the report so far, at the start and after each case.
+    """
+    mode = match(check, _CHECKS)
+    if mode is None:
+        raise InputError(f"check is {check!r}{nearest(check, _CHECKS)}")
+    if seed is not None:
+        seed = expect_integer({"seed": seed}, "seed", 0, 2**63 - 1)
+    if workers is not None:
+        workers = expect_integer({"workers": workers}, "workers", 1, 256)
+    if timeout is not None and expect_number({"timeout": timeout}, "timeout") <= 0:
+        raise InputError(f"timeout is {timeout}; expected seconds above 0")
+    loaded = Suite(suite, seed, _names("cases", cases))
+    check_destinations([save, html, junit], inputs=[loaded.path])
+    if save is not None:
+        Writer.check(save)
+    named = (
+        _names("targets", targets)
+        or loaded.targets
+        or _names("", os.environ.get("DISPATCHER_TARGET") or None)
+    )
+    plugins = registered_plugins()
+    settings = Settings(pack(plugins, plugins), mode, timeout or loaded.timeout or DEFAULT_TIMEOUT, workers)
+    options = [] if seed is None else [f"--seed={seed}"]
+    options += [] if mode == "auto" else [f"--check={mode}"]
+    options += [] if timeout is None else [f"--timeout={timeout:g}"]
+
+    start = time.monotonic()
+    with ExitStack() as stack:
+        site: Machine | Fleet = stack.enter_context(
+            closing(Machine(settings) if ray is None else Fleet(ray, settings))
+        )
+        offer = site.open(list(dict.fromkeys(map(read_target, named))))
+        for error in offer.missing.values():
+            raise error
+        report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
+        writer = None if save is None else stack.enter_context(closing(Writer(save, _header(report))))
+
+        def run(case: Case) -> Record:
+            found = site.run(pack(case, plugins), report.targets)
+            return _record(case, report.targets, found, loaded.argument, options)
+
+        def finish() -> None:
+            report.cases.sort(key=lambda case: case.number)
+            report.seconds = time.monotonic() - start
+            if report.cases:
+                write_reports(report, html, junit)
+
+        stack.callback(finish)
+        threads = stack.enter_context(ThreadPoolExecutor(offer.slots))
+        stack.callback(site.abort)  # First to run on the way out, or the threads would finish their cases.
+        if progress is not None:
+            progress(report)
+        for record in _as_finished(threads, run, iter(loaded), offer.slots):
+            new = {key: device for key, device in record.devices.items() if key not in report.devices}
+            if writer is not None:
+                writer.add(replace(record, devices=new))
+            report.devices |= new
+            report.cases.append(record.case)
+            if progress is not None:
+                progress(report)
+    return report
+
+
+def _names(argument: str, names: Sequence[str] | str | None) -> list[str]:
+    if names is None or isinstance(names, str):
+        return [] if names is None else [names]
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{argument} is {names!r:.60}; expected a string or a list of strings")
+    return list(names)
+
+
+def _as_finished(
+    threads: ThreadPoolExecutor, run: Callable[[Case], Record], cases: Iterator[Case], slots: int
+) -> Iterator[Record]:
+    """No more cases are in flight than there is room for, so memory does not grow with the suite."""
+    pending: set[Future[Record]] = set()
+    while True:
+        pending |= {threads.submit(run, case) for case in itertools.islice(cases, slots - len(pending))}
+        if not pending:
+            return
+        finished, pending = wait(pending, return_when=FIRST_COMPLETED)
+        for future in finished:
+            yield future.result()
+
+
+def _record(
+    case: Case, targets: list[str], found: list[Findings], suite: str | None, options: list[str]
+) -> Record:
+    first = next((findings for findings in found if findings.digest), found[0])
+    outcomes, values = {}, {}
+    for findings in found:
+        if findings.digest in (None, first.digest) and _same_places(findings, first):
+            outcomes |= findings.outcomes
+            values |= findings.values
+        else:
+            message = "its node made other inputs than another node; install the same release on both"
+            outcomes |= {target: Outcome(target, "error", message) for target in findings.outcomes}
+    for target, outcome in outcomes.items():
+        if outcome.status in FAULTS and suite is not None:
+            words = ["dispatcher", "validate", suite, f"--case={printable(case.name)}", f"--target={target}"]
+            outcomes[target] = replace(outcome, command=shlex.join(words + options))
+    sides = [Side(target, first.positions, values[target]) for target in targets if target in values]
+    report = CaseReport(
+        number=case.number,
+        name=case.name,
+        config={
+            name: jsonable(getattr(value, "__name__", value))
+            for name, value in case.config
+            if name != "target"
+        },
+        sizes=jsonable(case.sizes),
+        seed=case.seed,
+        digest=first.digest,
+        outcomes=tuple(outcomes[target] for target in targets),
+        comparisons=tuple(itertools.starmap(compare_sides, itertools.combinations(sides, 2))),
+    )
+    devices = {key: device for findings in found for key, device in findings.devices.items()}
+    return Record(report, devices, Elements(first.positions, values))
+
+
+def _same_places(findings: Findings, first: Findings) -> bool:
+    places = [
+        {name: (kept.shape, kept.indices) for name, kept in side.positions.items()}
+        for side in (findings, first)
+    ]
+    return not findings.values or places[0] == places[1]
+
+
+def _header(report: Report) -> Header:
+    software = {name: importlib.metadata.version(name) for name in ("kernel-dispatcher", "numpy")}
+    software |= {"python": platform.python_version(), "platform": platform.platform()}
+    return Header(
+        report.suite, report.targets, report.total, datetime.now(UTC).isoformat("T", "seconds"), software
+    )

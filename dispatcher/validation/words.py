@@ -1,0 +1,35 @@
+"""The phrases that the terminal, the page and the JUnit file share."""
+
+from __future__ import annotations
+
+from dispatcher.validation.report import CaseReport, Comparison, DeviceRecord
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}" if 0.01 <= value < 100 else f"{value:.2g}"
+
+
+def element(output: str | None, index: tuple[int, ...] | None) -> str:
+    return f"{output}[{', '.join(map(str, index or ()))}]"
+
+
+def disagreement(pair: Comparison) -> str:
+    return (
+        f"{pair.first} and {pair.second} differ by {figure(pair.max_ratio)} times their bounds "
+        f"at {element(pair.worst_output, pair.worst_index)}"
+    )
+
+
+def agreement(case: CaseReport) -> str:
+    """All of a case's comparisons in a few words."""
+    if not case.comparisons:
+        return ""
+    if all(pair.identical for pair in case.comparisons):
+        return "identical"
+    worst = max(pair.max_ratio for pair in case.comparisons)
+    return f"{'DIFFER' if case.disagreements else 'agree'} {figure(worst)}"
+
+
+def device_line(device: DeviceRecord) -> str:
+    details = [f"{name} {value}" for name, value in device.details.items()]
+    return ", ".join(part for part in (device.name, device.compiler, *details) if part)

@@ -1,0 +1,62 @@
+"""A report as an HTML page and as JUnit XML."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+
+from dispatcher.core.output import Destination, printable, whole_file
+from dispatcher.validation.page import render_page
+from dispatcher.validation.report import Report
+from dispatcher.validation.words import disagreement
+
+
+def write_reports(report: Report, html: Destination, junit: Destination) -> None:
+    if html is not None:
+        with whole_file(html) as file:
+            file.writelines(piece.encode(errors="backslashreplace") for piece in render_page(report))
+    if junit is not None:
+        with whole_file(junit) as file:
+            ElementTree.ElementTree(_junit(report)).write(file, encoding="utf-8", xml_declaration=True)
+
+
+def _junit(report: Report) -> ElementTree.Element:
+    """A test suite for each target, and one for the agreement between targets."""
+    root = ElementTree.Element("testsuites", name=printable(report.suite))
+    suites: dict[str, ElementTree.Element] = {}
+
+    def add(suite: str, name: str, kind: str | None, text: str, seconds: float = 0) -> None:
+        if suite not in suites:
+            suites[suite] = ElementTree.SubElement(root, "testsuite", name=printable(suite))
+        attributes = {"classname": printable(suite), "name": printable(name), "time": f"{seconds:.6f}"}
+        test = ElementTree.SubElement(suites[suite], "testcase", attributes)
+        if kind is not None:
+            text = printable(text, keep="\n")  # XML has no way to write most control characters.
+            ElementTree.SubElement(test, kind, message=text.partition("\n")[0]).text = text
+
+    kinds = {"passed": None, "failed": "failure", "unsupported": "skipped", "absent": "skipped"}
+    for case in report.cases:
+        for outcome in case.outcomes:
+            text = outcome.message + (f"\n{outcome.command}" if outcome.command else "")
+            add(
+                outcome.target,
+                case.name,
+                kinds.get(outcome.status, "error"),
+                text,
+                (outcome.time_ms or 0) / 1000,
+            )
+    for case in report.cases:
+        if case.comparisons:
+            text = "\n".join(map(disagreement, case.disagreements))
+            add("between targets", case.name, "failure" if text else None, text)
+    if not report.passed and root.find(".//failure") is None and root.find(".//error") is None:
+        add("the run", "is complete and checks something", "error", report.summary)
+    for element in (root, *suites.values()):
+        for total, tag in {
+            "tests": "testcase",
+            "failures": "failure",
+            "errors": "error",
+            "skipped": "skipped",
+        }.items():
+            element.set(total, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return root
