@@ -1,0 +1,112 @@
+"""Quantized GEMV. The peer of q4_0 is PyTorch's int4 kernel, which also has groups of 32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
+from dispatcher.ops.gemv import GemvConfig
+from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning
+from dispatcher.ops.gemv.variants import DotGemv, MatrixGemv
+from dispatcher.plugin import Architecture
+
+_LARGE = (28672, 8192)
+_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), _LARGE]
+_UNEVEN_SHAPES = [(11008, 4096), (4096, 11008), (18944, 3584)]
+_INT_MM_ROWS = 32
+"""`torch._int_mm` refuses a single vector."""
+
+
+def rows() -> Iterator[Row]:
+    yield from (_row("gemv q4_0", "q4_0", shape) for shape in _SHAPES)
+    yield from (_row("gemv q4_0, other sizes", "q4_0", shape) for shape in _UNEVEN_SHAPES)
+    yield from (_row("gemv formats", name, _LARGE) for name in FORMATS if name != "q4_0")
+    yield from (_row("gemv int8 x", "int8", shape, integer=True) for shape in [*_SHAPES, _UNEVEN_SHAPES[0]])
+    yield from (_row("gemv raw weights", name, _LARGE, packed=False) for name in FORMATS if name != "int8")
+    yield from (_row("gemv several vectors", "q4_0", _SHAPES[1], vectors) for vectors in (2, 4, 8))
+    yield _row("gemv several vectors", "int8", _SHAPES[1], 8, integer=True)
+
+
+def sweeps(arch: Architecture) -> Iterator[Sweep]:
+    """On modest shapes, since every candidate packs its own weights."""
+    shapes = [_SHAPES[0], _SHAPES[2]]
+    for name, vectors in [*((name, 1) for name in FORMATS), ("q4_0", 8)]:
+        packed = name != "int8"
+        choices = [(8, 1, 1, 3, 2), (8, 1, 2, 2, 2), (8, 2, 1, 2, 2), (4, 1, 1, 6, 2), (4, 2, 1, 4, 2)]
+        matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
+        yield Sweep(repr((name, packed, vectors)), matrix, [_row("gemv", name, at, vectors) for at in shapes])
+    for vectors in (1, 8):
+        options = [(128, 4, 1, 4096), (128, 4, 2, 4096), (128, 2, 2, 4096), (256, 4, 1, 4096), (128, 4, 2, 0)]
+        dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
+        yield Sweep(repr(vectors), dot, [_row("gemv", "int8", at, vectors, integer=True) for at in shapes])
+
+
+def _row(
+    group: str,
+    name: Any,
+    shape: tuple[int, int],
+    vectors: int = 1,
+    packed: bool = True,
+    integer: bool = False,
+) -> Row:
+    n, k = shape
+    peers = [Peer("bf16 cuBLAS", _dense, partial(_for_dense, shape), rival=False)]
+    if name == "q4_0":
+        peers.append(Peer("PyTorch int4", _int4, partial(_for_int4, shape)))
+    elif integer:
+        peers.append(Peer("PyTorch int8", _int8, _for_int8))
+    return Row(
+        group=group,
+        name=f"{name}, {n} x {k}, M {vectors}, {'int8' if integer else 'bf16'} x",
+        ours=Ours(GemvConfig(weight_format=name, data_type="bf16"), pack="weight" if packed else None),
+        inputs=partial(_inputs, name, shape, vectors, integer),
+        peers=peers,
+        bytes=n * FORMATS[name].row_bytes(k) + vectors * (2 * n + (k if integer else 2 * k)),
+    )
+
+
+def _inputs(name: str, shape: tuple[int, int], vectors: int, integer: bool) -> Arguments:
+    format, (n, k) = FORMATS[name], shape
+    if integer:
+        x = torch.randint(-128, 128, (vectors, k), dtype=torch.int8)
+    else:
+        x = torch.randn(vectors, k, dtype=torch.bfloat16)
+    if name == "int8":
+        weight = torch.randint(-128, 128, shape, dtype=torch.int8)
+        return {"weight": weight, "x": x, "weight_scale": torch.rand(n) / k}
+    blocks = torch.randint(0, 256, (n * k // format.block_length, format.block_bytes), dtype=torch.uint8)
+    for at in format.halves:
+        blocks[:, at : at + 2] = (torch.randn(len(blocks), 1) / 1000).half().view(torch.uint8)
+    return {"weight": blocks.reshape(n, -1), "x": x}
+
+
+def _for_dense(shape: tuple[int, int], x: Any, **_: Any) -> Arguments:
+    return {"weight": torch.randn(shape, dtype=torch.bfloat16), "x": x.bfloat16()}
+
+
+def _dense(weight: Any, x: Any) -> Any:
+    return torch.nn.functional.linear(x, weight)
+
+
+def _for_int4(shape: tuple[int, int], x: Any, **_: Any) -> Arguments:
+    n, k = shape
+    nibbles = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8)
+    factors = torch.randn(k // 32, n, 2, dtype=torch.bfloat16)
+    return {"weight": torch._convert_weight_to_int4pack(nibbles, 8), "x": x, "factors": factors}
+
+
+def _int4(weight: Any, x: Any, factors: Any) -> Any:
+    return torch._weight_int4pack_mm(x, weight, 32, factors)
+
+
+def _for_int8(weight: Any, x: Any, **_: Any) -> Arguments:
+    return {"weight": weight, "x": x.repeat(_INT_MM_ROWS // len(x), 1)}
+
+
+def _int8(weight: Any, x: Any) -> Any:
+    return torch._int_mm(x, weight.T)

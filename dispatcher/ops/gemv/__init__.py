@@ -1,0 +1,22 @@
+"""Quantized weights times one or several vectors (GEMV)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dispatcher.ops.gemv.config import GemvConfig
+from dispatcher.ops.gemv.op import GemvOp
+from dispatcher.ops.gemv.variants import DotGemv, MatrixGemv
+from dispatcher.plugin import Op, Variant, hookimpl
+
+__all__ = ["GemvConfig"]
+
+
+@hookimpl
+def dispatcher_ops() -> list[Op[Any, Any]]:
+    return [GemvOp()]
+
+
+@hookimpl
+def dispatcher_variants() -> list[Variant[Any, Any]]:
+    return [MatrixGemv(), DotGemv()]

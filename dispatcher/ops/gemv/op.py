@@ -1,0 +1,56 @@
+"""GEMV as the core sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.gemv import packing, reference, samples
+from dispatcher.ops.gemv.affine import AFFINE, check_zero_points
+from dispatcher.ops.gemv.config import GemvConfig
+from dispatcher.ops.gemv.formats import FORMATS, INT8
+from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
+from dispatcher.plugin import DATA_TYPES, Architecture, Array, Expected, Op, Output, Sample, TensorSpec, Work
+
+
+class GemvOp(Op[GemvConfig, GemvProblem]):
+    name = "gemv"
+    config_type = GemvConfig
+
+    def parameters(self, config: GemvConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        return ("weight", "x"), tuple(AFFINE) if config.weight_format == INT8.name else ()
+
+    def problem(self, config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProblem:
+        return infer_problem(config, arguments)
+
+    def outputs(self, config: GemvConfig, problem: GemvProblem) -> Mapping[str, Output]:
+        shape = (problem.vectors, problem.rows) if problem.has_vector_axis else (problem.rows,)
+        return {"y": Output(shape, DATA_TYPES[config.data_type])}
+
+    def work(self, call: GemvCall) -> Work:
+        problem = call.problem
+        weights = problem.rows * problem.length
+        weight_bytes = problem.rows * FORMATS[call.config.weight_format].row_bytes(problem.length)
+        return Work(
+            flops=2 * weights * problem.vectors,
+            bytes=weight_bytes + call.arguments["x"].nbytes + call.outputs["y"].nbytes,
+            reference_seconds=weights * (1e-8 + problem.vectors * (1e-9 if problem.integer else 3e-10)),
+        )
+
+    def expected(
+        self, call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None
+    ) -> Iterable[Expected]:
+        return reference.expected(call, inputs, sample)
+
+    def sample_inputs(self, config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
+        return samples.sample_inputs(config, rng, sizes)
+
+    def check_values(self, call: GemvCall, inputs: Mapping[str, Any]) -> None:
+        check_zero_points(call.arguments, inputs)
+
+    def pack(self, config: GemvConfig, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
+        format = FORMATS[config.weight_format]
+        weight_sizes(format, {"weight": TensorSpec.dense("weight", weight.shape, weight.dtype)})
+        return packing.pack(weight, format)

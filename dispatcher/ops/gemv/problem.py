@@ -1,0 +1,83 @@
+"""The sizes of one GEMV call, and the checks of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dispatcher.errors import InputError
+from dispatcher.ops.gemv.affine import check_affine
+from dispatcher.ops.gemv.config import GemvConfig
+from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
+from dispatcher.ops.gemv.packing import Packing
+from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
+
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+MAX_EXTENT = 2**30
+
+
+@dataclass(frozen=True)
+class GemvProblem:
+    rows: int
+    length: int
+    vectors: int
+    has_vector_axis: bool
+    integer: bool
+    """x has 8 bits."""
+
+
+GemvCall: TypeAlias = Call[GemvConfig, GemvProblem]
+
+
+def weight_sizes(format: Format, arguments: Mapping[str, Any]) -> tuple[int, int]:
+    """N and K of a valid `weight`, raw or packed."""
+    weight = arguments["weight"]
+    if isinstance(weight, TensorSpec) and weight.packing is not None:
+        packing = weight.packing
+        if not isinstance(packing, Packing) or packing.weight_format != format.name:
+            made_for = packing.weight_format if isinstance(packing, Packing) else "another op"
+            raise InputError(f"weight was packed for {made_for}; expected one packed for {format.name}")
+        return packing.rows, packing.length
+    dtypes, axis = (BYTES, "K") if format is INT8 else (BYTES[1:], "bytes")
+    rows, row_bytes = expect_tensor(arguments, "weight", dtypes, ("N", axis)).shape
+    blocks, rest = divmod(row_bytes, format.block_bytes)
+    if rest:
+        raise InputError(
+            f"weight has {row_bytes} bytes in a row; expected a multiple of {format.block_bytes}, "
+            f"the bytes of one {format.name} block of {format.block_length} weights"
+        )
+    return rows, blocks * format.block_length
+
+
+def infer_problem(config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProblem:
+    format, dtype = FORMATS[config.weight_format], DATA_TYPES[config.data_type]
+    rows, length = weight_sizes(format, arguments)
+    x = expect_tensor(arguments, "x", (dtype, *BYTES) if format is INT8 else dtype)
+    if x.packing is not None:
+        raise InputError("x is a packed weight; expected a tensor")
+    if x.ndim not in (1, 2):
+        raise InputError(f"x has shape {x.shape}; expected [{length}] or [M, {length}]")
+    if x.shape[-1] != length:
+        raise InputError(_length_mismatch(format, length, x.shape[-1]))
+    problem = GemvProblem(rows, length, x.shape[0] if x.ndim == 2 else 1, x.ndim == 2, x.dtype in BYTES)
+    for name, extent in (("N", rows), ("K", length), ("M", problem.vectors)):
+        if extent > MAX_EXTENT:
+            raise InputError(f"{name} is {extent}; expected at most {MAX_EXTENT}")
+    for name in ("input_scale", "input_zero_point"):
+        if name in arguments and not problem.integer:
+            raise InputError(f"{name} is for an int8 or uint8 x; x has dtype {x.dtype}, and is used as it is")
+    check_affine(arguments, dtype, rows, problem.vectors)
+    return problem
+
+
+def _length_mismatch(format: Format, length: int, given: int) -> str:
+    message = f"x has length {given}; expected {length}, the K of weight"
+    if format is INT8:
+        return message
+    message += f", whose rows have {format.row_bytes(length)} bytes of {format.name}. "
+    if given % format.block_length:
+        return message + f"In that format K is a multiple of {format.block_length}"
+    return message + f"K = {given} takes {format.row_bytes(given)} bytes"

@@ -1,0 +1,89 @@
+"""The float64 answer of a GEMV, and the worst error of a correct kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.gemv.affine import affine_values
+from dispatcher.ops.gemv.formats import FORMATS, INT8
+from dispatcher.ops.gemv.problem import GemvCall
+from dispatcher.plugin import Array, Expected, Sample, rounding_bound
+
+_CHUNK = 2**18
+_FLOAT = 2.0**-24
+_SMALLEST = 2.0**-126
+_GROUP_ROUNDINGS = 256
+"""Covers the sum within a group and the sums across waves. The former is up to six products of the matrix
+unit, each of 17 terms that it may truncate, which counts twice."""
+
+
+def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
+    problem = call.problem
+    rows, vectors = np.arange(problem.rows), np.arange(problem.vectors)
+    if sample is not None:
+        suspects = sample.suspects.get("y", np.zeros((0, 2), np.int64))
+        rows = sample.rows(problem.rows, include=suspects[:, -1])
+        vectors = sample.rows(problem.vectors, include=suspects[:, 0] if problem.has_vector_axis else ())
+        if problem.vectors <= 64:
+            vectors = np.arange(problem.vectors)
+    x = inputs["x"].reshape(problem.vectors, problem.length)
+    solve = _integer if problem.integer else _floating
+    step = max(_CHUNK // max(problem.length, 512), 1)
+    for some_vectors in _chunks(vectors, 8 * step):
+        some_x = x[some_vectors].astype(np.int64 if problem.integer else np.float64)
+        for some_rows in _chunks(rows, step):
+            with np.errstate(invalid="ignore", over="ignore"):
+                value, error = solve(call, inputs, some_rows, some_vectors, some_x)
+                bound = rounding_bound(value, error, call.outputs["y"].dtype)
+            if problem.has_vector_axis:
+                yield Expected("y", np.ix_(some_vectors, some_rows), value, bound)
+            else:
+                yield Expected("y", (some_rows,), value[0], bound[0])
+
+
+def _chunks(indices: Array, step: int) -> Iterator[Array]:
+    return (indices[first : first + step] for first in range(0, len(indices), step))
+
+
+def _integer(
+    call: GemvCall, inputs: Mapping[str, Any], rows: Array, vectors: Array, x: Array
+) -> tuple[Array, Array]:
+    """The sum is exact. The scales are applied in float64, and the result passes through float32."""
+    problem = call.problem
+
+    def per_row(name: str) -> Array:
+        return affine_values(inputs, name, problem.rows)[rows][:, None]
+
+    def per_vector(name: str) -> Array:
+        return affine_values(inputs, name, problem.vectors)[vectors][:, None]
+
+    weight = inputs["weight"][rows] - per_row("weight_zero_point").astype(np.int64)
+    sums = (x - per_vector("input_zero_point").astype(np.int64)) @ weight.T
+    value = per_vector("input_scale") * per_row("weight_scale").T * sums
+    return value, np.abs(value) * (2.0**-50 + (0 if call.config.data_type == "fp32" else _FLOAT))
+
+
+def _floating(
+    call: GemvCall, inputs: Mapping[str, Any], rows: Array, _: Array, x: Array
+) -> tuple[Array, Array]:
+    """Products are exact. Sums are in float32: within groups of 16 or 32, then across them in any order."""
+    problem, format = call.problem, FORMATS[call.config.weight_format]
+    raw = inputs["weight"][rows]
+    if format is INT8:
+        scale = affine_values(inputs, "weight_scale", problem.rows)[rows][:, None]
+        zero = affine_values(inputs, "weight_zero_point", problem.rows)[rows][:, None]
+        # The kernel takes the zero point apart, and unsigned bytes as signed ones.
+        middle = 128.0 if raw.dtype == np.uint8 else 0.0
+        weight, sizes = (raw - zero) * scale, (np.abs(raw - middle) + np.abs(zero - middle)) * np.abs(scale)
+    else:
+        weight, sizes = format.terms(raw)
+    roundings = _GROUP_ROUNDINGS + problem.length / 16
+    # Below float32's normal range, hardware may flush a part of x, or any sum, to zero.
+    flushed = 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
+    value = x @ weight.T
+    return np.where(np.isfinite(value), value, np.nan), np.expm1(roundings * _FLOAT) * (
+        np.abs(x) @ sizes.T
+    ) + flushed

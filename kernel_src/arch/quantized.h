@@ -1,0 +1,92 @@
+// Arithmetic on small integers that share a 32-bit word.
+#pragma once
+
+#include "arch/arch.h"
+
+namespace kd {
+
+// `sum` plus the products of the four signed bytes of `a` with those of `b`.
+KD_DEVICE int dot4(u32 a, u32 b, int sum) {
+#if KD_EMULATED
+  for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
+  return sum;
+#elif KD_NVIDIA
+  return __dp4a(int(a), int(b), sum);
+#elif KD_CDNA
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#endif
+}
+
+// The sum of `value` over the wave, in every lane.
+KD_DEVICE int wave_sum(int value) {
+#if KD_NVIDIA && !KD_EMULATED
+  return __reduce_add_sync(0xffffffffu, value);
+#else
+  return wave_reduce(value, [](int a, int b) { return a + b; });
+#endif
+}
+
+// The word that starts `bytes % 4` bytes into the eight bytes of `low` and `high`.
+KD_DEVICE u32 word_between(u32 low, u32 high, int bytes) {
+#if KD_EMULATED
+  return u32((u64(high) << 32 | low) >> (bytes & 3) * 8);
+#elif KD_NVIDIA
+  return __funnelshift_r(low, high, bytes * 8);
+#else
+  return __builtin_amdgcn_alignbyte(high, low, bytes);
+#endif
+}
+
+// The low (kHalf 0) or high 16 bits of `a` and of `b`, those of `a` at the lower address.
+template <int kHalf>
+KD_DEVICE u32 join_halves(u32 a, u32 b) {
+#if KD_EMULATED
+  return kHalf ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
+#elif KD_NVIDIA
+  return __byte_perm(a, b, kHalf ? 0x7632 : 0x5410);
+#else
+  return __builtin_amdgcn_perm(b, a, kHalf ? 0x07060302u : 0x05040100u);
+#endif
+}
+
+// (word & mask) ^ flip. Given two constants, NVIDIA's compiler would spend two instructions on it.
+KD_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
+#if KD_NVIDIA && !KD_EMULATED
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(word), "r"(mask), "r"(flip));
+  return result;
+#else
+  return (word & mask) ^ flip;
+#endif
+}
+
+// The differences of two pairs of 16-bit floats. T must hold them exactly.
+template <class T>
+KD_DEVICE u32 exact_difference2(u32 a, u32 b) {
+#if KD_NVIDIA && !KD_EMULATED
+  u32 result;
+  if constexpr (kSame<T, f16>) {
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    // sm_80 has no subtraction in bf16.
+    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(result) : "r"(a), "r"(b), "r"(0xbf80bf80u));
+  }
+  return result;
+#else
+  const Vec<float, 2> x = unpack2<T>(a), y = unpack2<T>(b);
+  if constexpr (kSame<T, bf16>) {
+    return join_halves<1>(bit_cast<u32>(x[0] - y[0]), bit_cast<u32>(x[1] - y[1]));
+  } else {
+#if KD_EMULATED
+    return pack2<T>(x[0] - y[0], x[1] - y[1]);
+#else
+    using Pair = _Float16 __attribute__((ext_vector_type(2)));
+    return bit_cast<u32>(bit_cast<Pair>(a) - bit_cast<Pair>(b));
+#endif
+  }
+#endif
+}
+
+}  // namespace kd

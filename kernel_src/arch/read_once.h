@@ -1,0 +1,32 @@
+// Access to global memory that a kernel reads just once, such as weights.
+#pragma once
+
+#include "arch/arch.h"
+
+namespace kd {
+
+// 16 aligned bytes that no thread of this launch writes. They displace nothing in the first-level cache.
+KD_DEVICE Vec<u32, 4> read_once(const void* address) {
+#if KD_EMULATED
+  return load<Vec<u32, 4>>(address);
+#elif KD_NVIDIA
+  Vec<u32, 4> v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "l"(address));
+  return v;
+#else
+  using Words = u32 __attribute__((ext_vector_type(4)));
+  return bit_cast<Vec<u32, 4>>(__builtin_nontemporal_load(static_cast<const Words*>(address)));
+#endif
+}
+
+// A hint to bring a range into the second-level cache; both arguments are multiples of 16. That cache is
+// coherent, so this may come before `await_previous_launch`.
+KD_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if KD_SM >= 90 && !KD_EMULATED
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+}  // namespace kd

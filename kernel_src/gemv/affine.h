@@ -1,0 +1,33 @@
+// The scales and zero points of the int8 format. Each is a number or a tensor, chosen at run time.
+#pragma once
+
+#include "arch/arch.h"
+
+namespace kd::gemv {
+
+// The order of `AFFINE`, and of `AFFINE_TYPES`, in dispatcher/ops/gemv/affine.py.
+enum Affine { kWeightScale, kWeightZero, kInputScale, kInputZero };
+enum AffineType { kNumber, kF32, kI32, kI8, kU8, kElement };
+
+// The value for a row of the weights, or for an input vector.
+template <Affine kWhich>
+KD_DEVICE f64 affine(const Params& p, i64 index) {
+  const void* const tensors[] = {p.weight_scale, p.weight_zero_point, p.input_scale, p.input_zero_point};
+  const void* data = tensors[kWhich];
+  const int type = p.affine_types[kWhich];
+  const i64 at = index * p.affine_strides[kWhich];
+  if (type == kNumber) return p.affine_numbers[kWhich];
+  if constexpr (kWhich == kWeightScale || kWhich == kInputScale) {
+    if (type == kF32) return static_cast<const float*>(data)[at];
+    return to_float(static_cast<const Element*>(data)[at]);
+  } else {
+    if (type == kI32) return static_cast<const i32*>(data)[at];
+    return type == kI8 ? static_cast<const i8*>(data)[at] : static_cast<const u8*>(data)[at];
+  }
+}
+
+// Unsigned bytes become signed ones when their top bits are flipped, which lowers them by 128. `flip` is
+// that mask for a word, or 0; the zero point moves along.
+KD_DEVICE i64 signed_zero_point(f64 zero_point, u32 flip) { return i64(zero_point) - (flip & 128); }
+
+}  // namespace kd::gemv

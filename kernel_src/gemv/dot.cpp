@@ -1,0 +1,158 @@
+// 8-bit weights times 8-bit vectors, with dot-product instructions. The sums are exact.
+//
+// A block takes kRows rows and kVectors vectors; a thread takes every kThreads-th piece of 16 bytes. The zero
+// points stay out of the loop: sum (w - a)(x - b) = sum wx - b sum w - a sum x + K a b.
+// Constants: Element, kVectors, kRows, kDepth, kPrefetchBytes.
+#include "arch/quantized.h"
+#include "arch/read_once.h"
+#include "gemv/affine.h"
+
+namespace kd::gemv {
+
+using Piece = Vec<u32, 4>;
+
+constexpr int kWaves = kThreads / kWaveSize;
+// Sums of [row][vector]; row kRows and vector kVectors are all ones, which gives the sums of x and of w.
+constexpr int kColumns = kVectors + 1, kSums = (kRows + 1) * kColumns - 1;
+// A product is at most 2^14, so 32 bits hold a wave's sum over this many of the block's pieces.
+constexpr int kStretch = (1 << 16) / 16 * kWaves;
+
+// Piece `piece` of a row of any alignment, as signed bytes, with zeros past the end.
+KD_DEVICE Piece read_anywhere(const u8* row, int length, int piece, u32 flip) {
+  const u8* from = row + piece * 16;
+  const int shift = int(reinterpret_cast<u64>(from) % 4), left = length - piece * 16;
+  Piece result;
+  if (piece > 0 && left >= 20) {
+    KD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      result[i] =
+          word_between(load<u32>(from - shift + 4 * i), load<u32>(from - shift + 4 * i + 4), shift) ^ flip;
+    }
+  } else {
+    u64 low = 0, high = 0;
+    KD_NO_UNROLL
+    for (int i = min(left, 16) - 1; i >= 0; --i) {
+      high = high << 8 | low >> 56;
+      low = low << 8 | u8(from[i] ^ flip);
+    }
+    result = {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+  }
+  return result;
+}
+
+KD_DEVICE Piece flipped(Piece piece, u32 flip) {
+  return {{piece[0] ^ flip, piece[1] ^ flip, piece[2] ^ flip, piece[3] ^ flip}};
+}
+
+KD_DEVICE void accumulate(int (&sums)[kSums], const Piece (&w)[kRows], const Piece (&x)[kVectors]) {
+  constexpr u32 kOnes = 0x01010101;
+  KD_UNROLL
+  for (int s = 0; s < kSums; ++s) {
+    const int row = s / kColumns, vector = s % kColumns;
+    KD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      sums[s] = dot4(row < kRows ? w[row % kRows][i] : kOnes,
+                     vector < kVectors ? x[vector % kVectors][i] : kOnes, sums[s]);
+    }
+  }
+}
+
+// Rows and vectors past the last repeat it.
+struct Operands {
+  const Params& p;
+  int first_row, first_vector;
+
+  KD_DEVICE const u8* row(int i) const { return p.weight + min(first_row + i, p.rows - 1) * p.weight_stride; }
+  KD_DEVICE const u8* vector(int i) const {
+    return static_cast<const u8*>(p.x) + min(first_vector + i, p.vectors - 1) * p.x_stride;
+  }
+};
+
+// This thread's pieces from `begin` to `end`.
+KD_DEVICE void sum_pieces(int (&sums)[kSums], const Operands& operands, int begin, int end) {
+  const Params& p = operands.p;
+  const int aligned_end = min(end, p.aligned_pieces);
+  int piece = begin + thread_id();
+  KD_NO_UNROLL
+  while (piece < aligned_end) {
+    Piece w[kDepth][kRows], x[kDepth][kVectors];
+    KD_UNROLL
+    for (int d = 0; d < kDepth; ++d) {
+      const int at = (piece + d * kThreads) * 16;
+      if (d > 0 && at >= aligned_end * 16) continue;
+      KD_UNROLL
+      for (int i = 0; i < kRows; ++i) w[d][i] = read_once(operands.row(i) + at);
+      KD_UNROLL
+      for (int i = 0; i < kVectors; ++i) x[d][i] = load<Piece>(operands.vector(i) + at);
+    }
+    KD_UNROLL
+    for (int d = 0; d < kDepth; ++d) {
+      if (d > 0 && piece >= aligned_end) continue;
+      KD_UNROLL
+      for (Piece& each : w[d]) each = flipped(each, p.weight_flip);
+      KD_UNROLL
+      for (Piece& each : x[d]) each = flipped(each, p.x_flip);
+      accumulate(sums, w[d], x[d]);
+      piece += kThreads;
+    }
+  }
+  KD_NO_UNROLL
+  for (; piece < end; piece += kThreads) {
+    Piece w[kRows], x[kVectors];
+    KD_UNROLL
+    for (int i = 0; i < kRows; ++i) w[i] = read_anywhere(operands.row(i), p.length, piece, p.weight_flip);
+    KD_UNROLL
+    for (int i = 0; i < kVectors; ++i) x[i] = read_anywhere(operands.vector(i), p.length, piece, p.x_flip);
+    accumulate(sums, w, x);
+  }
+}
+
+}  // namespace kd::gemv
+
+KD_KERNEL(gemv_dot) {
+  using namespace kd;
+  using namespace kd::gemv;
+  static_assert(kSums <= kThreads);
+  const int row_block = p.passes.divide(block_x());
+  const Operands operands = {p, row_block * kRows, (block_x() - row_block * p.passes.value) * kVectors};
+
+  // The weights can be on their way while the launch ahead ends.
+  if (kPrefetchBytes > 0 && thread_id() < kRows && p.aligned_pieces > 0) {
+    prefetch_range(operands.row(thread_id()), min(p.aligned_pieces * 16, kPrefetchBytes));
+  }
+  await_previous_launch();
+  allow_next_launch();
+
+  i64* totals = reinterpret_cast<i64*>(shared_memory());
+  int* partial = reinterpret_cast<int*>(totals + kSums);
+  const int pieces = ceil_div(p.length, 16);
+  i64 total = 0;
+  KD_NO_UNROLL
+  for (int begin = 0; begin < pieces; begin += kStretch) {
+    int sums[kSums] = {};
+    sum_pieces(sums, operands, begin, min(begin + kStretch, pieces));
+    KD_UNROLL
+    for (int s = 0; s < kSums; ++s) {
+      const int sum = wave_sum(sums[s]);
+      if (lane_id() == 0) partial[wave_id() * kSums + s] = sum;
+    }
+    sync_block();
+    if (thread_id() < kSums) {
+      KD_UNROLL
+      for (int wave = 0; wave < kWaves; ++wave) total += partial[wave * kSums + thread_id()];
+      totals[thread_id()] = total;
+    }
+    sync_block();
+  }
+
+  const int r = thread_id() % kRows, v = thread_id() / kRows;
+  const int row = operands.first_row + r, vector = operands.first_vector + v;
+  if (v >= kVectors || row >= p.rows || vector >= p.vectors) return;
+  // Unsigned, so that zero points far out of range, which only `run` rejects, wrap around.
+  const u64 a = signed_zero_point(affine<kWeightZero>(p, row), p.weight_flip);
+  const u64 b = signed_zero_point(affine<kInputZero>(p, vector), p.x_flip);
+  const i64 sum = totals[r * kColumns + v] - b * totals[r * kColumns + kVectors] -
+                  a * totals[kRows * kColumns + v] + p.length * a * b;
+  const f64 scale = affine<kWeightScale>(p, row) * affine<kInputScale>(p, vector);
+  p.y[vector * p.y_strides[0] + row * p.y_strides[1]] = from_float<Element>(float(scale * f64(sum)));
+}
