@@ -1,0 +1,58 @@
+"""`dispatcher layout`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dispatcher.architectures import get_architecture
+from dispatcher.cli.common import Json, console, print_json, say
+from dispatcher.cli.lane_pictures import as_svg, as_text, heading
+from dispatcher.cli.lanes import instructions
+from dispatcher.core.output import whole_file
+from dispatcher.core.spelling import nearest
+from dispatcher.errors import InputError
+
+
+def command(
+    name: Annotated[str, typer.Argument(metavar="ARCH", help="Such as gfx942, gfx1100 or sm_80.")],
+    shape: Annotated[
+        str | None, typer.Option(metavar="MxNxK", help="Only this instruction, such as 16x16x16.")
+    ] = None,
+    lane: Annotated[int, typer.Option(metavar="N", help="The lane to mark.")] = 0,
+    svg: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw into this file instead of the terminal.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw which lane holds which element of A, B and C, plain and with A and B swapped."""
+    arch = get_architecture(name)
+    known = instructions(arch)
+    chosen = [instruction for instruction in known if shape in (None, instruction.shape)]
+    if not chosen:
+        raise InputError(f"--shape: {arch.name} has no {shape!r}{nearest(shape, (i.shape for i in known))}")
+    if not 0 <= lane < arch.wave_size:
+        raise InputError(f"--lane is {lane}; expected 0 to {arch.wave_size - 1} on {arch.name}")
+    if svg is not None:
+        with whole_file(svg) as file:
+            file.write(as_svg(chosen, lane, arch.name).encode())
+    if as_json:
+        layouts = [
+            {"instruction": instruction.name, "form": form, "c_is_next_a": product.chains}
+            | {letter: operand.lanes for letter, operand in product.operands.items()}
+            for instruction in chosen
+            for form, product in instruction.forms.items()
+        ]
+        print_json({"arch": arch.name, "wave_size": arch.wave_size, "layouts": layouts, "svg": svg})
+    elif svg is not None:
+        say(f"Wrote {svg}")
+    else:
+        screen = console()
+        say(f"{arch.name}: C[i][j] += A[i][k] * B[k][j]. Each number is the lane that holds the element.")
+        for instruction in chosen:
+            for form, product in instruction.forms.items():
+                say(f"\n{heading(instruction, form)}", "bold")
+                for line in as_text(product, lane, screen.width):
+                    screen.print(line, soft_wrap=True)
