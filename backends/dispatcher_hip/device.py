@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib.metadata
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from ctypes import POINTER, Structure, addressof, c_char_p, c_size_t, c_void_p, pointer
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,19 @@ from dispatcher_hip.runtime import Runtime
 
 DLPACK_ROCM = 10
 
-_MAX_GRID_YZ = 65535
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
+
+
+class _Extra(Structure):
+    """The list that gives `hipModuleLaunchKernel` its arguments as one buffer."""
+
+    _fields_ = (
+        ("buffer_tag", c_void_p),
+        ("buffer", c_char_p),
+        ("size_tag", c_void_p),
+        ("size", POINTER(c_size_t)),
+        ("end", c_void_p),
+    )
 
 
 class HipDevice(KernelDevice):
@@ -66,27 +78,21 @@ class HipDevice(KernelDevice):
             return self._runtime.call("hipModuleGetFunction", module, kernel.entry.encode())
 
     def launcher(self, function: Any, launch: Launch) -> Launcher:
-        kernel, (x, y, z) = launch.kernel, launch.grid
-        # The runtime does not check a launch that it captures.
-        if x * kernel.threads > self.arch.max_threads_x or x >= 2**31 or max(y, z) > _MAX_GRID_YZ:
-            raise UnsupportedError(
-                f"{kernel.entry} needs a grid of {launch.grid} blocks of {kernel.threads} threads; "
-                f"HIP allows under 2^32 threads along x, and {_MAX_GRID_YZ} blocks along y and z"
-            )
+        kernel = launch.kernel
         if kernel.cluster != 1:
             raise UnsupportedError(f"{kernel.entry} needs clusters, which {self.arch.name} does not have")
-        fixed = (function, x, y, z, kernel.threads, 1, 1, kernel.shared_bytes)
+        fixed = (function, *launch.grid, kernel.threads, 1, 1, kernel.shared_bytes)
         runtime, index = self._runtime, self._index
         get_device, launch_kernel = runtime.api.hipGetDevice, runtime.api.hipModuleLaunchKernel
 
         def run(params: bytes, stream: int) -> None:
-            # kernelParams: the address of the one argument. The runtime copies it before it returns.
-            pointers = (ctypes.c_char_p * 1)(params)
+            # hip-python would pack a tuple by rules of its own. The runtime copies these bytes at once.
+            extra = _Extra(_BUFFER_POINTER, params, _BUFFER_SIZE, pointer(c_size_t(len(params))), _END)
             if get_device() == (0, index):
-                (status,) = launch_kernel(*fixed, stream, ctypes.addressof(pointers), None)
+                (status,) = launch_kernel(*fixed, stream, None, addressof(extra))
             else:
                 with runtime.on_device(index):
-                    (status,) = launch_kernel(*fixed, stream, ctypes.addressof(pointers), None)
+                    (status,) = launch_kernel(*fixed, stream, None, addressof(extra))
             if status:
                 raise LaunchError(f"{kernel.entry}: {runtime.error('hipModuleLaunchKernel', status)}")
 

@@ -1,0 +1,241 @@
+"""What the stand-in's HIP functions do. It is stricter than AMD's runtime, and launches on the emulator."""
+
+import ctypes
+import itertools
+import struct
+import threading
+import traceback
+from contextlib import contextmanager
+from ctypes import c_float, c_int, c_uint64
+from types import SimpleNamespace
+
+from dispatcher_emu.backend import EmuBackend
+from dispatcher_hip.code_object import kernel_metadata, metadata
+from hip import hip
+
+from dispatcher.plugin import Launch, compile_cached, get_architecture
+from tests.backends.hip.standin.machine import Graph, Memory, MisuseError, Stream
+
+Status = hip.hipError_t
+MS_PER_LAUNCH = 0.25
+MEMORY_BYTES = 2**26
+DEVICES = (("Stand-in CDNA", "gfx942:sramecc+:xnack-", 304), ("Stand-in RDNA", "gfx1100", 48))
+
+_RELAXED = 2
+_Callback = ctypes.CFUNCTYPE(c_uint64, ctypes.c_char_p, ctypes.POINTER(c_uint64), c_int)
+
+
+class _Thread(threading.local):
+    device = capture_mode = last_error = 0
+
+
+def _put(kind, address, value):
+    kind.from_address(address).value = value
+
+
+class Model:
+    def __init__(self, library):
+        self.devices = DEVICES
+        self.memory, self.thread = Memory(), _Thread()
+        self.kernels = {}
+        """The `Kernel` behind each code object. No AMD instruction runs: the emulator builds its source."""
+        self.failures = {}
+        """By function: the status that its next call gives."""
+        self.calls, self.misuses = [], []
+        self.streams, self.events, self._modules, self._functions = {}, {}, {}, {}
+        self._default_streams = [Stream(device, self.memory) for device in range(len(DEVICES))]
+        self._handles, self._messages = itertools.count(0x7000_0000_0000, 64), {}
+        self._emulator, self._lock = EmuBackend(), threading.RLock()
+        self._callback = _Callback(self._dispatch)
+        ctypes.CDLL(str(library)).standin_attach(self._callback)
+
+    # What an application would do with the runtime.
+
+    def new_stream(self, device):
+        return self._add(self.streams, Stream(device, self.memory))
+
+    def stream(self, handle, device=None):
+        """Stream 0 is the current device's."""
+        if handle and handle not in self.streams:
+            raise MisuseError(f"{handle:#x} is no stream")
+        return (
+            self.streams.get(handle)
+            or self._default_streams[self.thread.device if device is None else device]
+        )
+
+    @contextmanager
+    def capture(self, handle):
+        stream = self.streams[handle]
+        stream.graph = Graph()
+        try:
+            yield stream.graph
+        finally:
+            stream.graph = None
+
+    def replay(self, graph, handle):
+        self.streams[handle].pending.extend(graph.work)
+
+    def finish(self, device=None):
+        with self._lock:
+            for stream in (*self._default_streams, *self.streams.values()):
+                if device in (None, stream.device) and stream.graph is None:
+                    stream.finish()
+
+    # HIP.
+
+    def _dispatch(self, name, words, count):
+        name = name.decode()
+        with self._lock:
+            self.calls.append(name)
+            try:
+                result = self.failures.pop(name, None) or getattr(self, name)(*words[:count]) or 0
+            except Exception:
+                self.misuses.append(f"{name}: {traceback.format_exc()}")
+                result = Status.hipErrorInvalidValue
+        if result and isinstance(result, Status) and name != "hipGetLastError":
+            self.thread.last_error = result
+        return int(result)
+
+    def _add(self, table, value):
+        handle = next(self._handles)
+        table[handle] = value
+        return handle
+
+    def _refuse_during_capture(self):
+        if self.thread.capture_mode != _RELAXED and any(s.graph for s in self.streams.values()):
+            raise MisuseError("this call invalidates a capture")
+
+    def hipGetLastError(self):
+        status, self.thread.last_error = self.thread.last_error, 0
+        return status
+
+    def hipGetErrorString(self, status):
+        text = ctypes.create_string_buffer(f"the runtime's words for {status}".encode())
+        return ctypes.addressof(self._messages.setdefault(status, text))
+
+    def hipRuntimeGetVersion(self, version):
+        _put(c_int, version, 60342134)
+
+    def hipGetDeviceCount(self, count):
+        _put(c_int, count, len(self.devices))
+
+    def hipGetDevicePropertiesR0600(self, address, device):
+        name, isa, units = self.devices[device]
+        properties = hip.hipDeviceProp_t.fromObj(address)
+        ctypes.memset(address, 0, properties.c_sizeof())
+        properties.multiProcessorCount, properties.totalGlobalMem = units, MEMORY_BYTES
+        for offset, text in ((0, name), (1160, isa)):  # hip-python cannot set text.
+            ctypes.memmove(address + offset, text.encode(), len(text))
+
+    def hipGetDevice(self, device):
+        _put(c_int, device, self.thread.device)
+
+    def hipSetDevice(self, device):
+        self.thread.device = range(len(self.devices))[device]
+
+    def hipMalloc(self, address, size):
+        self._refuse_during_capture()
+        if self.memory.used(self.thread.device) + size > MEMORY_BYTES:
+            return Status.hipErrorOutOfMemory
+        return _put(c_uint64, address, self.memory.allocate(size, self.thread.device))
+
+    def hipFree(self, address):
+        self._refuse_during_capture()
+        self.finish(self.memory.live[address][1])
+        del self.memory.live[address]
+
+    def hipMemcpyAsync(self, target, source, size, kind, handle):
+        stream, kinds = self.stream(handle), hip.hipMemcpyKind
+        on_device = {kinds.hipMemcpyHostToDevice: target, kinds.hipMemcpyDeviceToHost: source}[kind]
+        self.memory.require(on_device, size, stream.device, "one end of a copy")
+        stream.queue(lambda: ctypes.memmove(target, source, size))
+
+    def hipStreamSynchronize(self, handle):
+        self._refuse_during_capture()
+        self.stream(handle).finish()
+
+    def hipStreamGetCaptureInfo(self, handle, status, identifier):
+        graph = self.stream(handle).graph
+        _put(c_int, status, graph is not None)
+        if graph is not None:
+            _put(c_uint64, identifier, graph.id)
+
+    def hipThreadExchangeStreamCaptureMode(self, mode):
+        new = range(_RELAXED + 1)[c_int.from_address(mode).value]
+        _put(c_int, mode, self.thread.capture_mode)
+        self.thread.capture_mode = new
+
+    def hipEventCreate(self, event):
+        _put(c_uint64, event, self._add(self.events, SimpleNamespace(device=self.thread.device)))
+
+    def hipEventDestroy(self, event):
+        del self.events[event]
+
+    def hipEventRecord(self, handle, stream):
+        event = self.events[handle]
+        event.stream = self.stream(stream)
+        if event.stream.device != event.device:
+            raise MisuseError("an event on another device's stream")
+        event.stream.queue(lambda: setattr(event, "ms", event.stream.launches * MS_PER_LAUNCH))
+
+    def hipEventSynchronize(self, event):
+        self.events[event].stream.finish()
+
+    def hipEventElapsedTime(self, ms, start, end):
+        _put(c_float, ms, self.events[end].ms - self.events[start].ms)
+
+    def hipModuleLoadData(self, module, image):
+        sections, stride, count = struct.unpack_from("<Q10xHH", ctypes.string_at(image, 64), 0x28)
+        binary = ctypes.string_at(image, sections + stride * count)
+        arch = self.devices[self.thread.device][1].partition(":")[0]
+        if metadata(binary)["amdhsa.target"] != f"amdgcn-amd-amdhsa--{arch}":
+            return Status.hipErrorNoBinaryForGpu
+        return _put(c_uint64, module, self._add(self._modules, (binary, self.thread.device, arch)))
+
+    def hipModuleGetFunction(self, function, module, name):
+        binary, device, arch = self._modules[module]
+        note = kernel_metadata(binary, ctypes.string_at(name).decode())
+        kernel, emulator = self.kernels[binary], self._emulator.device(arch)
+        twin = emulator.load(kernel, compile_cached(emulator.compiler, kernel.source(emulator.arch)))
+        loaded = SimpleNamespace(note=note, kernel=kernel, device=device, arch=arch, twin=twin)
+        _put(c_uint64, function, self._add(self._functions, loaded))
+
+    def hipModuleLaunchKernel(
+        self, handle, x, y, z, block_x, block_y, block_z, shared, stream, params, extra
+    ):
+        function, stream = self._functions[handle], self.stream(stream)
+        kernel, note, arch = function.kernel, function.note, get_architecture(function.arch)
+        pointer_tag, buffer, size_tag, size, end = (c_uint64 * 5).from_address(extra)
+        tags = (
+            hip.HIP_LAUNCH_PARAM_BUFFER_POINTER,
+            hip.HIP_LAUNCH_PARAM_BUFFER_SIZE,
+            hip.HIP_LAUNCH_PARAM_END,
+        )
+        given = ctypes.string_at(buffer, c_uint64.from_address(size).value)
+        declared = [
+            (argument[".value_kind"], argument[".offset"], argument[".size"])
+            for argument in note[".args"]
+            if not argument[".value_kind"].startswith("hidden_")
+        ]
+        rules = {
+            "the list in extra": not params and (pointer_tag, size_tag, end) == tags,
+            "the size of the arguments": declared == [("by_value", 0, len(given))],
+            "the device": function.device == stream.device == self.thread.device,
+            "the block": (block_x, block_y, block_z) == (note[".max_flat_workgroup_size"], 1, 1),
+            "the wave size": note[".wavefront_size"] == arch.wave_size,
+            "the grid": 0 < x * block_x < 2**32 and 0 < y < 2**16 and 0 < z < 2**16,
+            "the shared memory": shared == kernel.shared_bytes
+            and shared + note[".group_segment_fixed_size"] <= arch.shared_per_block,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise MisuseError(f"wrong in a launch of {kernel.entry}: {', '.join(broken)}")
+        run = self._emulator.device(arch.name).launcher(function.twin, Launch(kernel, (x, y, z), {}))
+
+        def work():
+            for field in kernel.layout.fields:
+                if field.is_pointer and (address := field.packer.unpack_from(given, field.offset)[0]):
+                    self.memory.require(address, 0, stream.device, f"{field.name} of {kernel.entry}")
+            run(given, 0)
+            stream.launches += 1
+
+        stream.queue(work)
