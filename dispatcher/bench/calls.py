@@ -8,8 +8,12 @@ from typing import Any
 import torch
 
 from dispatcher import setup_dispatcher
+from dispatcher.bench.compiling import kernel_device
 from dispatcher.bench.gpu import Gpu
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
+from dispatcher.core.registry import registry
+from dispatcher.core.request import Request
+from dispatcher.core.routing import route
 from dispatcher.plugin import Kernel
 
 
@@ -40,7 +44,7 @@ def peer_call(peer: Peer) -> Callable[..., Any]:
 class OurCall:
     def __init__(self, ours: Ours, gpu: Gpu) -> None:
         self.dispatcher = setup_dispatcher(ours.config, target=gpu.target, variant=ours.variant)
-        self._pack = ours.pack
+        self._pack, self._variant, self._arch = ours.pack, ours.variant, kernel_device(gpu.target).arch
 
     def packed(self, arguments: Arguments) -> Arguments:
         if self._pack is None:
@@ -49,8 +53,13 @@ class OurCall:
 
     def route(self, arguments: Arguments) -> tuple[str, list[Kernel]]:
         """The variant that serves the call, and the kernels that it launches."""
-        explanation = self.dispatcher.explain(**arguments)
-        return explanation.variant, [launch.kernel for launch in explanation.plan.launches]
+        op, arch = self.dispatcher.op, self._arch
+        call = Request(op, self.dispatcher.config, (), arguments, None).call
+        variants = registry().variants(op.name)
+        forced = next((each for each in variants if each.name == self._variant), self._variant)
+        assert not isinstance(forced, str)
+        variant = route(variants, forced, call, arch).require(op.name, arch.name)
+        return variant.name, [launch.kernel for launch in variant.plan(call, arch).launches]
 
 
 def tensors_of(output: Any) -> list[Any]:

@@ -23,6 +23,7 @@ from dispatcher.bench.compiling import compile_seconds
 from dispatcher.bench.gpu import Gpu, Replay
 from dispatcher.bench.results import Machine, RowResult, Timing, reason
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
+from dispatcher.core.check import POISON
 from dispatcher.errors import UnsupportedError
 
 L2_MULTIPLE = 4
@@ -31,8 +32,6 @@ _MAX_SETS = 1024
 _GRAPH_SECONDS = 1e-3
 _LAUNCH_SECONDS = 4e-6
 _HOST_CALLS = 100
-_POISON = 255
-"""As every byte of a floating-point number, a NaN."""
 
 Watch = Callable[[str | None, bool], None]
 """Is told whose work comes next (None: everyone's), and whether that is only a wait for the device."""
@@ -131,7 +130,7 @@ class Measurement:
         if runner.ours:
             for output in outputs:
                 for tensor in tensors_of(output):
-                    tensor.untyped_storage().fill_(_POISON)
+                    tensor.untyped_storage().fill_(POISON[0])
 
     def _await(self, runner: _Runner) -> None:
         self._watch(runner.timing.name, True)
@@ -189,9 +188,7 @@ class Measurement:
             elif (check := future.result()).passed:
                 timing.error_over_bound = max(timing.error_over_bound or 0.0, check.max_ratio)
             else:
-                place = f"{check.worst_output}{list(check.worst_index)}"
-                timing.microseconds = None
-                timing.problem = f"wrong result: {place} is off by {check.max_ratio:.3g} times the bound"
+                timing.microseconds, timing.problem = None, f"the check {check}"
 
 
 def blank_result(row: Row, problems: Mapping[str, str]) -> RowResult:

@@ -1,0 +1,40 @@
+import os
+import signal
+import time
+
+from dispatcher.bench.row import Peer, Sweep
+from dispatcher.ops.rope.variant import PortableRope
+from tests.bench.fakes import FakeGpu, peer, row
+from tests.support import planted
+
+
+def _crash(q):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _fault(q):
+    FakeGpu.lost = True
+
+
+def _hang(q):
+    FakeGpu.synchronize = lambda self: time.sleep(60)
+
+
+def rows():
+    yield row("storm", "one", Peer("crash", _crash), Peer("fault", _fault), peer("fine", 2))
+    yield row("storm", "two", Peer("crash", _crash), Peer("hang", _hang), peer("fine", 2))
+    yield row("storm", "three", Peer("crash", _crash), peer("fine", 2))
+
+
+class _Crashing(PortableRope):
+    def plan(self, call, arch):
+        # The survey plans it too, and only the measuring process limits the compiler's threads.
+        if "TORCHINDUCTOR_COMPILE_THREADS" in os.environ:
+            _crash(None)
+        return super().plan(call, arch)
+
+
+def sweeps(arch):
+    idle = planted(PortableRope(), "rope/rope.cpp", "KD_KERNEL(rope) {", "KD_KERNEL(rope) { return;")
+    candidates = {"Crashing()": _Crashing(), "Idle()": idle, "Good()": PortableRope()}
+    yield Sweep('("key", 1)', candidates, [row("", name, peer("peer", 2)) for name in ("one", "two")])

@@ -1,0 +1,85 @@
+from dataclasses import replace
+from itertools import groupby
+
+import pytest
+import torch
+
+from dispatcher.bench.measure import MIN_ROUNDS, Measurement
+from dispatcher.bench.row import Ours, Peer
+from tests.bench.fakes import CONFIG, MACHINE, SETS, FakeGpu, peer, row
+
+
+def measure(row, gpu=None):
+    return Measurement(row, gpu or FakeGpu(), MACHINE, lambda *_: None).run(1e-6, {})
+
+
+def test_contenders_alternate_over_rotating_inputs_and_the_median_counts():
+    log = []
+
+    def logged(name):
+        def call(q):
+            log.append((name, q.data_ptr()))
+            FakeGpu.elapsed += 1.0 if len(log) == 40 else 4e-6
+            return q
+
+        return Peer(name, call)
+
+    result = measure(row("g", "r", logged("a"), logged("b")))
+    assert [timing.microseconds for timing in result.timings] == pytest.approx([1, 4, 4])
+    assert result.ratio == pytest.approx(4)
+    assert result.rate(result.timings[0]) == pytest.approx(2.048)
+    assert len(list(groupby(name for name, _ in log))) > MIN_ROUNDS
+    addresses = [address for name, address in log if name == "a"][1:]
+    assert len(set(addresses)) == SETS
+    assert addresses == addresses[:SETS] * (len(addresses) // SETS)
+
+
+class Spoiling(FakeGpu):
+    """Keeps our outputs, as a graph does, and lets a test decide what the timed replays do to them."""
+
+    def __init__(self, spoil):
+        self._spoil = spoil
+
+    def time(self, replays):
+        self._spoil(replays[0])
+        return [1e-6] * len(replays)
+
+
+def test_a_timed_replay_that_writes_nothing_fails_the_check():
+    ours = measure(row("g", "r"), Spoiling(lambda replay: None)).timings[0]
+    assert ours.failed and ours.microseconds is None
+    assert "is nan" in ours.problem
+
+
+def test_a_wrong_output_of_the_last_input_set_fails_the_check():
+    seen = []
+
+    def prepare(q):
+        seen.append(q)
+        return {"q": q}
+
+    def spoil(replay):
+        seen[-1].add_(1)
+        replay()
+
+    result = measure(row("g", "r", ours=Ours(CONFIG, prepare=prepare)), Spoiling(spoil))
+    assert result.timings[0].failed and result.ratio is None
+
+
+def test_a_peer_of_our_own_is_checked_too():
+    result = measure(row("g", "r", Ours(CONFIG, name="twin")))
+    assert all(0 < timing.error_over_bound <= 1 for timing in result.timings)
+
+
+def test_bad_inputs_fail_ours_and_leave_the_peers():
+    wrong = Ours(CONFIG, prepare=lambda q: {"q": q.to(torch.float32)})
+    ours, other = measure(row("g", "r", peer("other", 2), ours=wrong)).timings
+    assert ours.failed and "float32" in ours.problem
+    assert other.microseconds == pytest.approx(2)
+
+
+@pytest.mark.parametrize("clock", ["host", "compile"])
+def test_the_other_clocks_read_the_wall(clock):
+    ours = measure(replace(row("g", "r"), clock=clock)).timings[0]
+    assert ours.problem is None and ours.microseconds > 2
+    assert ours.error_over_bound <= 1

@@ -1,0 +1,57 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dispatcher import setup_dispatcher
+from dispatcher.bench.request import Request
+from dispatcher.bench.rows import fmha
+from dispatcher.plugin import get_architecture
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_names_tell_rows_and_contenders_apart(tune):
+    rows = Request(tune=tune).rows(get_architecture("sm_90"))
+    assert max(Counter((row.group, row.name) for row in rows).values()) == 1
+    for row in rows:
+        assert len({each.name for each in row.contenders}) == len(row.contenders)
+        assert row.flops or row.bytes or row.clock != "device"
+
+
+@pytest.fixture
+def tiny_rows(monkeypatch):
+    """Attention's rows on small tensors."""
+    inputs = fmha.Shape.inputs
+    monkeypatch.setattr(fmha.Shape, "inputs", lambda shape: inputs(replace(shape, batch=2, keys=48)))
+    monkeypatch.setattr(fmha, "_WINDOW", 8)
+    monkeypatch.setattr(fmha, "_SOFTCAP", 2.0)
+    torch.manual_seed(0)
+    return list(fmha.rows())
+
+
+def arguments(contender, inputs):
+    return contender.prepare(**inputs) if contender.prepare else inputs
+
+
+def reference(ours, inputs):
+    return setup_dispatcher(ours.config, target="emu").reference(**arguments(ours, inputs))
+
+
+@pytest.mark.parametrize("group", ["column-v", "packed", "paged"])
+def test_both_forms_of_our_call_are_the_same_attention(tiny_rows, group):
+    row = next(row for row in tiny_rows if row.group == group)
+    inputs = row.inputs()
+    ours, dense = (torch.from_numpy(reference(each, inputs)) for each in row.contenders)
+    torch.testing.assert_close(ours, dense.transpose(1, 2).flatten(0, 1) if group == "packed" else dense)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_peers_compute_what_we_do(tiny_rows):
+    for row in tiny_rows:
+        if row.group in ("modified", "portable-odd", "decode-odd"):
+            inputs, peer = row.inputs(), row.peers[-1]
+            theirs = peer.call(**arguments(peer, inputs)).double()
+            torch.testing.assert_close(
+                theirs, torch.from_numpy(reference(row.ours, inputs)), rtol=0, atol=0.03
+            )
