@@ -35,7 +35,7 @@ KD_DEVICE u32 word_between(u32 low, u32 high, int bytes) {
 #elif KD_NVIDIA
   return __funnelshift_r(low, high, bytes * 8);
 #else
-  return __builtin_amdgcn_alignbyte(high, low, bytes);
+  return __builtin_amdgcn_alignbyte(high, low, bytes & 3);
 #endif
 }
 
