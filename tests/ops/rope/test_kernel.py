@@ -248,7 +248,7 @@ def test_offsets_beyond_2_to_the_31(target, axis):
     assert_same([q], [expected])
 
 
-@pytest.mark.parametrize("max_items", [50, 1000])
+@pytest.mark.parametrize("max_items", [250, 2000])
 @pytest.mark.parametrize("max_position", [0, 999])
 def test_call_split_into_launches(target, max_items, max_position):
     rope = setup_dispatcher(HALF, target, variant=PortableRope(max_items=max_items))
