@@ -7,29 +7,44 @@ from typing import Any
 
 import torch
 
-from dispatcher import setup_dispatcher
 from dispatcher.bench.compiling import kernel_device
 from dispatcher.bench.gpu import Gpu
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
 from dispatcher.core.registry import registry
-from dispatcher.core.request import Request
+from dispatcher.core.request import Request, Tensors
 from dispatcher.core.routing import route
-from dispatcher.plugin import Kernel
+from dispatcher.core.tensors.packed import Packed
+from dispatcher.plugin import Architecture, Kernel
 
 
-def make_inputs(row: Row, gpu: Gpu) -> Arguments:
-    """The same values each time, in new memory."""
-    torch.manual_seed(0)
-    with torch.device(gpu.device):
-        return row.inputs()
+class InputSets:
+    """A row's inputs, as often as asked: the same values each time, in new memory."""
 
+    def __init__(self, row: Row, gpu: Gpu) -> None:
+        self._row, self._gpu = row, gpu
+        self._drawn: list[Arguments] = []
+        self._packings: dict[object, tuple[Any, ...]] = {}
 
-def prepared(contender: Ours | Peer, inputs: Arguments, gpu: Gpu) -> Arguments:
-    if contender.prepare is None:
-        return inputs
-    torch.manual_seed(1)
-    with torch.device(gpu.device):
-        return contender.prepare(**inputs)
+    def arguments(self, contender: Ours | Peer, index: int = 0) -> Arguments:
+        with torch.device(self._gpu.device):
+            while len(self._drawn) <= index:
+                torch.manual_seed(0)
+                self._drawn.append(self._row.inputs())
+            if contender.prepare is None:
+                return self._drawn[index]
+            torch.manual_seed(1)
+            return contender.prepare(**self._drawn[index])
+
+    def packed(self, contender: Ours | Peer, arguments: Arguments) -> Arguments:
+        """As `Dispatcher.pack` would, but a weight is rearranged once for all sets and candidates."""
+        if isinstance(contender, Peer) or contender.pack is None:
+            return arguments
+        config, device = contender.config, kernel_device(self._gpu.target)
+        key = (config, contender.prepare)
+        if key not in self._packings:
+            raw = Tensors([contender.pack], [arguments[contender.pack]]).on_host(contender.pack)
+            self._packings[key] = (raw, *registry().op(config.op).pack(config, raw, device.arch), device)
+        return arguments | {contender.pack: Packed(*self._packings[key])}
 
 
 def peer_call(peer: Peer) -> Callable[..., Any]:
@@ -41,25 +56,15 @@ def peer_call(peer: Peer) -> Callable[..., Any]:
     return call
 
 
-class OurCall:
-    def __init__(self, ours: Ours, gpu: Gpu) -> None:
-        self.dispatcher = setup_dispatcher(ours.config, target=gpu.target, variant=ours.variant)
-        self._pack, self._variant, self._arch = ours.pack, ours.variant, kernel_device(gpu.target).arch
-
-    def packed(self, arguments: Arguments) -> Arguments:
-        if self._pack is None:
-            return arguments
-        return arguments | {self._pack: self.dispatcher.pack(arguments[self._pack])}
-
-    def route(self, arguments: Arguments) -> tuple[str, list[Kernel]]:
-        """The variant that serves the call, and the kernels that it launches."""
-        op, arch = self.dispatcher.op, self._arch
-        call = Request(op, self.dispatcher.config, (), arguments, None).call
-        variants = registry().variants(op.name)
-        forced = next((each for each in variants if each.name == self._variant), self._variant)
-        assert not isinstance(forced, str)
-        variant = route(variants, forced, call, arch).require(op.name, arch.name)
-        return variant.name, [launch.kernel for launch in variant.plan(call, arch).launches]
+def planned(ours: Ours, arguments: Arguments, arch: Architecture) -> tuple[str, list[Kernel]]:
+    """The variant that serves the call, and the kernels that it launches."""
+    op = registry().op(ours.config.op)
+    call = Request(op, ours.config, (), arguments, None).call
+    variants = registry().variants(op.name)
+    forced = next((each for each in variants if each.name == ours.variant), ours.variant)
+    assert not isinstance(forced, str)
+    variant = route(variants, forced, call, arch).require(op.name, arch.name)
+    return variant.name, [launch.kernel for launch in variant.plan(call, arch).launches]
 
 
 def tensors_of(output: Any) -> list[Any]:

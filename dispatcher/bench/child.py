@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from dispatcher.bench.calls import OurCall, make_inputs, peer_call, prepared
+from dispatcher.bench.calls import InputSets, peer_call, planned
 from dispatcher.bench.compiling import kernel_device
 from dispatcher.bench.measure import DeviceLost, Measurement, blank_result
 from dispatcher.bench.messages import Lost, Survey, Working
@@ -35,13 +35,11 @@ def survey(send: Send, request: Request) -> None:
             if row.ours.config in packed_configs:
                 continue  # Packing costs more than a kernel that is then compiled late.
             packed_configs.append(row.ours.config)
-        inputs = None
+        inputs = InputSets(row, gpu)
         for ours in row.contenders:
             if isinstance(ours, Ours):
                 with suppress(Exception):  # It fails again when it is measured, and is reported there.
-                    inputs = inputs or make_inputs(row, gpu)
-                    call = OurCall(ours, gpu)
-                    _, kernels = call.route(call.packed(prepared(ours, inputs, gpu)))
+                    _, kernels = planned(ours, inputs.packed(ours, inputs.arguments(ours)), device.arch)
                     found.sources[index, ours.name] = [
                         sources.get(each.key) or sources.setdefault(each.key, each.source(device.arch))
                         for each in kernels
@@ -54,11 +52,11 @@ def warm_peers(send: Send, request: Request, index: int) -> None:
     _compile_in_process()
     gpu = request.gpu()
     row = request.rows(kernel_device(gpu.target).arch)[index]
-    inputs = make_inputs(row, gpu)
+    inputs = InputSets(row, gpu)
     for peer in row.peers:
         if isinstance(peer, Peer) and peer.compiled:
             with suppress(Exception):
-                peer_call(peer)(**prepared(peer, inputs, gpu))
+                peer_call(peer)(**inputs.arguments(peer))
     gpu.synchronize()
 
 

@@ -18,8 +18,9 @@ from typing import Any
 
 import torch
 
-from dispatcher.bench.calls import OurCall, make_inputs, on_host, peer_call, prepared, tensors_of
-from dispatcher.bench.compiling import compile_seconds
+from dispatcher import Dispatcher, setup_dispatcher
+from dispatcher.bench.calls import InputSets, on_host, peer_call, planned, tensors_of
+from dispatcher.bench.compiling import compile_seconds, kernel_device
 from dispatcher.bench.gpu import Gpu, Replay
 from dispatcher.bench.results import Machine, RowResult, Timing, reason
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
@@ -45,7 +46,7 @@ class DeviceLost(Exception):
 class _Runner:
     contender: Ours | Peer
     timing: Timing
-    ours: OurCall | None = None
+    dispatcher: Dispatcher | None = None
     unpacked: Arguments = field(default_factory=dict)
     outputs: list[Any] = field(default_factory=list)
     sets: list[Arguments] = field(default_factory=list)
@@ -56,7 +57,7 @@ class _Runner:
 class Measurement:
     def __init__(self, row: Row, gpu: Gpu, machine: Machine, watch: Watch) -> None:
         self._row, self._gpu, self._machine, self._watch = row, gpu, machine, watch
-        self._inputs: list[Arguments] = []
+        self._inputs = InputSets(row, gpu)
 
     def run(self, seconds: float, excluded: Mapping[str, str]) -> RowResult:
         """`excluded` gives the reason for each contender that must not run."""
@@ -72,7 +73,7 @@ class Measurement:
         if _alive(runners) and row.clock != "compile":
             self._time(_alive(runners), seconds)
         self._watch(None, False)
-        self._check([runner for runner in _alive(runners) if runner.ours])
+        self._check([runner for runner in _alive(runners) if runner.dispatcher])
         return result
 
     @contextmanager
@@ -90,21 +91,16 @@ class Measurement:
             except Exception:
                 raise DeviceLost(runner.timing.problem) from error
 
-    def _input_set(self, index: int) -> Arguments:
-        while len(self._inputs) <= index:
-            self._inputs.append(make_inputs(self._row, self._gpu))
-        return self._inputs[index]
-
     def _set_up(self, runner: _Runner) -> None:
-        contender, gpu = runner.contender, self._gpu
+        contender, gpu, inputs = runner.contender, self._gpu, self._inputs
+        runner.unpacked = inputs.arguments(contender)
+        sets = runner.sets = [inputs.packed(contender, runner.unpacked)]
+        call: Callable[..., Any]
         if isinstance(contender, Ours):
-            runner.ours = OurCall(contender, gpu)
-        call = runner.ours.dispatcher if runner.ours else peer_call(contender)  # type: ignore[arg-type]
-        packed = runner.ours.packed if runner.ours else dict
-        runner.unpacked = prepared(contender, self._input_set(0), gpu)
-        sets = runner.sets = [packed(runner.unpacked)]
-        if runner.ours:
-            runner.timing.variant, kernels = runner.ours.route(sets[0])
+            call = runner.dispatcher = setup_dispatcher(contender.config, gpu.target, contender.variant)
+            runner.timing.variant, kernels = planned(contender, sets[0], kernel_device(gpu.target).arch)
+        else:
+            call = peer_call(contender)
         outputs = runner.outputs = [call(**sets[0])]
         self._await(runner)
 
@@ -116,7 +112,9 @@ class Measurement:
         else:
             size = sum(value.nbytes for value in runner.unpacked.values() if isinstance(value, torch.Tensor))
             count = min(math.ceil(L2_MULTIPLE * gpu.l2_bytes / size), _MAX_SETS)
-            sets += [packed(prepared(contender, self._input_set(index), gpu)) for index in range(1, count)]
+            sets += [
+                inputs.packed(contender, inputs.arguments(contender, index)) for index in range(1, count)
+            ]
             outputs += [None] * (count - 1)
             runner.calls = count * math.ceil(_GRAPH_SECONDS / (count * self._floor_seconds()))
 
@@ -127,7 +125,7 @@ class Measurement:
         runner.replay = work if self._row.clock == "host" else gpu.capture(work)
         runner.replay()
         self._await(runner)
-        if runner.ours:
+        if runner.dispatcher:
             for output in outputs:
                 for tensor in tensors_of(output):
                     tensor.untyped_storage().fill_(POISON[0])
@@ -173,12 +171,12 @@ class Measurement:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             pending = []
             for runner in runners:
-                assert runner.ours
+                assert runner.dispatcher
                 if id(runner.unpacked) not in hosted:
                     hosted[id(runner.unpacked)] = on_host(runner.unpacked)
                 first, *others = runner.outputs
                 for output in [first, *(other for other in others if not _same(other, first))]:
-                    verify, inputs = runner.ours.dispatcher.verify, hosted[id(runner.unpacked)]
+                    verify, inputs = runner.dispatcher.verify, hosted[id(runner.unpacked)]
                     pending.append(
                         (runner.timing, pool.submit(verify, on_host(output), check="sample", **inputs))
                     )

@@ -1,9 +1,12 @@
 from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 import pytest
 import torch
 
+from dispatcher import GemvConfig, Packed, setup_dispatcher
+from dispatcher.bench.calls import InputSets
 from dispatcher.bench.measure import MIN_ROUNDS, Measurement
 from dispatcher.bench.row import Ours, Peer
 from tests.bench.fakes import CONFIG, MACHINE, SETS, FakeGpu, peer, row
@@ -76,6 +79,17 @@ def test_bad_inputs_fail_ours_and_leave_the_peers():
     ours, other = measure(row("g", "r", peer("other", 2), ours=wrong)).timings
     assert ours.failed and "float32" in ours.problem
     assert other.microseconds == pytest.approx(2)
+
+
+def test_each_input_set_gets_a_packed_weight_of_its_own():
+    config = GemvConfig(weight_format="q4_0", data_type="fp16")
+    sample = setup_dispatcher(config, "emu").op.sample_inputs(config, np.random.default_rng(0))
+    ours = Ours(config, pack="weight")
+    gemv = replace(row("g", "r", ours=ours), inputs=lambda: {k: torch.tensor(v) for k, v in sample.items()})
+    inputs = InputSets(gemv, FakeGpu())
+    first, second = (inputs.packed(ours, inputs.arguments(ours, index))["weight"] for index in range(2))
+    assert isinstance(first, Packed) and first is not second and first.raw is second.raw
+    assert measure(gemv).timings[0].error_over_bound <= 1
 
 
 @pytest.mark.parametrize("clock", ["host", "compile"])
