@@ -69,6 +69,7 @@ class Writer:
 
     def __init__(self, graph: Graph, invariant: Container[int]) -> None:
         self._graph, self._invariant = graph, invariant
+        self._inverses: dict[int, str] = {}
         self._ranges: list[_Range] = []
         for node in graph.nodes:
             self._ranges.append(_range(node, [self._ranges[arg] for arg in node.args]))
@@ -77,14 +78,26 @@ class Writer:
         kind = self._graph.nodes[index].kind
         return self._integer_type([index]) if kind == "int" else kind
 
-    def statements(self, roots: Sequence[int], known: Mapping[int, str]) -> tuple[list[str], list[str]]:
-        """The lines that compute `roots`, and an expression for each. `known` has those of given nodes."""
+    def statements(self, roots: Sequence[int], known: Mapping[int, str]) -> tuple[list[str], dict[int, str]]:
+        """The lines that compute `roots` from the `known` expressions, and the names of all these nodes."""
         names, lines = dict(known), []
         for index in self._graph.needed(roots, known):
-            expression = self._expression(index, names)
-            names[index] = f"t{len(lines)}"
-            lines.append(f"const {self.type(index)} {names[index]} = {expression};")
-        return lines, [names[root] for root in roots]
+            lines.append(f"const {self.type(index)} t{index} = {self._expression(index, names)};")
+            names[index] = f"t{index}"
+        return lines, names
+
+    def hoist(self, roots: Sequence[int], known: Mapping[int, str]) -> tuple[list[str], dict[int, str]]:
+        """Like `statements`, but only for the work towards `roots` that can be done before the loop."""
+        needed = self._graph.needed(roots, known)
+        lines, names = self.statements([index for index in needed if index in self._invariant], known)
+        for index in needed:
+            node = self._graph.nodes[index]
+            if node.op == "div" and index not in names and node.args[1] in self._invariant:
+                divisor = node.args[1]
+                if divisor not in self._inverses:
+                    self._inverses[divisor] = f"inverse{divisor}"
+                    lines.append(f"const float inverse{divisor} = 1.f / {names[divisor]};")
+        return lines, names
 
     def _integer_type(self, indices: Sequence[int]) -> str:
         narrow = all(-(2**31) < end < 2**31 for index in indices for end in self._ranges[index])
@@ -95,8 +108,10 @@ class Writer:
         args = [names[arg] for arg in node.args]
         if node.op == "constant":
             return literal(node.number) if node.kind == "float" else str(node.data)
-        if node.op == "div" and node.args[1] in self._invariant:
-            return ("{0} / {1}" if index in self._invariant else "{0} * (1.f / {1})").format(*args)
+        if node.op == "div" and index in self._invariant:
+            return f"{args[0]} / {args[1]}"
+        if node.op == "div" and node.args[1] in self._inverses:
+            return f"{args[0]} * {self._inverses[node.args[1]]}"
         if node.kind == "int" and node.op not in ("where", "convert"):
             return self._integer_expression(index, args)
         return _FORMS[node.kind][node.op].format(*args)

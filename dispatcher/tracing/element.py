@@ -28,9 +28,10 @@ class ElementFunction:
         """Its definition under that name, after the `#include` that it needs; for the top level of a file."""
         constants = {index for index, node in enumerate(self.graph.nodes) if node.op == "constant"}
         writer = cpp.Writer(self.graph, constants)
-        lines, (result,) = writer.statements([self.root], dict(enumerate(self.parameters)))
+        hoisted, names = writer.hoist([self.root], dict(enumerate(self.parameters)))
+        lines, names = writer.statements([self.root], names)
         signature = ", ".join(f"{kind} {parameter}" for parameter, kind in self.parameters.items())
-        body = "".join(f"  {line}\n" for line in (*lines, f"return {result};"))
+        body = "".join(f"  {line}\n" for line in (*hoisted, *lines, f"return {names[self.root]};"))
         return f"{cpp.INCLUDE}\n\nKD_DEVICE {writer.type(self.root)} {name}({signature}) {{\n{body}}}\n"
 
     def evaluate(

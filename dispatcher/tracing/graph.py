@@ -54,6 +54,9 @@ class Graph:
         self._indices: dict[Node, int] = {}
         self._operations = 0
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.nodes == other.nodes
+
     def add(self, node: Node) -> int:
         self._operations += node.op != "constant"
         if self._operations > MAX_OPERATIONS:

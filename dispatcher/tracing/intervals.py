@@ -6,7 +6,7 @@ An end that is NaN means that nothing is known. The errors are those that arch/e
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ ROUNDOFF = 2.0**-24 * (1 + 2.0**-10)
 """Of one float32 operation, with room for the rounding of these float64 sums and of the reference."""
 _APPROXIMATE = 2.0**-22 + ROUNDOFF
 _TINY = 2.0**-126
-_HUGE = float(np.finfo(np.float32).max)
+FLOAT_MAX = float(np.finfo(np.float32).max)
 _INT64 = np.iinfo(np.int64)
 
 
@@ -58,7 +58,9 @@ def rounded(x: Interval, relative: Any = ROUNDOFF) -> Interval:
     """Widened by a relative error, by a flush of subnormals, and by overflow. Zero keeps its side."""
     low = x.low * (1 - np.copysign(relative, x.low))
     high = x.high * (1 + np.copysign(relative, x.high))
-    return _flushed(Interval(np.where(low < -_HUGE, -np.inf, low), np.where(high > _HUGE, np.inf, high)))
+    return _flushed(
+        Interval(np.where(low < -FLOAT_MAX, -np.inf, low), np.where(high > FLOAT_MAX, np.inf, high))
+    )
 
 
 def _flushed(x: Interval) -> Interval:
@@ -113,7 +115,7 @@ def _equal(a: Interval, b: Interval) -> Interval:
     return Interval((a.low == b.high) & (a.high == b.low), ~((a.low > b.high) | (a.high < b.low)))
 
 
-def _where(condition: Interval, a: Interval, b: Interval) -> Interval:
+def select(condition: Interval, a: Interval, b: Interval) -> Interval:
     chosen = [Interval(*(np.where(end, x, y) for x, y in zip(a, b, strict=True))) for end in condition.ends]
     return Interval(np.minimum(chosen[0].low, chosen[-1].low), np.maximum(chosen[0].high, chosen[-1].high))
 
@@ -127,7 +129,7 @@ def _ratio(a: Interval, b: Interval) -> Interval:
     """The division is correctly rounded, so a quotient that float32 holds has no error."""
     exact = Interval.point(a.low / b.low)
     known = (a.low == a.high) & (b.low == b.high)
-    return _where(Interval.point(known), _to_float(exact), _quotient(a, b))
+    return select(Interval.point(known), _to_float(exact), _quotient(a, b))
 
 
 def _increasing(function: Callable[..., Any]) -> Callable[..., Interval]:
@@ -151,7 +153,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "rsqrt": _rsqrt,
     "tanh": lambda x: rounded(Interval(*map(np.tanh, x)), 2.0**-18),
     "convert": _to_float,
-    "where": _where,
+    "where": select,
     "lt": _less,
     "le": _less_or_equal,
     "eq": _equal,
@@ -189,16 +191,25 @@ def step(node: Node, args: list[Interval]) -> Interval:
     return _RULES[node.op](*args)
 
 
-def enclose(graph: Graph, root: int, known: dict[int, Interval]) -> Interval:
-    """The interval of `root`, which element-wise operations derive from the `known` nodes."""
+def enclose(
+    graph: Graph,
+    root: int,
+    known: Mapping[int, Interval],
+    rule: Callable[[int, Mapping[int, Interval]], Interval | None] | None = None,
+) -> Interval:
+    """The interval of `root`, given the `known` nodes. `rule` takes the place of `step`, and may skip nodes."""
     found = dict(known)
     order = graph.needed([root], known)
     last_use = {arg: index for index in order for arg in graph.nodes[index].args}
     with np.errstate(all="ignore"):
         for index in order:
             node = graph.nodes[index]
-            found[index] = step(node, [found[arg] for arg in node.args])
-            for arg in set(node.args):
-                if last_use[arg] == index:
+            interval = rule(index, found) if rule else step(node, [found[arg] for arg in node.args])
+            if interval is None:
+                continue
+            found[index] = interval
+            for arg in node.args:
+                # Only whole rows are worth freeing, and a combining function may still want the others.
+                if last_use[arg] == index and arg in found and np.shape(found[arg].low)[-1:] > (1,):
                     del found[arg]
     return found[root]

@@ -1,0 +1,55 @@
+"""What is compiled into a reduction's kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, Self
+
+from pydantic import PrivateAttr, field_serializer, field_validator, model_validator
+
+from dispatcher.ops.reduce.presets import PRESETS
+from dispatcher.plugin import OpConfig
+from dispatcher.tracing.row import RowFunction, trace_row_function
+from dispatcher.tracing.trace import name_of
+
+_RESERVED = ("out", "check", "seed")
+
+
+class ReduceConfig(OpConfig):
+    """Applies a function of one row to every row of a tensor. A row is the last axis."""
+
+    op: Literal["reduce"] = "reduce"
+    data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
+    function: Literal["softmax", "log_softmax", "rmsnorm", "layernorm"] | Callable[..., Any]
+    """A preset, or a Python function written with operators and `dispatcher.fn`. It is traced here, once."""
+
+    _traced: RowFunction | None = PrivateAttr(None)
+
+    @field_validator("function", mode="before")
+    @classmethod
+    def _refuse_other_values(cls, value: object) -> object:
+        if not (isinstance(value, str) or callable(value)):
+            raise ValueError(f"got {value!r:.60}; expected a Python function or one of: {', '.join(PRESETS)}")
+        return value
+
+    @field_serializer("function", when_used="json")
+    def _show(self, function: str | Callable[..., Any]) -> str:
+        return function if isinstance(function, str) else f"<Python function {name_of(function)}>"
+
+    @model_validator(mode="after")
+    def _trace(self) -> Self:
+        traced(self)
+        return self
+
+
+def traced(config: ReduceConfig) -> RowFunction:
+    """The config's function as it was when the config was made."""
+    function = PRESETS[config.function] if isinstance(config.function, str) else config.function
+    known = config._traced
+    if known is None or known.function is not function:  # `model_copy` keeps the trace of another function.
+        known = trace_row_function(function)
+        for name in known.parameters:
+            if name in _RESERVED:
+                raise ValueError(f"{name_of(function)} has a parameter {name!r}, as run() has; rename it")
+        config._traced = known
+    return known

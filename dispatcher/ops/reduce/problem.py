@@ -1,0 +1,75 @@
+"""The sizes of one call, and the part that each argument plays in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dispatcher.errors import InputError
+from dispatcher.ops.reduce.config import ReduceConfig, traced
+from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
+
+OUTPUT = "out"
+
+MAX_CHAIN = 64
+"""How many packets of a row, or partial results, one thread may combine. The error bound counts on it."""
+
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class ReduceProblem:
+    shape: tuple[int, ...]
+    tensors: tuple[str, ...]
+    """The row itself, and then the other arguments of its shape."""
+    vectors: tuple[str, ...]
+    scalars: Mapping[str, float]
+    per_element: bool
+    """Whether the result varies along the row. If not, there is one value for each row."""
+
+    @property
+    def length(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+
+ReduceCall: TypeAlias = Call[ReduceConfig, ReduceProblem]
+
+
+def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
+    function, dtype = traced(config), DATA_TYPES[config.data_type]
+    row, *others = function.parameters
+    shape = expect_tensor(arguments, row, dtype).shape
+    if not shape:
+        raise InputError(f"{row} has no axes; expected at least one, the row")
+    tensors, vectors, scalars = [row], [], {}
+    for name in others:
+        value = arguments[name] if name in arguments else function.defaults[name]
+        if not isinstance(value, TensorSpec):
+            scalars[name] = _scalar(name, value)
+        elif value.shape in (shape, shape[-1:]):
+            expect_tensor(arguments, name, dtype)
+            (tensors if value.shape == shape else vectors).append(name)
+        else:
+            raise InputError(
+                f"{name} has shape {value.shape}; expected a vector of length {shape[-1]}, "
+                f"a tensor of {row}'s shape {shape}, or a Python number"
+            )
+    per_element = function.root in function.varying(tensors + vectors)
+    return ReduceProblem(shape, tuple(tensors), tuple(vectors), scalars, per_element)
+
+
+def _scalar(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real | DATA_TYPES["bf16"].type):
+        raise InputError(f"{name} is {type(value).__name__} {value!r:.60}; expected a number or a tensor")
+    if not (-_FLOAT_MAX <= value <= _FLOAT_MAX or value in (-math.inf, math.inf)):
+        raise InputError(f"{name} is {value!r:.60}; expected a number within float32's range, or an infinity")
+    return float(value)

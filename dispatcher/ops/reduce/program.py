@@ -1,0 +1,160 @@
+"""Schedules a traced function into passes over the row, and writes it as the skeleton's `row_function`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from dispatcher.tracing import cpp
+from dispatcher.tracing.graph import REDUCTIONS
+from dispatcher.tracing.reductions import IDENTITIES
+from dispatcher.tracing.row import RowFunction
+
+_COMBINE = {"sum": "a + b", "max_of": "kd::max_or_nan(a, b)", "min_of": "kd::min_or_nan(a, b)"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A function's C++ for one choice of which arguments are tensors, vectors and scalars."""
+
+    text: str
+    tensors: int
+    operands: int
+    scalars: int
+    stages: int
+    """Passes that reduce. Reductions that do not depend on each other share one."""
+    reductions: int
+    per_element: bool
+
+    @property
+    def passes(self) -> int:
+        return self.stages + self.per_element
+
+
+@lru_cache(maxsize=256)
+def program_of(function: RowFunction, tensors: tuple[str, ...], vectors: tuple[str, ...]) -> Program:
+    """The kernel's operands are the tensors and then the vectors. Its scalars keep the function's order."""
+    return _Writer(function, tensors, vectors).program()
+
+
+class _Writer:
+    def __init__(self, function: RowFunction, tensors: Sequence[str], vectors: Sequence[str]) -> None:
+        self._graph, self._root, self._tensors = function.graph, function.root, len(tensors)
+        self._operands = [function.parameters.index(name) for name in (*tensors, *vectors)]
+        self._varying = function.varying((*tensors, *vectors))
+        self._scalars = [index for index in range(len(function.parameters)) if index not in self._operands]
+        self._names = {index: f"p.scalar{number}" for number, index in enumerate(self._scalars)}
+        self._lines: list[str] = []
+        changing = set(self._varying)
+        for index, node in enumerate(self._graph.nodes):
+            if node.op == "size":
+                self._names[index] = "p.length"
+            elif node.op == "partial" or (node.op not in REDUCTIONS and changing.intersection(node.args)):
+                changing.add(index)
+        self._cpp = cpp.Writer(self._graph, set(range(len(self._graph.nodes))) - changing)
+
+    def program(self) -> Program:
+        stages, first = self._stages(), 0
+        for number, reductions in enumerate(stages):
+            self._reduce(number, first, reductions)
+            first += len(reductions)
+        self._write()
+        inputs = _choice("operand", (f"p.input{number}" for number in range(len(self._operands))), "nullptr")
+        counts = _choice("stage", (str(len(reductions)) for reductions in stages), "0")
+        text = [
+            cpp.INCLUDE,
+            "",
+            f"KD_DEVICE const Element* input(const Params& p, int operand) {{ return {inputs}; }}",
+            f"KD_DEVICE int stage_reductions(int stage) {{ return {counts}; }}",
+            "",
+            "template <class Row>",
+            "KD_DEVICE void row_function(const Params& p, Row& row) {",
+            *_indented(self._lines),
+            "}\n",
+        ]
+        counted = (self._tensors, len(self._operands), len(self._scalars), len(stages), first)
+        return Program("\n".join(text), *counted, self._root in self._varying)
+
+    def _stages(self) -> list[list[int]]:
+        stages: list[list[int]] = []
+        ready: dict[int, int] = {}  # How many stages must run before each node is known.
+        for index in self._graph.needed([self._root], self._names):
+            node = self._graph.nodes[index]
+            ready[index] = max((ready.get(arg, 0) for arg in node.args), default=0)
+            if node.op in REDUCTIONS:
+                if ready[index] == len(stages):
+                    stages.append([])
+                stages[ready[index]].append(index)
+                ready[index] += 1
+        return stages
+
+    def _body(self, roots: Sequence[int], given: dict[int, str]) -> tuple[list[str], list[str]]:
+        """The statements of a lambda, and its values of `roots`. What can be done once goes ahead of it."""
+        hoisted, names = self._cpp.hoist(roots, self._names | given)
+        self._lines += hoisted
+        self._names = {index: name for index, name in names.items() if index not in given}
+        lines, names = self._cpp.statements(roots, names)
+        return lines, [names[root] for root in roots]
+
+    def _element_body(self, roots: Sequence[int]) -> tuple[list[str], list[str], str]:
+        """Also gives a bit for each operand that it reads."""
+        needed = self._graph.needed(roots, self._names)
+        reads = sum(1 << number for number, index in enumerate(self._operands) if index in needed)
+        given = {index: f"v[{number}]" for number, index in enumerate(self._operands)}
+        return *self._body(roots, given), f"{reads:#b}u"
+
+    def _reduce(self, stage: int, first: int, reductions: Sequence[int]) -> None:
+        lines, terms, reads = self._element_body([self._graph.nodes[index].args[0] for index in reductions])
+        lines += [f"terms[{number}] = {term};" for number, term in enumerate(terms)]
+        cases = []
+        for number, index in enumerate(reductions):
+            case = self._combine(index)
+            cases += case if index == reductions[-1] else [f"if (r == {number}) {{", *_indented(case), "}"]
+        identities = ", ".join(self._identity(index) for index in reductions)
+        arguments = f"totals{stage}, terms{stage}, combine{stage}"
+        self._lines += [
+            f"const auto terms{stage} = [&](const float* v, float* terms) {{",
+            *_indented(lines),
+            "};",
+            f"const auto combine{stage} = [&](int r, float a, float b) {{",
+            *_indented(cases),
+            "};",
+            f"float totals{stage}[] = {{{identities}}};",
+            f"if (!row.template reduce<{stage}, {first}, {reads}>({arguments})) return;",
+            "",
+        ]
+        self._names |= {index: f"totals{stage}[{number}]" for number, index in enumerate(reductions)}
+
+    def _identity(self, index: int) -> str:
+        node = self._graph.nodes[index]
+        return cpp.literal(
+            self._graph.nodes[node.args[1]].number if node.op == "reduce" else IDENTITIES[node.op]
+        )
+
+    def _combine(self, index: int) -> list[str]:
+        node = self._graph.nodes[index]
+        if node.op != "reduce":
+            return [f"return {_COMBINE[node.op]};"]
+        lines, (result,) = self._body(
+            node.args[2:], dict(zip(self._graph.partials(index), "ab", strict=True))
+        )
+        # Idle threads combine two identities, which a log-sum-exp would turn into NaN.
+        identity = self._identity(index)
+        return [*lines, f"return (a == {identity}) & (b == {identity}) ? a : {result};"]
+
+    def _write(self) -> None:
+        lines, (result,), reads = self._element_body([self._root])
+        if self._root in self._varying:
+            opening = f"row.template write_elements<{reads}>([&](const float* v) {{"
+            self._lines += [opening, *_indented([*lines, f"return {result};"]), "});"]
+        else:
+            self._lines.append(f"row.write_value({result});")
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [line and f"  {line}" for line in lines]
+
+
+def _choice(variable: str, values: Iterable[str], otherwise: str) -> str:
+    return "".join(f"{variable} == {number} ? {value} : " for number, value in enumerate(values)) + otherwise

@@ -1,0 +1,64 @@
+"""Inputs that expose a faulty reduction."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dispatcher.errors import InputError
+from dispatcher.ops.reduce.config import ReduceConfig, traced
+from dispatcher.plugin import DATA_TYPES, Array, expect_integer, nearest
+from dispatcher.tracing.row import RowFunction
+
+_SIZES = {"rows": 19, "length": 1000}
+_USUAL_SCALARS = {"eps": 1e-5, "epsilon": 1e-5}
+_SCALAR = 1.5
+
+
+def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter is a scalar if it has a default, is annotated `float` or `int`, or is called `eps`.
+
+    The others are vectors.
+    """
+    for name in sizes:
+        if name not in _SIZES:
+            raise InputError(f"reduce has no size {name!r}{nearest(name, _SIZES)}")
+    rows, length = (expect_integer({**_SIZES, **sizes}, name, 0) for name in _SIZES)
+    function, dtype = traced(config), DATA_TYPES[config.data_type]
+    row, *others = function.parameters
+    inputs: dict[str, Any] = {row: _rows(rng, rows, length).astype(dtype)}
+    for name in others:
+        scalar = _scalar(function, name)
+        inputs[name] = (0.5 + rng.random(length, np.float32)).astype(dtype) if scalar is None else scalar
+    return inputs
+
+
+def _scalar(function: RowFunction, name: str) -> float | None:
+    annotated = inspect.signature(function.function).parameters[name].annotation in (
+        float,
+        int,
+        "float",
+        "int",
+    )
+    return function.defaults.get(name, _USUAL_SCALARS.get(name, _SCALAR if annotated else None))
+
+
+def _rows(rng: np.random.Generator, rows: int, length: int) -> Array:
+    """Rows differ in scale and offset, so that one row's total cannot pass for another's.
+
+    One lost element of a long row would hide in the rounding, so most rows have a peak: first, last, or
+    anywhere. A low peak counts in a sum of exponentials without drowning it; a high one counts in any total.
+    """
+    x = rng.standard_normal((rows, length), np.float32)
+    x *= 0.5 + rng.random((rows, 1), np.float32)
+    x += rng.random((rows, 1), np.float32) - 0.5
+    anywhere = rng.integers(0, max(length, 1), rows)
+    if length:
+        low, high = 0.75 * length.bit_length(), 4.0 + math.isqrt(length) // 2
+        x[0::6, -1], x[1::6, 0], x[3::6, 0], x[4::6, -1] = low, high, low, high
+        x[np.arange(5, rows, 6), anywhere[5::6]] = high
+    return x

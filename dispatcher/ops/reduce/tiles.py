@@ -1,0 +1,66 @@
+"""Where a row waits between the passes over it, as data. `dispatcher tune reduce` measures the choices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dispatcher.plugin import Architecture
+
+PACKET_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One kernel. A call gets the first tile of its architecture's list that can hold its rows.
+
+    `global` holds nothing, so it takes any row, and reads it again in each pass.
+    """
+
+    storage: Literal["registers", "shared", "global"]
+    threads: int
+    packets: int = 4
+    """Of 16 bytes, that a thread holds of all tensors together. For `global`, that it fetches at once."""
+    cluster: int = 1
+    """Blocks that share a row."""
+    min_blocks: int = 1
+    aligned: bool = False
+    """Takes only rows of whole, aligned packets, and so needs no code for their ends."""
+
+
+GLOBAL = Tile("global", 256)
+
+# A block should leave room for several more on its unit, which load while it computes. A row that does not
+# start on a packet's edge takes one packet more, hence the odd counts.
+_NVIDIA = (
+    Tile("registers", 256, 4, aligned=True),
+    Tile("shared", 256, 5),
+    Tile("shared", 256, 9),
+)
+_WITH_CLUSTERS = (
+    *_NVIDIA,
+    Tile("shared", 256, 9, cluster=2),
+    Tile("shared", 256, 9, cluster=4),
+    Tile("shared", 256, 9, cluster=8),
+    Tile("shared", 512, 9, cluster=8),
+    Tile("shared", 512, 14, cluster=8),
+)
+_WITHOUT_CLUSTERS = (
+    *_NVIDIA,
+    Tile("shared", 512, 9),
+    Tile("shared", 1024, 9),
+)
+# These units have several times more registers than shared memory, and no asynchronous copy into it.
+_AMD = (
+    Tile("registers", 256, 4, aligned=True),
+    Tile("registers", 512, 8, aligned=True),
+    Tile("registers", 1024, 8, aligned=True),
+    Tile("shared", 256, 5),
+    Tile("shared", 512, 7),
+)
+
+
+def tiles_for(arch: Architecture) -> tuple[Tile, ...]:
+    if arch.vendor != "nvidia":
+        return _AMD
+    return _WITH_CLUSTERS if "clusters" in arch.features else _WITHOUT_CLUSTERS

@@ -1,0 +1,91 @@
+"""Functions of one row, which may reduce it."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dispatcher.tracing import numeric, row_bounds
+from dispatcher.tracing.graph import REDUCTIONS, Graph
+from dispatcher.tracing.intervals import Interval
+from dispatcher.tracing.trace import call, refusal, trace
+
+MAX_PARAMETERS = 16
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """A traced function whose first parameter is the row. Which others vary along it is up to each call."""
+
+    function: Callable[..., Any]
+    parameters: tuple[str, ...]
+    defaults: Mapping[str, float]
+    graph: Graph
+    root: int
+
+    def __hash__(self) -> int:
+        return hash((self.parameters, self.root))
+
+    def varying(self, tensors: Collection[str]) -> frozenset[int]:
+        """The nodes that vary along the row if the parameters `tensors` do. Raises `InputError`."""
+        found = {index for index, name in enumerate(self.parameters) if name in tensors}
+        for index in self.graph.needed([self.root]):
+            node = self.graph.nodes[index]
+            if node.op not in REDUCTIONS and node.op != "size":
+                if found.intersection(node.args):
+                    found.add(index)
+            elif node.args[0] not in found:
+                reason = "this value is the same along the row; reduce or measure one that varies, such as "
+                raise refusal(self.function, node.place, reason + self.parameters[0])
+            elif found.intersection(node.args[1:]):
+                reason = "the combining function uses a value that varies along the row; move that into "
+                raise refusal(self.function, node.place, reason + "fn.reduce's first argument")
+        return frozenset(found)
+
+    def evaluate(
+        self, arguments: Mapping[str, Any], depth: int
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The function's own result in float64, and how far the float32 C++ may be from it.
+
+        Arguments are floats, or arrays that float32 holds exactly. On its way into the result of a reduction,
+        no element may pass through more than `depth` operations.
+        """
+        values = {name: numeric.floats(arguments[name]) for name in self.parameters}
+        inputs = [Interval.point(v) if v.ndim else Interval.single(float(v)) for v in values.values()]
+        with np.errstate(all="ignore"):
+            result = numeric.floats(call(self.function, {n: numeric.operand(v) for n, v in values.items()}))
+            return result, row_bounds.enclose_row(self.graph, self.root, inputs, depth).radius(result)
+
+
+def trace_row_function(function: Callable[..., Any]) -> RowFunction:
+    """Raises `InputError` if the function cannot be traced."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        raise refusal(function, "", "it has no signature; wrap it, as in `lambda x: fn.exp(x)`") from None
+    if not 1 <= len(parameters) <= MAX_PARAMETERS:
+        reason = f"it has {len(parameters)} parameters; expected the row and up to {MAX_PARAMETERS - 1} more"
+        raise refusal(function, "", reason)
+    defaults = {}
+    for position, (name, parameter) in enumerate(parameters.items()):
+        default = parameter.default
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise refusal(function, "", f"it takes {parameter}; name each parameter")
+        if default is not parameter.empty and position:
+            if isinstance(default, bool) or not isinstance(default, Real) or math.isnan(default):
+                raise refusal(
+                    function, "", f"{name} defaults to {default!r:.60}; give it a number, or nothing"
+                )
+            defaults[name] = float(default)
+    graph, root = trace(function, dict.fromkeys(parameters, "float"), "float", has_row=True)
+    for index in graph.needed([root]):
+        if graph.nodes[index].op == "reduce" and (law := row_bounds.broken_law(graph, index)):
+            raise refusal(function, graph.nodes[index].place, law)
+    return RowFunction(function, tuple(parameters), defaults, graph, root)
