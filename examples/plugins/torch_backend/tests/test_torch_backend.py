@@ -1,0 +1,9 @@
+import pytest
+
+from dispatcher.testing import BackendConformance
+
+
+class TestTorch(BackendConformance):
+    @pytest.fixture
+    def target(self):
+        return "torch"

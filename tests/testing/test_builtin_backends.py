@@ -1,0 +1,5 @@
+from dispatcher.testing import KernelBackendConformance
+
+
+class TestBuiltIn(KernelBackendConformance):
+    """On the targets of the `target` fixture."""

@@ -1,0 +1,35 @@
+"""Holds docs/plugins.md to its word."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from dispatcher.core.targets import get_device
+from dispatcher.plugin import Kernel, compile_cached
+from tests.plugins import install, python
+
+GUIDE = (Path(__file__).resolve().parents[2] / "docs" / "plugins.md").read_text()
+
+
+def test_the_guides_backend_passes_the_suite(tmp_path):
+    plugin, test = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+    (tmp_path / "test_numpy.py").write_text(test)
+    done = python(install(tmp_path, "numpy", plugin), "-m", "pytest", "-q", "-rp")
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"PASSED \S+test_run_agrees_with_the_reference\S+softmax", done.stdout)
+
+
+@pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:gfx1100", "emu:sm_80"])
+def test_every_public_arch_name_exists(emulated):
+    rows = re.search(r"^\| Macros.*?\n\n", GUIDE, re.DOTALL | re.MULTILINE)[0]
+    names = set(re.findall(r"`(\w+)`", rows)) - {"KD_AMD", "KD_NVIDIA"}
+    lines = [
+        f"#ifndef {n}\n#error {n}\n#endif" if n.startswith("KD_") else f"using kd::{n};"
+        for n in sorted(names)
+    ]
+    text = "\n".join(['#include "arch/matrix.h"', "namespace uses {", *lines, "}", "KD_KERNEL(names) {}"])
+    device = get_device(emulated)
+    kernel = Kernel("names.cpp", "names", 64, {"unused": "i32"}, headers={"names.cpp": text})
+    assert len(names) > 50
+    assert compile_cached(device.compiler, kernel.source(device.arch))
