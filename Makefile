@@ -1,0 +1,54 @@
+# `make demo` and `make test` each do all their own set-up, in the ignored folders .venv and .toolchains.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --editable
+
+# A GPU that is present must be usable, so its extra is installed too.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
+GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),$(if $(wildcard /dev/kfd),hip))
+# The emulator needs a C++ compiler, and the emu extra brings one.
+COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,emu)
+
+CPP_FILES = $(shell find kernel_src backends tests examples -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test lint format clean
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	scripts/install_toolchains.sh $(BIN)/python
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile -q -ra $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf $(VENV) .toolchains
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "$(PYTHON) is not Python 3.11 or later. Name one that is: make PYTHON=python3.12"; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
+	$(if $(COMPILER_EXTRA),$(INSTALL) '.[$(COMPILER_EXTRA)]')
+	@touch $@
+
+# The GPU's extra goes last, so that its CUDA version wins over the dev extra's.
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	$(if $(GPU_EXTRA),$(INSTALL) '.[$(GPU_EXTRA)]')
+	@touch $@ $(VENV)/.base
