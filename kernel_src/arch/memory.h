@@ -18,14 +18,17 @@ KD_DEVICE char* shared_memory() {
 #endif
 }
 
-// One access of sizeof(T) bytes, which must be aligned as T is.
+// One access of sizeof(T) bytes, which must be aligned as T is. The references let the sanitizer
+// see that: clang checks the alignment of a reference, but not that of a struct which it copies.
 template <class T>
 KD_DEVICE T load(const void* address) {
-  return *static_cast<const T*>(address);
+  const T& place = *static_cast<const T*>(address);
+  return place;
 }
 template <class T>
 KD_DEVICE void store(void* address, const T& value) {
-  *static_cast<T*>(address) = value;
+  T& place = *static_cast<T*>(address);
+  place = value;
 }
 
 // Whether global memory can be copied to shared memory without passing through registers.
