@@ -1,7 +1,8 @@
 """How each architecture's shared memory serves a wave.
 
-Banks are 4 bytes wide. An instruction is served in phases, and only lanes of one phase can conflict. A phase is
-a run of consecutive lanes that can fill the banks once, except in AMD's 16-byte reads.
+Banks are 4 bytes wide. An instruction is served in phases, and only lanes of one phase can conflict. A
+phase is a run of consecutive lanes that can fill the banks once, except in AMD's 16-byte reads. AMD's reads
+follow the measurements in docs/empirical-lds of github.com/nod-ai/amd-shark-ai.
 """
 
 from __future__ import annotations

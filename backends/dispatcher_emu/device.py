@@ -49,7 +49,6 @@ class EmulatedDevice(KernelDevice):
         self.target = f"emu:{arch.name}"
         self.name = f"{arch.name} emulated on the CPU"
         self.compiler = kernel_compiler(toolchain)
-        self._toolchain = toolchain
 
     @property
     def details(self) -> Mapping[str, Any]:
@@ -78,7 +77,7 @@ class EmulatedDevice(KernelDevice):
                 # Imported late: the reader of debug information is slow to import.
                 from dispatcher_emu.inspection import run_sanitized
 
-                run_sanitized(kernel, self.arch, self._toolchain, job, params, _regions.get())
+                run_sanitized(kernel, self.arch, job, params, _regions.get())
             else:
                 run(kernel.entry, job, params)
 

@@ -15,7 +15,7 @@ from dispatcher_emu.compiler import instrumenting_compiler
 from dispatcher_emu.debug_info import DebugInfo
 from dispatcher_emu.runtime import load_kernel, runtime
 from dispatcher_emu.sanitizer import Location, SanitizerError, SharedAccess, record_launch
-from dispatcher_emu.toolchain import Toolchain
+from dispatcher_emu.toolchain import Toolchain, find_toolchain
 
 
 class _InstrumentedKernel:
@@ -78,12 +78,12 @@ _kernels: dict[object, _InstrumentedKernel] = {}
 def run_sanitized(
     kernel: Kernel,
     arch: Architecture,
-    toolchain: Toolchain,
     job: Job,
     params: bytes,
     spans: Mapping[str, tuple[int, int]] | None,
 ) -> None:
     """With no `spans`, accesses to global memory are not held against any bounds."""
+    toolchain = find_toolchain()
     key = (kernel.key, arch, toolchain)
     if key not in _kernels:
         _kernels[key] = _InstrumentedKernel(kernel, arch, toolchain)

@@ -1,0 +1,50 @@
+"""Runs a few lines of C++ as a kernel, on any target."""
+
+import numpy as np
+
+from dispatcher.core.program import launch_once
+from dispatcher.core.targets import get_device
+from dispatcher.plugin import Kernel, Launch, Plan, TensorSpec, cpp_type
+
+FILE = "probe.cpp"
+
+
+def arch_of(target):
+    return get_device(target).arch
+
+
+def probe_source(body, includes=()):
+    """Line n of `body` is line n + 1 of the file, where there are no includes."""
+    top = "".join(f'#include "{name}"\n' for name in includes)
+    return f"{top}KD_KERNEL(probe) {{ using namespace kd; [[maybe_unused]] const int t = thread_id();\n{body}\n}}\n"
+
+
+def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes=(), **arguments):
+    """Runs `body`, in which `t` is the thread's index, and updates the arrays among the arguments in place.
+
+    An array becomes a pointer in `p`, an int an `i32`, and a pair of a type's name and a value that type.
+    """
+    device = get_device(target)
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    params, values, buffers, memory = {}, {}, {}, {}
+    for name, value in arguments.items():
+        if name in arrays:
+            spec = TensorSpec.dense(name, value.shape, value.dtype)
+            params[name], values[name] = f"{cpp_type(value.dtype)}*", spec
+            memory[name] = device.allocate(value.nbytes, 0)
+            buffers[name] = (memory[name].ptr, spec)
+            device.upload(memory[name].ptr, _bytes_of(value), 0)
+        else:
+            params[name], values[name] = value if isinstance(value, tuple) else ("i32", value)
+    headers = {FILE: probe_source(body, includes)}
+    kernel = Kernel(FILE, "probe", threads, params, constants or {}, shared, headers=headers)
+    blocks = (grid, 1, 1) if isinstance(grid, int) else grid
+    launch_once(Plan((Launch(kernel, blocks, values),)), device, buffers, 0)
+    device.synchronize(0)
+    for name, array in arrays.items():
+        device.download(_bytes_of(array), memory[name].ptr, 0)
+
+
+def _bytes_of(array):
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.uint8)
