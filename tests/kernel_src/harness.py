@@ -16,7 +16,7 @@ def arch_of(target):
 def probe_source(body, includes=()):
     """Line n of `body` is line n + 1 of the file, where there are no includes."""
     top = "".join(f'#include "{name}"\n' for name in includes)
-    return f"{top}KD_KERNEL(probe) {{ using namespace kd; [[maybe_unused]] const int t = thread_id();\n{body}\n}}\n"
+    return f"{top}KD_KERNEL(probe) {{ using namespace kd; const int t = thread_id();\n{body}\n}}\n"
 
 
 def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes=(), **arguments):

@@ -88,6 +88,6 @@ def test_an_undefined_function_is_named():
 
 def test_a_grid_of_many_small_blocks():
     out = np.zeros(100_000, np.int32)
-    body = "const int sum = wave_reduce<2>(t, [](int a, int b) { return a + b; }); if (t == 2) p.out[block_x()] = sum;"
+    body = "const int sum = t + shuffle_xor<1>(t); if (t == 2) p.out[block_x()] = sum;"
     run("emu", body, threads=64, grid=len(out), out=out)
     assert_array_equal(out, 5)

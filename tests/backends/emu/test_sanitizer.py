@@ -149,7 +149,8 @@ FAULTS = {
         "no block barrier",
     ),
     "no wait": (
-        "copy_async(s + t * 4, p.x); // other\ncommit_copies(); wait_copies<1>(); sync_block();\np.x[t] = s[t * 4]; // fault",
+        "copy_async(s + t * 4, p.x); // other\n"
+        "commit_copies(); wait_copies<1>(); sync_block();\np.x[t] = s[t * 4]; // fault",
         "race",
         0,
         0,
@@ -212,10 +213,10 @@ CORRECT = {
     "one value from all": "s[0] = 1; sync_block(); p.x[t] = s[0];",
     "own updates": FILLED + "float& own = s[t]; own += 1; own *= 2; sync_block(); p.x[t] = s[t ^ 127];",
     "neighbouring bytes": "shared_memory()[t] = t; sync_block(); p.x[t] = s[t / 4];",
-    "wave barriers": "for (int i = 0; i < 3; ++i) { s[t] = i; sync_wave(); p.x[t] = s[t ^ 31]; sync_wave(); }",
+    "wave barriers": "for (int i = 3; i--;) { s[t] = i; sync_wave(); p.x[t] = s[t ^ 31]; sync_wave(); }",
     "own copy": "copy_async(s + t * 4, p.x + t * 4); " + WAITED + "p.x[t] = s[t * 4];",
     "empty copy": "copy_async(s + t * 4, nullptr, 0); " + WAITED,
-    "constant table": "static constexpr float kTable[] = {1, 2, 3}; const float* at = kTable; p.x[t] = at[t % 3];",
+    "constant table": "static const float kAll[] = {1, 2, 3}; const float* at = kAll; p.x[t] = at[t % 3];",
     "waves that return": "if (t >= 64) return; p.x[t] = shuffle(1.f, 0);",
 }
 

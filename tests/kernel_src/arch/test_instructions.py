@@ -11,7 +11,7 @@ from tests.kernel_src.harness import arch_of, run
 
 
 def ptx_layout():
-    """The PTX ISA's "Matrix Fragments for mma.m16n8k16 with floating point type", as [lane, element, axis]."""
+    """The PTX ISA's "Matrix Fragments for mma.m16n8k16", as [lane, element, axis]."""
     a, b, d = [], [], []
     for lane in range(32):
         group, pair = lane >> 2, lane % 4 * 2

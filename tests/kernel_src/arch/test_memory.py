@@ -44,14 +44,15 @@ def test_async_copy_fills_up_with_zeros(any_target):
 def test_async_copies_as_a_pipeline_of_three_stages(any_target):
     data, out = random_bytes(10, 128, 16), np.zeros((10, 128, 16), np.uint8)
     body = """
+      const auto stage = [](int step) { return shared_memory() + step % 3 * 2048; };
       for (int step = -2; step < 10; ++step) {
         const int next = step + 2;
-        if (next < 10) copy_async(shared_memory() + (next % 3 * 128 + t) * 16, p.data + (next * 128 + t) * 16);
+        if (next < 10) copy_async(stage(next) + t * 16, p.data + (next * 128 + t) * 16);
         commit_copies();
         if (step < 0) continue;
         wait_copies<2>();
         sync_block();
-        store(p.out + (step * 128 + t) * 16, load<Vec<u32, 4>>(shared_memory() + (step % 3 * 128 + 127 - t) * 16));
+        store(p.out + (step * 128 + t) * 16, load<Vec<u32, 4>>(stage(step) + (127 - t) * 16));
         sync_block();
       }"""
     run(any_target, body, shared=3 * 2048, data=data, out=out)
