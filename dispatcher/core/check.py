@@ -88,7 +88,9 @@ def check_outputs(
     mode: str,
     seed: int | None,
 ) -> Check:
-    if mode == "full" or (mode == "auto" and op.work(call).reference_seconds <= _FULL_SECONDS):
+    if mode == "full" or (
+        mode == "auto" and op.work_of_values(call, inputs).reference_seconds <= _FULL_SECONDS
+    ):
         return judge(outputs, op.expected(call, inputs, None))
     seed = secrets.randbits(32) if seed is None else int(seed)
     sample = Sample(np.random.default_rng(seed), {name: _suspects(array) for name, array in outputs.items()})

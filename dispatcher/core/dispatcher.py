@@ -102,7 +102,7 @@ class Dispatcher:
         report = None
         if check != "off":
             report = check_outputs(self.op, call, inputs, _fetch(call, produced), check, seed)
-        work = self.op.work(call)
+        work = self.op.work_of_values(call, inputs)
         tflops, gbps = (
             amount / time_ms if time_ms else math.nan for amount in (work.flops / 1e9, work.bytes / 1e6)
         )

@@ -118,6 +118,10 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         The same generator state gives the same bytes on every machine. An unknown size is an `InputError`.
         """
 
+    def work_of_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> Work:
+        """Like `work`, for an op whose work depends on lengths that are held in tensors."""
+        return self.work(call)
+
     def check_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> None:
         """Raises `InputError` for indices or lengths outside their tables. The hot path skips this for device
         tensors, so kernels must stay in bounds regardless. A tensor is fetched when it is looked up."""

@@ -1,0 +1,5 @@
+"""The ways to run attention."""
+
+from dispatcher.ops.fmha.variants.portable import PortableVariant
+
+VARIANTS = (PortableVariant("mma"), PortableVariant("mfma"), PortableVariant("wmma"))

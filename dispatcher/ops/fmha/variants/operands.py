@@ -1,0 +1,214 @@
+"""A call in the terms of `kernel_src/fmha`: what all variants pass to the shared headers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.fmha.mods import mask_function, score_function
+from dispatcher.ops.fmha.problem import FmhaCall
+from dispatcher.plugin import Constant, Kernel, TensorSpec
+
+MAX_LENGTH = 2**29
+"""Of the keys, and of the rows of one KV head: sums of a few such numbers must fit 32 bits."""
+
+_LOG2E = math.log2(math.e)
+_SECTION_BYTES = 16 * 2**20
+# Beyond this range, dividing ALiBi's slopes by the factor or folding it into the exponent could overflow.
+_FOLDABLE = (1e-6, 1e6)
+_NO_SCORE_MOD = "KD_DEVICE float score_mod(float score, int, int, int, int) { return score; }"
+_NO_MASK_MOD = "KD_DEVICE bool mask_mod(int, int, int, int) { return true; }"
+
+
+def padded(head_size: int) -> int:
+    return head_size + -head_size % 32
+
+
+@dataclass
+class Interface:
+    """A kernel's params with their values, its constants and its generated headers."""
+
+    params: dict[str, str] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Constant] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def add(self, kind: str, **values: Any) -> None:
+        self.params |= dict.fromkeys(values, kind)
+        self.arguments |= values
+
+    def add_tensor(self, kind: str, name: str, tensor: TensorSpec | None, axes: int) -> None:
+        """Its address and its strides; null and zeros for None."""
+        strides = (0,) * axes if tensor is None else tensor.strides
+        self.add(kind, **{name: tensor})
+        if axes == 1:
+            self.add("i64", **{f"{name}_stride": strides[0]})
+        else:
+            self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
+
+    def kernel(self, file: str, entry: str, threads: int, shared_bytes: int, **options: Any) -> Kernel:
+        constants = self.constants | {"kSharedBytes": shared_bytes}
+        return Kernel(
+            file, entry, threads, self.params, constants, shared_bytes, headers=self.headers, **options
+        )
+
+
+class Operands:
+    """The tensors as [batch, head, token, column]. A packed one has a batch of 1; a paged one, of its pages."""
+
+    def __init__(self, call: FmhaCall) -> None:
+        self.config, self.problem, self.given = call.config, call.problem, call.arguments
+        self.packed = "cu_seqlens_q" in self.given
+        self.paged = "block_table" in self.given
+        self.q, self.out = self._canonical(self.given["q"]), self._canonical(call.outputs["out"])
+        self.k = self._canonical(self.given["k"], self.paged)
+        v: TensorSpec = self.given["v"]
+        self.v = v.transpose(0, 1, 3, 2) if self.config.vlayout == "c" else self._canonical(v, self.paged)
+        lse = call.outputs.get("lse")
+        self.lse = None if lse is None else _with_batch(lse) if self.packed else lse
+        self.group = self.problem.nhead_q // max(self.problem.nhead_k, 1) or 1
+
+    @property
+    def column_major_v(self) -> bool:
+        """The strides decide. Where an axis of one element lets both orders fit, the config does."""
+        by_row, by_column = (self.v.shape[axis] <= 1 or self.v.strides[axis] == 1 for axis in (3, 2))
+        if self.paged or "cu_seqlens_k" in self.given:
+            return False
+        return self.config.vlayout == "c" if by_row == by_column else by_column
+
+    @property
+    def v_as_read(self) -> TensorSpec:
+        return self.v.transpose(0, 1, 3, 2) if self.column_major_v else self.v
+
+    @property
+    def typical_queries(self) -> int:
+        """Of one sequence, for heuristics alone."""
+        return (
+            -(-self.problem.seqlen_q // max(self.problem.batch, 1)) if self.packed else self.problem.seqlen_q
+        )
+
+    @property
+    def typical_keys(self) -> int:
+        """That a tile of queries sees, for heuristics alone."""
+        keys: int = self.problem.seqlen_k
+        if "max_seqlen_k" in self.given:
+            keys = min(keys, int(self.given["max_seqlen_k"]))
+        elif "cu_seqlens_k" in self.given:
+            keys = -(-keys // max(self.problem.batch, 1))
+        if self.config.window_left is not None:
+            keys = min(keys, self.config.window_left + (self.config.window_right or 0) + self.typical_queries)
+        return keys
+
+    def size_refusal(self) -> str | None:
+        problem = self.problem
+        if max(problem.seqlen_q * self.group, problem.seqlen_k, problem.batch) > MAX_LENGTH:
+            return f"it takes at most {MAX_LENGTH} keys, sequences, and query rows for each KV head"
+        if math.prod(self.out.shape[:3]) + problem.batch * problem.nhead_q >= 2**31:
+            return "it takes fewer than 2^31 query rows in all"
+        return None
+
+    def tile_count(self, block_m: int, grouped: bool) -> int:
+        """For each head; see `find_work`."""
+        rows = self.problem.seqlen_q * (self.group if grouped else 1)
+        return rows // block_m + self.problem.batch if self.packed else -(-rows // block_m)
+
+    def item_count(self, block_m: int, grouped: bool) -> int:
+        return self.tile_count(block_m, grouped) * self.q.shape[0] * (self.k if grouped else self.q).shape[1]
+
+    def interface(self, block_m: int, block_n: int, matrix_size: int, grouped: bool) -> Interface:
+        config, interface = self.config, Interface()
+        interface.constants = {
+            "Element": config.dtype,
+            "kHeadQ": config.hdim_q,
+            "kHeadV": config.hdim_v,
+            "kDimQ": padded(config.hdim_q),
+            "kDimV": padded(config.hdim_v),
+            "kBlockM": block_m,
+            "kBlockN": block_n,
+            "kMatrixSize": matrix_size,
+            "kGroupedRows": grouped,
+            "kColumnMajorV": self.column_major_v,
+            "kWideStores": self.out.has_aligned_rows() and config.hdim_v % 8 == 0,
+        }
+        self.add_outputs(interface)
+        self._add_schedule(interface, block_m, grouped)
+        self._add_sequences(interface)
+        self._add_scores(interface)
+        return interface
+
+    def add_outputs(self, interface: Interface) -> None:
+        interface.add_tensor("Element*", "out", self.out, 4)
+        interface.add_tensor("float*", "lse", self.lse, 3)
+
+    def _add_schedule(self, interface: Interface, block_m: int, grouped: bool) -> None:
+        heads = max((self.k if grouped else self.q).shape[1], 1)
+        all_heads, tiles = max(heads * self.q.shape[0], 1), max(self.tile_count(block_m, grouped), 1)
+        head_bytes = self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * 2
+        # With no mask all tiles take as long, and the fewest heads at a time use the cache best.
+        kv_heads = 1 if self.config.mask == "no" else max(_SECTION_BYTES // max(head_bytes, 1), 1)
+        sections = -(-all_heads // (kv_heads * (1 if grouped else self.group)))
+        section = -(-all_heads // sections)
+        interface.add("i32", tiles=tiles, whole_sections=all_heads // section)
+        interface.add("Divisor", heads=heads, group=self.group, section_items=section * tiles)
+        interface.add("Divisor", section_heads=section, last_section_heads=all_heads % section or 1)
+
+    def _add_sequences(self, interface: Interface) -> None:
+        config, problem, given = self.config, self.problem, self.given
+        interface.add("i32", batch=problem.batch, seqlen_q=problem.seqlen_q, seqlen_k=problem.seqlen_k)
+        for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k"):
+            interface.add_tensor("const kd::i32*", name, given.get(name), 1)
+        left = MAX_LENGTH if config.window_left is None else config.window_left
+        right = MAX_LENGTH if config.mask == "no" else config.window_right or 0
+        interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))
+        interface.add("i32", top_left=config.mask == "top_left", square_only=config.mask == "causal")
+
+    def _add_scores(self, interface: Interface) -> None:
+        config, problem, given = self.config, self.problem, self.given
+        scale = float(given.get("scale", problem.scale))
+        to_logit = scale if config.softcap is None else config.softcap
+        bias, slopes, sinks = (given.get(name) for name in ("bias", "alibi_slopes", "sinks"))
+        if bias is not None and not bias.size:  # No key, so nothing to add to.
+            bias = None
+        score, mask = score_function(config), mask_function(config)
+        additive = bias is not None and bias.dtype != bool
+        natural = additive or score is not None or not _FOLDABLE[0] <= to_logit <= _FOLDABLE[1]
+        interface.constants |= {
+            "Bias": np.dtype(bool) if bias is None else bias.dtype,
+            "kHasBias": bias is not None,
+            "kSoftcap": config.softcap is not None,
+            "kAlibi": slopes is not None,
+            "kMaskMod": mask is not None,
+            "kNaturalUnits": natural,
+        }
+        mods = (
+            score.cpp("score_mod") if score else _NO_SCORE_MOD,
+            mask.cpp("mask_mod") if mask else _NO_MASK_MOD,
+        )
+        interface.headers["fmha/mods.h"] = "\n".join(["#pragma once", *mods, ""])
+
+        interface.add("f32", to_logit=to_logit, to_exponent=0 if natural else to_logit * _LOG2E)
+        interface.add("f32", softcap_exponent=2 * _LOG2E * scale / config.softcap if config.softcap else 0)
+        interface.add("f32", slope_factor=1 if natural else 1 / to_logit)
+        rows, keys = (1, 1) if bias is None else (1, 1, *bias.shape)[-2:]
+        heads = (problem.batch, problem.nhead_q)
+        interface.add_tensor("const Bias*", "bias", bias and bias.broadcast_to((*heads, rows, keys)), 4)
+        interface.add("i32", last_bias_row=rows - 1, last_bias_key=keys - 1)
+        interface.add_tensor("const void*", "slopes", slopes and slopes.broadcast_to(heads), 2)
+        interface.add_tensor("const void*", "sinks", sinks, 1)
+        interface.add("i32", float_slopes=_is_float32(slopes), float_sinks=_is_float32(sinks))
+
+    def _canonical(self, tensor: TensorSpec, paged: bool = False) -> TensorSpec:
+        if tensor.ndim == 3:
+            return _with_batch(tensor.transpose(1, 0, 2))
+        return tensor.transpose(0, 2, 1, 3) if paged or self.config.layout == "bshd" else tensor
+
+
+def _with_batch(tensor: TensorSpec) -> TensorSpec:
+    return replace(tensor, shape=(1, *tensor.shape), strides=(0, *tensor.strides))
+
+
+def _is_float32(tensor: TensorSpec | None) -> bool:
+    return tensor is not None and tensor.dtype == np.float32

@@ -1,0 +1,85 @@
+// Normalises a strip of the output and stores it, with its LSE.
+#pragma once
+
+#include "fmha/softmax.h"
+
+namespace fmha {
+
+constexpr int kOutputTiles = kDimV / Unit::kN;
+using OutputStrip = Fragment[kOutputTiles];
+
+// Lane l of four neighbours ends up with word l of each of them.
+KD_DEVICE void transpose_in_quad(Vec<u32, 4>& words) {
+  const bool odd = lane_id() & 1, upper = lane_id() & 2;
+  KD_UNROLL
+  for (int i = 0; i < 4; i += 2) {
+    const u32 got = shuffle_xor<1>(odd ? words[i] : words[i + 1]);
+    words[i] = odd ? got : words[i];
+    words[i + 1] = odd ? words[i + 1] : got;
+  }
+  KD_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const u32 got = shuffle_xor<2>(upper ? words[i] : words[i + 2]);
+    words[i] = upper ? got : words[i];
+    words[i + 2] = upper ? words[i + 2] : got;
+  }
+}
+
+// All lanes must call it, even those whose row is not `valid`.
+template <int kTiles>
+KD_DEVICE void store_row(Element* row, i64 stride, bool valid, Fragment (&output)[kTiles], int slot,
+                         float factor) {
+  const auto word = [&](int tile, int e) {
+    return pack2<Element>(output[tile][e] * factor, output[tile][e + 1] * factor);
+  };
+  if constexpr (kWideStores && Unit::kRun == 2) {
+    // A lane's runs are 4 bytes, which would write half sectors. Its quad has 64 bytes in two fragments.
+    KD_UNROLL
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      const int e = 2 * slot, column = tile * Unit::kN + Unit::column(0) * 4;
+      Vec<u32, 4> words = {{word(tile, e), word(tile, e + 4), word(tile + 1, e), word(tile + 1, e + 4)}};
+      transpose_in_quad(words);
+      if (valid && (kHeadV == kDimV || column < kHeadV)) store(row + column, words);
+    }
+  } else if constexpr (kWideStores && Unit::kRun > 2) {
+    KD_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      KD_UNROLL
+      for (int e = 0; e < Unit::kValues; e += Unit::kRun) {
+        Vec<u32, (Unit::kRun + 1) / 2> words;
+        KD_UNROLL
+        for (int i = 0; i < Unit::kRun / 2; ++i) words[i] = word(tile, e + 2 * i);
+        const int column = tile * Unit::kN + Unit::column(e);
+        if (valid && (kHeadV == kDimV || column < kHeadV)) store(row + column, words);
+      }
+    }
+  } else {
+    for_each_in_row(output, slot, [&](float& value, int step) {
+      const int column = Unit::column(0) + step;
+      if (valid && column < kHeadV)
+        row[column * (kWideStores ? 1 : stride)] = from_float<Element>(value * factor);
+    });
+  }
+}
+
+// What "causal" means where the lengths differ is not ours to guess, and the host cannot see them.
+KD_DEVICE Softmax::Total checked_total(const Params& p, const Work& work, const Softmax& softmax, int slot) {
+  const Softmax::Total total = softmax.total(slot);
+  const float nan = bit_cast<float>(0x7fc00000u);
+  return p.square_only && work.seqlen_q != work.seqlen_k ? Softmax::Total{nan, nan} : total;
+}
+
+KD_DEVICE void store_output(const Params& p, const Work& work, int first_row, const Softmax& softmax,
+                            OutputStrip& output) {
+  KD_UNROLL
+  for (int slot = 0; slot < Unit::kRows; ++slot) {
+    const Row row = row_at(p, work, first_row + Unit::row(slot));
+    const bool valid = row.token < work.seqlen_q;
+    const Softmax::Total total = checked_total(p, work, softmax, slot);
+    store_row(p.out + offset_of(p.out_strides, work, row), p.out_strides[kColumn], valid, output, slot,
+              total.reciprocal);
+    if (p.lse && valid && Unit::column(0) == 0) p.lse[offset_of(p.lse_strides, work, row)] = total.lse;
+  }
+}
+
+}  // namespace fmha

@@ -1,0 +1,199 @@
+// Flash attention on a wave's matrix unit: the same text for mma, MFMA and WMMA.
+//
+// Each wave owns kStrips strips of the block's rows. Tiles of K and V pass through kStages buffers each, from
+// the last keys to the first, because under a causal mask the largest scores tend to be near the diagonal.
+// With kCanSplit, several blocks may share the keys of a tile of rows; merge.cpp joins their parts.
+#include "fmha/epilogue.h"
+#include "fmha/sources.h"
+#include "fmha/tile_copy.h"
+
+namespace fmha {
+
+constexpr int kWaveRows = kBlockM / (kThreads / kWaveSize), kStrips = kWaveRows / Unit::kM;
+constexpr int kKeyTiles = kBlockN / Unit::kN;
+constexpr int kQuerySteps = kDimQ / Unit::kK, kStepsPerTile = Unit::kN / Unit::kK;
+
+// The second product wants consecutive keys in a lane. Column-major V has them; row-major V is transposed by
+// the load from shared memory where the hardware can, else on its way there.
+constexpr bool kTransposingLoads = !kColumnMajorV && Unit::kLoadsTransposed;
+using QueryCopy = TileCopy<kBlockM, kDimQ, kHeadQ>;
+using KeyCopy = TileCopy<kBlockN, kDimQ, kHeadQ>;
+using ValueCopy = TileCopy<kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV,
+                           kColumnMajorV ? kBlockN : kHeadV, !kColumnMajorV && !kTransposingLoads>;
+
+struct alignas(16) Tiles {
+  Element keys[kStages][KeyCopy::kElements];
+  Element values[kStages][ValueCopy::kElements];
+  Element queries[kQueriesInRegisters ? kChunk : QueryCopy::kElements];
+};
+static_assert(sizeof(Tiles) == kSharedBytes);
+static_assert(kStages == 1 || kHasAsyncCopy, "registers hold one tile at a time");
+
+using QueryOperands = Unit::A[kStrips][kQuerySteps];
+using Scores = Fragment[kStrips][kKeyTiles];
+
+KD_DEVICE void multiply_keys(Scores& scores, const QueryOperands& held, const Element* queries,
+                             const Element* keys) {
+  KD_UNROLL
+  for (int step = 0; step < kQuerySteps; ++step) {
+    Unit::A query[kStrips];
+    KD_UNROLL
+    for (int s = 0; s < kStrips; ++s) {
+      const int at = s * Unit::kM * QueryCopy::kStride + step * Unit::kK;
+      query[s] = kQueriesInRegisters ? held[s][step] : Unit::load_a(queries + at, QueryCopy::kStride);
+    }
+    KD_UNROLL
+    for (int n = 0; n < kKeyTiles; ++n) {
+      const Unit::B key =
+          Unit::load_b(keys + n * Unit::kN * KeyCopy::kStride + step * Unit::kK, KeyCopy::kStride);
+      KD_UNROLL
+      for (int s = 0; s < kStrips; ++s) Unit::multiply(scores[s][n], query[s], key);
+    }
+  }
+}
+
+template <class U = Unit>
+KD_DEVICE Unit::B load_values(const Element* values, int key, int column) {
+  if constexpr (!kColumnMajorV && U::kLoadsTransposed) {
+    return U::load_b_transposed(values + key * ValueCopy::kStride + column, ValueCopy::kStride);
+  } else {
+    return U::load_b(values + column * ValueCopy::kStride + key, ValueCopy::kStride);
+  }
+}
+
+KD_DEVICE void multiply_values(OutputStrip (&output)[kStrips], const Scores& weights, const Element* values) {
+  KD_UNROLL
+  for (int step = 0; step < kKeyTiles * kStepsPerTile; ++step) {
+    Unit::A weight[kStrips];
+    KD_UNROLL
+    for (int s = 0; s < kStrips; ++s)
+      weight[s] = Unit::as_operand(weights[s][step / kStepsPerTile], step % kStepsPerTile);
+    KD_UNROLL
+    for (int n = 0; n < kOutputTiles; ++n) {
+      const Unit::B value = load_values(values, step * Unit::kK, n * Unit::kN);
+      KD_UNROLL
+      for (int s = 0; s < kStrips; ++s) Unit::multiply(output[s][n], weight[s], value);
+    }
+  }
+}
+
+// The tiles of keys that this block takes.
+KD_DEVICE Range own_tiles(const Params& p, const Work& work, int split) {
+  const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
+  const int first = keys.begin / kBlockN,
+            count = keys.end > keys.begin ? ceil_div(keys.end, kBlockN) - first : 0;
+  if (!kCanSplit) return {first, first + count};
+  const int share = p.splits.divide(count), longer = count - share * p.splits.value;
+  return {first + split * share + min(split, longer), first + (split + 1) * share + min(split + 1, longer)};
+}
+
+KD_DEVICE void store_part(const Params& p, const Work& work, int split, int first_row, const Softmax& softmax,
+                          OutputStrip& output) {
+  KD_UNROLL
+  for (int slot = 0; slot < Unit::kRows; ++slot) {
+    const Row row = row_at(p, work, first_row + Unit::row(slot));
+    const Softmax::Total total = checked_total(p, work, softmax, slot);
+    if (row.token >= work.seqlen_q) continue;
+    const i64 part = offset_of(p.part_strides, work, row) + split;
+    if (Unit::column(0) == 0) p.part_lse[part] = total.lse;
+    Vec<float, Unit::kRun> run;
+    for_each_in_row(output, slot, [&](float& value, int step) {
+      run[step % Unit::kRun] = value * total.reciprocal;
+      if ((step + 1) % Unit::kRun == 0)
+        store(p.parts + part * kDimV + Unit::column(0) + step + 1 - Unit::kRun, run);
+    });
+  }
+}
+
+}  // namespace fmha
+
+KD_KERNEL(attention) {
+  using namespace fmha;
+  await_previous_launch();
+  allow_next_launch();
+  const int item = kCanSplit ? p.splits.divide(block_x()) : block_x();
+  const int split = kCanSplit ? block_x() - item * p.splits.value : 0;
+  Work work;
+  if (!find_work(p, item, work)) return;
+  const Range tiles = own_tiles(p, work, split);
+  const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
+  const Range wave_keys = keys_of_rows(p, work, first_row, kWaveRows);
+
+  Tiles& shared = *reinterpret_cast<Tiles*>(shared_memory());
+  KeyCopy key_copy;
+  ValueCopy value_copy;
+  const auto start_keys = [&](int tile, int stage) {
+    if (tile >= tiles.begin)
+      key_copy.start(keys_of<kHeadQ>(p, work, p.k, p.k_strides, p.k_aligned, tile * kBlockN),
+                     shared.keys[stage]);
+    commit_copies();
+  };
+  const auto start_values = [&](int tile, int stage) {
+    if (tile >= tiles.begin) {
+      value_copy.start(keys_of<kHeadV, kColumnMajorV>(p, work, p.v, p.v_strides, p.v_aligned, tile * kBlockN),
+                       shared.values[stage]);
+    }
+    commit_copies();
+  };
+  // Waits for the oldest tile. Once all waves are here, the buffer of the tile before it is free too.
+  const auto await_tile = [] {
+    wait_copies<2 * kStages - 2>();
+    sync_block();
+  };
+
+  if constexpr (!kQueriesInRegisters) {
+    QueryCopy query_copy;
+    query_copy.start(queries_of(p, work), shared.queries);
+    query_copy.finish(shared.queries);
+  }
+  KD_NO_UNROLL
+  for (int stage = 0; stage < kStages; ++stage) {
+    start_keys(tiles.end - 1 - stage, stage);
+    key_copy.finish(shared.keys[stage]);
+    if (stage + 1 < kStages) start_values(tiles.end - 1 - stage, stage);
+  }
+  QueryOperands queries;
+  Softmax softmax[kStrips];
+  OutputStrip output[kStrips] = {};
+  KD_UNROLL
+  for (int s = 0; s < kStrips; ++s) {
+    if (kQueriesInRegisters) load_query_operands(queries_of(p, work), wave_row + s * Unit::kM, queries[s]);
+    softmax[s].start(p, work, first_row + s * Unit::kM, split == 0);
+  }
+
+  for (int tile = tiles.end - 1, stage = 0; tile >= tiles.begin;
+       --tile, stage = stage + 1 < kStages ? stage + 1 : 0) {
+    const int first_key = tile * kBlockN, stage_before = (stage ? stage : kStages) - 1;
+    // A wave whose rows see none of these keys only helps to load them.
+    const bool visible = first_key < wave_keys.end && first_key + kBlockN > wave_keys.begin;
+    Scores scores = {};
+
+    await_tile();
+    start_values(tile - (kStages - 1), stage_before);
+    if (visible)
+      multiply_keys(scores, queries, shared.queries + wave_row * QueryCopy::kStride, shared.keys[stage]);
+    value_copy.finish(shared.values[stage_before]);
+
+    await_tile();
+    start_keys(tile - kStages, stage);
+    if (visible) {
+      KD_UNROLL
+      for (int s = 0; s < kStrips; ++s) {
+        softmax[s].update(p, work, first_row + s * Unit::kM, first_key, scores[s]).apply(output[s]);
+      }
+      multiply_values(output, scores, shared.values[stage]);
+    }
+    key_copy.finish(shared.keys[stage]);
+  }
+  wait_copies<0>();
+
+  if (first_row >= row_count(p, work)) return;
+  KD_UNROLL
+  for (int s = 0; s < kStrips; ++s) {
+    if (kCanSplit && p.splits.value > 1) {
+      store_part(p, work, split, first_row + s * Unit::kM, softmax[s], output[s]);
+    } else {
+      store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
+    }
+  }
+}

@@ -1,0 +1,114 @@
+// The online softmax of one strip of rows.
+#pragma once
+
+#include "fmha/scores.h"
+
+namespace fmha {
+
+// A row's top may lag its true maximum by this many powers of two. So after the first tile the top seldom
+// moves, and the output is seldom rescaled. P stays far inside fp16's range.
+constexpr float kTopLag = 8.f;
+
+// What the output must be multiplied by, because tops have moved.
+struct Correction {
+  bool needed;  // The same in all lanes.
+  float factor[Unit::kRows];
+
+  template <int kTiles>
+  KD_DEVICE void apply(Fragment (&output)[kTiles]) const {
+    if (!needed) return;
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) {
+      for_each_in_row(output, slot, [&](float& value, int) { value *= factor[slot]; });
+    }
+  }
+};
+
+struct Softmax {
+  // A top is a logit with kNaturalUnits, because a bias may be so large that any factor overflows it.
+  // Otherwise it is in powers of two.
+  static constexpr float kTopToExponent = kNaturalUnits ? kLog2e : 1.f;
+
+  float top[Unit::kRows];
+  float sum[Unit::kRows];  // This lane's part of the row's sum.
+
+  // A sink is a key that comes before all others, and has no value.
+  KD_DEVICE void start(const Params& p, const Work& work, int first_row, bool with_sinks = true) {
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) {
+      top[slot] = -infinity();
+      sum[slot] = 0.f;
+      if (p.sinks && with_sinks) {
+        const int head = row_at(p, work, first_row + Unit::row(slot)).head;
+        top[slot] = load_number(p.sinks, p.float_sinks, head * p.sinks_stride) * (kLog2e / kTopToExponent);
+        sum[slot] = Unit::column(0) == 0;
+      }
+    }
+  }
+
+  // Turns a strip of products into unnormalised probabilities.
+  template <int kTiles>
+  KD_DEVICE Correction update(const Params& p, const Work& work, int first_row, int first_key,
+                              Fragment (&strip)[kTiles]) {
+    modify_scores(p, work, first_row, first_key, strip);
+    mask_edges(p, work, first_row, first_key, strip);
+    const Correction correction = raise_tops(p, strip);
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) {
+      const float base = finite(top[slot]);
+      for_each_in_row(strip, slot, [&](float& score, int) {
+        score = fast_exp2(exponent(p, score, base));
+        sum[slot] += score;
+      });
+    }
+    return correction;
+  }
+
+  struct Total {
+    float reciprocal, lse;
+  };
+
+  // All lanes must call it. A row that saw no key gives 0 and -inf.
+  KD_DEVICE Total total(int slot) const {
+    const float whole = Unit::row_reduce(sum[slot], [](float a, float b) { return a + b; });
+    return {whole == 0.f ? 0.f : fast_rcp(whole),
+            fma(fast_log2(whole), kLn2, top[slot] * (kNaturalUnits ? 1.f : kLn2))};
+  }
+
+ private:
+  static KD_DEVICE float finite(float top) { return top == -infinity() ? 0.f : top; }
+
+  static KD_DEVICE float exponent(const Params& p, float score, float top) {
+    return kNaturalUnits ? (score - top) * kLog2e : fma(score, p.to_exponent, -top);
+  }
+
+  template <int kTiles>
+  KD_DEVICE Correction raise_tops(const Params& p, Fragment (&strip)[kTiles]) {
+    float highest[Unit::kRows];
+    bool outgrown = false;
+    Correction correction;
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) {
+      highest[slot] = -infinity();
+      for_each_in_row(strip, slot, [&](float& score, int) { highest[slot] = max(highest[slot], score); });
+      outgrown |= exponent(p, highest[slot], top[slot]) > kTopLag;
+      correction.factor[slot] = 1.f;
+    }
+    correction.needed = wave_any(outgrown);
+    if (correction.needed) {
+      KD_UNROLL
+      for (int slot = 0; slot < Unit::kRows; ++slot) {
+        const float score = Unit::row_reduce(highest[slot], [](float a, float b) { return max(a, b); });
+        // Each row decides for itself, so that its bits do not depend on its neighbours.
+        const bool moves = exponent(p, score, top[slot]) > kTopLag;
+        const float raised = moves ? (kNaturalUnits ? score : score * p.to_exponent) : top[slot];
+        correction.factor[slot] = fast_exp2((top[slot] - finite(raised)) * kTopToExponent);
+        sum[slot] *= correction.factor[slot];
+        top[slot] = raised;
+      }
+    }
+    return correction;
+  }
+};
+
+}  // namespace fmha

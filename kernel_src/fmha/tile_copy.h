@@ -1,0 +1,145 @@
+// Brings a tile from global into shared memory, for any strides. What lies outside the tensor becomes zero.
+//
+// A source has row(r), the address of a row; `rows` and `columns`, how many of them exist; `column_stride`;
+// and `aligned`, whether its rows can be read 16 bytes at a time. With kEvenRows its rows are `row_stride`
+// apart.
+#pragma once
+
+#include "fmha/work.h"
+
+namespace fmha {
+
+constexpr int kChunk = 8;  // The elements in 16 bytes.
+using Chunk = Vec<Element, kChunk>;
+
+// The tile is kRows by kColumns in the source, of which kRealColumns can exist. In shared memory its rows
+// are padded, and with kTranspose they are the source's columns.
+//
+// Between `start` and `finish` the tile is under way: by asynchronous copies, else in registers.
+template <int kRows, int kColumns, int kRealColumns, bool kTranspose = false>
+class TileCopy {
+ public:
+  static constexpr int kStride = (kTranspose ? kRows : kColumns) + Unit::kPadding;
+  static constexpr int kElements = (kTranspose ? kColumns : kRows) * kStride;
+
+  template <class Source>
+  KD_DEVICE void start(const Source& source, Element* tile) {
+    whole_ = kRealColumns % kChunk == 0 && source.aligned && source.rows >= kRows &&
+             source.columns >= kRealColumns;
+    if (!whole_) return copy_ragged(source, tile);
+    const Element* first = source.row(own_row(0));
+    KD_UNROLL
+    for (int pass = 0; pass < kRowPasses; ++pass) {
+      const int row = own_row(pass);
+      if (kRows % kRowsAtOnce && row >= kRows) continue;
+      const Element* from = Source::kEvenRows ? first + row_step(pass) * source.row_stride : source.row(row);
+      KD_UNROLL
+      for (int i = 0; i < kColumnPasses; ++i) {
+        const int column = own_column(i);
+        if (kChunks % kLanesPerRow && column >= kColumns) continue;
+        const bool exists = kRealColumns == kColumns || column < kRealColumns;
+        if constexpr (kDirect) {
+          copy_async(tile + row * kStride + column, from + (exists ? column : 0), exists ? sizeof(Chunk) : 0);
+        } else {
+          held_[pass][i] = exists ? load<Chunk>(from + column) : Chunk{};
+        }
+      }
+    }
+  }
+
+  // Does nothing unless a tile is under way.
+  KD_DEVICE void finish(Element* tile) {
+    if (kDirect || !whole_) return;
+    whole_ = false;
+    KD_UNROLL
+    for (int pass = 0; pass < kRowPasses; pass += kRun) {
+      KD_UNROLL
+      for (int i = 0; i < kColumnPasses; ++i) {
+        const int row = own_row(pass), column = own_column(i);
+        if ((kRows % kRowsAtOnce && row >= kRows) || (kChunks % kLanesPerRow && column >= kColumns)) continue;
+        if constexpr (kTranspose) {
+          KD_UNROLL
+          for (int e = 0; e < kChunk; ++e) {
+            Vec<Element, kRun> run;
+            KD_UNROLL
+            for (int r = 0; r < kRun; ++r) run[r] = held_[pass + r][i][e];
+            store(tile + (column + e) * kStride + row, run);
+          }
+        } else {
+          store_chunk(tile + row * kStride + column, held_[pass][i]);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kDirect = kHasAsyncCopy && !kTranspose;
+  static constexpr int kChunks = kColumns / kChunk;
+  // To transpose, a thread takes a run of rows, which it stores together, and neighbouring threads take
+  // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line.
+  static constexpr int kRun = kTranspose ? 4 : 1;
+  static constexpr int kLanesPerRow = kTranspose    ? kThreads / (kRows / kRun)
+                                      : kChunks % 8 ? kChunks & -kChunks
+                                                    : 8;
+  static constexpr int kLanesPerColumn = kThreads / kLanesPerRow, kRowsAtOnce = kLanesPerColumn * kRun;
+  static constexpr int kRowPasses = (kRows + kRowsAtOnce - 1) / kRowsAtOnce * kRun;
+  static constexpr int kColumnPasses = (kChunks + kLanesPerRow - 1) / kLanesPerRow;
+  static_assert(kThreads % kLanesPerRow == 0 && (!kTranspose || kRowsAtOnce == kRows));
+
+  static KD_DEVICE constexpr int row_step(int pass) { return pass / kRun * kRowsAtOnce + pass % kRun; }
+  static KD_DEVICE int own_row(int pass) {
+    const u32 thread = thread_id();
+    return (kTranspose ? thread % kLanesPerColumn : thread / kLanesPerRow) * kRun + row_step(pass);
+  }
+  static KD_DEVICE int own_column(int pass) {
+    const u32 thread = thread_id();
+    return ((kTranspose ? thread / kLanesPerColumn : thread % kLanesPerRow) + pass * kLanesPerRow) * kChunk;
+  }
+
+  static KD_DEVICE void store_chunk(Element* to, const Chunk& chunk) {
+    if constexpr (kStride % kChunk == 0) {
+      store(to, chunk);
+    } else {
+      const auto halves = bit_cast<Vec<u64, 2>>(chunk);
+      store(to, halves[0]);
+      store(to + kChunk / 2, halves[1]);
+    }
+  }
+
+  // The last tile of a sequence, and views that allow no wide loads.
+  template <class Source>
+  static KD_DEVICE void copy_ragged(const Source& source, Element* tile) {
+    KD_NO_UNROLL
+    for (u32 index = thread_id(); index < kRows * kChunks; index += kThreads) {
+      const int row = index / kChunks, column = index % kChunks * kChunk;
+      const int count = row < source.rows ? min(source.columns, kRealColumns) - column : 0;
+      Chunk chunk = {};
+      if (count > 0) {
+        const Element* from = source.row(row) + column * source.column_stride;
+        if (source.aligned && count >= kChunk) {
+          if constexpr (kDirect) {
+            copy_async(tile + row * kStride + column, from);
+            continue;
+          }
+          chunk = load<Chunk>(from);
+        } else {
+          KD_UNROLL
+          for (int e = 0; e < kChunk; ++e, from += source.column_stride) {
+            if (e < count) chunk[e] = *from;
+          }
+        }
+      }
+      if constexpr (kTranspose) {
+        KD_UNROLL
+        for (int e = 0; e < kChunk; ++e) tile[(column + e) * kStride + row] = chunk[e];
+      } else {
+        store_chunk(tile + row * kStride + column, chunk);
+      }
+    }
+  }
+
+  Chunk held_[kDirect ? 1 : kRowPasses][kDirect ? 1 : kColumnPasses];
+  bool whole_ = false;
+};
+
+}  // namespace fmha
