@@ -11,7 +11,7 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaProblem, PackedProblem
-from dispatcher.plugin import DATA_TYPES, expect_integer, expect_number, expect_tensor
+from dispatcher.plugin import DATA_TYPES, TensorSpec, expect_integer, expect_number, expect_tensor
 
 REQUIRED = ("q", "k", "v")
 OPTIONAL = (
@@ -165,7 +165,8 @@ def _check_bias(config: FmhaKernelConfig, arguments: Mapping[str, Any], problem:
 
 def _hold_against(stated: object, found: FmhaProblem) -> None:
     if not isinstance(stated, FmhaProblem):
-        raise InputError(f"problem is a {type(stated).__name__}; expected an FmhaProblem")
+        came = f"a tensor of shape {stated.shape}" if isinstance(stated, TensorSpec) else f"{stated!r:.60}"
+        raise InputError(f"problem is {came}; expected an FmhaProblem (pass the other operands by name)")
     for name, size in asdict(found).items():
         if getattr(stated, name) != size:
             raise InputError(f"problem has {name} = {getattr(stated, name)}, and the tensors have {size}")

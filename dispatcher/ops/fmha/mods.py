@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+from dispatcher.errors import InputError
 
 if TYPE_CHECKING:
     from dispatcher.ops.fmha.config import FmhaKernelConfig
@@ -29,10 +31,13 @@ def _trace(config: FmhaKernelConfig, field: str) -> ElementFunction | None:
     if key not in _traced:
         from dispatcher.tracing import trace_element_function
 
-        indices = dict.fromkeys("bhij", "int")
-        if field == "score_mod":
-            _traced[key] = trace_element_function(function, {"score": "float", **indices}, "float")
-        else:
-            _traced[key] = trace_element_function(function, indices, "bool")
+        indices: dict[str, Literal["float", "int"]] = dict.fromkeys("bhij", "int")
+        try:
+            if field == "score_mod":
+                _traced[key] = trace_element_function(function, {"score": "float", **indices}, "float")
+            else:
+                _traced[key] = trace_element_function(function, indices, "bool")
+        except InputError as error:
+            raise InputError(f"{field}: {error}") from error
         weakref.finalize(config, _traced.pop, key, None)
     return _traced[key]

@@ -43,8 +43,8 @@ def read_sizes(config: FmhaKernelConfig, rng: np.random.Generator, given: Mappin
     for name in given:
         if name not in NAMES:
             raise InputError(f"attention has no size {name!r}{nearest(name, NAMES)}")
+    counts = {name: expect_integer(given, name, 0) for name in COUNTS if given.get(name) is not None}
     given = {name: value for name, value in given.items() if value is not None and value is not False}
-    counts = {name: expect_integer(given, name, 0) for name in COUNTS if name in given}
     for name in FLAGS:
         if given.get(name, True) is not True:
             raise InputError(f"{name} is {given[name]!r:.60}; expected true or false")

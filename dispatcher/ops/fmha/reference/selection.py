@@ -31,13 +31,14 @@ def all_rows(tensors: Tensors) -> Selection:
 
 
 def sampled_rows(tensors: Tensors, sample: Sample) -> Selection:
-    """Rows of the heads that hold a suspect, and of as many others as take about `SAMPLE_SECONDS`."""
+    """The rows that hold a suspect, and some rows of as many heads as take about `SAMPLE_SECONDS`."""
+    drawn = _draw_heads(tensors, sample)
     suspects = _suspects(tensors, sample)
     for head, rows in suspects.items():
         (heads,) = _gather(tensors, np.array([head]), SAMPLE_ROWS)
-        yield heads, _blocks(tensors, heads, np.union1d(rows, _draw_rows(tensors, heads, sample)))
-    others = np.setdiff1d(_draw_heads(tensors, sample), np.array(list(suspects), np.int64))
-    for heads in _gather(tensors, others, SAMPLE_ROWS):
+        more = _draw_rows(tensors, heads, sample) if head in drawn else rows
+        yield heads, _blocks(tensors, heads, np.union1d(rows, more))
+    for heads in _gather(tensors, np.setdiff1d(drawn, np.array(list(suspects), np.int64)), SAMPLE_ROWS):
         yield heads, _blocks(tensors, heads, _draw_rows(tensors, heads, sample))
 
 

@@ -1,0 +1,166 @@
+"""Runs one config on NumPy arrays, under the library's own check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from dispatcher import Check, Dispatcher, Result, setup_dispatcher
+from dispatcher.core.lenient import summary
+from dispatcher.errors import DispatcherError, InputError, MismatchError, UnsupportedError
+from dispatcher.fmha_utils.config import FmhaKernelConfig, mask_name
+from dispatcher.ops import fmha
+from dispatcher.ops.fmha.arguments import OPTIONAL
+from dispatcher.plugin import Array, DType, is_float, nearest
+
+FAILURES = (DispatcherError, ValidationError)
+
+_OPERANDS = tuple(name for name in OPTIONAL if name != "problem")
+_WINDOW = ("window_left", "window_right")
+_BIASES = {0: "no", 1: "bias", 2: "alibi"}
+
+
+def reason(error: Exception) -> str:
+    return summary(error) if isinstance(error, ValidationError) else str(error)
+
+
+@dataclass
+class FmhaResult:
+    """On an emulator, `time_ms` and `tflops` are NaN."""
+
+    success: bool
+    output: Array | None = None
+    time_ms: float = 0.0
+    tflops: float = 0.0
+    error: str = ""
+    lse: Array | None = None
+    check: Check | None = None
+    """The library's verdict on the output."""
+
+
+class FmhaRunner:
+    """What a successful set-up gives."""
+
+    def __init__(
+        self, config: FmhaKernelConfig, native: fmha.FmhaKernelConfig, kernel_count: int, library_path: str
+    ) -> None:
+        self.kernel_count = kernel_count
+        self.library_path = library_path
+        self.target = native.target
+        self._config = replace(config)
+        self._native = native
+        self._dispatchers: dict[fmha.FmhaKernelConfig, Dispatcher] = {}
+
+    def run(
+        self,
+        Q: Array,
+        K: Array,
+        V: Array,
+        prob: fmha.FmhaProblem,
+        mask_type: int | str | None = None,
+        bias_type: int | None = None,
+        has_lse: int = 0,
+        has_dropout: int = 0,
+        has_logits: int = 0,
+        has_sink: int = 0,
+        **options: Any,
+    ) -> FmhaResult:
+        """Casts Q, K and V to the config's type, runs and checks. docs/fmha-utils.md lists the options."""
+        config = self._config
+        try:
+            if has_dropout:
+                raise UnsupportedError("has_dropout is set, and attention has no dropout")
+            asked = replace(
+                config,
+                mask=_agreed("mask", mask_name("mask", config.mask), _mask_of(mask_type)),
+                bias=_agreed("bias", config.bias, _bias_of(bias_type)),
+                lse=bool(config.lse or has_lse),
+                logits=bool(config.logits or has_logits),
+                sink=bool(config.sink or has_sink),
+            )
+            fields, operands = _read_options(asked, options)
+            native = fmha.FmhaKernelConfig.model_validate(dict(self._native) | fields)
+            if native not in self._dispatchers:
+                self._dispatchers[native] = setup_dispatcher(native)
+            tensors = [_cast(name, array, native.dtype) for name, array in zip("QKV", (Q, K, V), strict=True)]
+            return _report(self._dispatchers[native].run(*tensors, prob, **operands), "")
+        except MismatchError as error:
+            return _report(error.result, str(error))
+        except FAILURES as error:
+            return FmhaResult(False, error=reason(error))
+
+    def cleanup(self) -> None:
+        """Forgets what earlier runs planned. No device memory outlives a run, and the runner stays usable."""
+        self._dispatchers.clear()
+
+
+def _mask_of(mask_type: int | str | None) -> str | None:
+    return None if mask_type is None else mask_name("mask_type", mask_type)
+
+
+def _bias_of(bias_type: int | None) -> str | None:
+    if bias_type not in (None, *_BIASES):
+        raise InputError(f"bias_type is {bias_type!r:.60}; expected 0 (none), 1 (element-wise) or 2 (ALiBi)")
+    return None if bias_type is None else _BIASES[bias_type]
+
+
+def _agreed(field: str, configured: str, given: str | None) -> str:
+    if given is not None and configured not in ("no", given):
+        raise InputError(
+            f"{field}_type means {given!r} and the config's {field} is {configured!r}; expected one"
+        )
+    return configured if given is None else given
+
+
+def _read_options(asked: FmhaKernelConfig, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of the library's config that this run sets, and its operands."""
+    # These can only repeat what is settled.
+    settled: dict[str, tuple[object, ...]] = {
+        "data_type": (asked.data_type,),
+        "is_v_rowmajor": (int(asked.vlayout == "r"),),
+        "is_group_mode": (int(asked.mode == "group"),),
+        "api_family": ("fwd", "splitkv"),
+        "perm": (1,),
+        "has_skip": (0,),
+    }
+    known = (*settled, *_WINDOW, "logits_soft_cap", *_OPERANDS)
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if name not in known:
+            raise InputError(f"run has no argument {name!r}{nearest(name, known)}")
+        if name in settled and not (np.isscalar(value) and value in settled[name]):
+            wanted = " or ".join(map(repr, settled[name]))
+            raise InputError(f"{name} is {value!r:.60}; expected {wanted} with this config")
+    needs = {
+        "bias": (asked.bias == "bias", "an element-wise bias"),
+        "alibi_slopes": (asked.bias == "alibi", "ALiBi"),
+        "logits_soft_cap": (asked.logits, "a soft cap on the logits"),
+        "sinks": (asked.sink, "a sink"),
+        "block_table": (asked.paged_kv, "paged KV"),
+        "cu_seqlens_q": (asked.mode == "group", "group mode"),
+    }
+    for name, (needed, feature) in needs.items():
+        if needed and name not in given:
+            raise InputError(f"{feature} is asked for, and its data is missing; expected the argument {name}")
+    fields = {"mask": asked.mask, "lse": asked.lse, "softcap": given.get("logits_soft_cap")}
+    fields |= {name: given[name] for name in _WINDOW if not np.array_equal(given.get(name, -1), -1)}
+    return fields, {name: given[name] for name in _OPERANDS if name in given}
+
+
+def _cast(name: str, array: Array, dtype: DType) -> Array:
+    if not isinstance(array, np.ndarray) or not (is_float(array.dtype) or array.dtype.kind in "iu"):
+        came = f"an array of {array.dtype}" if isinstance(array, np.ndarray) else f"a {type(array).__name__}"
+        raise InputError(f"{name} is {came}; expected a NumPy array of real numbers")
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if cast is not array and (overflows := np.isinf(cast) & np.isfinite(array)).any():
+        raise InputError(f"{name} holds {array[overflows][0]}; expected values within the range of {dtype}")
+    return cast
+
+
+def _report(result: Result, error: str) -> FmhaResult:
+    output = result.output if result.output.dtype == np.float16 else result.output.astype(np.float32)
+    return FmhaResult(not error, output, result.time_ms, result.tflops, error, result.lse, result.check)

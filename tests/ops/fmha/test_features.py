@@ -1,0 +1,95 @@
+"""Each feature, and combinations of them, against the reference and against PyTorch."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.ops.fmha import oracle
+from tests.ops.fmha.engine import EMULATED, ON_GPU, few_examples
+from tests.ops.fmha.features import FEATURES, combination, shapes
+from tests.ops.fmha.inputs import CHARACTERS, sample, with_character
+
+PREFILL = {"batch": 3, "seqlen_q": 150}
+DECODE = {"batch": 3, "seqlen_q": 2, "seqlen_k": 300, "nhead_q": 6, "nhead_k": 2}
+LARGE = [
+    {"batch": 2, "nhead_q": 2, "seqlen_q": 700, "seqlen_k": 900},
+    {"batch": 9, "nhead_q": 16, "nhead_k": 4, "seqlen_q": 260, "seqlen_k": 200},
+    {"batch": 5, "nhead_q": 8, "nhead_k": 2, "seqlen_q": 1, "seqlen_k": 2500},
+]
+
+
+def spread(values, on_gpu):
+    """Both variants of the GPU get each of `on_gpu`. The emulated vendors take turns with `values`."""
+    emulated = [pytest.param(EMULATED[index % 2], value) for index, value in enumerate(values)]
+    return emulated + [
+        pytest.param(*gpu.values, value, marks=gpu.marks) for gpu in ON_GPU for value in on_gpu
+    ]
+
+
+@pytest.mark.parametrize(("engine", "feature"), spread(FEATURES, FEATURES), ids=str)
+def test_each_feature(engine, feature):
+    fields, sizes = FEATURES[feature]
+    fmha = engine.setup(**fields, **{} if engine.emulated else {"hdim_q": 128, "data_type": "bf16"})
+    square = fmha.config.mask == "causal"
+    inputs = sample(fmha.config, **PREFILL, seqlen_k=150 if square else 184, **sizes)
+    tolerance = 4e-3 if fmha.config.data_type == "fp16" else 3e-2
+    (out, lse), (their_out, their_lse) = engine.run(fmha, inputs), oracle.attention(fmha.config, inputs)
+    np.testing.assert_allclose(out.astype(np.float64), their_out, atol=tolerance)
+    np.testing.assert_allclose(lse, their_lse, atol=5e-4)
+    if not engine.emulated:
+        more = [shape | ({"seqlen_k": shape["seqlen_q"]} if square else {}) for shape in (DECODE, *LARGE)]
+        engine.run_each(fmha, (sample(fmha.config, **shape, **sizes) for shape in more))
+
+
+@pytest.mark.parametrize(("engine", "seed"), spread(range(6), range(10)), ids=str)
+def test_combinations(engine, seed):
+    fields, sizes = combination(seed, [24, 64] if engine.emulated else [64, 72, 128, 256])
+    fmha = engine.setup(**fields)
+    calls = [sample(fmha.config, **shape, **sizes) for shape in (PREFILL, DECODE | {"num_splits": 3})]
+
+    @few_examples(6 if engine.emulated else 15)
+    @given(
+        shapes(200 if engine.emulated else 500), st.sampled_from(CHARACTERS), st.sampled_from([None, 1, 4])
+    )
+    def draw(shape, character, num_splits):
+        inputs = sample(fmha.config, seed, **shape, **sizes, num_splits=num_splits)
+        calls.append(with_character(fmha.config, inputs, character))
+
+    draw()
+    engine.run_each(fmha, calls)
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 64, 100, 256])
+def test_any_page_size(engine, page_size):
+    fmha = engine.setup()
+    sizes = {"page_size": page_size, "seqlens_k": [300, 0, 257, 1]}
+    engine.run_each(fmha, [sample(fmha.config, **sizes, seqlen_q=rows) for rows in (1, 70)])
+
+
+def test_sequences_may_share_pages(engine):
+    fmha = engine.setup()
+    inputs = sample(fmha.config, page_size=16, seqlens_k=[160, 90], seqlen_q=1)
+    inputs["block_table"][1, :5] = inputs["block_table"][0, :5]
+    engine.run(fmha, inputs)
+
+
+@pytest.mark.parametrize("hints", [(None, None), (260, 140), (2**31 - 1, 2**31 - 1)], ids=str)
+def test_packed_sequences_of_very_unequal_lengths(engine, hints):
+    fmha = engine.setup()
+    lengths = {"seqlens_q": [0, 1, 260, 0, 0, 5, 128, 1, 0], "seqlens_k": [4, 140, 3, 0, 9, 0, 128, 1, 0]}
+    engine.run(fmha, sample(fmha.config, **lengths, max_seqlen_q=hints[0], max_seqlen_k=hints[1]))
+
+
+def test_many_short_packed_sequences(gpu):
+    fmha = gpu.setup()
+    gpu.run(fmha, sample(fmha.config, packed=True, batch=1500, seqlen_q=9, seqlen_k=11))
+
+
+@pytest.mark.parametrize("num_splits", [None, 3])
+def test_a_sink_counts_once_and_may_be_any_size(engine, num_splits):
+    fmha = engine.setup(mask="bottom_right")
+    inputs = sample(fmha.config, seqlen_q=230, seqlen_k=200, num_splits=num_splits)
+    sinks = np.float32([-np.inf, -200, 3, 200])
+    _, lse = engine.run(fmha, inputs | {"sinks": sinks})
+    np.testing.assert_allclose(lse[:, :, :30], np.broadcast_to(sinks[:, None], (2, 4, 30)), rtol=1e-6)
