@@ -18,8 +18,8 @@ KD_DEVICE float min_or_nan(float a, float b) {
   return y;
 }
 #else
-KD_DEVICE float max_or_nan(float a, float b) { return (a > b) | (a != a) ? a : b; }
-KD_DEVICE float min_or_nan(float a, float b) { return (a < b) | (a != a) ? a : b; }
+KD_DEVICE float max_or_nan(float a, float b) { return ((a > b) | (a != a)) ? a : b; }
+KD_DEVICE float min_or_nan(float a, float b) { return ((a < b) | (a != a)) ? a : b; }
 #endif
 
 // Relative error 2^-22 + |x| * 2^-23.
