@@ -1,6 +1,7 @@
 // A floating-point x as the matrix unit's B operand, with no rounding.
 #pragma once
 
+#include "arch/hints.h"
 #include "arch/matrix_thin.h"
 #include "gemv/formats.h"
 
@@ -51,7 +52,7 @@ class Inputs {
   KD_DEVICE void start(const Element* x, int length, int unit) {
     x_ = x;
     length_ = length;
-    first_ = unit * kUnit + Thin::b_column() / kVectors * kVectors * Format::kGroup;
+    first_ = per_lane(unit * kUnit + Thin::b_column() / kVectors * kVectors * Format::kGroup);
     if constexpr (kEarly) {
       KD_UNROLL
       for (int i = 0; i < kBatches * kVectors * Thin::kQuarters; ++i) early_[i] = read(i);
@@ -74,8 +75,13 @@ class Inputs {
     const int k =
         first_ + (batch * kBatch + pass) * Format::kGroup + Thin::quarter(i % Thin::kQuarters) * kValues;
     // Past the end a block format's factors are zero, so any of x will do.
-    const InputWords words = load<InputWords>(x_ + min(k, length_ - kValues));
-    return kSame<Format, Int8> && k >= length_ ? InputWords{} : words;
+    InputWords words = load<InputWords>(x_ + min(k, length_ - kValues));
+    if constexpr (kSame<Format, Int8>) {
+      const u32 keep = per_lane(k < length_ ? -1 : 0);  // A choice would become a branch around the load.
+      KD_UNROLL
+      for (u32& word : words.values) word &= keep;
+    }
+    return words;
   }
 
   const Element* x_;

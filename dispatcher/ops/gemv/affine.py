@@ -52,9 +52,8 @@ def check_zero_points(arguments: Mapping[str, Any], inputs: Mapping[str, Any]) -
             values = np.ravel(inputs[name])
             outside = values[(values < -ZERO_POINT_LIMIT) | (values > ZERO_POINT_LIMIT)]
             if outside.size:
-                raise InputError(
-                    f"{name} holds {outside[0]}; expected integers from {-ZERO_POINT_LIMIT} to {ZERO_POINT_LIMIT}"
-                )
+                span = f"{-ZERO_POINT_LIMIT} to {ZERO_POINT_LIMIT}"
+                raise InputError(f"{name} holds {outside[0]}; expected integers from {span}")
 
 
 def affine_values(inputs: Mapping[str, Any], name: str, count: int) -> Array:

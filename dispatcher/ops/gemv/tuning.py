@@ -15,7 +15,7 @@ class MatrixTuning(NamedTuple):
     """Units of 256 weights that a wave loads at once."""
     min_blocks: int
     prefetch: int
-    """How many units ahead a wave asks the second-level cache for. It starts before the previous launch ends."""
+    """How far ahead, in units, a wave has the cache fetch. That starts before the previous launch ends."""
 
 
 class DotTuning(NamedTuple):

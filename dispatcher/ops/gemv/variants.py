@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,13 @@ from dispatcher.errors import UnsupportedError
 from dispatcher.ops.gemv.affine import AFFINE_PARAMS, affine_arguments
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
-from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
+from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT, Packing
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
 from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning, dot_tuning, matrix_tuning
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
+    Constant,
     Kernel,
     Plan,
     PlanBuilder,
@@ -45,26 +46,27 @@ _PARAMS = {
 }
 
 
+class _Design(NamedTuple):
+    kernel: Kernel
+    block_rows: int
+    arguments: dict[str, int]
+    """Those that only this kernel has."""
+
+
 class _Gemv(Variant[GemvConfig, GemvProblem]):
     op = "gemv"
 
     @abstractmethod
-    def _kernel(self, call: GemvCall, arch: Architecture, vectors: int) -> Kernel: ...
-
-    @abstractmethod
-    def _launch(
-        self, call: GemvCall, kernel: Kernel, weight: TensorSpec, x: TensorSpec, arch: Architecture
-    ) -> tuple[int, dict[str, Any]]:
-        """The rows of a block, and the arguments that only this kernel has."""
+    def _design(self, call: GemvCall, arch: Architecture, vectors: int) -> _Design: ...
 
     def kernels(self, call: GemvCall, arch: Architecture) -> Iterable[Kernel]:
         if self.refusal(call, arch) is not None:
             return ()
         x_size, y_size = call.arguments["x"].dtype.itemsize, call.outputs["y"].dtype.itemsize
         copies = [copy_kernel(x_size), copy_kernel(y_size, fill=True)]
-        if call.arguments["weight"].strides[-1] != 1:
+        if _needs_copy(_weight_rows(call)):
             copies.append(copy_kernel(1))
-        return [*(self._kernel(call, arch, vectors) for vectors in VECTORS), *dict.fromkeys(copies)]
+        return [*(self._design(call, arch, vectors).kernel for vectors in VECTORS), *dict.fromkeys(copies)]
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
         problem, builder = call.problem, PlanBuilder()
@@ -72,11 +74,12 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         if problem.length == 0:
             builder.fill(y, 0)
             return builder.build()
-        weight, x = _readable_weight(call, builder), _readable_x(call, builder)
+        weight, x = _weight_rows(call), _readable_x(call, builder)
+        if _needs_copy(weight):
+            weight = builder.staged_input(weight, aligned_rows=True)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
-        kernel = self._kernel(call, arch, vectors)
-        block_rows, own = self._launch(call, kernel, weight, x, arch)
+        kernel, block_rows, own = self._design(call, arch, vectors)
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
             raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")
@@ -98,6 +101,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             packed=call.arguments["weight"].packing is not None,
             rows_per_block=block_rows,
             vectors_per_pass=vectors,
+            passes=passes,
         )
 
 
@@ -112,15 +116,24 @@ class MatrixGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return "x has 8 bits; it takes a floating-point x" if call.problem.integer else None
 
-    def _kernel(self, call: GemvCall, arch: Architecture, vectors: int) -> Kernel:
+    def _design(self, call: GemvCall, arch: Architecture, vectors: int) -> _Design:
         format = FORMATS[call.config.weight_format]
         packed = call.arguments["weight"].packing is not None and format is not INT8
         tuning = self._tuning or matrix_tuning(arch, format.name, packed, vectors)
         # Room for a unit at any alignment. An odd count of 16 bytes spreads the rows over the banks.
         pitch = 16 * ((format.row_bytes(UNIT) + 31) // 16 | 1)
         row_shared = 4 * VECTORS[-1] + (0 if packed else tuning.depth * pitch)
-        own_params = dict.fromkeys(("row_bytes", "units", "split", "log_split", "teams"), "i32")
-        constants = {
+        units = -(-call.problem.length // UNIT)
+        # Short rows need fewer waves each, so a block takes more of them.
+        split = min(1 << ((units - 1) // tuning.depth).bit_length(), tuning.waves)
+        own = {
+            "row_bytes": format.row_bytes(call.problem.length),
+            "units": units,
+            "split": split,
+            "log_split": split.bit_length() - 1,
+            "teams": tuning.waves // split,
+        }
+        constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
             "kFormat": list(FORMATS).index(format.name),
             "kPacked": packed,
@@ -130,30 +143,16 @@ class MatrixGemv(_Gemv):
             "kPrefetch": tuning.prefetch,
             "kRawPitch": pitch,
         }
-        return Kernel(
+        kernel = Kernel(
             "gemv/matrix.cpp",
             "gemv_matrix",
             tuning.waves * arch.wave_size,
-            _PARAMS | own_params | AFFINE_PARAMS,
-            constants,  # type: ignore[arg-type]
+            _PARAMS | dict.fromkeys(own, "i32") | AFFINE_PARAMS,
+            constants,
             shared_bytes=tuning.waves * tuning.tiles * TILE_ROWS * row_shared,
             min_blocks=tuning.min_blocks,
         )
-
-    def _launch(
-        self, call: GemvCall, kernel: Kernel, weight: TensorSpec, x: TensorSpec, arch: Architecture
-    ) -> tuple[int, dict[str, Any]]:
-        waves, units = kernel.threads // arch.wave_size, -(-call.problem.length // UNIT)
-        constants: dict[str, Any] = dict(kernel.constants)
-        # Short rows need fewer waves each, so a block takes more of them.
-        split = min(1 << ((units - 1) // constants["kDepth"]).bit_length(), waves)
-        return waves // split * constants["kTiles"] * TILE_ROWS, {
-            "row_bytes": FORMATS[call.config.weight_format].row_bytes(call.problem.length),
-            "units": units,
-            "split": split,
-            "log_split": split.bit_length() - 1,
-            "teams": waves // split,
-        }
+        return _Design(kernel, own["teams"] * tuning.tiles * TILE_ROWS, own)
 
 
 class DotGemv(_Gemv):
@@ -167,30 +166,30 @@ class DotGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return None if call.problem.integer else "x is floating-point; it takes an int8 or uint8 x"
 
-    def _kernel(self, call: GemvCall, arch: Architecture, vectors: int) -> Kernel:
+    def _design(self, call: GemvCall, arch: Architecture, vectors: int) -> _Design:
         tuning = self._tuning or dot_tuning(vectors)
-        constants = {
+        weight = _weight_rows(call)
+        aligned = _needs_copy(weight) or weight.has_aligned_rows()
+        own = {
+            "x_flip": _flip(call.arguments["x"]),
+            "aligned_pieces": call.problem.length // 16 if aligned else 0,
+        }
+        constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
             "kVectors": vectors,
             "kRows": tuning.rows,
             "kDepth": tuning.depth,
             "kPrefetchBytes": tuning.prefetch_bytes,
         }
-        return Kernel(
+        kernel = Kernel(
             "gemv/dot.cpp",
             "gemv_dot",
             tuning.threads,
             _PARAMS | {"x_flip": "u32", "aligned_pieces": "i32"} | AFFINE_PARAMS,
-            constants,  # type: ignore[arg-type]
+            constants,
             shared_bytes=(tuning.rows + 1) * (vectors + 1) * (8 + 4 * tuning.threads // arch.wave_size),
         )
-
-    def _launch(
-        self, call: GemvCall, kernel: Kernel, weight: TensorSpec, x: TensorSpec, arch: Architecture
-    ) -> tuple[int, dict[str, Any]]:
-        rows: Any = kernel.constants["kRows"]
-        aligned_pieces = call.problem.length // 16 if weight.has_aligned_rows() else 0
-        return rows, {"x_flip": _flip(x), "aligned_pieces": aligned_pieces}
+        return _Design(kernel, tuning.rows, own)
 
 
 def _flip(tensor: TensorSpec) -> int:
@@ -198,15 +197,19 @@ def _flip(tensor: TensorSpec) -> int:
     return 0x80808080 if tensor.dtype == np.uint8 else 0
 
 
-def _readable_weight(call: GemvCall, builder: PlanBuilder) -> TensorSpec:
-    """The kernels read rows of any stride and alignment, as long as each is contiguous."""
+def _weight_rows(call: GemvCall) -> TensorSpec:
+    """A packed int8 weight is a matrix with padded rows. Of other packed ones only the address counts."""
     weight: TensorSpec = call.arguments["weight"]
-    packing: Any = weight.packing
-    if packing is not None:
-        return replace(weight, shape=(packing.rows, packing.length), strides=(packing.padded_length, 1))
-    if weight.strides[1] != 1 and weight.shape[1] > 1:
-        return builder.staged_input(weight, aligned_rows=True)
+    if isinstance(weight.packing, Packing):
+        return replace(
+            weight, shape=(call.problem.rows, call.problem.length), strides=(weight.packing.padded_length, 1)
+        )
     return weight
+
+
+def _needs_copy(weight: TensorSpec) -> bool:
+    """The kernels read rows of any stride and alignment, as long as each is contiguous."""
+    return weight.strides[1] != 1 and weight.shape[1] > 1
 
 
 def _readable_x(call: GemvCall, builder: PlanBuilder) -> TensorSpec:

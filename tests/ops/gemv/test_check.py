@@ -1,0 +1,56 @@
+"""The check rejects faults planted in the kernels, and accepts other correct arithmetic."""
+
+import numpy as np
+import pytest
+
+from dispatcher import MismatchError
+from dispatcher.ops.gemv.formats import FORMATS
+from tests.ops.gemv.helpers import GGUF_FORMATS, Gemv
+from tests.support import planted
+
+FAULTS = {
+    "a wrong zero": ("q4_0", "formats.h", "kZero = kOffset ? 0 : 8", "kZero = kOffset ? 0 : 7"),
+    "swapped nibbles": ("q4_0", "formats.h", ">> quarter / 2 * 4", ">> (4 - quarter / 2 * 4)"),
+    "lost top bits of a scale": ("q4_k", "formats.h", "own >> 2 & 0x30303030u", "own >> 2 & 0x10101010u"),
+    "unsigned scales": ("q6_k", "formats.h", "float(i8(scales", "float(u8(scales"),
+    "no offsets": ("q4_1", "matrix.cpp", "if (Format::kHasOffset) total", "if (false) total"),
+    "a dropped wave": ("q8_0", "matrix.cpp", "wave < p.split ?", "wave < p.split && wave != 2 ?"),
+    "an unwritten row": ("q8_0", "matrix.cpp", "row >= p.rows ||", "row >= p.rows - 1 ||"),
+    "x cut to 8 bits": ("q4_0", "inputs.h", "bits = bit_cast<u32>(", "bits = 0 * bit_cast<u32>("),
+    "x not zero past its end": ("int8", "inputs.h", "k < length_ ? -1 : 0", "-1"),
+    "no product of zero points": ("dot", "dot.cpp", "p.length * a * b", "0"),
+    "a sum off by one": ("dot", "dot.cpp", "f64(sum)", "f64(sum + 1)"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_rejected(target, fault):
+    kind, file, old, new = FAULTS[fault]
+    variant = planted("gemv/dot" if kind == "dot" else "gemv/matrix", f"gemv/{file}", old, new)
+    sound, faulty = Gemv(kind, target, "fp32"), Gemv(kind, target, "fp32", variant)
+    sound.run(sound.inputs())
+    with pytest.raises(MismatchError):
+        faulty.run(sound.inputs())
+
+
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_a_plain_float32_product_passes(name):
+    gemv = Gemv(name, "emu:sm_80", "fp32")
+    inputs = gemv.inputs(k=8192)
+    inputs["x"] = np.abs(inputs["x"]) + 100
+    weights = FORMATS[name].terms(inputs["weight"])[0].astype(np.float32)
+    assert gemv.dispatcher.verify(np.cumsum(weights * inputs["x"], axis=1)[:, -1], **inputs).passed
+
+
+@pytest.mark.parametrize("sizes", [{}, {"m": 3}, {"m": 500}])
+@pytest.mark.parametrize("kind", ["q4_0", "dot"])
+def test_a_sample_finds_a_nan_anywhere(kind, sizes):
+    gemv = Gemv(kind, "emu:sm_80", "fp32")
+    inputs = gemv.inputs(n=3000, k=32, **sizes)
+    y = gemv.dispatcher.reference(**inputs).astype(np.float32)
+    check = gemv.dispatcher.verify(y, **inputs, check="sample", seed=0)
+    assert check.passed and check.coverage < 0.03
+    index = tuple(extent * 2 // 3 for extent in y.shape)
+    y[index] = np.nan
+    check = gemv.dispatcher.verify(y, **inputs, check="sample", seed=0)
+    assert not check.passed and check.worst_index == index
