@@ -1,0 +1,15 @@
+"""Our kernels inside transformers' models, for inference."""
+
+from importlib.util import find_spec
+
+for _package in ("torch", "transformers"):
+    if find_spec(_package) is None:
+        raise ModuleNotFoundError(
+            f"dispatcher.transformers needs {_package}: pip install 'kernel-dispatcher[transformers]'",
+            name=_package,
+        )
+
+from dispatcher.transformers.attention import register  # noqa: E402
+from dispatcher.transformers.layers import patch_model  # noqa: E402
+
+__all__ = ["patch_model", "register"]

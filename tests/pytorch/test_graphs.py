@@ -1,0 +1,198 @@
+"""Every op inside `torch.compile`, `torch.export` and CUDA graphs gives the bits that it gives eagerly."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from dispatcher import FmhaKernelConfig, GemvConfig, InputError, ReduceConfig, RopeConfig, fn
+from dispatcher.torch import Operator, scaled_dot_product_attention
+
+ROPE = RopeConfig(data_type="bf16", hdim=64, style="half")
+
+
+def normal(*shape, device="cpu"):
+    return torch.randn(shape).to(device, torch.bfloat16)
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def compiled(function, device="cpu", **options):
+    """On the CPU, Inductor would spend half a minute in the C++ compiler."""
+    return torch.compile(
+        function, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor", **options
+    )
+
+
+class Block(torch.nn.Module):
+    """All the ops in a row."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.norm = Operator(ReduceConfig(data_type="bf16", function="rmsnorm"))
+        self.rope = Operator(ROPE)
+        self.fmha = Operator(
+            FmhaKernelConfig(data_type="bf16", hdim_q=64, layout="bshd", mask="causal", lse=True)
+        )
+        self.gemv = Operator(GemvConfig(data_type="bf16", weight_format="int8"))
+        self.register_buffer("gain", normal(128, device=device))
+        self.register_buffer("weight", torch.randint(-99, 99, (24, 128), dtype=torch.int8, device=device))
+
+    def forward(self, x):
+        h = self.norm(x, self.gain, eps=1e-5).unflatten(-1, (2, 64))
+        q, k = self.rope(h, h[:, :, :1], positions=torch.arange(x.shape[1], device=x.device) + 7)
+        h, lse = self.fmha(q, k, h[:, :, 1:], scale=0.1)
+        h = h.transpose(1, 2)
+        h = scaled_dot_product_attention(h, h, h, is_causal=True).transpose(1, 2)
+        return self.gemv(self.weight, h[:, -1].flatten(1), weight_scale=0.01), h, lse
+
+
+def test_compile(one_device):
+    block, x = Block(one_device), normal(2, 19, 128, device=one_device)
+    assert_same(compiled(block, one_device)(x), block(x))
+
+
+def test_one_graph_serves_all_sizes():
+    block, counter = Block("cpu"), CompileCounterWithBackend("aot_eager")
+    dynamic = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    for batch, length in [(3, 19), (5, 7), (4, 40)]:
+        x = normal(batch, length, 128)
+        assert_same(dynamic(x), block(x))
+    assert counter.frame_count == 1
+    called = {str(node.target) for node in counter.graphs[0].graph.nodes}
+    names = ("fmha", "rope", "gemv", "reduce", "scaled_dot_product_attention")
+    assert called >= {f"dispatcher.{name}.default" for name in names}
+
+
+def test_exported_program_runs_in_another_process(tmp_path):
+    block, x = Block("cpu"), normal(2, 19, 128)
+    torch.export.save(torch.export.export(block, (x,)), tmp_path / "block.pt2")
+    torch.save((x, block(x)), tmp_path / "case.pt")
+    code = (
+        "import torch, dispatcher.torch; x, y = torch.load('case.pt');"
+        "torch.testing.assert_close(torch.export.load('block.pt2').module()(x), y, rtol=0, atol=0)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_modules_with_operators_can_be_copied():
+    block, x = Block("cpu"), normal(2, 19, 128)
+    assert_same(copy.deepcopy(block)(x), block(x))
+
+
+def test_functions_that_differ_in_a_captured_number():
+    def apply(operator, x):
+        return operator(x)
+
+    def scaled_sum(factor):
+        return Operator(ReduceConfig(data_type="fp32", function=lambda x: fn.sum(x) * factor))
+
+    traced, x = compiled(apply), torch.ones(3, 50)
+    assert [traced(scaled_sum(factor), x).tolist() for factor in (2, 3)] == [[100] * 3, [150] * 3]
+
+
+def test_packed_sequences_with_lse():
+    fmha = Operator(FmhaKernelConfig(data_type="bf16", hdim_q=64, mask="causal", lse=True))
+    x, starts = normal(30, 2, 64), torch.tensor([0, 12, 30], dtype=torch.int32)
+
+    def attend(x):
+        out, lse = fmha(x, x, x, cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=18)
+        return out, lse, lse.shape
+
+    assert_same(compiled(attend)(x), attend(x))
+
+
+def test_packed_weights(one_device):
+    gemv = Operator(GemvConfig(data_type="bf16", weight_format="int8"))
+    traced, x = compiled(lambda w, x: gemv(w, x) * 2, one_device), normal(3, 128, device=one_device)
+    for _ in range(2):
+        weight = torch.randint(-99, 99, (24, 128), dtype=torch.int8, device=one_device)
+        packed = gemv.pack(weight)
+        assert_same(traced(packed, x), gemv(packed, x) * 2)
+
+
+def test_rope_in_place_in_a_fused_tensor(one_device):
+    rope, qkv = Operator(ROPE), normal(2, 9, 8, 64, device=one_device)
+
+    def turn(qkv):
+        q, _ = rope(qkv[:, :, :4], qkv[:, :, 4:6], inplace=True)
+        return q * 2
+
+    expected = torch.cat([*rope(qkv[:, :, :4], qkv[:, :, 4:6]), qkv[:, :, 6:]], 2)
+    doubled = compiled(turn, one_device)(qkv)
+    assert_same((qkv, doubled), (expected, expected[:, :, :4] * 2))
+
+
+def test_out():
+    rope, q = Operator(ROPE), normal(2, 9, 4, 64)
+    out = torch.empty_like(q)
+    compiled(lambda: rope(q, out=out))()
+    assert_same(out, rope(q))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_no_gradient_goes_missing(inplace):
+    rope, q = Operator(ROPE), normal(2, 9, 4, 64).requires_grad_()
+
+    def turn(q):
+        return rope(q * 1, inplace=inplace)
+
+    with pytest.raises(InputError, match="requires a gradient"):
+        turn(q)
+    with pytest.raises(Exception, match="requires a gradient"):
+        compiled(turn)(q)
+    with torch.no_grad():
+        assert_same(compiled(turn)(q), turn(q))
+
+
+def test_refusals():
+    rope, q = Operator(ROPE), normal(2, 9, 4, 64)
+    with pytest.raises(InputError, match="no argument is a PyTorch tensor"):
+        rope(np.ones((2, 9, 4, 64)))
+    for arguments, message in [
+        ({"position": torch.arange(9)}, r"\[position\] by name"),
+        ({"positions": "all"}, "positions cannot be part of a PyTorch graph"),
+        ({"k": q.float()}, "k has dtype float32"),
+        ({"q": q}, "at most once"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            rope(q.to("meta"), **arguments)
+
+
+def test_schemas_and_fakes_agree_with_the_kernels():
+    q, key = normal(2, 9, 4, 64), Operator(ROPE)._key
+    ops, heads_first = torch.ops.dispatcher, q.transpose(1, 2)
+    for op, arguments in [
+        (ops.rope, (key, "q k", [q, q], [])),
+        (ops.rope_, ([q.clone()], key, "inplace", [], [True])),
+        (ops.scaled_dot_product_attention, (heads_first, heads_first, heads_first, None, "no", None, False)),
+    ]:
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_cuda_graph_follows_its_input(gpu):
+    block, x = Block(gpu), normal(2, 19, 128, device=gpu)
+    block(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = block(x)
+    for _ in range(2):
+        x.copy_(normal(*x.shape))
+        graph.replay()
+        assert_same(captured, block(x))
+
+
+def test_compile_with_cuda_graphs(gpu):
+    block = Block(gpu)
+    replayed = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for _ in range(4):
+        x = normal(2, 19, 128, device=gpu)
+        assert_same(replayed(x), block(x))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
