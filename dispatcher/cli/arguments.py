@@ -91,9 +91,10 @@ def read_inputs(
                 used.add(spelt[0])
             elif argument in required or argument in renamed:
                 listed = ", ".join(file.names[:_LISTED_NAMES]) or "no tensors"
-                more = len(file.names) - _LISTED_NAMES
+                if len(file.names) > _LISTED_NAMES:
+                    listed += f" and {len(file.names) - _LISTED_NAMES} more"
                 raise InputError(
-                    f"{path} has no tensor {wanted!r}; it has {listed}{f' and {more} more' if more > 0 else ''}. "
-                    f"Name a tensor with --tensor {argument}=NAME, or give a number with --set {argument}=VALUE."
+                    f"{path} has no tensor {wanted!r}; it has {listed}. Name a tensor with "
+                    f"--tensor {argument}=NAME, or give a number with --set {argument}=VALUE."
                 )
         return inputs, [name for name in file.names if name not in used]

@@ -134,4 +134,5 @@ def _line(result: Result) -> str:
     speed = "emulated"
     if not math.isnan(result.time_ms):
         speed = f"{result.time_ms:.4g} ms, {result.tflops:.4g} TFLOP/s, {result.gbps:.4g} GB/s"
-    return f"{result.target} ({result.variant}, {speed}) {'not checked' if result.check is None else result.check}"
+    verdict = "not checked" if result.check is None else result.check
+    return f"{result.target} ({result.variant}, {speed}) {verdict}"

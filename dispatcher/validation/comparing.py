@@ -51,6 +51,10 @@ def _compare(readers: dict[str, Reader]) -> Report:
         _column(label, target) for label, reader in readers.items() for target in reader.header.targets
     ]
     report = Report(suites, columns, total=0)
+
+    def others(label: str) -> str:
+        return " or ".join(reader.name for other, reader in readers.items() if other != label)
+
     offsets: dict[str, dict[str, int]] = {}
     for label, reader in readers.items():
         found = []
@@ -62,9 +66,7 @@ def _compare(readers: dict[str, Reader]) -> Report:
             report.notes.append(f"{label} was interrupted after {len(found)} of {reader.header.total} cases.")
     for label, own in offsets.items():
         if not any(own.keys() & other.keys() for other in offsets.values() if other is not own):
-            raise InputError(
-                f"{readers[label].name} has no case in common with the other files; save one suite"
-            )
+            raise InputError(f"{readers[label].name} has no case in common with {others(label)}")
 
     compared: set[str] = set()
     for number, name in enumerate(dict.fromkeys(itertools.chain(*offsets.values()))):
@@ -73,7 +75,7 @@ def _compare(readers: dict[str, Reader]) -> Report:
         compared.update(side for pair in report.cases[-1].comparisons for side in (pair.first, pair.second))
     for label, reader in readers.items():
         if not any(_column(label, target) in compared for target in reader.header.targets):
-            raise InputError(f"nothing to compare: no case has outputs in {reader.name} and in another file")
+            raise InputError(f"no case has outputs both in {reader.name} and in {others(label)}")
     report.total = len(report.cases)
     return report
 

@@ -65,7 +65,7 @@ def flat_indices(shape: tuple[int, ...], index: tuple[Any, ...]) -> Array:
 class Chooser:
     """Picks the kept elements from the parts of a reference, as they come.
 
-    The choice goes by a hash of the index, so it is spread over rows and columns and is the same on any machine.
+    A hash of the index decides, so the choice is spread over rows and columns, and the same on any machine.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:

@@ -146,7 +146,7 @@ class Fleet:
     def _start(self, node: _Node) -> Any:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        # The actor takes all of its node's GPUs, so that no other job shares them and `cuda:1` keeps its meaning.
+        # It takes all of its node's GPUs: no other job shares them, and `cuda:1` keeps its meaning.
         emulated = self._targets and all(target.partition(":")[0] == "emu" for target in self._targets)
         node.actor = (
             self._ray.remote(Machine)

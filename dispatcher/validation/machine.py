@@ -72,7 +72,7 @@ class Machine:
         self._emulated: dict[str, DeviceRecord] = {}
 
     def open(self, targets: Sequence[str], spread: bool = False) -> Offer:
-        """Looks for the targets, or the default ones. With `spread`, a backend's name stands for all its GPUs."""
+        """Finds the targets, or the default ones. With `spread`, a bare backend stands for all its GPUs."""
         with _borrowed(self._host) as worker:
             found, missing = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
             if any(not device.emulated for devices in found.values() for device in devices):

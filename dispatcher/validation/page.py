@@ -41,7 +41,7 @@ def _settings(values: dict[str, Any]) -> str:
 
 
 def _shade(ratio: float | None) -> str:
-    """The class of a heat map's cell: blue within the bound, and a deeper red for each power of ten above it."""
+    """A heat map cell's class: blue within the bound, and a deeper red for each power of ten above it."""
     if ratio is None:
         return "unchecked"
     if ratio <= 1:

@@ -35,8 +35,8 @@ class WorkerLostError(LaunchError):
 
 
 class Worker:
-    """Runs one call at a time. It leads a session of its own: Ctrl-C reaches the parent alone, and killing the
-    worker also kills the compilers that it started."""
+    """Runs one call at a time. It leads a session of its own: Ctrl-C reaches the parent alone, and killing
+    the worker also kills the compilers that it started."""
 
     def __init__(self, scratch: Path, plugins: bytes, environment: Mapping[str, str]) -> None:
         self._scratch, self._plugins = scratch, plugins

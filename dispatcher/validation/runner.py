@@ -53,7 +53,7 @@ def validate(
     A wrong output, a crash or a hang is an outcome in the report, and is not raised: look at `report.passed`.
 
     Args:
-        suite: A shipped suite's name, a file's path, a dict with a file's fields, a config, or a list of configs.
+        suite: A shipped suite's name, a path, a dict with a file's fields, a config, or a list of configs.
         targets: By default the suite's, else `DISPATCHER_TARGET`, else every GPU, else two emulated ones.
         cases: Names or shell patterns of the cases to run.
         seed: Replaces the suite's seeds.

@@ -4,9 +4,9 @@
     00000000000000012345\\n           how many bytes of the file are committed
     frame, frame, ...                a `Header`, then a `Record` for each finished case
 
-A frame is its length and its CRC-32, as little-endian 32-bit integers, and then a MessagePack map. A record is
-appended first and counted second. So a writer that is killed at any moment leaves a valid file, and a file that
-is shorter than its count was cut short afterwards.
+A frame is its length and its CRC-32, as little-endian 32-bit integers, and then a MessagePack map. A record
+is appended first and counted second. So a writer that is killed at any moment leaves a valid file, and a
+file that is shorter than its count was cut short afterwards.
 """
 
 from __future__ import annotations

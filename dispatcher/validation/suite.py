@@ -57,8 +57,8 @@ class Entry(LenientModel):
 
     name: str | None = Field(default=None, min_length=1)
     config: Any
-    sizes: dict[str, Any] = {}
-    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    sizes: dict[str, Any] = Field(default_factory=dict)
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     variant: str | None = None
     seed: Seed | None = None
 
@@ -75,7 +75,7 @@ class Document(LenientModel):
 
     name: str | None = None
     seed: Seed = 0
-    targets: list[str] = []
+    targets: list[str] = Field(default_factory=list)
     timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     case: list[Entry] = Field(min_length=1)
 

@@ -1,0 +1,154 @@
+"""The saved file, and `compare`."""
+
+import json
+import pickle
+import struct
+import zlib
+
+import msgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dispatcher import InputError, validate
+from dispatcher.validation import compare
+from dispatcher.validation.elements import MAX_KEPT
+from tests.validation.helpers import scale_suite
+
+SUITE = scale_suite(sweep={"rows": [20, 1000]})
+FIRST_LINE = b"dispatcher-validation 1\n"
+START = len(FIRST_LINE) + 21
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, lab_plugin):
+    folder = tmp_path_factory.mktemp("saved")
+    validate(SUITE, "lab:good", save=folder / "good", workers=1)
+    validate(SUITE, "lab:close", save=folder / "clöse [1].npz", check="sample", workers=1)
+    validate(SUITE, ["lab:wrong", "lab:picky"], save=folder / "wrong", cases="*=20*", workers=1)
+    return folder
+
+
+def frames_of(path):
+    data, frames = path.read_bytes()[START:], []
+    while data:
+        (length,) = struct.unpack_from("<I", data)
+        frames.append(msgpack.unpackb(data[8 : 8 + length]))
+        data = data[8 + length :]
+    return frames
+
+
+def write_frames(path, frames):
+    data = b"".join(
+        struct.pack("<II", len(body), zlib.crc32(body)) + body for body in map(msgpack.packb, frames)
+    )
+    path.write_bytes(FIRST_LINE + b"%020d\n" % (START + len(data)) + data)
+    return path
+
+
+def test_files_agree_over_the_elements_that_both_kept(folder, cli):
+    result = cli("compare", folder / "good", folder / "clöse [1].npz", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["targets"]) == (0, ["good: lab:good", "clöse [1].npz: lab:close"])
+    for case in report["cases"]:
+        (pair,) = case["comparisons"]
+        assert pair["max_ratio"] == pytest.approx(0.25, abs=0.01)
+        assert pair["elements"] > 0
+    assert [device["details"] for device in report["devices"].values()] == [{"driver": "7.1"}] * 2
+    assert [case.comparisons[0].elements for case in compare(*[folder / "good"] * 2).cases] == [480, MAX_KEPT]
+
+
+def test_a_wrong_machine_is_pointed_at(folder, cli, tmp_path):
+    result = cli("compare", folder / "good", folder / "wrong", "--html", tmp_path / "page")
+    assert result.exit_code == 1
+    assert "failed: scale (rows=20) on wrong: lab:wrong" in result.stdout
+    assert "absent" in result.stdout
+    assert "at y[11, 5]" in (tmp_path / "page").read_text()
+
+
+def test_outputs_that_each_passed_at_home_can_still_differ(folder, tmp_path):
+    frames = frames_of(folder / "good")
+    values = frames[1]["elements"]["values"]["lab:good"]["y"]
+    values["data"] = values["data"][:100] + struct.pack("<f", 1e6) + values["data"][104:]
+    report = compare(folder / "good", write_frames(tmp_path / "other", frames))
+    assert report.counts == {"passed": 4}
+    assert not report.passed
+    assert [pair.worst_index for case in report.cases for pair in case.disagreements] == [(1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: data[:10], "is truncated"),
+        (lambda data: data[:-1], "is truncated"),
+        (lambda data: data[: START + 8 + struct.unpack_from("<I", data, START)[0]], "is truncated"),
+        (lambda data: data.replace(b" 1\n", b" 2\n", 1), "newer format version 2"),
+        (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
+        (lambda data: data.replace(b"\n", b"\r\n"), "line ends were converted"),
+        (lambda data: pickle.dumps({"cases": []}), "is not a saved validation"),
+        (lambda data: b'{"passed": true}', "is not a saved validation"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(folder, cli, tmp_path, change, cause):
+    (tmp_path / "bad").write_bytes(change((folder / "good").read_bytes()))
+    result = cli("compare", folder / "good", tmp_path / "bad")
+    assert result.exit_code == 2
+    assert cause in result.stderr
+    assert str(tmp_path / "bad") in result.stderr
+
+
+def test_a_record_that_was_being_written_is_ignored(folder, tmp_path):
+    (tmp_path / "torn").write_bytes((folder / "good").read_bytes() + b"\x40\x00\x00\x00half a rec")
+    assert compare(folder / "good", tmp_path / "torn").passed
+
+
+@pytest.mark.parametrize(
+    ("suite", "cause"),
+    [
+        (SUITE | {"seed": 1}, "different inputs for case 'scale (rows=20)': seed is 0 and 1"),
+        (scale_suite(config={"op": "scale", "factor": 3}, sweep={"rows": [20]}), "factor is 2 and 3"),
+        (scale_suite("other"), "no case in common"),
+    ],
+)
+def test_files_of_different_inputs_are_refused(folder, cli, tmp_path, suite, cause):
+    validate(suite, "lab:good", save=tmp_path / "other", workers=1)
+    result = cli("compare", folder / "good", tmp_path / "other")
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_a_report_never_overwrites_a_compared_file(folder):
+    with pytest.raises(InputError, match="named twice"):
+        compare(folder / "good", folder / "wrong", html=folder / "wrong")
+
+
+def places(value):
+    """Every (container, key) in a frame, but for the insides of heat maps' rows."""
+    for key in list(value) if isinstance(value, dict) else range(min(len(value), 2)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+ODD = [None, 0, -1, 2**63, float("nan"), float("inf"), "", "O", "V4", "U1", "i4,(", "uint8", b"", b"\xff" * 4]
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_fuzzed_records_with_right_checksums_give_a_report_or_a_refusal(folder, data):
+    frames = frames_of(folder / "wrong")
+    container, key = data.draw(st.sampled_from(list(places(frames))))
+    replacement = data.draw(st.sampled_from([*ODD, [], {}, [-1], [[]], [2**62, 2**62], ...]))
+    if replacement is ...:
+        del container[key]
+    else:
+        container[key] = replacement
+    try:
+        report = compare(
+            folder / "wrong", write_frames(folder / "fuzzed", frames), html="/dev/null", junit="/dev/null"
+        )
+    except InputError as error:
+        assert "fuzzed" in str(error)
+    else:
+        assert not json.loads(json.dumps(report.to_json(), allow_nan=False))["passed"]

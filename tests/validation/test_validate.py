@@ -1,0 +1,186 @@
+import importlib.util
+import json
+import shlex
+import sys
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from dispatcher import InputError, RopeConfig, register_plugin, validate
+from dispatcher.validation.jobs import digest_of
+from tests.validation.helpers import MARKUP, events, is_running, scale_suite, wait_until
+
+
+def statuses(report):
+    return [[outcome.status for outcome in case.outcomes] for case in report.cases]
+
+
+def test_targets_are_held_against_the_reference_and_each_other(log):
+    targets = ["lab:good", "lab:close", "lab:wrong", "lab:picky"]
+    report = validate(scale_suite(sweep={"rows": [40, 41]}), targets)
+
+    assert statuses(report) == [
+        ["passed", "passed", "failed", "passed"],
+        ["passed", "passed", "failed", "unsupported"],
+    ]
+    assert not report.passed
+    good, close, wrong, picky = report.cases[1].outcomes
+    assert (good.max_abs, good.time_ms, good.command) == (0, 0.25, None)
+    assert close.max_ratio == pytest.approx(0.5, abs=0.02)
+    assert (wrong.worst_output, wrong.worst_index) == ("y", (11, 5))
+    assert "y[11, 5]" in wrong.message
+    assert "even rows only" in picky.message
+    hot = {tuple(cell) for cell in np.argwhere(np.array(wrong.heat_map.cells) > 1).tolist()}
+    assert hot == {(row, column) for row in range(8, 16) for column in range(4, 8)}
+
+    pairs = {(pair.first, pair.second): pair for pair in report.cases[0].comparisons}
+    assert pairs["lab:good", "lab:picky"].identical
+    assert pairs["lab:good", "lab:close"].passed
+    assert not pairs["lab:good", "lab:close"].identical
+    assert not pairs["lab:good", "lab:wrong"].passed
+    assert pairs["lab:good", "lab:wrong"].worst_index == (11, 5)
+    assert Counter(event for event, *_ in events(log))["reference"] == 2
+
+
+def test_a_case_that_crashes_or_hangs_fails_alone(log):
+    moods = ["fine", "crash", "exit", "hang", "raise"]
+    suite = {"case": scale_suite(sweep={"mood": moods})["case"] + scale_suite("last")["case"]}
+    report = validate(suite, ["lab:moody", "lab:good"], timeout=4, workers=1)
+
+    expected = ["passed", "crashed", "crashed", "timeout", "error", "passed"]
+    assert statuses(report) == [[status, "passed"] for status in expected]
+    messages = [case.outcomes[0].message for case in report.cases]
+    assert "Segmentation fault" in messages[1]
+    assert "last words" in messages[1]
+    assert "exited with 7" in messages[2]
+    assert "4 s" in messages[3]
+    assert "an illegal address" in messages[4]
+    assert all(case.outcomes[0].command for case in report.cases[1:5])
+    assert Counter(event for event, *_ in events(log))["reference"] == 6
+    children = [event.partition(":")[2] for event, *_ in events(log) if event.startswith("hanging")]
+    wait_until(lambda: not any(map(is_running, children + [pid for _, pid, _ in events(log)])), 10)
+
+
+def test_a_device_runs_one_case_at_a_time_under_any_of_its_names(log):
+    validate(scale_suite(sweep={"seed": list(range(30))}), ["lab", "lab:good"], workers=2)
+    runs = [(event, pid) for event, pid, _ in events(log) if event != "reference"]
+    assert [event for event, _ in runs] == ["start:good", "end:good"] * 60
+    assert len({pid for _, pid in runs}) == 1
+
+
+def test_a_sample_still_finds_a_nan_in_a_row_that_it_did_not_draw():
+    report = validate(scale_suite(sizes={"rows": 5000}), ["lab:good", "lab:hole"], check="sample")
+    good, hole = report.cases[0].outcomes
+    assert good.status == "passed"
+    assert good.coverage < 0.01
+    assert (hole.status, hole.worst_index) == ("failed", (777, 3))
+    assert hole.heat_map.cells[777 // hole.heat_map.rows_per_cell][3] > 1
+
+
+@pytest.mark.parametrize("rows", [41, 0])
+def test_a_run_that_checked_nothing_fails(cli, rows, tmp_path):
+    suite = json.dumps(scale_suite(sizes={"rows": rows}))
+    result = cli("validate", suite, "--target", "lab:picky", "--junit", tmp_path / "junit")
+    assert result.exit_code == 1
+    assert "1 unsupported, nothing was checked" in result.stdout
+    assert 'errors="1"' in (tmp_path / "junit").read_text()
+
+
+def test_the_printed_command_reproduces_the_one_failure(cli, tmp_path):
+    suite = tmp_path / "it's a suite.json"
+    suite.write_text(json.dumps(scale_suite("-" + MARKUP, sweep={"rows": [20, 30]})))
+    first = cli(
+        "validate", suite, "-t", "lab:good", "-t", "lab:wrong", "--seed", 5, "--save", tmp_path / "first"
+    )
+    assert first.exit_code == 1
+    assert "\x1b" not in first.output
+    assert first.stdout.count(MARKUP.replace("\x1b", "\\x1b")) == 4
+
+    command = [line for line in first.stdout.splitlines() if line.startswith("  dispatcher validate")][1]
+    again = cli(*shlex.split(command)[1:], "--json", "--save", tmp_path / "again")
+    (case,) = json.loads(again.stdout)["cases"]
+    assert (again.exit_code, case["name"], case["seed"]) == (1, f"-{MARKUP} (rows=30)", 5)
+    assert [outcome["worst_index"] for outcome in case["outcomes"]] == [[11, 5]]
+    assert "2 pairs of targets agree" in cli("compare", tmp_path / "first", tmp_path / "again").stdout
+
+
+def test_ten_times_the_cases_keep_no_tensors():
+    held = []
+    suite = scale_suite(sizes={"rows": 128, "columns": 128}, sweep={"seed": list(range(200))})
+    tracemalloc.start()
+    try:
+        report = validate(
+            suite,
+            ["lab:good", "lab:close"],
+            workers=1,
+            progress=lambda _: held.append(tracemalloc.get_traced_memory()[0]),
+        )
+    finally:
+        tracemalloc.stop()
+    assert report.passed
+    # One case's outputs and bounds are 196 kB, and its report is about 3.
+    assert min(held[-5:]) - min(held[15:20]) < 180 * 6000
+
+
+def test_a_plugin_that_no_import_would_find_reaches_the_workers(tmp_path, monkeypatch):
+    source = tmp_path / "loose.py"
+    source.write_text(
+        "from dispatcher.plugin import hookimpl\n"
+        "from tests.validation.lab import Lab\n"
+        "class Loose(Lab):\n"
+        "    name = 'loose'\n"
+        "    def device(self, spec):\n"
+        "        device = super().device(spec)\n"
+        "        device.target = 'loose:' + device.kind\n"
+        "        return device\n"
+        "@hookimpl\n"
+        "def dispatcher_backends():\n"
+        "    return [Loose()]\n"
+    )
+    spec = importlib.util.spec_from_file_location("loose_plugin", source)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "loose_plugin", module)
+    spec.loader.exec_module(module)
+    register_plugin(module)
+    assert statuses(validate(scale_suite(), ["loose:good", "loose:wrong"])) == [["passed", "failed"]]
+
+
+def test_a_config_runs_on_real_kernels(target):
+    report = validate(RopeConfig(), [target, "lab:good"])
+    assert statuses(report) == [["passed", "unsupported"]]
+    outcome = report.cases[0].outcomes[0]
+    device = report.devices[outcome.device]
+    assert device.compiler
+    assert (outcome.time_ms is None) == device.emulated
+
+
+def test_the_digest_goes_by_values_and_not_by_their_place_in_memory():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    same = [x, np.asfortranarray(x), x.astype(">f4")]
+    other = [x.reshape(3, 2), x.view(np.int32), x + 1]
+    assert len({digest_of({"x": array}) for array in same}) == 1
+    assert len({digest_of({"x": array}) for array in [x, *other]} | {digest_of({"x": x, "eps": 1e-6})}) == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"targets": ["lab:none"]}, "lab has no device"),
+        ({"targets": 3}, "targets is 3"),
+        ({"check": "off"}, "check is 'off'"),
+        ({"timeout": 0}, "timeout is 0"),
+        ({"timeout": float("nan")}, "timeout is float nan"),
+        ({"workers": 0}, "workers is int 0"),
+        ({"seed": -1}, "seed is int -1"),
+        ({"cases": "scael"}, "did you mean 'scale'"),
+        ({"save": "."}, "it is a folder"),
+        ({"html": "no/such/page.html"}, "there is no folder"),
+        ({"html": "same", "junit": "./same"}, "named twice"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_case(options, message, log):
+    with pytest.raises(InputError, match=message):
+        validate(scale_suite(), **{"targets": "lab:good", **options})
+    assert not events(log)
