@@ -11,10 +11,9 @@ from dispatcher.fmha_utils.hardware import detect_gpu_arch, target_for
 from dispatcher.ops import fmha
 
 MASKS = ("no", "top_left", "bottom_right")
-"""In the order of their numbers."""
 FAMILIES = ("fwd", "fwd_splitkv")
 
-_MASK_SYNONYMS = {"no_mask": "no", "causal": "top_left", **dict(enumerate(MASKS))}
+_MASK_SYNONYMS = {0: "no", "no_mask": "no", 1: "top_left", "causal": "top_left", 2: "bottom_right"}
 _FLAGS = ("lse", "dropout", "logits", "paged_kv", "sink")
 _SIGNATURE = ("family", "data_type", "mode", "vlayout", "hdim_q", "hdim_v", "mask", "bias", "qscale", "rope")
 # For each field, the values that can run, and what is missing for any other.

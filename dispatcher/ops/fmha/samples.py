@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.sequences import key_range
+from dispatcher.ops.fmha.sequences import key_range, starts
 from dispatcher.ops.fmha.sizes import PASSED_ON, Sizes, read_sizes
 from dispatcher.plugin import DATA_TYPES, Array, DType
 
@@ -34,7 +34,7 @@ def sample_inputs(
     k = _uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_q), config.dtype)
     v = _uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_v), config.dtype)
     q = _uniform(rng, (lengths.q.sum(), sizes.nhead_q, config.hdim_q), config.dtype)
-    _lean(config, rng, sizes, q, k, np.cumsum(stored) - stored)
+    _lean(config, rng, sizes, q, k, starts(stored))
     if sizes.cached:
         unused = (np.arange(sizes.room) >= lengths.k[:, None]).ravel()
         k[unused] = v[unused] = np.nan
@@ -92,7 +92,7 @@ def _lean(
         turn = (i + heads + b) % 3
         leaning = q[part].astype(np.float32)
         for upper, lower in ((end - 1, first), (end, first - 1)):
-            j = np.choose(turn, (upper, lower, -1))
+            j = np.select([turn == 0, turn == 1], [upper, lower], -1)
             j = np.where((j >= 0) & (j < lengths.k[b]), j, rng.integers(0, lengths.k[b], j.shape))
             leaning += strength * k[k_starts[b] + j, heads * sizes.nhead_k // sizes.nhead_q].astype(
                 np.float32
@@ -118,7 +118,7 @@ def _paged(
 
 def _modifiers(config: FmhaKernelConfig, rng: np.random.Generator, sizes: Sizes) -> dict[str, Array]:
     float32 = DATA_TYPES["fp32"]
-    operands = {}
+    operands: dict[str, Array] = {}
     shape = (sizes.lengths.q.size, sizes.nhead_q, sizes.seqlen_q, sizes.room)
     if sizes.bias == "bool":
         operands["bias"] = (rng.integers(0, 4, shape, np.uint8) > 0) & (

@@ -16,6 +16,12 @@ from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.plugin import Array
 
 
+def starts(lengths: Array) -> Array:
+    """Where each sequence begins, if they are packed."""
+    offsets: Array = np.cumsum(lengths) - lengths
+    return offsets
+
+
 @dataclass(frozen=True)
 class Lengths:
     """The number of queries and of keys in each sequence, as int64."""
@@ -25,12 +31,11 @@ class Lengths:
 
     @cached_property
     def q_starts(self) -> Array:
-        """Where each sequence begins, if the queries are packed."""
-        return np.cumsum(self.q) - self.q
+        return starts(self.q)
 
     @cached_property
     def k_starts(self) -> Array:
-        return np.cumsum(self.k) - self.k
+        return starts(self.k)
 
 
 def lengths_of(call: FmhaCall, inputs: Mapping[str, Any]) -> Lengths:

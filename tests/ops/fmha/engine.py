@@ -1,14 +1,22 @@
 """A target and a variant, under which a test of the kernels runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 from hypothesis import Phase, settings
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.core.targets import get_device
+from dispatcher.ops.fmha.variants.portable import PortableVariant
 from tests.conftest import BOTH_VENDORS, GPU
 from tests.support import on_target, to_host
+
+
+class OnOneUnit(PortableVariant):
+    """Plans as if any call filled the GPU. Otherwise inputs as small as most here all get the decode kernel."""
+
+    def plan(self, call, arch):
+        return super().plan(call, replace(arch, units=1))
 
 
 @dataclass(frozen=True)
@@ -24,10 +32,14 @@ class Engine:
     def emulated(self):
         return self.target.startswith("emu")
 
+    @property
+    def portable(self):
+        return OnOneUnit(get_device(self.target).arch.matrix)
+
     def setup(self, **fields):
         """The defaults are those of most tests, so that few distinct kernels are compiled."""
         config = FmhaKernelConfig(**{"hdim_q": 64, "lse": True} | fields)
-        return setup_dispatcher(config, self.target, self.variant or get_device(self.target).arch.matrix)
+        return setup_dispatcher(config, self.target, self.variant or self.portable)
 
     def place(self, inputs):
         return {name: on_target(value, self.target) for name, value in inputs.items()}

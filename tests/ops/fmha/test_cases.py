@@ -55,7 +55,8 @@ def test_more_splits_than_the_head_size(engine):
     fmha = engine.setup()
     inputs = sample(fmha.config, batch=1, nhead_q=2, nhead_k=1, seqlen_q=1, seqlen_k=32768)
     one, *others = engine.run_each(
-        fmha, [inputs | {"num_splits": splits} for splits in (1, 200, 65535, None)]
+        fmha,
+        [inputs | {"num_splits": splits} for splits in (1, 200, None, 600 if engine.emulated else 65535)],
     )
     for out, lse in others:
         np.testing.assert_allclose(out, one[0], atol=3e-3)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dispatcher import FmhaKernelConfig, setup_dispatcher
 from tests.ops.fmha.engine import Engine, few_examples
 from tests.ops.fmha.features import shapes
 from tests.ops.fmha.inputs import CHARACTERS, same_bits, sample, with_character
@@ -110,10 +111,15 @@ def test_matrix(gpu, fields):
 @pytest.mark.parametrize("seqlen", [1, 1000])
 def test_wgmma_serves_the_usual_calls(fields, seqlen):
     """The tests above skip what it refuses, so this one says what it may not."""
-    from dispatcher import FmhaKernelConfig, setup_dispatcher
-
     fmha = setup_dispatcher(FmhaKernelConfig(**fields), variant="wgmma")
     assert fmha.kernels("sm_90", **sample(fmha.config, batch=1, seqlen_q=seqlen, seqlen_k=1000))
+
+
+def test_whatever_routing_chooses(target):
+    """With the real number of units, which decides between the tiles and how the keys are split."""
+    fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=64, lse=True, mask="bottom_right"), target)
+    for sizes in SMALL + (LARGE[3:] if target.startswith("emu") else LARGE):
+        assert fmha.run(**sample(fmha.config, **sizes), check="full").check.passed
 
 
 def test_a_long_sequence(gpu):

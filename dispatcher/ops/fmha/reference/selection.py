@@ -79,7 +79,7 @@ def _draw_heads(tensors: Tensors, sample: Sample) -> Array:
 def _draw_rows(tensors: Tensors, heads: Heads, sample: Sample) -> Array:
     group = tensors.group
     positions = sample.rows(heads.seqlen_q)
-    rows = (positions[:, None] * group + np.arange(group)).ravel()
+    rows: Array = (positions[:, None] * group + np.arange(group)).ravel()
     if rows.size <= SAMPLE_ROWS:
         return rows
     each_position = positions * group + sample.rng.integers(0, group, positions.size)
