@@ -3,7 +3,7 @@
 
 #include "fmha/softmax.h"
 
-namespace fmha {
+namespace kd::fmha {
 
 constexpr int kOutputTiles = kDimV / Unit::kN;
 using OutputStrip = Fragment[kOutputTiles];
@@ -82,4 +82,4 @@ KD_DEVICE void store_output(const Params& p, const Work& work, int first_row, co
   }
 }
 
-}  // namespace fmha
+}  // namespace kd::fmha

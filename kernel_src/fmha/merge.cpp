@@ -4,9 +4,8 @@
 // A block takes one row at a time. Its threads form teams, each a row wide, that divide the parts.
 #include "arch/arch.h"
 
-namespace fmha {
+namespace kd::fmha {
 
-using namespace kd;
 using Values = Vec<float, 4>;
 constexpr int kTeamSize = kDimV / 4, kTeams = kThreads / kTeamSize;
 
@@ -26,10 +25,7 @@ struct Mixture {
 };
 static_assert(sizeof(Mixture) * kThreads == kSharedBytes);
 
-}  // namespace fmha
-
-KD_KERNEL(attention_merge) {
-  using namespace fmha;
+KD_DEVICE void merge(const Params& p) {
   constexpr int kBatched = 4;  // Loads in flight.
   Mixture* shared = reinterpret_cast<Mixture*>(shared_memory());
   const int team = thread_id() / kTeamSize, column = thread_id() % kTeamSize * 4;
@@ -75,3 +71,7 @@ KD_KERNEL(attention_merge) {
     sync_block();
   }
 }
+
+}  // namespace kd::fmha
+
+KD_KERNEL(attention_merge) { kd::fmha::merge(p); }

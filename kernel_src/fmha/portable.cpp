@@ -7,7 +7,7 @@
 #include "fmha/sources.h"
 #include "fmha/tile_copy.h"
 
-namespace fmha {
+namespace kd::fmha {
 
 constexpr int kWaveRows = kBlockM / (kThreads / kWaveSize), kStrips = kWaveRows / Unit::kM;
 constexpr int kKeyTiles = kBlockN / Unit::kN;
@@ -105,10 +105,7 @@ KD_DEVICE void store_part(const Params& p, const Work& work, int split, int firs
   }
 }
 
-}  // namespace fmha
-
-KD_KERNEL(attention) {
-  using namespace fmha;
+KD_DEVICE void attend(const Params& p) {
   await_previous_launch();
   allow_next_launch();
   const int item = kCanSplit ? p.splits.divide(block_x()) : block_x();
@@ -118,6 +115,7 @@ KD_KERNEL(attention) {
   const Range tiles = own_tiles(p, work, split);
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_keys = keys_of_rows(p, work, first_row, kWaveRows);
+  const Range unmasked = keys_of_all_rows(p, work, first_row, kWaveRows);
 
   Tiles& shared = *reinterpret_cast<Tiles*>(shared_memory());
   KeyCopy key_copy;
@@ -179,7 +177,7 @@ KD_KERNEL(attention) {
     if (visible) {
       KD_UNROLL
       for (int s = 0; s < kStrips; ++s) {
-        softmax[s].update(p, work, first_row + s * Unit::kM, first_key, scores[s]).apply(output[s]);
+        softmax[s].update(p, work, first_row + s * Unit::kM, first_key, unmasked, scores[s]).apply(output[s]);
       }
       multiply_values(output, scores, shared.values[stage]);
     }
@@ -197,3 +195,7 @@ KD_KERNEL(attention) {
     }
   }
 }
+
+}  // namespace kd::fmha
+
+KD_KERNEL(attention) { kd::fmha::attend(p); }

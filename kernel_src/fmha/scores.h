@@ -10,7 +10,7 @@
 // Generated: score_mod and mask_mod, which do nothing unless the config has its own.
 #include "fmha/mods.h"
 
-namespace fmha {
+namespace kd::fmha {
 
 constexpr bool kAdditiveBias = kHasBias && !kSame<Bias, u8>;
 
@@ -70,20 +70,20 @@ KD_DEVICE void modify_scores(const Params& p, const Work& work, int first_row, i
   }
 }
 
-// Hides the keys outside each row's window or sequence. A strip that meets no edge costs two comparisons.
+// Hides the keys outside each row's window or sequence. A tile within `unmasked` costs two comparisons.
 template <int kTiles>
-KD_DEVICE void mask_edges(const Params& p, const Work& work, int first_row, int first_key,
+KD_DEVICE void mask_edges(const Params& p, const Work& work, int first_row, int first_key, Range unmasked,
                           Fragment (&strip)[kTiles]) {
   const int lane_key = first_key + Unit::column(0);
   const auto keys_of = [&](int row) { return visible_keys(p, work, token_of(p, first_row + row)); };
-  if (first_key + kTiles * Unit::kN > keys_of(0).end) {
+  if (first_key + kTiles * Unit::kN > unmasked.end) {
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       const int end = keys_of(Unit::row(slot)).end - lane_key;
       for_each_in_row(strip, slot, [&](float& score, int step) { score = step < end ? score : -infinity(); });
     }
   }
-  if (first_key < keys_of(Unit::kM - 1).begin) {
+  if (first_key < unmasked.begin) {
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       const int begin = keys_of(Unit::row(slot)).begin - lane_key;
@@ -93,4 +93,4 @@ KD_DEVICE void mask_edges(const Params& p, const Work& work, int first_row, int 
   }
 }
 
-}  // namespace fmha
+}  // namespace kd::fmha

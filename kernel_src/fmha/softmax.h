@@ -3,7 +3,7 @@
 
 #include "fmha/scores.h"
 
-namespace fmha {
+namespace kd::fmha {
 
 // A row's top may lag its true maximum by this many powers of two. So after the first tile the top seldom
 // moves, and the output is seldom rescaled. P stays far inside fp16's range.
@@ -46,12 +46,12 @@ struct Softmax {
     }
   }
 
-  // Turns a strip of products into unnormalised probabilities.
+  // Turns a strip of products into unnormalised probabilities. All its rows see the keys `unmasked`.
   template <int kTiles>
-  KD_DEVICE Correction update(const Params& p, const Work& work, int first_row, int first_key,
+  KD_DEVICE Correction update(const Params& p, const Work& work, int first_row, int first_key, Range unmasked,
                               Fragment (&strip)[kTiles]) {
     modify_scores(p, work, first_row, first_key, strip);
-    mask_edges(p, work, first_row, first_key, strip);
+    mask_edges(p, work, first_row, first_key, unmasked, strip);
     const Correction correction = raise_tops(p, strip);
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
@@ -111,4 +111,4 @@ struct Softmax {
   }
 };
 
-}  // namespace fmha
+}  // namespace kd::fmha

@@ -3,7 +3,7 @@
 
 #include "fmha/scores.h"
 
-namespace fmha {
+namespace kd::fmha {
 
 struct Extent {
   int rows, columns;
@@ -93,4 +93,4 @@ KD_DEVICE void load_query_operands(const QuerySource& source, int first_row, Uni
     operands[step] = Unit::as_operand(strip[step / kStepsPerTile], step % kStepsPerTile);
 }
 
-}  // namespace fmha
+}  // namespace kd::fmha

@@ -7,7 +7,7 @@
 
 #include "fmha/work.h"
 
-namespace fmha {
+namespace kd::fmha {
 
 constexpr int kChunk = 8;  // The elements in 16 bytes.
 using Chunk = Vec<Element, kChunk>;
@@ -142,4 +142,4 @@ class TileCopy {
   bool whole_ = false;
 };
 
-}  // namespace fmha
+}  // namespace kd::fmha

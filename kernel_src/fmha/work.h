@@ -7,9 +7,8 @@
 
 #include "arch/matrix.h"
 
-namespace fmha {
+namespace kd::fmha {
 
-using namespace kd;
 using Unit = Matrix<Element, kMatrixSize>;
 using Fragment = Unit::C;
 
@@ -70,6 +69,12 @@ KD_DEVICE Range keys_of_rows(const Params& p, const Work& work, int first_row, i
           max(visible_keys(p, work, token_of(p, last_row)).end, 0)};
 }
 
+// The keys that all of them see.
+KD_DEVICE Range keys_of_all_rows(const Params& p, const Work& work, int first_row, int rows) {
+  return {visible_keys(p, work, token_of(p, first_row + rows - 1)).begin,
+          visible_keys(p, work, token_of(p, first_row)).end};
+}
+
 KD_DEVICE Range packed_range(const i32* starts, i64 stride, int sequence, int tokens) {
   const int begin = clamp(starts[sequence * stride], 0, tokens);
   return {begin, clamp(starts[(sequence + 1) * stride], begin, tokens)};
@@ -126,4 +131,4 @@ KD_DEVICE float load_number(const void* numbers, bool is_float, i64 index) {
                   : to_float(static_cast<const Element*>(numbers)[index]);
 }
 
-}  // namespace fmha
+}  // namespace kd::fmha

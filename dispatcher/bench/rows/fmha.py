@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from dispatcher import FmhaKernelConfig
-from dispatcher.bench.row import Arguments, Ours, Peer, Row
+from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
+from dispatcher.ops.fmha.variants.candidates import HOPPER, MMA
+from dispatcher.ops.fmha.variants.hopper import HopperVariant
+from dispatcher.ops.fmha.variants.portable import PortableVariant
+from dispatcher.plugin import Architecture
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,36 @@ def rows() -> Iterator[Row]:
     for name, variant in (("routed", None), ("portable", "mma")):
         ours = replace(MODIFIED.ours(), variant=variant)
         yield Row("first-compile", f"{MODIFIED.name}, {name}", ours, MODIFIED.inputs, clock="compile")
+
+
+def sweeps(arch: Architecture) -> Iterator[Sweep]:
+    def of_size(shapes: Sequence[Shape], hdim: int) -> list[Shape]:
+        return [shape for shape in shapes if shape.hdim == hdim]
+
+    for hdim, hopper_tiles in HOPPER.items() if "wgmma" in arch.features else ():
+        for causal in (False, True):
+            shapes = [shape for shape in of_size(PREFILL + ODD_PREFILL, hdim) if shape.causal == causal]
+            yield Sweep(
+                f"({hdim}, {causal})",
+                {_source(tile): HopperVariant(tile) for tile in hopper_tiles},
+                [shape.row("wgmma", [shape.cudnn()]) for shape in shapes],
+            )
+    for (kind, hdim), tiles in MMA.items() if arch.matrix == "mma" else ():
+        decode = kind == "decode"
+        shapes = (
+            [replace(s, hdim=hdim) for s in DECODE[:2] + ODD_DECODE[:2]]
+            if decode
+            else of_size(PREFILL, hdim)[:4]
+        )
+        yield Sweep(
+            f'("mma", "{kind}", {hdim})',
+            {f"({_source(tile)},)": PortableVariant("mma", (kind, tile)) for tile in tiles},
+            [shape.row(kind, [shape.cudnn() if decode else shape.flash()]) for shape in shapes],
+        )
+
+
+def _source(tile: Any) -> str:
+    return f"{type(tile).__name__}{astuple(tile)}"
 
 
 def _column_major(q: Any, k: Any, v: Any) -> Arguments:

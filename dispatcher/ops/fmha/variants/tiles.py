@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -35,6 +36,38 @@ class Tile:
         queries = 8 if self.queries_in_registers else self.rows * (dim_q + padding)
         return 2 * (self.stages * (self.keys * (dim_q + padding) + values) + queries)
 
+
+@dataclass(frozen=True)
+class HopperTile:
+    """Of the wgmma kernel; it has a consumer warpgroup for every 64 rows."""
+
+    rows: int
+    keys: int
+    stages: int = 2
+    query_stages: int = 1
+    queries_in_registers: bool = False
+    take_turns: bool = True
+
+    def value_panel(self, column_major_v: bool) -> int:
+        """The elements in a row of the boxes that V is loaded in."""
+        return math.gcd(self.keys, 64) if column_major_v else 64
+
+    def shared_bytes(self, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
+        """The size of `Shared` in hopper_buffers.h."""
+        dim_q = hdim_q + -hdim_q % 64
+        dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
+        return 2 * (self.query_stages * self.rows * dim_q + self.stages * self.keys * (dim_q + dim_v)) + 1024
+
+
+# By head size, and whether there is a mask.
+_HOPPER: dict[tuple[int, bool], HopperTile] = {
+    (64, False): HopperTile(192, 128, 2, 2),
+    (64, True): HopperTile(192, 128, 2, 2),
+    (128, False): HopperTile(128, 128, 2, 2),
+    (128, True): HopperTile(128, 128, 2, 2),
+    (256, False): HopperTile(128, 80),
+    (256, True): HopperTile(128, 80),
+}
 
 # By matrix unit, shape and head size. Where several are listed, the first that fits in shared memory counts.
 _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
@@ -71,3 +104,7 @@ def portable_tile(arch: Architecture, shape: Shape, hdim_q: int, hdim_v: int, co
         t for t in tiles if t.shared_bytes(arch, hdim_q, hdim_v, column_major_v) <= arch.shared_per_block
     )
     return next(fitting, tiles[-1])
+
+
+def hopper_tile(hdim_q: int, hdim_v: int, masked: bool) -> HopperTile:
+    return _HOPPER[size_class(hdim_q, hdim_v), masked]

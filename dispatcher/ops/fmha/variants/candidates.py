@@ -1,0 +1,76 @@
+"""The tiles that `dispatcher tune fmha` tries for each entry of the tables in `tiles`."""
+
+from __future__ import annotations
+
+from dispatcher.ops.fmha.variants.tiles import HopperTile, Shape, Tile
+
+HOPPER: dict[int, tuple[HopperTile, ...]] = {
+    64: (
+        HopperTile(192, 128, 2, 2),
+        HopperTile(192, 128, 3, 2, False, False),
+        HopperTile(192, 128, 3, 1, True),
+        HopperTile(192, 96, 4, 1, True),
+        HopperTile(192, 144, 3, 2),
+        HopperTile(128, 128, 3, 1, True),
+        HopperTile(128, 192, 3, 1, True),
+        HopperTile(128, 192, 3, 1, True, False),
+        HopperTile(128, 224, 2, 2),
+    ),
+    128: (
+        HopperTile(128, 128, 2, 2),
+        HopperTile(128, 128, 2, 2, False, False),
+        HopperTile(128, 128, 2, 1, True),
+        HopperTile(128, 128, 2, 1, True, False),
+        HopperTile(128, 128, 3, 1, True),
+        HopperTile(128, 144, 2, 1, True),
+        HopperTile(128, 160, 2, 2),
+        HopperTile(128, 176, 2, 1),
+        HopperTile(192, 64, 3, 2),
+    ),
+    256: (
+        HopperTile(128, 80),
+        HopperTile(128, 80, 2, 1, False, False),
+        HopperTile(128, 64),
+    ),
+}
+
+MMA: dict[tuple[Shape, int], tuple[Tile, ...]] = {
+    ("prefill", 64): (
+        Tile(128, 64, 4, 2, True, 2),
+        Tile(128, 128, 4, 1, False, 2),
+        Tile(128, 64, 4, 1, False, 3),
+        Tile(256, 64, 8, 2, True, 1),
+    ),
+    ("prefill", 128): (
+        Tile(128, 64, 4, 1, False, 2),
+        Tile(128, 64, 4, 2, False, 2),
+        Tile(128, 32, 4, 2, False, 2),
+        Tile(256, 64, 8, 2, False, 1),
+        Tile(128, 128, 8, 1, True, 1),
+    ),
+    ("prefill", 256): (
+        Tile(128, 64, 8, 1, False),
+        Tile(128, 64, 8, 2, False),
+        Tile(128, 96, 8, 1, False),
+        Tile(64, 64, 4, 1, False, 2),
+    ),
+    ("decode", 64): (
+        Tile(64, 64, 4, 3, True, 3),
+        Tile(64, 64, 4, 2, True, 4),
+        Tile(64, 128, 4, 2, True, 2),
+    ),
+    ("decode", 128): (
+        Tile(64, 64, 4, 2, True, 2),
+        Tile(64, 64, 4, 3, True, 2),
+        Tile(64, 64, 4, 2, True, 3),
+        Tile(64, 32, 4, 4, True, 3),
+        Tile(64, 128, 4, 3, True, 1),
+        Tile(32, 64, 2, 2, True, 3),
+        Tile(16, 32, 1, 3, True, 4),
+    ),
+    ("decode", 256): (
+        Tile(64, 32, 4, 2, True, 2),
+        Tile(64, 32, 4, 2, False, 2),
+        Tile(64, 64, 4, 2, False, 1),
+    ),
+}

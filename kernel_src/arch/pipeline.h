@@ -1,0 +1,109 @@
+// What lets some waves of a block load while others compute, on Hopper: the copy engine (TMA), barriers in
+// shared memory, and handing registers from one warpgroup to another.
+#pragma once
+
+#include "arch/arch.h"
+
+namespace kd {
+
+// Passes from phase to phase, each time that enough threads have arrived and all expected bytes have landed.
+struct alignas(8) Barrier {
+  u64 state;
+
+  // By one thread, followed by `publish_barriers` and a block barrier.
+  KD_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  KD_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  KD_DEVICE void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  // Waits for the end of a phase of this parity. The one before the first counts as odd.
+  KD_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "again:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+KD_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// True in exactly one lane. Unlike a test of the lane's index, it lets the compiler keep scalar registers.
+KD_DEVICE bool elect_lane() {
+  u32 elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  return elected;
+}
+
+KD_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Copies the box at these indices, outermost first, and counts its bytes at `barrier`.
+KD_DEVICE void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int i0, int i1, int i2,
+                        int i3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
+      "%6}], [%2];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(i3), "r"(i2), "r"(i1), "r"(i0)
+      : "memory");
+}
+
+// Brings such a box into the L2 cache.
+KD_DEVICE void prefetch_box(const TensorMap& map, int i0, int i1, int i2, int i3) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(i3),
+               "r"(i2), "r"(i1), "r"(i0)
+               : "memory");
+}
+
+// One of the block's barriers 1 to 15, which opens once `threads` have waited at it or signalled it.
+KD_DEVICE void wait_at(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+KD_DEVICE void signal(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// By a whole warpgroup: sets the registers of each of its threads.
+template <int kRegisters>
+KD_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+KD_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Deals the numbers from 0 to `count` - 1 to the threads of a grid, which must draw exactly that many.
+//
+// The counter is scratch memory, and a launch that zeroed it would cost microseconds. So it counts from a
+// fixed 64-bit pattern: whoever finds it elsewhere starts it, and the last draw ends it.
+struct Tickets {
+  static constexpr u64 kOrigin = 0xb5ad4eceda1ce2a9;
+  u64* counter;
+  int count;
+
+  // By each thread that will draw, before it does.
+  KD_DEVICE void join() const {
+    const u64 seen = *static_cast<volatile u64*>(counter);
+    if (seen - kOrigin >= u64(count)) atomicCAS(counter, seen, kOrigin);
+  }
+  KD_DEVICE int draw() const {
+    const int ticket = int(atomicAdd(counter, u64(1)) - kOrigin);
+    if (ticket == count - 1) *counter = 0;
+    return ticket;
+  }
+};
+
+}  // namespace kd

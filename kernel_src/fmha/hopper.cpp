@@ -1,0 +1,189 @@
+// Flash attention on Hopper. One block stays on each multiprocessor and takes job after job.
+//
+// A producer loads tiles with the copy engine, and consumer warpgroups of 64 rows each compute. A consumer
+// starts the scores of one tile together with the output of the tile before it, and runs the softmax while
+// the latter is under way. That overlap goes on from one job into the next. With kTakeTurns the consumers
+// start their products in turn, so that one's softmax hides behind the others' products.
+#include "fmha/epilogue.h"
+#include "fmha/hopper_buffers.h"
+
+namespace kd::fmha {
+
+constexpr int kKeyTiles = kBlockN / 16, kQuerySteps = (kHeadQ + 15) / 16;
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24,
+              kConsumerRegisters = kConsumers == 3 ? 160 : 240;
+
+class Consumer {
+ public:
+  KD_DEVICE Consumer(const Params& p, Shared& shared, int wave)
+      : p(p), shared(shared), group(wave / 4), wave_row(wave * 16) {}
+
+  KD_DEVICE void run() {
+    if (group == kConsumers - 1) pass_turn();
+    if (!take_job()) return;
+    start_scores();
+    pass_turn();
+    finish_scores<0>();
+    convert_scores();
+
+    while (true) {
+      KD_UNROLL
+      for (int i = 0; i < kOutputTiles; ++i) output[i] = {};
+      while (job.tiles > 0) {
+        start_scores();
+        start_output();
+        pass_turn();
+        const Correction correction = finish_scores<1>();
+        finish_output(tiles - 2);
+        convert_scores();
+        correction.apply(output);
+      }
+
+      const Work ended = job.work;
+      const Softmax ended_softmax = softmax;
+      if (!take_job()) {
+        start_output();
+        finish_output(tiles - 1);
+        return store_output(p, ended, ended.first_row + wave_row, ended_softmax, output);
+      }
+      start_scores();
+      start_output();
+      pass_turn();
+      finish_scores<1>();
+      finish_output(tiles - 2);
+      convert_scores();
+      store_output(p, ended, ended.first_row + wave_row, ended_softmax, output);
+      sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
+    }
+  }
+
+ private:
+  KD_DEVICE void await_turn() const {
+    if (kTakeTurns) wait_at(1 + group, 2 * kWarpgroupSize);
+  }
+  KD_DEVICE void pass_turn() const {
+    if (kTakeTurns) signal(1 + (group + 1 < kConsumers ? group + 1 : 0), 2 * kWarpgroupSize);
+  }
+
+  KD_DEVICE bool take_job() {
+    shared.query_ring.await_filled(++jobs);
+    job = shared.jobs[jobs % kQueryStages];
+    job.tiles = uniform(job.tiles);
+    if (job.tiles == 0) return false;
+    softmax.start(p, job.work, job.work.first_row + wave_row);
+    unmasked = keys_of_all_rows(p, job.work, job.work.first_row + wave_row, 16);
+    if constexpr (kQueriesInRegisters) {
+      const int row = wave_row + lane_id() % 16;
+      KD_UNROLL
+      for (int step = 0; step < kQuerySteps; ++step) {
+        const int chunk = (step % 4 * 2 + lane_id() / 16) ^ row % 8;  // The copy engine's swizzle.
+        queries[step] = load_matrices<false>(shared.queries[jobs % kQueryStages].bytes[step / 4] + row * 128 +
+                                             chunk * 16);
+      }
+      sync_wave();
+      shared.query_ring.release(jobs);
+    }
+    return true;
+  }
+
+  template <bool kAccumulate>
+  KD_DEVICE void multiply_keys(int step) {
+    const u64 keys = shared.keys[tiles % kStages].across(step);
+    if constexpr (kQueriesInRegisters) {
+      WarpgroupMatrix<kKeyTiles>::multiply<Element, false, kAccumulate>(scores, queries[step], keys);
+    } else {
+      const u64 own = shared.queries[jobs % kQueryStages].across(step, group * 64);
+      WarpgroupMatrix<kKeyTiles>::multiply<Element, false, kAccumulate>(scores, own, keys);
+    }
+  }
+
+  KD_DEVICE void start_scores() {
+    shared.key_ring.await_filled(tiles);
+    await_turn();
+    pin(scores);
+    begin_products();
+    multiply_keys<false>(0);
+    KD_UNROLL
+    for (int step = 1; step < kQuerySteps; ++step) multiply_keys<true>(step);
+    commit_products();
+  }
+
+  template <int kPending>
+  KD_DEVICE Correction finish_scores() {
+    wait_products<kPending>(scores);
+    shared.key_ring.release(tiles++);
+    if (--job.tiles == 0 && !kQueriesInRegisters) shared.query_ring.release(jobs);
+    const int first_key = job.first_key;
+    job.first_key -= kBlockN;
+    const Correction correction =
+        softmax.update(p, job.work, job.work.first_row + wave_row, first_key, unmasked, scores);
+    pin(scores);
+    return correction;
+  }
+
+  KD_DEVICE void convert_scores() {
+    KD_UNROLL
+    for (int step = 0; step < kKeyTiles; ++step) weights[step] = Unit::as_operand(scores[step], 0);
+  }
+
+  // For the last tile whose scores are finished.
+  KD_DEVICE void start_output() {
+    const ValueTile& values = shared.values[(tiles - 1) % kStages];
+    shared.value_ring.await_filled(tiles - 1);
+    pin(output);
+    pin(weights);
+    begin_products();
+    KD_UNROLL
+    for (int step = 0; step < kKeyTiles; ++step) {
+      WarpgroupMatrix<kOutputTiles>::multiply<Element, !kColumnMajorV, true>(
+          output, weights[step], kColumnMajorV ? values.across(step) : values.down(step));
+    }
+    commit_products();
+  }
+
+  KD_DEVICE void finish_output(u32 tile) {
+    wait_products<0>(output);
+    shared.value_ring.release(tile);
+  }
+
+  const Params& p;
+  Shared& shared;
+  const int group, wave_row;
+  u32 jobs = ~0u;  // The number of the current one.
+  u32 tiles = 0;   // Those whose scores are finished, over all jobs.
+  Job job;         // What is left of it.
+  Range unmasked;
+  Softmax softmax;
+  Unit::A queries[kQuerySteps], weights[kKeyTiles];
+  Fragment scores[kKeyTiles];
+  OutputStrip output;
+};
+
+KD_DEVICE void attend(const Params& p) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const int wave = uniform(wave_id());
+  if (wave == 0 && elect_lane()) {
+    prefetch_map(p.k_map);
+    prefetch_map(p.q_map);
+    prefetch_map(p.v_map);
+    shared.query_ring.init();
+    shared.key_ring.init();
+    shared.value_ring.init();
+    publish_barriers();
+  }
+  sync_block();
+  await_previous_launch();
+  allow_next_launch();
+
+  if (wave < 4) {
+    shrink_registers<kProducerRegisters>();
+    if (wave == 0 && elect_lane()) produce(p, shared);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    Consumer(p, shared, wave - 4).run();
+  }
+}
+
+}  // namespace kd::fmha
+
+KD_KERNEL(attention_hopper) { kd::fmha::attend(p); }

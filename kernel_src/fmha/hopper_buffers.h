@@ -1,0 +1,126 @@
+// The shared memory of hopper.cpp, and the producer that fills it.
+#pragma once
+
+#include "arch/pipeline.h"
+#include "arch/warpgroup_matrix.h"
+#include "fmha/work.h"
+
+namespace kd::fmha {
+
+constexpr int kConsumers = kBlockM / 64, kConsumerWaves = kConsumers * kWarpgroupSize / kWaveSize;
+static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize);
+
+// A tile as the copy engine leaves it: in panels of kPanel columns, each with all the rows.
+template <int kRows, int kColumns, int kPanel = 64>
+struct alignas(1024) Panels {
+  static constexpr int kCount = (kColumns + kPanel - 1) / kPanel, kWidth = kPanel;
+  static constexpr int kRowBytes = kPanel * sizeof(Element), kPanelBytes = kRows * kRowBytes;
+  char bytes[kCount][kPanelBytes];
+
+  KD_DEVICE void load(const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column) {
+    barrier.arrive_and_expect(sizeof(bytes));
+    KD_UNROLL
+    for (int i = 0; i < kCount; ++i) copy_box(bytes[i], map, barrier, batch, head, row, column + i * kPanel);
+  }
+
+  // The operand for a sum over columns 16 `step` and the 15 after it.
+  KD_DEVICE u64 across(int step, int first_row = 0) const {
+    const int offset = 16 * step / kPanel * kPanelBytes + 16 * step % kPanel * sizeof(Element);
+    return describe_matrix<kRowBytes>(shared_address(this) + first_row * kRowBytes, offset);
+  }
+  // The transposed operand, for a sum over rows.
+  KD_DEVICE u64 down(int step) const {
+    return describe_matrix<kRowBytes>(shared_address(this), 16 * step * kRowBytes, kPanelBytes);
+  }
+};
+
+using QueryTile = Panels<kBlockM, kDimQ>;
+using KeyTile = Panels<kBlockN, kDimQ>;
+using ValueTile = Panels<kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV, kValuePanel>;
+
+// Guards kSlots buffers that are used in turn; use number `n` is of buffer n % kSlots.
+template <int kSlots>
+struct Ring {
+  Barrier filled[kSlots], emptied[kSlots];
+
+  KD_DEVICE void init() {
+    KD_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      filled[slot].init(1);
+      emptied[slot].init(kConsumerWaves);
+    }
+  }
+  // For the producer. Gives the barrier at which to announce the contents.
+  KD_DEVICE Barrier& await_empty(u32 n) {
+    emptied[n % kSlots].wait(~(n / kSlots) & 1);
+    return filled[n % kSlots];
+  }
+  // For whole consumer waves.
+  KD_DEVICE void await_filled(u32 n) { filled[n % kSlots].wait(n / kSlots & 1); }
+  KD_DEVICE void release(u32 n) {
+    if (elect_lane()) emptied[n % kSlots].arrive();
+  }
+};
+
+// Tiles of keys go from the last to the first, and are counted from the last visible key. So no tile reaches
+// beyond the sequence, where a cache may hold NaN, and before its start the copy engine reads zeros.
+struct Job {
+  Work work;
+  int first_key;  // Of the first tile to be taken.
+  int tiles;      // 0 after the last job.
+};
+
+struct Shared {
+  QueryTile queries[kQueryStages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+  Job jobs[kQueryStages];  // They travel with the queries.
+  Ring<kQueryStages> query_ring;
+  Ring<kStages> key_ring, value_ring;
+};
+static_assert(sizeof(Shared) == kSharedBytes);
+
+KD_DEVICE Job job_of(const Params& p, const Work& work) {
+  const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
+  // The copy engine starts its rows on multiples of 16 bytes.
+  const int end = kColumnMajorV ? ceil_div(keys.end, 8) * 8 : keys.end;
+  return {work, end - kBlockN, max(ceil_div(end - keys.begin, kBlockN), 1)};
+}
+
+// By one thread. It takes the block's own item, then whichever is next, until none is left.
+KD_DEVICE void produce(const Params& p, Shared& shared) {
+  const Tickets tickets = {p.tickets, p.items};
+  u32 jobs = 0, tiles = 0;
+  for (int item = block_x(); item < p.items;) {
+    Work work;
+    if (find_work(p, item, work)) {
+      const Job job = job_of(p, work);
+      const int q_batch = p.cu_seqlens_q ? 0 : work.batch, q_row = work.q_start + work.first_row;
+      // The maps of packed K and V have a batch for every token that a sequence could start at.
+      const int batch = p.cu_seqlens_k ? work.k_start : work.batch, head = kv_head(p, work);
+      if (kQueryStages == 1 && !kQueriesInRegisters) {
+        KD_UNROLL
+        for (int i = 0; i < QueryTile::kCount; ++i)
+          prefetch_box(p.q_map, q_batch, work.head, q_row, i * QueryTile::kWidth);
+      }
+      KD_NO_UNROLL
+      for (int tile = 0, key = job.first_key; tile < job.tiles; ++tile, ++tiles, key -= kBlockN) {
+        shared.keys[tiles % kStages].load(p.k_map, shared.key_ring.await_empty(tiles), batch, head, key, 0);
+        if (tile == 0) {
+          Barrier& filled = shared.query_ring.await_empty(jobs);
+          shared.jobs[jobs % kQueryStages] = job;
+          shared.queries[jobs++ % kQueryStages].load(p.q_map, filled, q_batch, work.head, q_row, 0);
+        }
+        shared.values[tiles % kStages].load(p.v_map, shared.value_ring.await_empty(tiles), batch, head,
+                                            kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);
+      }
+    }
+    if (p.tickets && item == block_x()) tickets.join();
+    item = grid_x() + (p.tickets ? tickets.draw() : item);
+  }
+  Barrier& filled = shared.query_ring.await_empty(jobs);
+  shared.jobs[jobs % kQueryStages].tiles = 0;
+  filled.arrive();
+}
+
+}  // namespace kd::fmha
