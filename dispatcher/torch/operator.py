@@ -23,8 +23,9 @@ from dispatcher.torch.custom_op import define, is_plain_eager
 _DISPATCHERS: dict[str, Dispatcher] = {}
 _PACKED: WeakValueDictionary[str, Packed] = WeakValueDictionary()
 
-_SIGNATURE = "str config, str names, Tensor[] tensors, Scalar[] numbers"
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_SIGNATURE = "str config, str names, Tensor[] tensors, SymInt[] integers, float[] floats"
+_KINDS = (torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat))
+_FLAGS = {"True": True, "False": False}
 
 
 class Operator:
@@ -120,44 +121,48 @@ def _dispatcher_of(key: str) -> Dispatcher:
     return _DISPATCHERS[key]
 
 
-def _flattened(arguments: Mapping[str, Any]) -> tuple[str, list[Any], list[Any]]:
-    """The names, tensors and numbers of the schema. Names of packed weights come last, as `name=key`."""
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    numbers = {name: value for name, value in arguments.items() if isinstance(value, _NUMBERS)}
-    names = [*tensors, *numbers]
+def _flattened(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The schema's names, tensors, integers and floats. Flags and packed weights end the names, as `name=text`."""
+    listed = {name: value for name, value in arguments.items() if not isinstance(value, bool)}
+    groups = [{name: value for name, value in listed.items() if isinstance(value, kind)} for kind in _KINDS]
+    names = [name for group in groups for name in group]
     for name, value in arguments.items():
-        if name not in names:
+        if isinstance(value, bool):
+            names.append(f"{name}={value}")
+        elif name not in names:
             if not hasattr(value, "_graph_key"):
                 raise InputError(
                     f"{name} cannot be part of a PyTorch graph; "
                     "expected a PyTorch tensor, a Python number, or a weight from Operator.pack"
                 )
             names.append(f"{name}={value._graph_key}")
-    return " ".join(names), list(tensors.values()), list(numbers.values())
+    return " ".join(names), *[list(group.values()) for group in groups]
 
 
-def _named(names: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> dict[str, Any]:
-    words, values = names.split(), [*tensors, *numbers]
+def _named(
+    names: str, tensors: Sequence[Any], integers: Sequence[Any], floats: Sequence[Any]
+) -> dict[str, Any]:
+    words, values = names.split(), [*tensors, *integers, *floats]
     arguments = dict(zip(words, values, strict=False))
     for word in words[len(values) :]:
-        name, _, key = word.partition("=")
-        if key not in _PACKED:
+        name, _, text = word.partition("=")
+        arguments[name] = _FLAGS[text] if text in _FLAGS else _PACKED.get(text)
+        if arguments[name] is None:
             raise InputError(f"{name} is a packed weight that was freed, or made in another process")
-        arguments[name] = _PACKED[key]
     return arguments
 
 
-def _run(config: str, names: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    outputs = _dispatcher_of(config)(**_named(names, tensors, numbers))
+def _run(config: str, *flat: Any) -> list[Any]:
+    outputs = _dispatcher_of(config)(**_named(*flat))
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def _run_in_place(turned: Sequence[Any], config: str, *rest: Any) -> None:
-    _dispatcher_of(config)(*turned, **_named(*rest))
+def _run_in_place(turned: Sequence[Any], config: str, *flat: Any) -> None:
+    _dispatcher_of(config)(*turned, **_named(*flat))
 
 
-def _fake(config: str, names: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    dispatcher, arguments = _dispatcher_of(config), _named(names, tensors, numbers)
+def _fake(config: str, names: str, tensors: Sequence[Any], *numbers: Any) -> list[Any]:
+    dispatcher, arguments = _dispatcher_of(config), _named(names, tensors, *numbers)
     if dispatcher.op.name == "fmha":
         return _fake_attention(dispatcher.config, arguments)
     # Sizes stay symbolic as long as the op only compares and multiplies them.

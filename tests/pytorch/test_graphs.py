@@ -61,10 +61,11 @@ def test_compile(one_device):
 def test_one_graph_serves_all_sizes():
     block, counter = Block("cpu"), CompileCounterWithBackend("aot_eager")
     dynamic = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
-    for batch, length in [(3, 19), (5, 7), (4, 40)]:
-        x = normal(batch, length, 128)
-        assert_same(dynamic(x), block(x))
-    assert counter.frame_count == 1
+    dynamic(normal(3, 19, 128))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch, length in [(5, 7), (4, 40)]:
+            x = normal(batch, length, 128)
+            assert_same(dynamic(x), block(x))
     called = {str(node.target) for node in counter.graphs[0].graph.nodes}
     names = ("fmha", "rope", "gemv", "reduce", "scaled_dot_product_attention")
     assert called >= {f"dispatcher.{name}.default" for name in names}
@@ -95,6 +96,14 @@ def test_functions_that_differ_in_a_captured_number():
 
     traced, x = compiled(apply), torch.ones(3, 50)
     assert [traced(scaled_sum(factor), x).tolist() for factor in (2, 3)] == [[100] * 3, [150] * 3]
+
+
+def test_numbers_that_change_between_calls(one_device):
+    norm = Operator(ReduceConfig(data_type="bf16", function="rmsnorm"))
+    x, gain = normal(3, 128, device=one_device), normal(128, device=one_device)
+    traced = compiled(lambda x, eps: norm(x, gain, eps), one_device)
+    for eps in (0.5, 2.0, 7.0, 1, 3, 9):
+        assert_same(traced(x, eps), norm(x, gain, eps))
 
 
 def test_packed_sequences_with_lse():
@@ -169,8 +178,8 @@ def test_schemas_and_fakes_agree_with_the_kernels():
     q, key = normal(2, 9, 4, 64), Operator(ROPE)._key
     ops, heads_first = torch.ops.dispatcher, q.transpose(1, 2)
     for op, arguments in [
-        (ops.rope, (key, "q k", [q, q], [])),
-        (ops.rope_, ([q.clone()], key, "inplace", [], [True])),
+        (ops.rope, (key, "q k", [q, q], [], [])),
+        (ops.rope_, ([q.clone()], key, "inplace=True", [], [], [])),
         (ops.scaled_dot_product_attention, (heads_first, heads_first, heads_first, None, "no", None, False)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
