@@ -69,7 +69,8 @@ _HOPPER: dict[tuple[int, bool], HopperTile] = {
     (256, True): HopperTile(128, 80),
 }
 
-# By matrix unit, shape and head size. Where several are listed, the first that fits in shared memory counts.
+# By matrix unit (or generation), shape and head size. Where several are listed, the first that fits in shared
+# memory counts. AMD's are chosen by registers and shared memory alone.
 _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
     ("mma", "prefill", 64): (Tile(128, 64, 4, 2, True, 2),),
     ("mma", "prefill", 128): (Tile(128, 64, 4, 1, False, 2),),
@@ -79,7 +80,7 @@ _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
     ("mma", "decode", 256): (Tile(64, 32, 4, 2, True, 2),),
     ("mfma", "prefill", 64): (Tile(128, 64, 4, blocks=2, matrix=32),),
     ("mfma", "prefill", 128): (Tile(128, 32, 4, blocks=2, matrix=32),),
-    ("mfma", "prefill", 256): (Tile(64, 32, 4),),
+    ("mfma", "prefill", 256): (Tile(128, 32, 8),),
     ("mfma", "decode", 64): (Tile(64, 64, 4, blocks=2),),
     ("mfma", "decode", 128): (Tile(64, 32, 4, blocks=2),),
     ("mfma", "decode", 256): (Tile(64, 32, 4),),
@@ -89,6 +90,9 @@ _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
     ("wmma", "decode", 64): (Tile(64, 32, 4),),
     ("wmma", "decode", 128): (Tile(64, 32, 4),),
     ("wmma", "decode", 256): (Tile(64, 16, 4, 1, False),),
+    # RDNA3's operands take twice the registers.
+    ("rdna3", "prefill", 128): (Tile(128, 32, 8, 1, False),),
+    ("rdna3", "decode", 128): (Tile(64, 32, 4, 1, False),),
 }
 
 HEAD_SIZES = (64, 128, 256)
@@ -99,7 +103,10 @@ def size_class(hdim_q: int, hdim_v: int) -> int:
 
 
 def portable_tile(arch: Architecture, shape: Shape, hdim_q: int, hdim_v: int, column_major_v: bool) -> Tile:
-    tiles = _PORTABLE[arch.matrix, shape, size_class(hdim_q, hdim_v)]
+    size = size_class(hdim_q, hdim_v)
+    tiles = _PORTABLE.get(
+        (f"{arch.family}{arch.generation}", shape, size), _PORTABLE[arch.matrix, shape, size]
+    )
     fitting = (
         t for t in tiles if t.shared_bytes(arch, hdim_q, hdim_v, column_major_v) <= arch.shared_per_block
     )
