@@ -122,7 +122,7 @@ def _dispatcher_of(key: str) -> Dispatcher:
 
 
 def _flattened(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-    """The schema's names, tensors, integers and floats. Flags and packed weights end the names, as `name=text`."""
+    """The names, tensors, integers and floats. Flags and packed weights end the names, as `name=text`."""
     listed = {name: value for name, value in arguments.items() if not isinstance(value, bool)}
     groups = [{name: value for name, value in listed.items() if isinstance(value, kind)} for kind in _KINDS]
     names = [name for group in groups for name in group]

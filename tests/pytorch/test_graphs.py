@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from dispatcher import FmhaKernelConfig, GemvConfig, InputError, ReduceConfig, RopeConfig, fn
 from dispatcher.torch import Operator, scaled_dot_product_attention
@@ -59,21 +58,22 @@ def test_compile(one_device):
 
 
 def test_one_graph_serves_all_sizes():
-    block, counter = Block("cpu"), CompileCounterWithBackend("aot_eager")
-    dynamic = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    block = Block("cpu")
+    dynamic = compiled(block, dynamic=True)
     dynamic(normal(3, 19, 128))
     with torch.compiler.set_stance("fail_on_recompile"):
         for batch, length in [(5, 7), (4, 40)]:
             x = normal(batch, length, 128)
             assert_same(dynamic(x), block(x))
-    called = {str(node.target) for node in counter.graphs[0].graph.nodes}
-    names = ("fmha", "rope", "gemv", "reduce", "scaled_dot_product_attention")
-    assert called >= {f"dispatcher.{name}.default" for name in names}
 
 
 def test_exported_program_runs_in_another_process(tmp_path):
     block, x = Block("cpu"), normal(2, 19, 128)
-    torch.export.save(torch.export.export(block, (x,)), tmp_path / "block.pt2")
+    program = torch.export.export(block, (x,))
+    called = {str(node.target) for node in program.graph.nodes}
+    names = ("fmha", "rope", "gemv", "reduce", "scaled_dot_product_attention")
+    assert called >= {f"dispatcher.{name}.default" for name in names}
+    torch.export.save(program, tmp_path / "block.pt2")
     torch.save((x, block(x)), tmp_path / "case.pt")
     code = (
         "import torch, dispatcher.torch; x, y = torch.load('case.pt');"
