@@ -54,7 +54,7 @@ def command(
 
 def _show_group(report: Report, group: str) -> None:
     rows = report.groups[group]
-    peers = list(dict.fromkeys(timing.name for row in rows for timing in row.timings[1:]))
+    peers = {t.name: t.name if t.rival else f"{t.name} (for scale)" for row in rows for t in row.timings[1:]}
     unit = "TFLOP/s" if rows[0].flops else "GB/s" if rows[0].bytes else None
     cells = []
     for row in rows:
@@ -64,7 +64,7 @@ def _show_group(report: Report, group: str) -> None:
         cells.append(
             [row.name, ours.variant or "", _time(row, ours), *rates, *others, figure(row.ratio, ".2f")]
         )
-    columns = [group, "variant", "ours", *([unit, "of ceiling"] if unit else []), *peers, "ratio"]
+    columns = [group, "variant", "ours", *([unit, "of ceiling"] if unit else []), *peers.values(), "ratio"]
     show(table(columns, cells))
     problems: dict[tuple[str, str], list[str]] = {}
     for row in rows:

@@ -6,6 +6,7 @@ import torch
 
 from dispatcher import setup_dispatcher
 from dispatcher.bench.request import Request
+from dispatcher.bench.row import Ours
 from dispatcher.bench.rows import fmha
 from dispatcher.plugin import get_architecture
 
@@ -13,7 +14,11 @@ from dispatcher.plugin import get_architecture
 @pytest.mark.parametrize("tune", [False, True])
 def test_names_tell_rows_and_contenders_apart(tune):
     rows = Request(tune=tune).rows(get_architecture("sm_90"))
-    assert max(Counter((row.group, row.name) for row in rows).values()) == 1
+    if tune:
+        fields = {(row.group, *(c.name for c in row.contenders if isinstance(c, Ours))) for row in rows}
+        assert len(fields) == len({row.group for row in rows}), "two sweeps have one key"
+    else:
+        assert max(Counter((row.group, row.name) for row in rows).values()) == 1
     for row in rows:
         assert len({each.name for each in row.contenders}) == len(row.contenders)
         assert row.flops or row.bytes or row.clock != "device"

@@ -35,3 +35,12 @@ def test_each_fault_fails_the_suite_and_the_sound_device_passes(site):
         ("test_memory_is_aligned_and_keeps_its_bytes", "UploadsWholeWords"),
         ("test_launches_run_in_order_and_are_timed", "InventsATime"),
     }
+
+
+def test_validate_points_at_the_faulty_backend(site):
+    (site / "rope.toml").write_text('op = "rope"\ndata_type = "bf16"\nhdim = 64\n')
+    targets = ["-t", "faulty:Sound", "-t", "faulty:DropsABlock"]
+    done = python(site, "-m", "dispatcher", "validate", "rope.toml", *targets)
+    assert done.returncode == 1, done.stderr
+    (command,) = re.findall(r"dispatcher validate .*", done.stdout)
+    assert "faulty:DropsABlock" in command and "faulty:Sound" not in command
