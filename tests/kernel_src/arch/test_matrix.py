@@ -75,3 +75,25 @@ def test_the_padding_frees_operand_loads_of_bank_conflicts(arch):
         assert len(reads) >= 2
         # The padding is made for 32 banks. With gfx950's 64, two quarters of a wave read at once.
         assert max(access.ways for access in reads) <= (2 if (arch, size) == ("gfx950", 16) else 1), report
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_the_thin_product(any_target, dtype):
+    a, b = (np.random.default_rng(rows).integers(-9, 9, (rows, 16)) for rows in (16, 8))
+    out = np.full((16, 8), np.nan, np.float32)
+    body = """
+      using M = ThinMatrix<T>;
+      using Quarter = M::Quarter;
+      Quarter a[M::kRows][M::kQuarters], b[M::kQuarters];
+      for (int i = 0; i < M::kQuarters; ++i) {
+        for (int s = 0; s < M::kRows; ++s) a[s][i] = load<Quarter>(p.a + M::row(s) * 16 + M::quarter(i) * 4);
+        b[i] = load<Quarter>(p.b + M::b_column() * 16 + M::quarter(i) * 4);
+      }
+      M::C c = {};
+      M::multiply(c, a, b);
+      for (int e = 0; e < M::kRows * M::kRun; ++e) {
+        p.out[M::row(e / M::kRun) * 8 + M::first_column() + e % M::kRun] = c[e];
+      }"""
+    options = {"threads": arch_of(any_target).wave_size, "includes": ["arch/matrix_thin.h"]}
+    run(any_target, body, **options, constants={"T": dtype}, a=a.astype(dtype), b=b.astype(dtype), out=out)
+    assert_array_equal(out, a @ b.T)

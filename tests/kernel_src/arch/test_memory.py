@@ -57,3 +57,13 @@ def test_async_copies_as_a_pipeline_of_three_stages(any_target):
       }"""
     run(any_target, body, shared=3 * 2048, data=data, out=out)
     assert_array_equal(out, data[:, ::-1])
+
+
+def test_cache_hints_change_no_byte(any_target):
+    data, out = random_bytes(128, 64), np.zeros((128, 64), np.uint8)
+    body = "using Words = Vec<u32, 4>; const u8* from = p.data + t * 64; u8* to = p.out + t * 64;\n"
+    body += "prefetch_range(from, 64); store(to + 48, read_once(from + 48));\n"
+    for at, hint in ((0, "Caching::kNormal"), (16, "Caching::kEvictFirst"), (32, "Caching::kBypassL1")):
+        body += f"store_streaming<{hint}>(to + {at}, load_streaming<Words, {hint}>(from + {at}));\n"
+    run(any_target, body, includes=["arch/read_once.h", "arch/streaming.h"], data=data, out=out)
+    assert_array_equal(out, data)
