@@ -13,7 +13,7 @@ from tests.support import on_target, to_host
 
 
 class OnOneUnit(PortableVariant):
-    """Plans as if any call filled the GPU. Otherwise inputs as small as most here all get the decode kernel."""
+    """Plans as if any call filled the GPU. Otherwise all small inputs would get the decode kernel."""
 
     def plan(self, call, arch):
         return super().plan(call, replace(arch, units=1))

@@ -73,9 +73,7 @@ def test_column_major_v_is_as_row_major(engine, seqlen_k):
 
 @pytest.mark.parametrize("size", ["batch", "nhead_q", "nhead_k"])
 def test_batch_or_heads_above_65535(engine, size):
-    if engine.emulated and size != "nhead_q":
-        pytest.skip("a block for each of 66,000 heads takes the emulator minutes")
-    fmha = engine.setup()
+    fmha = engine.setup(hdim_q=8 if engine.emulated else 64)
     heads = {"nhead_q": 66000 if size == "nhead_k" else 1, "nhead_k": 1}
     inputs = sample(fmha.config, **{"batch": 1, "seqlen_q": 1, "seqlen_k": 3} | heads | {size: 66000})
     engine.run(fmha, inputs)

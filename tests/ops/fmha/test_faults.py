@@ -21,7 +21,7 @@ def fault(name, engines, file, old, new, fields=None, sizes=None):
 FAULTS = [
     *fault("no swap of A and B", [MFMA], "arch/matrix_mfma.h", "mfma<T>(c, b, a)", "mfma<T>(c, a, b)"),
     *fault("wrong lane", [MFMA], "arch/matrix_mfma.h", "lane_id() % kSize", "(lane_id() ^ 1) % kSize"),
-    *fault("wrong lane", [MMA], "arch/matrix_mma.h", "lane_id() / 4", "(lane_id() / 4 ^ 1)"),
+    *fault("wrong lane", [MMA], "arch/matrix_mma.h", "lane_id() / 8 % 2 * 8", "lane_id() / 16 * 8"),
     *fault("one key too many", EMULATED, "fmha/work.h", "window_right + 1", "window_right + 2", WINDOW),
     *fault("one key too few", [MMA], "fmha/work.h", "window_right + 1", "window_right", WINDOW),
     *fault("short window", [MFMA], "fmha/work.h", "- p.window_left", "- p.window_left + 1", WINDOW),

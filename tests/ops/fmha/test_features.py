@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.ops.fmha import oracle
-from tests.ops.fmha.engine import EMULATED, ON_GPU, few_examples
+from tests.ops.fmha.engine import few_examples
 from tests.ops.fmha.features import FEATURES, combination, shapes
 from tests.ops.fmha.inputs import CHARACTERS, sample, with_character
 
-PREFILL = {"batch": 3, "seqlen_q": 150}
+PREFILL = {"batch": 3, "seqlen_q": 150, "seqlen_k": 184}
 DECODE = {"batch": 3, "seqlen_q": 2, "seqlen_k": 300, "nhead_q": 6, "nhead_k": 2}
 LARGE = [
     {"batch": 2, "nhead_q": 2, "seqlen_q": 700, "seqlen_k": 900},
@@ -19,30 +18,29 @@ LARGE = [
 ]
 
 
-def spread(values, on_gpu):
-    """Both variants of the GPU get each of `on_gpu`. The emulated vendors take turns with `values`."""
-    emulated = [pytest.param(EMULATED[index % 2], value) for index, value in enumerate(values)]
-    return emulated + [
-        pytest.param(*gpu.values, value, marks=gpu.marks) for gpu in ON_GPU for value in on_gpu
-    ]
-
-
-@pytest.mark.parametrize(("engine", "feature"), spread(FEATURES, FEATURES), ids=str)
-def test_each_feature(engine, feature):
+def with_feature(engine, feature):
     fields, sizes = FEATURES[feature]
     fmha = engine.setup(**fields, **{} if engine.emulated else {"hdim_q": 128, "data_type": "bf16"})
-    square = fmha.config.mask == "causal"
-    inputs = sample(fmha.config, **PREFILL, seqlen_k=150 if square else 184, **sizes)
-    tolerance = 4e-3 if fmha.config.data_type == "fp16" else 3e-2
-    (out, lse), (their_out, their_lse) = engine.run(fmha, inputs), oracle.attention(fmha.config, inputs)
-    np.testing.assert_allclose(out.astype(np.float64), their_out, atol=tolerance)
+
+    def inputs(shape):
+        square = {"seqlen_k": shape["seqlen_q"]} if fmha.config.mask == "causal" else {}
+        return sample(fmha.config, **shape | square, **sizes)
+
+    return fmha, inputs
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_feature(engine, feature):
+    fmha, inputs = with_feature(engine, feature)
+    engine.run_each(fmha, map(inputs, [DECODE, PREFILL, *([] if engine.emulated else LARGE)]))
+    oracle = pytest.importorskip("tests.ops.fmha.oracle")
+    out, lse = engine.run(fmha, inputs(PREFILL))
+    their_out, their_lse = oracle.attention(fmha.config, inputs(PREFILL))
+    np.testing.assert_allclose(out.astype(np.float64), their_out, atol=4e-3 if engine.emulated else 3e-2)
     np.testing.assert_allclose(lse, their_lse, atol=5e-4)
-    if not engine.emulated:
-        more = [shape | ({"seqlen_k": shape["seqlen_q"]} if square else {}) for shape in (DECODE, *LARGE)]
-        engine.run_each(fmha, (sample(fmha.config, **shape, **sizes) for shape in more))
 
 
-@pytest.mark.parametrize(("engine", "seed"), spread(range(6), range(10)), ids=str)
+@pytest.mark.parametrize("seed", range(10))
 def test_combinations(engine, seed):
     fields, sizes = combination(seed, [24, 64] if engine.emulated else [64, 72, 128, 256])
     fmha = engine.setup(**fields)

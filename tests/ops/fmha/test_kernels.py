@@ -150,3 +150,12 @@ def test_memory_is_the_output_and_little_more(engine):
     if plan.variant is None:
         pytest.skip(str(plan))
     assert plan.scratch_bytes <= 16 * 16384 * 8
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80", "gfx1100"])
+@pytest.mark.parametrize("vlayout", ["r", "c"])
+def test_no_race_or_stray_access(monkeypatch, arch, vlayout):
+    monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")
+    engine = Engine(f"emu:{arch}")
+    fmha = engine.setup(vlayout=vlayout, mask="bottom_right", window_left=250)
+    engine.run_each(fmha, [sample(fmha.config, **sizes | {"batch": 1}) for sizes in SMALL])
