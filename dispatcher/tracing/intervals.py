@@ -197,7 +197,7 @@ def enclose(
     known: Mapping[int, Interval],
     rule: Callable[[int, Mapping[int, Interval]], Interval | None] | None = None,
 ) -> Interval:
-    """The interval of `root`, given the `known` nodes. `rule` takes the place of `step`, and may skip nodes."""
+    """The interval of `root`, given the `known` nodes. `rule` replaces `step`, and may skip nodes."""
     found = dict(known)
     order = graph.needed([root], known)
     last_use = {arg: index for index in order for arg in graph.nodes[index].args}

@@ -108,7 +108,7 @@ def broken_law(graph: Graph, index: int) -> str | None:
             )
     once = combine(ab, identity)
     if _differ(once, combine(once, identity)):
-        return f"the identity {combine.identity} changes a result that it is combined with; give one that does not"
+        return f"the identity {combine.identity} changes what it is combined with; give one that does not"
     return None
 
 

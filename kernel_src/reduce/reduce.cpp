@@ -11,6 +11,7 @@
 //   kInRegisters, kInShared  where those tensors wait between the stages; with neither, each stage reads them
 //   kAligned                 all rows consist of whole, aligned packets
 //   kCluster                 above 1, this many blocks hold a row, and are a cluster
+//   kPackets                 how many a thread keeps in registers, of each tensor
 //   kBatch                   packets that a thread fetches before it uses any
 //   kExchangeBytes           shared memory that comes before the waiting packets
 //   kAxes                    axes that count the rows

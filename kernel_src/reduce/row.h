@@ -123,7 +123,7 @@ class Row {
 
   KD_DEVICE void fill_registers() {
     KD_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
+    for (int k = 0; k < kPackets; ++k) {
       KD_UNROLL
       for (int i = 0; i < kTensors; ++i) {
         if (position(k) < end_) held_[k][i] = inputs_[i].read<Caching(kLoadCaching)>(position(k));
@@ -177,27 +177,37 @@ class Row {
   // Calls `body` for each of this thread's positions, with the packets of the operands in kReads.
   template <u32 kReads, class Body>
   KD_DEVICE void visit(Body body) {
-    KD_NO_UNROLL
-    for (int batch = 0; kInRegisters ? batch == 0 : position(batch) < end_; batch += kBatch) {
-      Packet packets[kBatch][kOperands];
+    if constexpr (kInRegisters) {
       KD_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
-        KD_UNROLL
-        for (int i = kHeld ? kTensors : 0; i < kOperands; ++i) {
-          if (kReads >> i & 1 && position(batch + k) < end_) {
-            packets[k][i] = inputs_[i].read<Caching::kNormal>(position(batch + k));
-          }
+      for (int batch = 0; batch < kPackets; batch += kBatch) visit_batch<kReads>(batch, body);
+    } else {
+      KD_NO_UNROLL
+      for (int batch = 0; position(batch) < end_; batch += kBatch) visit_batch<kReads>(batch, body);
+    }
+  }
+
+  template <u32 kReads, class Body>
+  KD_DEVICE void visit_batch(int batch, Body body) {
+    const auto exists = [&](int k) { return (!kInRegisters || k < kPackets) && position(k) < end_; };
+    Packet packets[kBatch][kOperands];
+    KD_UNROLL
+    for (int k = 0; k < kBatch; ++k) {
+      KD_UNROLL
+      for (int i = kHeld ? kTensors : 0; i < kOperands; ++i) {
+        if (kReads >> i & 1 && exists(batch + k)) {
+          packets[k][i] = inputs_[i].read<Caching::kNormal>(position(batch + k));
         }
       }
+    }
+    KD_UNROLL
+    for (int k = 0; k < kBatch; ++k) {
+      if (!exists(batch + k)) break;
       KD_UNROLL
-      for (int k = 0; k < kBatch; ++k) {
-        if (position(batch + k) >= end_) break;
-        KD_UNROLL
-        for (int i = 0; kHeld && i < kTensors; ++i) {
-          if (kReads >> i & 1) packets[k][i] = kInRegisters ? held_[k][i] : *shared_packet(batch + k, i);
-        }
-        body(position(batch + k), packets[k]);
+      for (int i = 0; kHeld && i < kTensors; ++i) {
+        if (kReads >> i & 1)
+          packets[k][i] = kInRegisters ? held_[batch + k][i] : *shared_packet(batch + k, i);
       }
+      body(position(batch + k), packets[k]);
     }
   }
 
@@ -236,7 +246,7 @@ class Row {
   int first_, end_;  // This thread's first position, and the end of the slice.
   Span<const Element> inputs_[kOperands];
   Span<Element> output_;
-  Packet held_[kBatch][kTensors];
+  Packet held_[kPackets][kTensors];
 };
 
 }  // namespace rows

@@ -27,7 +27,6 @@ MAX_LENGTH = 2**30
 
 _AXES = 3
 _EVERY_STAGE = -1
-_PACKETS_IN_FLIGHT = 12  # Of all operands together; more would not stay in registers.
 _BATCH = 4
 _BLOCKS_PER_UNIT = 4
 _LONG_SLICE_BYTES = 2**16
@@ -51,7 +50,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
     name = "portable"
 
     tiles: tuple[Tile, ...] | None = None
-    """In place of the architecture's list."""
+    """In place of the architecture's list. These are used however few the rows are."""
     min_lanes: int = 4
     """Threads for a short row. Fewer keep more loads in flight each; more touch fewer cache lines at once."""
     load_caching: int = 0
@@ -106,7 +105,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         usable = [
             tile
             for tile in (tiles_for(arch) if self.tiles is None else self.tiles)
-            if _packets_held(tile, program)
+            if (tile.storage == "global" or _packets_held(tile, program))
             and (tile.storage != "shared" or program.passes > 1)
             and _shared_bytes(tile, program, arch) <= arch.shared_per_block
         ]
@@ -126,7 +125,8 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         for tile in holding:
             share, held = _ceil_div(packets, tile.cluster), _packets_held(tile, program)
             # A few blocks with much to do each are slower than several launches over the whole device.
-            idle = problem.rows * tile.cluster * 4 < arch.units and share * PACKET_BYTES > _LONG_SLICE_BYTES
+            few = self.tiles is None and problem.rows * tile.cluster * 4 < arch.units
+            idle = few and share * PACKET_BYTES > _LONG_SLICE_BYTES
             if share <= tile.threads * held and (aligned or not tile.aligned) and not idle:
                 return self._spread(tile, tile.cluster, packets, held)
         wanted = min(_BLOCKS_PER_UNIT * arch.units // problem.rows, packets // (streaming.threads * _BATCH))
@@ -165,6 +165,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "kInShared": tile.storage == "shared",
             "kAligned": tile.aligned,
             "kCluster": tile.cluster,
+            "kPackets": _packets_held(tile, program) if tile.storage == "registers" else 1,
             "kBatch": _batch(tile, program),
             "kExchangeBytes": _exchange_bytes(tile, program, arch),
             "kAxes": _AXES,
@@ -193,17 +194,15 @@ def _program(call: ReduceCall) -> Program:
 
 
 def _batch(tile: Tile, program: Program) -> int:
-    """Positions whose packets a thread has in registers at once."""
-    if tile.storage == "registers":
-        budget = tile.packets * _PACKETS_IN_FLIGHT // _BATCH
-        return max(min(tile.packets, budget // (program.operands + program.tensors - 1)), 1)
-    limit = tile.packets if tile.storage == "global" else _BATCH
-    return max(min(limit, 2 * _BATCH // program.operands), 1)
+    """Positions for which a thread fetches the operands before it uses any."""
+    if tile.storage == "global":
+        return max(min(tile.packets, 2 * tile.packets // program.operands), 1)
+    return max(_BATCH // max(program.operands - program.tensors, 1), 1)
 
 
 def _packets_held(tile: Tile, program: Program) -> int:
     """By each thread, of each tensor."""
-    return tile.packets // program.tensors if tile.storage == "shared" else _batch(tile, program)
+    return tile.packets // program.tensors
 
 
 def _exchange_bytes(tile: Tile, program: Program, arch: Architecture) -> int:

@@ -1,0 +1,110 @@
+"""The bound rejects faulty kernels, and no correct one."""
+
+import numpy as np
+import pytest
+
+from dispatcher import MismatchError, ReduceConfig, fn, setup_dispatcher
+from dispatcher.ops.reduce.variant import PortableReduce
+from tests.ops.reduce.helpers import Reduce, total
+from tests.support import planted
+from tests.tracing.random_functions import NUMPY, build, row_function
+
+ROW, TEAM, PACKET, FUNCTION = (f"reduce/{name}.h" for name in ("row", "team", "packet", "function"))
+ROUNDED = "kd::to_float(kd::from_float<kd::bf16>(a + b))"
+
+FAULTS = {
+    "a step of the butterfly is lost": ("softmax", 1000, TEAM, "kMask >= lanes", "2 * kMask >= lanes"),
+    "a wave reads another row's total": ("rmsnorm", 4096, TEAM, "(wave_id() & -waves) + ", ""),
+    "padding counts in the sum": ("softmax", 33, ROW, "values[e][r] = identities[r]", "{}"),
+    "the last element is lost": ("rmsnorm", 1001, ROW, "+ e, p.length)", "+ e, p.length - 1)"),
+    "the end is not written": ("softmax", 1001, PACKET, "e, length)) *address", "e, length - 1)) *address"),
+    "a slice is lost": ("softmax", 100_003, ROW, "slice < p.partial_slices", "slice + 1 < p.partial_slices"),
+    "the copies are not awaited": ("softmax", 1001, ROW, "wait_copies<0>();", ""),
+    "sums have 16 bits": ("rmsnorm", 1000, FUNCTION, "a + b", ROUNDED),
+    "the variance is the sample's": ("layernorm", 1000, FUNCTION, "float(p.length)", "float(p.length - 1)"),
+    "the weight is another column's": ("rmsnorm", 1000, ROW, "(packets[i], e)", "(packets[i], e ^ i)"),
+    "the result is truncated": (
+        "softmax", 1000, PACKET, "pack2<T>(values[2 * word], values[2 * word + 1])",
+        "bit_cast<u32>(values[2 * word]) >> 16 | (bit_cast<u32>(values[2 * word + 1]) & 0xffff0000u)",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("fault", list(FAULTS))
+def test_planted_faults_are_rejected(target, fault):
+    if fault == "the copies are not awaited" and target != "emu:sm_80":
+        pytest.skip("only the emulator delays asynchronous copies for certain")
+    function, length, *change = FAULTS[fault]
+    sound = Reduce(function, target)
+    inputs = sound.inputs(19 if length < 10_000 else 2, length)
+    sound.run(**inputs)
+    with pytest.raises(MismatchError):
+        Reduce(function, target, variant=planted(PortableReduce(), *change)).run(**inputs)
+
+
+def test_a_wrong_trace_is_rejected(target):
+    def two_faced(x):
+        return fn.sum(x) * (1.0 if isinstance(x, np.ndarray) else 1.001)
+
+    reduce = Reduce(two_faced, target, "fp32")
+    with pytest.raises(MismatchError):
+        reduce.run(**reduce.inputs(19, 1000))
+
+
+@pytest.mark.parametrize("function", ["softmax", "layernorm", total])
+def test_hard_inputs_are_not_rejected(target, function):
+    reduce = Reduce(function, target, "fp32")
+    for length in (1000, 200_001):
+        inputs = reduce.inputs(8, length)
+        x = inputs["x"]
+        x[0], x[1], x[2] = 0.1, 0, np.resize([1e6, -1e6], length)
+        x[3] += 1e4
+        x[4:] *= np.array([[1e-30], [1e-42], [1e15], [40]], np.float32)
+        reduce.run(**inputs)
+
+
+def test_a_sample_covers_the_first_the_last_and_unwritten_rows():
+    softmax = setup_dispatcher(ReduceConfig(data_type="fp32", function="softmax"), "emu:gfx942")
+    x = np.random.default_rng(0).standard_normal((50, 40, 64), np.float32)
+    good = softmax.reference(x).astype(np.float32)
+    check = softmax.verify(good, x, check="sample", seed=0)
+    assert check.passed and 0 < check.coverage < 0.1
+    for index, value in (((0, 0, 5), 1), ((49, 39, 63), 1), ((31, 7, 9), np.nan)):
+        bad = good.copy()
+        bad[index] = value
+        check = softmax.verify(bad, x, check="sample", seed=0)
+        assert not check.passed and check.worst_index == index
+
+
+def random_arguments(length):
+    rng = np.random.default_rng(length)
+    shapes = {"x": (5, length), "w": (length,), "t": (5, length)}
+    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()} | {"s": 0.7}
+
+
+def with_numpy(source, arguments, dtype):
+    """The function's result without any of the library, in the shape of `x` or of its rows."""
+    result = build(source, NUMPY)(*(np.asarray(value, dtype) for value in arguments.values()))
+    return result[:, 0] if result.shape[-1] == 1 else np.broadcast_to(result, arguments["x"].shape)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_functions_agree_with_numpy(target, seed):
+    source = row_function(seed)
+    reduce = Reduce(build(source, fn), target, "fp32")
+    for length in (200, 77 if seed % 2 else 20_001):
+        arguments = random_arguments(length)
+        want = with_numpy(source, arguments, np.float64)
+        np.testing.assert_allclose(reduce.run(**arguments), want, rtol=1e-3, atol=1e-3, err_msg=source)
+
+
+def test_the_bound_on_random_functions_admits_float32_and_little_more():
+    arguments, caught = random_arguments(50), 0
+    for seed in range(100, 300):
+        source = row_function(seed)
+        reduce = setup_dispatcher(ReduceConfig(data_type="fp32", function=build(source, fn)), "emu:gfx942")
+        want = with_numpy(source, arguments, np.float64)
+        np.testing.assert_allclose(reduce.reference(**arguments), want, rtol=1e-9, atol=1e-12, err_msg=source)
+        assert reduce.verify(with_numpy(source, arguments, np.float32), **arguments).passed, source
+        caught += not reduce.verify(want + 1e-3 * (1 + np.abs(want)), **arguments).passed
+    assert caught > 190

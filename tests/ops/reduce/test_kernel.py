@@ -1,0 +1,187 @@
+"""Rows of every length, wherever they wait. `run` holds each result against the reference."""
+
+import math
+
+import numpy as np
+import pytest
+
+from dispatcher import fn
+from dispatcher.core.targets import get_device
+from dispatcher.ops.reduce.presets import PRESETS
+from dispatcher.ops.reduce.tiles import tiles_for
+from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.plugin import DATA_TYPES
+from tests.ops.reduce.helpers import IN_GLOBAL, IN_SHARED, Reduce, gated, total
+
+
+def value_range(x):
+    return (x - fn.min(x)) / (fn.max(x) - fn.min(x) + 1)
+
+
+def textbook(name, x, weight=None, bias=None, eps=None):
+    x, weight, bias = (np.asarray(value, np.float64) for value in (x, weight, bias))
+    if "softmax" in name:
+        logarithm = x - np.logaddexp.reduce(x, -1, keepdims=True)
+        return logarithm if name == "log_softmax" else np.exp(logarithm)
+    if name == "rmsnorm":
+        return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + eps) * weight
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps) * weight + bias
+
+
+@pytest.mark.parametrize(
+    ("name", "data_type"), list(zip(PRESETS, ("bf16", "fp32", "fp16", "fp32"), strict=True))
+)
+def test_presets_are_the_textbooks(target, name, data_type):
+    reduce = Reduce(name, target, data_type)
+    for rows, length in ((300, 1), (70, 2), (70, 8), (19, 77), (19, 576), (7, 1001), (7, 4096), (2, 100_003)):
+        inputs = reduce.inputs(rows, length)
+        reduce.run(**inputs)
+        want = textbook(name, **inputs)
+        np.testing.assert_allclose(reduce.dispatcher.reference(**inputs), want, rtol=1e-9, atol=1e-10)
+
+
+def full_tiles(target, data_type):
+    """Each tile, as a variant, with the longest row that it holds."""
+    width = 16 // DATA_TYPES[data_type].itemsize
+    for tile in tiles_for(get_device(target).arch):
+        yield tile, PortableReduce(tiles=(tile,)), tile.threads * tile.packets * tile.cluster * width
+
+
+def test_the_edges_of_every_tile(target):
+    for tile, variant, longest in full_tiles(target, "bf16"):
+        reduce = Reduce("softmax", target, variant=variant)
+        fitting = (longest, longest - 8) if tile.aligned else (longest, longest - 7, longest // 2 + 1)
+        for length in fitting:
+            inputs = reduce.inputs(3, length)
+            assert reduce.notes(**inputs)["row_kept_in"] == tile.storage
+            reduce.run(**inputs)
+        for length in (longest - 1, longest + 8):
+            assert reduce.notes(**reduce.inputs(2, length))["row_kept_in"] == "global"
+
+
+def test_every_architecture(any_target):
+    reduce = Reduce("softmax", any_target)
+    for length in (8, 1000, 1001, 8192, 70_001):
+        reduce.run(**reduce.inputs(3, length))
+
+
+@pytest.mark.parametrize(
+    ("function", "data_type"),
+    [
+        ("log_softmax", "fp16"),
+        ("rmsnorm", "bf16"),
+        ("layernorm", "fp32"),
+        (gated, "bf16"),
+        (value_range, "fp32"),
+    ],
+)
+def test_other_functions_in_every_tile(gpu_target, function, data_type):
+    Reduce(function, gpu_target, data_type).dispatcher.prepare()
+    for tile, variant, longest in full_tiles(gpu_target, data_type):
+        reduce = Reduce(function, gpu_target, data_type, variant)
+        reduce.run(**reduce.inputs(5, longest // 4 - (0 if tile.aligned else 3)))
+
+
+def test_many_long_rows(gpu_target):
+    """Blocks of many clusters come and go on each unit."""
+    reduce = Reduce("softmax", gpu_target)
+    for length in (50_257, 131_072):
+        x = np.tile(reduce.inputs(6, length)["x"], (100, 1))
+        got = reduce.run(check="off", x=x).reshape(100, 6, length)
+        assert reduce.dispatcher.verify(got[-1], x[:6]).passed
+        assert (np.abs(got.view(np.int16) - got[-1].view(np.int16)) <= 1).all()
+
+
+@pytest.mark.parametrize("variant", [None, IN_SHARED, IN_GLOBAL])
+def test_sums_of_ones_are_exact(target, variant):
+    reduce = Reduce(total, target, "fp32", variant)
+    for length in (1, 33, 64, 65, 1024, 1025, 8200, 300_001):
+        assert reduce.run(x=np.ones((3, length), np.float32)).tolist() == [length] * 3
+
+
+@pytest.mark.parametrize("variant", [None, IN_SHARED, IN_GLOBAL])
+def test_every_short_length(target, variant):
+    reduce = Reduce(gated, target, variant=variant)
+    for length in (*range(1, 42), 63, 64, 65, 127, 129, 255, 257, 511, 513, 2047, 2049):
+        reduce.run(**reduce.inputs(9, length))
+
+
+def test_a_few_long_rows_fill_the_device(target):
+    reduce = Reduce("softmax", target)
+    inputs = reduce.inputs(1, 3_000_001)
+    assert reduce.notes(**inputs)["blocks_per_row"] >= get_device(target).arch.units
+    reduce.run(**inputs)
+
+
+def test_sums_and_squares_have_32_bits_and_one_rounding_to_nearest_even(target):
+    reduce = Reduce(total, target, "fp16")
+    rows = np.zeros((3, 4096), np.float16)
+    rows[0] = 1  # A sum in fp16 stops at 2048.
+    rows[1:, :2] = (2048, 1), (2048, 3)
+    assert reduce.run(x=rows).tolist() == [4096, 2048, 2052]
+    x = np.full((1, 576), 300, np.float16)  # Each square overflows fp16.
+    assert (Reduce("rmsnorm", target, "fp16").run(x=x, weight=np.ones(576, np.float16)) == 1).all()
+
+
+@pytest.mark.parametrize("length", [8, 77, 100_003])
+def test_infinities_and_nan_stay_in_their_rows(target, length):
+    reduce = Reduce("softmax", target)
+    x = reduce.inputs(5, length)["x"]
+    x[0, 1:], x[1], x[2, -1], x[3, 0] = -np.inf, -np.inf, np.nan, 3e38
+    got = reduce.run(x=x).astype(np.float32)
+    assert got[0, 0] == got[3, 0] == 1 and not got[[0, 3], 1:].any()
+    assert np.isnan(got[1:3]).all() and np.isfinite(got[4]).all()
+
+
+def log_sum_exp(x):
+    def combine(a, b):
+        top = fn.maximum(a, b)
+        return top + fn.log(fn.exp(a - top) + fn.exp(b - top))
+
+    return fn.reduce(x, combine, -math.inf)
+
+
+def p_norm(x, p):
+    return fn.reduce(abs(x), lambda a, b: (a**p + b**p) ** (1 / p), identity=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "scalars", "want", "passes"),
+    [
+        (log_sum_exp, {}, lambda x: np.logaddexp.reduce(x, -1), 1),
+        (p_norm, {"p": 3}, lambda x: np.linalg.norm(x, 3, -1), 1),
+        (value_range, {}, lambda x: (x - x.min(-1)[:, None]) / (np.ptp(x, -1)[:, None] + 1), 2),
+        (lambda x: x * fn.sigmoid(x), {}, lambda x: x / (1 + np.exp(-x)), 1),
+        (lambda x: fn.sum(x > 1), {}, lambda x: (x > 1).sum(-1), 1),
+        (lambda x: fn.size(x) // 2, {}, lambda x: [x.shape[-1] // 2] * 7, 0),
+    ],
+)
+def test_own_functions(target, function, scalars, want, passes):
+    reduce = Reduce(function, target, "fp32")
+    for length in (3, 1000, 70_001):
+        x = reduce.inputs(7, length)["x"]
+        np.testing.assert_allclose(
+            reduce.run(x=x, **scalars), want(x.astype(np.float64)), rtol=2e-5, atol=1e-30
+        )
+    assert reduce.notes(x=x, **scalars)["passes"] == passes
+
+
+def test_a_real_models_rmsnorm(target, layer12):
+    inputs = {"x": layer12["norm_in"], "weight": layer12["norm_weight"], "eps": 1e-5}
+    got, want = (
+        Reduce("rmsnorm", target).run(**inputs).astype(np.float64),
+        layer12["norm_out"].astype(np.float64),
+    )
+    # The model rounds twice, so the two are one step of bf16 apart at most.
+    assert (np.abs(got - want) <= 2**-7 * np.abs(want)).all()
+    assert np.linalg.norm(got - want) < 4e-3 * np.linalg.norm(want)
+    halves = inputs | {name: inputs[name].astype(np.float16) for name in ("x", "weight")}
+    np.testing.assert_allclose(Reduce("rmsnorm", target, "fp16").run(**halves), want, rtol=2**-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:sm_80"])
+def test_the_sanitizer_finds_nothing(emulated, monkeypatch):
+    monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")
+    reduce = Reduce("layernorm", emulated, "fp32")
+    for rows, length in ((9, 40), (3, 4096), (9, 37), (3, 4099), (2, 70_001)):
+        reduce.run(**reduce.inputs(rows, length))
