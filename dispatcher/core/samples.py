@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Mapping
 from typing import Any, NoReturn, cast
@@ -36,7 +37,16 @@ def _read_value(value: Any) -> Any:
 
 
 def sample_inputs(config: OpConfig, sizes: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    return registry().ops[config.op].sample_inputs(config, np.random.default_rng(seed), **sizes)
+    check_sizes(config, sizes)
+    try:
+        return registry().ops[config.op].sample_inputs(config, np.random.default_rng(seed), **sizes)
+    except (MemoryError, ValueError) as error:
+        # NumPy has a ValueError for a size beyond the address space.
+        if isinstance(error, MemoryError) or re.search("too big|Maximum allowed", str(error)):
+            raise InputError(
+                f"inputs of the sizes {dict(sizes)} do not fit in this machine's memory"
+            ) from None
+        raise
 
 
 class _FirstDraw(BaseException):
@@ -52,7 +62,13 @@ def check_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> None:
     """Raises the op's `InputError` for wrong sizes, without the cost of making the tensors."""
     try:
         registry().ops[config.op].sample_inputs(config, cast(np.random.Generator, _NoDraws()), **sizes)
-    except InputError:
+    except InputError as error:
+        for name in sizes:
+            field = difflib.get_close_matches(name, type(config).model_fields, n=1, cutoff=0.8)
+            if field and repr(name) in str(error):
+                raise InputError(
+                    f"{name!r} is no size; did you mean {field[0]!r}, a field of the config?"
+                ) from None
         raise
     except (_FirstDraw, Exception):  # Any other fault shows when the case runs, and fails that case alone.
         return

@@ -75,7 +75,7 @@ class Machine:
         """Finds the targets, or the default ones. With `spread`, a bare backend stands for all its GPUs."""
         with _borrowed(self._host) as worker:
             found, missing = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
-            if any(not device.emulated for devices in found.values() for device in devices):
+            if any(device.arch and not device.emulated for devices in found.values() for device in devices):
                 worker.stop()  # It may hold a context on each GPU.
         for target, devices in found.items():
             if devices[0].emulated:

@@ -28,7 +28,8 @@ def _template() -> Any:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value, keep="\n") if isinstance(value, str) else value,
+        # A macro gives a subclass of str, which is markup already.
+        finalize=lambda value: printable(value, keep="\n") if type(value) is str else value,
     )
     environment.filters["settings"] = _settings
     return environment.get_template("page.html")

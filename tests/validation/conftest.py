@@ -1,9 +1,8 @@
 import pytest
-from typer.testing import CliRunner
 
 from dispatcher import register_plugin
-from dispatcher.cli import app
 from dispatcher.core import registry
+from tests.cli.conftest import cli  # noqa: F401
 from tests.validation import lab
 
 
@@ -21,8 +20,3 @@ def lab_plugin():
 def log(tmp_path, monkeypatch):
     monkeypatch.setenv("LAB_LOG", str(tmp_path / "log"))
     return tmp_path / "log"
-
-
-@pytest.fixture(scope="session")
-def cli():
-    return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)

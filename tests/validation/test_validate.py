@@ -106,6 +106,16 @@ def test_the_printed_command_reproduces_the_one_failure(cli, tmp_path):
     assert "2 pairs of targets agree" in cli("compare", tmp_path / "first", tmp_path / "again").stdout
 
 
+def test_run_exits_1_for_a_wrong_target_and_still_tries_the_others(cli, tmp_path):
+    (tmp_path / "scale.toml").write_text('op = "scale"')
+    result = cli("run", tmp_path / "scale.toml", "-t", "lab:wrong", "-t", "lab:good")
+    wrong, good = result.stdout.splitlines()[1:]
+    assert result.exit_code == 1
+    assert "y[11, 5]" in wrong
+    assert "0.25 ms" in good
+    assert "passed" in good
+
+
 def test_ten_times_the_cases_keep_no_tensors():
     held = []
     suite = scale_suite(sizes={"rows": 128, "columns": 128}, sweep={"seed": list(range(200))})
