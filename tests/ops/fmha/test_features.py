@@ -79,6 +79,17 @@ def test_packed_sequences_of_very_unequal_lengths(engine, hints):
     engine.run(fmha, sample(fmha.config, **lengths, max_seqlen_q=hints[0], max_seqlen_k=hints[1]))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_nan_in_one_sequence_stays_there(engine, packed):
+    fmha = engine.setup(mask="bottom_right")
+    lengths = {"seqlens_q": [70] * 3, "seqlens_k": [90] * 3} if packed else {"seqlen_q": 70, "seqlen_k": 90}
+    inputs = sample(fmha.config, batch=3, **lengths)
+    for name in "qkv":
+        np.split(inputs[name], 3)[1][...] = np.nan
+    out, _ = engine.run(fmha, inputs)
+    assert [np.isnan(part).mean() for part in np.split(out, 3)] == [0, 1, 0]
+
+
 def test_many_short_packed_sequences(gpu):
     fmha = gpu.setup()
     gpu.run(fmha, sample(fmha.config, packed=True, batch=1500, seqlen_q=9, seqlen_k=11))

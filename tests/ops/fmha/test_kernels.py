@@ -47,15 +47,16 @@ def test_real_model(engine, layer12, vlayout):
 @pytest.mark.parametrize("mask", ["no", "bottom_right"])
 @pytest.mark.parametrize("character", CHARACTERS)
 def test_no_shape_or_kind_of_input_is_rejected(engine, mask, character):
-    fmha = engine.setup(mask=mask)
+    fmha, calls = engine.setup(mask=mask), []
 
-    @few_examples(4 if engine.emulated else 12)
+    @few_examples(8 if engine.emulated else 12)
     @given(shapes(270 if engine.emulated else 600), st.sampled_from([None, None, 2, 7]), st.integers(0, 99))
-    def holds(shape, num_splits, seed):
+    def draw(shape, num_splits, seed):
         inputs = sample(fmha.config, seed, **shape, num_splits=num_splits)
-        engine.run(fmha, with_character(fmha.config, inputs, character, seed))
+        calls.append(with_character(fmha.config, inputs, character, seed))
 
-    holds()
+    draw()
+    engine.run_each(fmha, calls)
 
 
 @pytest.mark.parametrize(

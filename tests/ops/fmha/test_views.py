@@ -1,5 +1,6 @@
 """Any strides and alignment give what contiguous copies give, and nothing else is touched."""
 
+import itertools
 import mmap
 
 import numpy as np
@@ -38,7 +39,7 @@ def every_other(array):
 
 def amid_nan(array):
     """Aligned rows, with something harmful before and after each row and each head."""
-    margins = [(1, 1)] * (array.ndim - 1) + [(16, 16)]
+    margins = [(1, 1)] * (array.ndim - 1) + [(16, 16 + -array.shape[-1] % 8)]
     padded = np.pad(array, margins, constant_values=-(2**30) if array.dtype == np.int32 else np.nan)
     return padded[tuple(slice(before, -after) for before, after in margins)]
 
@@ -152,18 +153,17 @@ def test_a_bias_is_broadcast_without_a_copy(engine, shape, dtype):
     assert fmha.explain(**engine.place(inputs)).scratch_bytes == 0
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2])
-@pytest.mark.parametrize("name", ["q", "k", "v", "out"])
-def test_offsets_beyond_2_to_the_31(engine, name, axis):
+def test_offsets_beyond_2_to_the_31(engine):
+    """One test for all, so that parallel workers do not each hold 4 GiB of the GPU."""
     fmha = engine.setup()
     inputs = sample(fmha.config, batch=3, nhead_q=3, seqlen_q=3)
     expected = engine.run(fmha, inputs)
-    # Three slices, 2^30 elements apart. Only the pages that are touched exist.
-    strides = [2 * 9 * 64, 2 * 3 * 64, 2 * 64, 2]
-    strides[axis] = 2**31
-    memory = np.frombuffer(mmap.mmap(-1, 2**32 + 4096), np.float16)
-    far = np.ndarray((3, 3, 3, 64), np.float16, memory, strides=strides)
-    far[...] = inputs.get(name, 0)
-    if name == "out":
-        far = tuple(on_target(array, engine.target) for array in (far, expected[1].copy()))
-    assert_close(engine.run(fmha, inputs | {name: far}), expected)
+    memory = np.frombuffer(mmap.mmap(-1, 2**32 + 4096), np.float16)  # Only touched pages exist.
+    for name, axis in itertools.product(["q", "k", "v", "out"], range(3)):
+        strides = list(expected[0].strides)
+        strides[axis] = 2**31  # Three slices, 2^30 elements apart.
+        far = np.ndarray(expected[0].shape, np.float16, memory, strides=strides)
+        far[...] = inputs.get(name, 0)
+        if name == "out":
+            far = tuple(on_target(array, engine.target) for array in (far, expected[1].copy()))
+        assert_close(engine.run(fmha, inputs | {name: far}), expected)
