@@ -40,7 +40,8 @@ def scaled_dot_product_attention(
     if query.is_nested:
         raise UnsupportedError("query is a nested tensor; for packed sequences use Operator and cu_seqlens_q")
     mask = "top_left" if is_causal else "no"
-    if type(attn_mask).__name__ == "CausalBias":  # Importing that class would load the compiler.
+    # By name, because importing that class loads the compiler.
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
             raise InputError("attn_mask is a CausalBias and is_causal is True; expected one of them")
         mask = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"
@@ -93,7 +94,7 @@ def _attend_broadcast(
 ) -> Any:
     """Any number of leading axes, folded into batch and heads."""
     output = _empty_output(query, key, value, bias, mask, scale, gqa)
-    *batch, heads, length, _ = (1, 1, *output.shape)
+    *batch, heads, length, _ = output[None].shape
 
     def folded(tensor: Any, count: int, rows: int, columns: int) -> Any:
         return tensor.expand(*batch, count, rows, columns).reshape(math.prod(batch), count, rows, columns)

@@ -6,11 +6,16 @@ complete, so a model that copies or changes it, and thereby drops the note, stil
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+from transformers import PreTrainedModel
+from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
+
+from dispatcher.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class CausalForm:
 
 
 def make_mask(**options: Any) -> Any:
+    if _knows_only_additive_masks(type(options.get("config"))):
+        return eager_mask(**options)
     mask = sdpa_mask(**options)
     if mask is not None and not torch.compiler.is_compiling():
         mask._dispatcher_form = _form_of(**options)
@@ -33,6 +40,26 @@ def causal_form(mask: Any, queries: int, keys: int) -> CausalForm | None:
     if torch.compiler.is_compiling() or mask.shape[-2:] != (queries, keys):
         return None
     return getattr(mask, "_dispatcher_form", None)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _knows_only_additive_masks(config_type: type) -> bool:
+    """Such a model may add the mask to scores of its own, where a boolean or absent one would be wrong."""
+    models = _model_classes(config_type.__module__.replace(".configuration_", ".modeling_"))
+    # transformers loads any model with any registered name, even one that would never call it.
+    if models and not any(model._can_set_attn_implementation() for model in models):
+        raise UnsupportedError(
+            f"models with a {config_type.__name__} have attention code of their own; "
+            "use attn_implementation='eager'"
+        )
+    return bool(models) and not any(model._supports_sdpa or model._supports_flash_attn for model in models)
+
+
+@cache
+def _model_classes(module: str) -> list[Any]:
+    members = vars(sys.modules[module]).values() if module in sys.modules else ()
+    classes = [each for each in members if isinstance(each, type) and each.__module__ == module]
+    return [each for each in classes if issubclass(each, PreTrainedModel)]
 
 
 def _form_of(

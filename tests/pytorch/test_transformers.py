@@ -148,8 +148,11 @@ def test_other_families(one_device, family, fields, patch):
     assert_within_bf16_noise(model, on_our_kernels(model, patch), tokens, mask, [20, 6, 1, 1, 1])
 
 
-def test_encoder_decoder_with_position_bias():
-    config = transformers.T5Config(vocab_size=300, d_model=128, d_ff=128, num_layers=1, num_heads=2)
+@pytest.mark.parametrize("family", ["t5", "longt5"])
+def test_encoder_decoder_with_position_bias(family):
+    """LongT5 knows only additive masks."""
+    sizes = {"vocab_size": 300, "d_model": 128, "d_ff": 128, "num_layers": 1, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes)
     tokens, mask = left_padded([20, 5], 0, "cpu")
 
     def logits(implementation, dtype):
@@ -239,3 +242,11 @@ def test_refusals():
     scaled = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     with pytest.raises(UnsupportedError, match="rope_type 'dynamic'"):
         patch_model(random_model("llama", rope_parameters=scaled))
+
+
+def test_model_with_attention_of_its_own_is_refused():
+    """It would take the absent mask of a causal call for no mask at all."""
+    config = transformers.BloomConfig(vocab_size=300, hidden_size=64, n_layer=1)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="dispatcher")
+    with pytest.raises(UnsupportedError, match="BloomConfig have attention code of their own"):
+        model(torch.ones(1, 4).long())
