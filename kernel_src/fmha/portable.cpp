@@ -36,6 +36,7 @@ KD_DEVICE void multiply_keys(Scores& scores, const QueryOperands& held, const El
                              const Element* keys) {
   KD_UNROLL
   for (int step = 0; step < kQuerySteps; ++step) {
+    if (!kQueriesInRegisters && step % 2 == 0) schedule_fence();
     Unit::A query[kStrips];
     KD_UNROLL
     for (int s = 0; s < kStrips; ++s) {

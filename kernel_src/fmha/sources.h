@@ -1,6 +1,7 @@
 // Where the tiles of Q, K and V are in global memory, in the form that TileCopy reads.
 #pragma once
 
+#include "arch/hints.h"
 #include "fmha/scores.h"
 
 namespace kd::fmha {
@@ -39,7 +40,7 @@ struct QuerySource : Extent {
   const Work& work;
 
   KD_DEVICE const Element* row(int r) const {
-    return p.q + offset_of(p.q_strides, work, row_at(p, work, work.first_row + r));
+    return in_global(p.q) + offset_of(p.q_strides, work, row_at(p, work, work.first_row + r));
   }
 };
 
@@ -51,12 +52,12 @@ KD_DEVICE QuerySource queries_of(const Params& p, const Work& work) {
 template <int kHeadSize, bool kByColumn = false>
 KD_DEVICE auto keys_of(const Params& p, const Work& work, const Element* tensor, const i64* strides,
                        bool aligned, int first_key) {
-  const Element* head = tensor + kv_head(p, work) * strides[kHead];
+  const Element* head = in_global(tensor) + kv_head(p, work) * strides[kHead];
   const int keys = work.seqlen_k - first_key;
   const Extent extent = kByColumn ? Extent{kHeadSize, keys, strides[kColumn], strides[kToken], aligned}
                                   : Extent{keys, kHeadSize, strides[kToken], strides[kColumn], aligned};
   if constexpr (kPaged) {
-    const i32* pages = p.block_table + work.batch * p.block_table_strides[0];
+    const i32* pages = in_global(p.block_table) + work.batch * p.block_table_strides[0];
     return PagedSource{extent, p, head, pages, strides[kBatch], first_key};
   } else {
     return StridedSource{extent,

@@ -5,12 +5,15 @@
 // apart.
 #pragma once
 
+#include "arch/hints.h"
 #include "fmha/work.h"
 
 namespace kd::fmha {
 
 constexpr int kChunk = 8;  // The elements in 16 bytes.
 using Chunk = Vec<Element, kChunk>;
+// A chunk that is under way. As elements it would be unpacked at once, which waits for the load.
+using Words = Vec<u32, kChunk / 2>;
 
 // The tile is kRows by kColumns in the source, of which kRealColumns can exist. In shared memory its rows
 // are padded, and with kTranspose they are the source's columns.
@@ -41,7 +44,8 @@ class TileCopy {
         if constexpr (kDirect) {
           copy_async(tile + row * kStride + column, from + (exists ? column : 0), exists ? sizeof(Chunk) : 0);
         } else {
-          held_[pass][i] = exists ? load<Chunk>(from + column) : Chunk{};
+          held_[pass][i] = {};
+          if (exists) held_[pass][i] = load<Words>(from + column);
         }
       }
     }
@@ -60,10 +64,10 @@ class TileCopy {
         if constexpr (kTranspose) {
           KD_UNROLL
           for (int e = 0; e < kChunk; ++e) {
-            Vec<Element, kRun> run;
-            KD_UNROLL
-            for (int r = 0; r < kRun; ++r) run[r] = held_[pass + r][i][e];
-            store(tile + (column + e) * kStride + row, run);
+            const auto pair = [&](int r) {
+              return join_halves(held_[pass + r][i][e / 2], held_[pass + r + 1][i][e / 2], e % 2);
+            };
+            store(tile + (column + e) * kStride + row, Vec<u32, 2>{{pair(0), pair(2)}});
           }
         } else {
           store_chunk(tile + row * kStride + column, held_[pass][i]);
@@ -96,13 +100,16 @@ class TileCopy {
     return ((kTranspose ? thread / kLanesPerColumn : thread % kLanesPerRow) + pass * kLanesPerRow) * kChunk;
   }
 
-  static KD_DEVICE void store_chunk(Element* to, const Chunk& chunk) {
+  static KD_DEVICE u32 join_halves(u32 a, u32 b, bool high) {
+    return high ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
+  }
+
+  static KD_DEVICE void store_chunk(Element* to, const Words& chunk) {
     if constexpr (kStride % kChunk == 0) {
       store(to, chunk);
     } else {
-      const auto halves = bit_cast<Vec<u64, 2>>(chunk);
-      store(to, halves[0]);
-      store(to + kChunk / 2, halves[1]);
+      store(to, Vec<u32, 2>{{chunk[0], chunk[1]}});
+      store(to + kChunk / 2, Vec<u32, 2>{{chunk[2], chunk[3]}});
     }
   }
 
@@ -110,7 +117,7 @@ class TileCopy {
   template <class Source>
   static KD_DEVICE void copy_ragged(const Source& source, Element* tile) {
     KD_NO_UNROLL
-    for (u32 index = thread_id(); index < kRows * kChunks; index += kThreads) {
+    for (u32 index = per_lane(thread_id()); index < kRows * kChunks; index += kThreads) {
       const int row = index / kChunks, column = index % kChunks * kChunk;
       const int count = row < source.rows ? min(source.columns, kRealColumns) - column : 0;
       Chunk chunk = {};
@@ -133,12 +140,13 @@ class TileCopy {
         KD_UNROLL
         for (int e = 0; e < kChunk; ++e) tile[(column + e) * kStride + row] = chunk[e];
       } else {
-        store_chunk(tile + row * kStride + column, chunk);
+        store_chunk(tile + row * kStride + column, bit_cast<Words>(chunk));
       }
     }
+    schedule_fence();  // Else hiprtc may merge the last store with one to `held_`, which puts that in memory.
   }
 
-  Chunk held_[kDirect ? 1 : kRowPasses][kDirect ? 1 : kColumnPasses];
+  Words held_[kDirect ? 1 : kRowPasses][kDirect ? 1 : kColumnPasses];
   bool whole_ = false;
 };
 
