@@ -16,32 +16,33 @@ from dispatcher_emu.toolchain import Toolchain, cpu_flags
 _NATIVE = Path(__file__).with_name("native")
 
 _COMMON = (
-    *("-std=c++17", "-pipe", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-std=c++17", "-pipe", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
     *("-fno-strict-aliasing", "-fno-math-errno", "-fno-stack-protector", "-fno-asynchronous-unwind-tables"),
-    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-fno-plt",)),
+    "-fno-plt",
     # A shadow stack would refuse the switch between fibers.
     *(("-fcf-protection=none",) if platform.machine() == "x86_64" else ()),
 )
-# The runtime and the C library are already loaded when a kernel is, so it links against nothing.
-_KERNEL = (
-    "-DKD_EMULATED=1",
-    "-ffp-contract=off",
-    "-fwrapv",
-    "-fstack-clash-protection",
-    *(() if sys.platform == "darwin" else ("-nostdlib",)),
-)
+_KERNEL = ("-DKD_EMULATED=1", "-ffp-contract=off", "-fwrapv", "-fstack-clash-protection")
 
 
 class HostCompiler(Compiler):
     binary_suffix = ".so"
 
-    def __init__(self, toolchain: Toolchain, flags: tuple[str, ...], headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        toolchain: Toolchain,
+        flags: tuple[str, ...],
+        headers: Mapping[str, str],
+        link_flags: tuple[str, ...] = (),
+    ) -> None:
         self._toolchain = toolchain
         self._flags = (*_COMMON, *cpu_flags(), *flags)
-        self._headers = headers
+        self._headers, self._link_flags = headers, link_flags
         digest = hashlib.sha256(repr(sorted(headers.items())).encode()).hexdigest()
         system = (sys.platform, platform.machine(), *platform.libc_ver())
-        self._identity = " ".join((toolchain.name, *toolchain.command[1:], *system, *self._flags, digest))
+        self._identity = " ".join(
+            (toolchain.name, *toolchain.command[1:], *system, *self._flags, *link_flags, digest)
+        )
 
     @property
     def name(self) -> str:
@@ -53,7 +54,7 @@ class HostCompiler(Compiler):
 
     def compile(self, source: Source) -> bytes:
         return self._toolchain.build(
-            replace(source, headers={**source.headers, **self._headers}), self._flags
+            replace(source, headers={**source.headers, **self._headers}), self._flags, self._link_flags
         )
 
 
@@ -69,33 +70,25 @@ def instrumenting_compiler(toolchain: Toolchain) -> HostCompiler:
     hooks = [f"__asan_{kind}{size}_noabort" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
     hooks += ["__asan_handle_no_return", "__ubsan_handle_type_mismatch_v1", "__ubsan_handle_out_of_bounds"]
     settings = ["asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0"]
-    if toolchain.is_clang:
+    if toolchain.clang_version:
         hooks += ["memcpy", "memmove", "memset"]
-        # Hidden from the driver, which would link its own handlers.
         checks = "kernel-address,alignment,array-bounds"
-        flags = [
-            "-fno-sanitize=undefined",
-            "-Xclang",
-            f"-fsanitize={checks}",
-            "-Xclang",
-            f"-fsanitize-recover={checks}",
-        ]
-        flags += [
-            word for setting in (*settings, "asan-opt-same-temp=0") for word in ("-mllvm", f"-{setting}")
-        ]
-        flags += ["-Xclang", "-fstrict-flex-arrays=3", "-gline-tables-only"]
+        # Hidden from the driver, which knows these checks only with its own handlers.
+        inner = [f"-fsanitize={checks}", f"-fsanitize-recover={checks}"]
+        inner += ["-fstrict-flex-arrays=3"] if toolchain.clang_version >= 16 else []
+        flags = ["-fno-sanitize=undefined", "-gline-tables-only"]
+        flags += [word for flag in inner for word in ("-Xclang", flag)]
+        flags += [word for flag in (*settings, "asan-opt-same-temp=0") for word in ("-mllvm", f"-{flag}")]
     else:
-        flags = [
-            "-fsanitize=kernel-address,alignment,bounds-strict",
-            "-g1",
-            *(f"--param={s}" for s in settings),
-        ]
-    flags += ["-O0", "-fno-omit-frame-pointer", *(f"-Wl,--wrap={hook}" for hook in hooks)]
-    return HostCompiler(toolchain, (*_KERNEL, *flags), _read("emu/*.h"))
+        flags = ["-fsanitize=kernel-address,alignment,bounds-strict", "-g1"]
+        flags += [f"--param={setting}" for setting in settings]
+    flags += ["-O0", "-fno-omit-frame-pointer"]
+    wraps = tuple(f"-Wl,--wrap={hook}" for hook in hooks)
+    return HostCompiler(toolchain, (*_KERNEL, *flags), _read("emu/*.h"), wraps)
 
 
 def runtime_compiler(toolchain: Toolchain) -> HostCompiler:
-    return HostCompiler(toolchain, ("-O2", "-g0", "-ffp-contract=fast", "-lm"), {})
+    return HostCompiler(toolchain, ("-O2", "-g0", "-ffp-contract=fast"), {})
 
 
 def runtime_source() -> Source:

@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_void_p
 
 from dispatcher.errors import CompileError, LaunchError
@@ -20,6 +21,8 @@ class Runtime:
     """Each launch borrows a machine of its own, so threads share nothing and a fork finds no lock held."""
 
     def __init__(self, binary: bytes) -> None:
+        with suppress(OSError):  # Kernels link against nothing. Where this fails, the C library holds it.
+            ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
         self._library = library = _load_library(binary, ctypes.RTLD_GLOBAL)
         library.kd_emu_create.restype = c_void_p
         library.kd_emu_launch.argtypes = (c_void_p, POINTER(Job), c_char_p, c_size_t, POINTER(Inspection))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import signal
@@ -24,22 +25,34 @@ FIX = "install g++ or clang++, or run: pip install 'kernel-dispatcher[emu]'"
 
 _VARIABLE = "DISPATCHER_EMU_CXX"
 _MAX_LOG = 8000
-_PROBE = "#if __cplusplus < 201703L || !__has_builtin(__builtin_bit_cast)\n#error too old\n#endif\n"
+_PROBE = "#if __GNUC__ < 11 && __clang_major__ < 11\n#error too old\n#endif\n"
 
 
 @dataclass(frozen=True)
 class Toolchain:
     command: tuple[str, ...]
     name: str
-    is_clang: bool
+    clang_version: int
+    """0 for g++."""
 
-    def build(self, source: Source, flags: Sequence[str]) -> bytes:
-        """The shared library of `source`, whose folder is the include path."""
-        with tempfile.TemporaryDirectory(prefix="dispatcher-emu-") as folder:
+    def build(self, source: Source, flags: Sequence[str], link_flags: Sequence[str] = ()) -> bytes:
+        """The shared library of `source`, whose folder is the include path.
+
+        It takes the C library from the process. Linking against one would cost zig ten seconds at first.
+        """
+        if sys.platform == "darwin":
+            libraries = ["-undefined", "dynamic_lookup"]
+        else:
+            libraries = ["-nostdlib", *(() if self.clang_version else ("-lgcc",))]
+        with _workspace() as folder:
             main = source.write(Path(folder))
-            status, log = _run([*self.command, main.name, "-I.", *flags, "-o", "library.so"], folder)
-            if status:
-                raise CompileError(f"{self.name} could not compile {source.entry}:\n{log[:_MAX_LOG]}")
+            for step in (
+                ["-c", main.name, "-I.", *flags, "-o", "library.o"],
+                ["-shared", "library.o", *link_flags, *libraries, "-o", "library.so"],
+            ):
+                status, log = _run([*self.command, *step], folder)
+                if status:
+                    raise CompileError(f"{self.name} could not compile {source.entry}:\n{log[:_MAX_LOG]}")
             return (Path(folder) / "library.so").read_bytes()
 
 
@@ -64,15 +77,15 @@ def _find(chosen: str) -> Toolchain:
     if sys.platform == "win32":
         raise UnsupportedError("the emulator needs Linux or macOS; on Windows, use WSL")
     for label, command in _candidates(chosen):
-        with suppress(OSError):
-            status, text = _run([*command, "-std=c++17", "-dM", "-E", "-x", "c++", "-"], stdin=_PROBE)
-            macros = dict(line.split(maxsplit=2)[1:] for line in text.splitlines() if "VERSION__ " in line)
+        with suppress(OSError), _workspace() as folder:
+            status, text = _run([*command, "-std=c++17", "-dM", "-E", "-x", "c++", "-"], folder, _PROBE)
+            macros = dict(re.findall(r'^#define (\w+) "?(.*?)"?$', text, re.MULTILINE))
             if not status and "__VERSION__" in macros:
-                version = macros["__VERSION__"].strip('"')
-                return Toolchain(command, f"{label} {version}", "__clang__" in text)
+                name = f"{label} {macros['__VERSION__']}"
+                return Toolchain(command, name, int(macros.get("__clang_major__", 0)))
     if chosen:
-        raise UnsupportedError(f"{_VARIABLE} is {chosen!r}, which is no working g++ 11, clang++ 9 or later")
-    raise UnsupportedError(f"the emulator found no C++ compiler (g++ 11, clang++ 9 or later): {FIX}")
+        raise UnsupportedError(f"{_VARIABLE} is {chosen!r}, which is no working g++ or clang++, 11 or later")
+    raise UnsupportedError(f"the emulator found no C++ compiler (g++ or clang++, 11 or later): {FIX}")
 
 
 def _candidates(chosen: str) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -90,12 +103,17 @@ def _candidates(chosen: str) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "zig", (str(Path(package.origin).with_name("zig")), "cc")
 
 
-def _run(command: Sequence[str], folder: str | None = None, stdin: str = "") -> tuple[int, str]:
+def _workspace() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="dispatcher-emu-")
+
+
+def _run(command: Sequence[str], folder: str, stdin: str = "") -> tuple[int, str]:
     """Runs in a process group of its own, so that an interrupt leaves none of the compiler's children."""
     with subprocess.Popen(
         command,
         cwd=folder,
-        env=os.environ | ({"TMPDIR": folder} if folder else {}),
+        # Left to itself, zig would keep every object in the user's home.
+        env=os.environ | dict.fromkeys(("TMPDIR", "ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), folder),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
