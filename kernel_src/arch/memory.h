@@ -37,11 +37,22 @@ constexpr bool kHasAsyncCopy = KD_NVIDIA;
 #if KD_NVIDIA && !KD_EMULATED
 KD_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Starts a copy of 16 aligned bytes. Only the first `valid` are read; the rest become zero.
+// Starts a copy of 16 aligned bytes. Only the first `valid` are read; the rest become zero. kReadOnce lets
+// them leave the cache first.
+template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(valid)
-               : "memory");
+  if constexpr (kReadOnce) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(valid), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(valid)
+                 : "memory");
+  }
 }
 
 // Closes the group of this thread's copies since the last call.
@@ -54,6 +65,7 @@ KD_DEVICE void wait_copies() {
 }
 
 #elif KD_NVIDIA
+template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
   emu::copy_async(shared, global, valid);
 }
@@ -65,9 +77,11 @@ KD_DEVICE void wait_copies() {
 
 #else
 // The same names, so that portable code needs no #if. These copies are done when they return.
+template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
-  if (valid == 16) return store(shared, load<Vec<u32, 4>>(global));
-  for (int i = 0; i < 16; ++i) static_cast<u8*>(shared)[i] = i < valid ? static_cast<const u8*>(global)[i] : 0;
+  if (valid == 16) return store(shared, load<Vec<u32, 4> >(global));
+  for (int i = 0; i < 16; ++i)
+    static_cast<u8*>(shared)[i] = i < valid ? static_cast<const u8*>(global)[i] : 0;
 }
 KD_DEVICE void commit_copies() {}
 template <int kPending>

@@ -21,6 +21,16 @@ KD_DEVICE Vec<u32, 4> read_once(const void* address) {
 #endif
 }
 
+// A load that leaves nothing in the first-level cache, which is not coherent. So it may come before
+// `await_previous_launch`, if a stale value does no harm, and the same load afterwards is still fresh.
+KD_DEVICE i32 read_early(const i32* address) {
+#if KD_SM >= 90 && !KD_EMULATED
+  return *static_cast<const volatile i32*>(address);
+#else
+  return *address;
+#endif
+}
+
 // A hint to bring a range into the second-level cache; both arguments are multiples of 16. That cache is
 // coherent, so this may come before `await_previous_launch`.
 KD_DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {

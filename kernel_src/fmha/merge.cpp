@@ -1,7 +1,7 @@
 // Joins the parts of attention whose keys were split: each is weighted by its share of the whole sum, which
 // the LSEs tell. The order is fixed, so every run gives the same bits.
 //
-// A block takes one row at a time. Its threads form teams, each a row wide, that divide the parts.
+// The threads form teams, each a row wide. Where there are many parts, several teams divide those of a row.
 #include "arch/arch.h"
 
 namespace kd::fmha {
@@ -25,48 +25,58 @@ struct Mixture {
 };
 static_assert(sizeof(Mixture) * kThreads == kSharedBytes);
 
+KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) {
+  const Mixture nothing = {{}, -infinity(), 0.f};
+  Mixture mixture = nothing;
+  for (int first = first_split; first < p.splits; first += kPartsAtOnce * p.teams.value) {
+    Mixture parts[kPartsAtOnce];
+    KD_UNROLL
+    for (int i = 0; i < kPartsAtOnce; ++i) {
+      const int split = first + i * p.teams.value;
+      const i64 part = row * p.splits + split;
+      parts[i] = nothing;
+      if (split < p.splits) parts[i] = {load<Values>(p.parts + part * kDimV + column), p.part_lse[part], 1.f};
+    }
+    KD_UNROLL
+    for (int i = 0; i < kPartsAtOnce; ++i) mixture.add(parts[i]);
+  }
+  return mixture;
+}
+
+KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture& mixture) {
+  const int heads_before = p.tokens.divide(row), batch = p.heads.divide(heads_before);
+  const int head = heads_before - batch * p.heads.value, token = row - heads_before * p.tokens.value;
+  const auto offset = [&](const i64* strides) {
+    return batch * strides[0] + head * strides[1] + token * strides[2];
+  };
+  const float reciprocal = mixture.weight == 0.f ? 0.f : fast_rcp(mixture.weight);
+  KD_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    if (column + i < kHeadV) {
+      p.out[offset(p.out_strides) + (column + i) * p.out_strides[3]] =
+          from_float<Element>(mixture.values[i] * reciprocal);
+    }
+  }
+  if (p.lse && column == 0) p.lse[offset(p.lse_strides)] = fma(fast_log2(mixture.weight), kLn2, mixture.top);
+}
+
 KD_DEVICE void merge(const Params& p) {
-  constexpr int kBatched = 4;  // Loads in flight.
   Mixture* shared = reinterpret_cast<Mixture*>(shared_memory());
   const int team = thread_id() / kTeamSize, column = thread_id() % kTeamSize * 4;
-  await_previous_launch();
+  const int rows_at_once = p.teams.divide(kTeams), own_row = p.teams.divide(team);
+  const int member = team - own_row * p.teams.value;
   allow_next_launch();
+  await_previous_launch();
 
-  for (int row = block_x(); row < p.rows; row += grid_x()) {
-    Mixture mixture = {{}, -infinity(), 0.f};
-    for (int first = team; team < kTeams && first < p.splits; first += kBatched * kTeams) {
-      Mixture parts[kBatched];
-      KD_UNROLL
-      for (int i = 0; i < kBatched; ++i) {
-        const i64 part = i64(row) * p.splits + first + i * kTeams;
-        parts[i] = {{}, -infinity(), 0.f};
-        if (first + i * kTeams < p.splits)
-          parts[i] = {load<Values>(p.parts + part * kDimV + column), p.part_lse[part], 1.f};
-      }
-      KD_UNROLL
-      for (int i = 0; i < kBatched; ++i) mixture.add(parts[i]);
-    }
-    shared[thread_id()] = mixture;
+  for (i64 first = i64(block_x()) * rows_at_once; first < p.rows; first += grid_x() * rows_at_once) {
+    const bool valid = own_row < rows_at_once && first + own_row < p.rows;
+    if (valid) shared[thread_id()] = gather(p, first + own_row, member, column);
     sync_block();
-
-    if (team == 0) {
-      for (int other = 1; other < min(kTeams, p.splits); ++other)
-        mixture.add(shared[other * kTeamSize + thread_id()]);
-      const int heads_before = p.tokens.divide(row), batch = p.heads.divide(heads_before);
-      const int head = heads_before - batch * p.heads.value, token = row - heads_before * p.tokens.value;
-      const auto offset = [&](const i64* strides) {
-        return batch * strides[0] + head * strides[1] + token * strides[2];
-      };
-      const float reciprocal = mixture.weight == 0.f ? 0.f : fast_rcp(mixture.weight);
-      KD_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (column + i < kHeadV) {
-          p.out[offset(p.out_strides) + (column + i) * p.out_strides[3]] =
-              from_float<Element>(mixture.values[i] * reciprocal);
-        }
-      }
-      if (p.lse && column == 0)
-        p.lse[offset(p.lse_strides)] = fma(fast_log2(mixture.weight), kLn2, mixture.top);
+    if (valid && member == 0) {
+      Mixture mixture = shared[thread_id()];
+      for (int other = 1; other < p.teams.value; ++other)
+        mixture.add(shared[thread_id() + other * kTeamSize]);
+      store_mixture(p, int(first + own_row), column, mixture);
     }
     sync_block();
   }

@@ -106,11 +106,31 @@ KD_DEVICE void store_part(const Params& p, const Work& work, int split, int firs
   }
 }
 
+KD_DEVICE auto key_tile(const Params& p, const Work& work, int tile) {
+  return keys_of<kHeadQ>(p, work, p.k, p.k_strides, p.k_aligned, tile * kBlockN);
+}
+KD_DEVICE auto value_tile(const Params& p, const Work& work, int tile) {
+  return keys_of<kHeadV, kColumnMajorV>(p, work, p.v, p.v_strides, p.v_aligned, tile * kBlockN);
+}
+
+// A block may start while the launch ahead is ending and memory has time to spare. Lengths and pages that it
+// reads this early may be stale, which only wastes the hint.
+KD_DEVICE void prefetch_first_tiles(const Params& p, int item, int split) {
+  Work work;
+  if (block_x() >= p.resident_blocks || !find_work(p, item, work)) return;
+  const Range tiles = own_tiles(p, work, split);
+  for (int tile = tiles.end - 1; tile >= max(tiles.begin, tiles.end - kPrefetchTiles); --tile) {
+    KeyCopy::prefetch(key_tile(p, work, tile));
+    ValueCopy::prefetch(value_tile(p, work, tile));
+  }
+}
+
 KD_DEVICE void attend(const Params& p) {
-  await_previous_launch();
-  allow_next_launch();
   const int item = kCanSplit ? p.splits.divide(block_x()) : block_x();
   const int split = kCanSplit ? block_x() - item * p.splits.value : 0;
+  if constexpr (kPrefetchTiles > 0) prefetch_first_tiles(p, item, split);
+  await_previous_launch();
+  allow_next_launch();
   Work work;
   if (!find_work(p, item, work)) return;
   const Range tiles = own_tiles(p, work, split);
@@ -122,16 +142,11 @@ KD_DEVICE void attend(const Params& p) {
   KeyCopy key_copy;
   ValueCopy value_copy;
   const auto start_keys = [&](int tile, int stage) {
-    if (tile >= tiles.begin)
-      key_copy.start(keys_of<kHeadQ>(p, work, p.k, p.k_strides, p.k_aligned, tile * kBlockN),
-                     shared.keys[stage]);
+    if (tile >= tiles.begin) key_copy.start(key_tile(p, work, tile), shared.keys[stage]);
     commit_copies();
   };
   const auto start_values = [&](int tile, int stage) {
-    if (tile >= tiles.begin) {
-      value_copy.start(keys_of<kHeadV, kColumnMajorV>(p, work, p.v, p.v_strides, p.v_aligned, tile * kBlockN),
-                       shared.values[stage]);
-    }
+    if (tile >= tiles.begin) value_copy.start(value_tile(p, work, tile), shared.values[stage]);
     commit_copies();
   };
   // Waits for the oldest tile. Once all waves are here, the buffer of the tile before it is free too.

@@ -16,7 +16,7 @@ struct StridedSource : Extent {
   static constexpr bool kEvenRows = true;
   const Element* first;
 
-  KD_DEVICE const Element* row(int r) const { return first + r * row_stride; }
+  KD_DEVICE const Element* row(int r, bool = false) const { return first + r * row_stride; }
 };
 
 struct PagedSource : Extent {
@@ -27,9 +27,10 @@ struct PagedSource : Extent {
   i64 page_stride;
   int first_key;
 
-  KD_DEVICE const Element* row(int r) const {
+  KD_DEVICE const Element* row(int r, bool early = false) const {
     const int key = first_key + r, entry = p.page_size.divide(key);
-    const int page = clamp(pages[entry * p.block_table_strides[1]], 0, p.last_page);
+    const i32* listed = pages + entry * p.block_table_strides[1];
+    const int page = clamp(early ? read_early(listed) : *listed, 0, p.last_page);
     return head + page * page_stride + (key - entry * p.page_size.value) * row_stride;
   }
 };

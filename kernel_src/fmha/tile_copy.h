@@ -27,28 +27,46 @@ class TileCopy {
 
   template <class Source>
   KD_DEVICE void start(const Source& source, Element* tile) {
-    whole_ = kRealColumns % kChunk == 0 && source.aligned && source.rows >= kRows &&
+    // Rows that must be looked up are so all at once, and the last stands in for those that do not exist.
+    constexpr bool kLookUp = !Source::kEvenRows;
+    whole_ = kRealColumns % kChunk == 0 && source.aligned && (kLookUp || source.rows >= kRows) &&
              source.columns >= kRealColumns;
     if (!whole_) return copy_ragged(source, tile);
-    const Element* first = source.row(own_row(0));
+    const Element* rows[kRowPasses];
+    KD_UNROLL
+    for (int pass = 0; pass < kRowPasses; ++pass) {
+      rows[pass] = kLookUp ? source.row(min(own_row(pass), source.rows - 1))
+                           : source.row(own_row(0)) + row_step(pass) * source.row_stride;
+    }
     KD_UNROLL
     for (int pass = 0; pass < kRowPasses; ++pass) {
       const int row = own_row(pass);
       if (kRows % kRowsAtOnce && row >= kRows) continue;
-      const Element* from = Source::kEvenRows ? first + row_step(pass) * source.row_stride : source.row(row);
+      const Element* from = rows[pass];
       KD_UNROLL
       for (int i = 0; i < kColumnPasses; ++i) {
         const int column = own_column(i);
         if (kChunks % kLanesPerRow && column >= kColumns) continue;
-        const bool exists = kRealColumns == kColumns || column < kRealColumns;
+        const bool real = kRealColumns == kColumns || column < kRealColumns;
+        const bool exists = real && (!kLookUp || row < source.rows);
         if constexpr (kDirect) {
-          copy_async(tile + row * kStride + column, from + (exists ? column : 0), exists ? sizeof(Chunk) : 0);
+          copy_async<kCanSplit>(tile + row * kStride + column, from + (real ? column : 0),
+                                exists ? sizeof(Chunk) : 0);
         } else {
           held_[pass][i] = {};
           if (exists) held_[pass][i] = load<Words>(from + column);
         }
       }
     }
+  }
+
+  // Only as far as the L2 cache. It may come before `await_previous_launch`.
+  template <class Source>
+  static KD_DEVICE void prefetch(const Source& source) {
+    const int bytes = min(source.columns, kRealColumns) / kChunk * sizeof(Chunk);
+    if (!source.aligned || bytes == 0) return;
+    for (int row = thread_id(); row < min(source.rows, kRows); row += kThreads)
+      prefetch_range(source.row(row, true), bytes);
   }
 
   // Does nothing unless a tile is under way.
@@ -80,11 +98,11 @@ class TileCopy {
   static constexpr bool kDirect = kHasAsyncCopy && !kTranspose;
   static constexpr int kChunks = kColumns / kChunk;
   // To transpose, a thread takes a run of rows, which it stores together, and neighbouring threads take
-  // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line.
+  // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line, or two where
+  // memory sets the pace.
   static constexpr int kRun = kTranspose ? 4 : 1;
-  static constexpr int kLanesPerRow = kTranspose    ? kThreads / (kRows / kRun)
-                                      : kChunks % 8 ? kChunks & -kChunks
-                                                    : 8;
+  static constexpr int kLanesPerRow =
+      kTranspose ? kThreads / (kRows / kRun) : min(kChunks & -kChunks, kCanSplit && !kPaged ? 16 : 8);
   static constexpr int kLanesPerColumn = kThreads / kLanesPerRow, kRowsAtOnce = kLanesPerColumn * kRun;
   static constexpr int kRowPasses = (kRows + kRowsAtOnce - 1) / kRowsAtOnce * kRun;
   static constexpr int kColumnPasses = (kChunks + kLanesPerRow - 1) / kLanesPerRow;
@@ -125,7 +143,7 @@ class TileCopy {
         const Element* from = source.row(row) + column * source.column_stride;
         if (source.aligned && count >= kChunk) {
           if constexpr (kDirect) {
-            copy_async(tile + row * kStride + column, from);
+            copy_async<kCanSplit>(tile + row * kStride + column, from);
             continue;
           }
           chunk = load<Chunk>(from);

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
 from dispatcher.ops.fmha.variants.operands import Interface, Operands, padded
+from dispatcher.ops.fmha.variants.splitting import choose_splits, merge_launch
 from dispatcher.ops.fmha.variants.tiles import Shape, Tile, portable_tile
 from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant
-
-_MERGE_THREADS, _MERGE_THREAD_BYTES, _MERGE_BLOCKS = 256, 32, 2**16
-_KEYS_PER_SPLIT = 256
-"""With fewer, starting and merging a part costs more than it gains."""
-_MAX_SPLITS = 128
 
 
 class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
@@ -37,7 +32,7 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         tile = self._tile(operands, arch, shape)
         items = operands.item_count(tile.rows, grouped=True)
         splits = int(call.arguments.get("num_splits", 0)) or (
-            _splits(operands, arch, tile) if shape == "decode" else 1
+            choose_splits(operands, arch, tile) if shape == "decode" else 1
         )
         parts = lses = None
         if splits > 1:
@@ -46,10 +41,8 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         kernel, interface = self._attention(operands, arch, shape, splits, parts, lses)
         builder.launch(kernel, items * splits, interface.arguments, early_start=True)
         if splits > 1:
-            kernel, interface = _merge(operands, splits, parts, lses)
-            builder.launch(
-                kernel, min(interface.arguments["rows"], _MERGE_BLOCKS), interface.arguments, early_start=True
-            )
+            kernel, blocks, interface = merge_launch(operands, splits, parts, lses)
+            builder.launch(kernel, blocks, interface.arguments, early_start=True)
         order = "column" if operands.column_major_v else "row"
         return builder.build(
             shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major"
@@ -60,7 +53,7 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
             return ()
         operands = Operands(call)
         shapes: tuple[Shape, ...] = (self._forced[0],) if self._forced else ("prefill", "decode")
-        return [*(self._attention(operands, arch, shape)[0] for shape in shapes), _merge(operands)[0]]
+        return [*(self._attention(operands, arch, shape)[0] for shape in shapes), merge_launch(operands)[0]]
 
     def _shape(self, operands: Operands, arch: Architecture) -> Shape:
         if operands.given.get("num_splits", 1) > 1:
@@ -93,6 +86,7 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
             "kQueriesInRegisters": tile.queries_in_registers,
             "kCanSplit": shape == "decode",
             "kPaged": operands.paged,
+            "kPrefetchTiles": tile.prefetch if "tma" in arch.features else 0,
         }
         for name, tensor in (("q", operands.q), ("k", operands.k), ("v", operands.v)):
             interface.add_tensor("const Element*", name, tensor, 4)
@@ -102,6 +96,7 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         )
         interface.add_tensor("const kd::i32*", "block_table", operands.given.get("block_table"), 2)
         interface.add("Divisor", page_size=operands.k.shape[2] if operands.paged else 1, splits=splits)
+        interface.add("i32", resident_blocks=arch.units * tile.blocks)
         interface.add("float*", parts=parts, part_lse=lses)
         strides = (
             (0, 0, 0) if lses is None else (0 if operands.packed else lses.strides[0], *lses.strides[1:3])
@@ -112,33 +107,3 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         return interface.kernel(
             "fmha/portable.cpp", "attention", threads, shared, min_blocks=tile.blocks
         ), interface
-
-
-def _splits(operands: Operands, arch: Architecture, tile: Tile) -> int:
-    """The fewest that keep the units evenly busy."""
-    problem = operands.problem
-    items = problem.batch * problem.nhead_k * -(-operands.typical_queries * operands.group // tile.rows)
-    slots = arch.units * tile.blocks
-    most = min(operands.typical_keys // _KEYS_PER_SPLIT, _MAX_SPLITS, -(-4 * slots // max(items, 1)))
-
-    def busy_share(splits: int) -> float:
-        return items * splits / (slots * math.ceil(items * splits / slots))
-
-    choices = range(1, max(most, 1) + 1)
-    best = max(map(busy_share, choices))
-    return next(splits for splits in choices if busy_share(splits) >= 0.93 * best)
-
-
-def _merge(
-    operands: Operands, splits: int = 1, parts: TensorSpec | None = None, lses: TensorSpec | None = None
-) -> tuple[Kernel, Interface]:
-    config, (batch, heads, tokens, _) = operands.config, operands.out.shape
-    interface = Interface(
-        constants={"Element": config.dtype, "kHeadV": config.hdim_v, "kDimV": padded(config.hdim_v)}
-    )
-    operands.add_outputs(interface)
-    interface.add("const float*", parts=parts, part_lse=lses)
-    interface.add("i32", rows=batch * heads * tokens, splits=splits)
-    interface.add("Divisor", heads=heads, tokens=tokens)
-    shared = _MERGE_THREADS * _MERGE_THREAD_BYTES
-    return interface.kernel("fmha/merge.cpp", "attention_merge", _MERGE_THREADS, shared), interface

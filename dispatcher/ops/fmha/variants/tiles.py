@@ -26,6 +26,8 @@ class Tile:
     """That must fit on a unit at once."""
     matrix: int = 16
     """The side of the matrix instruction's result."""
+    prefetch: int = 0
+    """Tiles of keys that a block asks the L2 cache for while the launch ahead is ending."""
 
     def shared_bytes(self, arch: Architecture, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
         """The size of `Tiles` in portable.cpp."""
@@ -63,20 +65,24 @@ class HopperTile:
 _HOPPER: dict[tuple[int, bool], HopperTile] = {
     (64, False): HopperTile(192, 128, 2, 2),
     (64, True): HopperTile(192, 128, 2, 2),
-    (128, False): HopperTile(128, 128, 2, 2),
-    (128, True): HopperTile(128, 128, 2, 2),
-    (256, False): HopperTile(128, 80),
-    (256, True): HopperTile(128, 80),
+    (128, False): HopperTile(128, 128, 3, 1, True),
+    (128, True): HopperTile(128, 128, 3, 1, True),
+    (256, False): HopperTile(128, 64),
+    (256, True): HopperTile(128, 64),
 }
 
 # By matrix unit (or generation), shape and head size. Where several are listed, the first that fits in shared
 # memory counts. AMD's are chosen by registers and shared memory alone.
 _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
-    ("mma", "prefill", 64): (Tile(128, 64, 4, 2, True, 2),),
-    ("mma", "prefill", 128): (Tile(128, 64, 4, 1, False, 2),),
-    ("mma", "prefill", 256): (Tile(128, 64, 8, 1, False), Tile(64, 32, 4, 1, False)),
+    ("mma", "prefill", 64): (Tile(128, 128, 4, 1, False, 2),),
+    ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
+    ("mma", "prefill", 256): (
+        Tile(128, 96, 8, 1, False),
+        Tile(128, 64, 8, 1, False),
+        Tile(64, 32, 4, 1, False),
+    ),
     ("mma", "decode", 64): (Tile(64, 64, 4, 3, True, 3),),
-    ("mma", "decode", 128): (Tile(64, 64, 4, 2, True, 2),),
+    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 1),),
     ("mma", "decode", 256): (Tile(64, 32, 4, 2, True, 2),),
     ("mfma", "prefill", 64): (Tile(128, 64, 4, blocks=2, matrix=32),),
     ("mfma", "prefill", 128): (Tile(128, 32, 4, blocks=2, matrix=32),),

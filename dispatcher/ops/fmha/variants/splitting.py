@@ -1,0 +1,51 @@
+"""Splitting the keys across blocks: into how many parts, and the launch that merges them."""
+
+from __future__ import annotations
+
+from dispatcher.ops.fmha.variants.operands import Interface, Operands, padded
+from dispatcher.ops.fmha.variants.tiles import Tile
+from dispatcher.plugin import Architecture, Kernel, TensorSpec
+
+_MAX_SPLITS, _MAX_ROUNDS = 128, 4
+# Times, as the bytes that one block would load meanwhile.
+_BLOCK_START, _MERGE_LAUNCH = 20_000, 25_000
+_SATURATING_SHARE = 0.5
+"""With fewer of the device's blocks at work, memory is no longer what limits each one."""
+
+_THREADS, _THREAD_BYTES, _THREAD_COLUMNS, _PARTS_AT_ONCE, _MAX_BLOCKS = 256, 32, 4, 4, 2**16
+
+
+def choose_splits(operands: Operands, arch: Architecture, tile: Tile) -> int:
+    """The number with which the blocks, round after round, should be done first."""
+    problem, rows = operands.problem, operands.typical_queries * operands.group
+    items = max(problem.batch * problem.nhead_k * -(-rows // tile.rows), 1)
+    tiles, slots = -(-operands.typical_keys // tile.keys), arch.units * tile.blocks
+    tile_bytes = 2 * tile.keys * (problem.hdim_q + problem.hdim_v)
+    part_bytes = 2 * 4 * min(rows, tile.rows) * problem.hdim_v
+
+    def time(splits: int) -> float:
+        block = -(-tiles // splits) * tile_bytes + (part_bytes if splits > 1 else 0)
+        rounds, rest = divmod(items * splits, slots)
+        last_round = max(rest / slots, _SATURATING_SHARE) * block + _BLOCK_START if rest else 0
+        return rounds * (block + _BLOCK_START) + last_round + (_MERGE_LAUNCH if splits > 1 else 0)
+
+    return min(range(1, max(min(tiles, _MAX_SPLITS, -(-_MAX_ROUNDS * slots // items)), 1) + 1), key=time)
+
+
+def merge_launch(
+    operands: Operands, splits: int = 1, parts: TensorSpec | None = None, lses: TensorSpec | None = None
+) -> tuple[Kernel, int, Interface]:
+    """The kernel, its blocks and its arguments."""
+    config, (batch, heads, tokens, _) = operands.config, operands.out.shape
+    dim, rows = padded(config.hdim_v), batch * heads * tokens
+    teams_in_block = _THREADS // (dim // _THREAD_COLUMNS)
+    teams = min(-(-splits // _PARTS_AT_ONCE), teams_in_block)
+    interface = Interface()
+    interface.constants = {"Element": config.dtype, "kHeadV": config.hdim_v, "kDimV": dim}
+    interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
+    operands.add_outputs(interface)
+    interface.add("const float*", parts=parts, part_lse=lses)
+    interface.add("i32", rows=rows, splits=splits)
+    interface.add("Divisor", heads=heads, tokens=tokens, teams=teams)
+    kernel = interface.kernel("fmha/merge.cpp", "attention_merge", _THREADS, _THREADS * _THREAD_BYTES)
+    return kernel, min(-(-rows // (teams_in_block // teams)), _MAX_BLOCKS), interface
