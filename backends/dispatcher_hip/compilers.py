@@ -74,7 +74,7 @@ class Hiprtc(Compiler):
     def _build(self, source: Source) -> tuple[bytes, str]:
         api = hiprtc_library().api
         names = [name.encode() for name in source.headers]
-        texts = [text.encode() for text in source.headers.values()]
+        texts = [f"{text}\n".encode() for text in source.headers.values()]  # It refuses an empty one.
         main = f"{source.entry}.main.cpp".encode()
         (program,) = self._call("hiprtcCreateProgram", source.main.encode(), main, len(names), texts, names)
         try:

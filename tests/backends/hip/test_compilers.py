@@ -139,3 +139,10 @@ def test_devices_names_what_is_missing_and_the_fix(prelude, problem, fix, tmp_pa
     code = f"import sys; {prelude}; from dispatcher.cli import app; app(['devices'])"
     printed = " ".join(run_python(code, ROCM_PATH=str(tmp_path)).split())
     assert problem in printed and fix in printed
+
+
+@both
+def test_an_empty_header(kind):
+    kernel = kernel_of('#include "empty.h"')
+    kernel = replace(kernel, headers={**kernel.headers, "empty.h": ""})
+    assert kernel_metadata(kind(GFX942).compile(kernel.source(GFX942)), "probe")
