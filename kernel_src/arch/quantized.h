@@ -28,14 +28,14 @@ KD_DEVICE int wave_sum(int value) {
 #endif
 }
 
-// The word that starts `bytes % 4` bytes into the eight bytes of `low` and `high`.
-KD_DEVICE u32 word_between(u32 low, u32 high, int bytes) {
+// The word that starts `bits`, below 32, into the 64 bits of `low` and `high`.
+KD_DEVICE u32 word_between(u32 low, u32 high, int bits) {
 #if KD_EMULATED
-  return u32((u64(high) << 32 | low) >> (bytes & 3) * 8);
+  return u32((u64(high) << 32 | low) >> bits);
 #elif KD_NVIDIA
-  return __funnelshift_r(low, high, bytes * 8);
+  return __funnelshift_r(low, high, bits);
 #else
-  return __builtin_amdgcn_alignbyte(high, low, bytes & 3);
+  return __builtin_amdgcn_alignbit(high, low, bits);
 #endif
 }
 

@@ -26,7 +26,8 @@ KD_DEVICE Piece read_anywhere(const u8* row, int length, int piece, u32 flip) {
     KD_UNROLL
     for (int i = 0; i < 4; ++i) {
       result[i] =
-          word_between(load<u32>(from - shift + 4 * i), load<u32>(from - shift + 4 * i + 4), shift) ^ flip;
+          word_between(load<u32>(from - shift + 4 * i), load<u32>(from - shift + 4 * i + 4), 8 * shift) ^
+          flip;
     }
   } else {
     u64 low = 0, high = 0;

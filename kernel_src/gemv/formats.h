@@ -15,15 +15,18 @@ namespace kd::gemv {
 constexpr int kUnit = 256, kTileRows = 16, kBatch = 8;
 
 // A unit of one row in shared memory. It starts `shift` bytes, up to 15, after the aligned `base`.
+// With kAlignedUnits that is 0.
 struct RawRow {
   const u8* base;
   int shift;
 
-  // The four bytes at `fixed + varying`: a constant, and a multiple of 4. Neighbours share their loads.
-  KD_DEVICE u32 word(int fixed, int varying = 0) const {
+  // The four bytes at `fixed + varying`: a constant, and a multiple of 4. With a `nibble` of 1, their high
+  // nibbles are moved down. Neighbours share their loads.
+  KD_DEVICE u32 word(int fixed, int varying = 0, int nibble = 0) const {
     const int start = shift + fixed % 4;
     const u8* aligned = base + (start & ~3) + varying + fixed / 4 * 4;
-    return word_between(load<u32>(aligned), load<u32>(aligned + 4), start);
+    if (kAlignedUnits && fixed % 4 == 0) return load<u32>(aligned) >> nibble * 4;
+    return word_between(load<u32>(aligned), load<u32>(aligned + 4), start % 4u * 8 + nibble * 4);
   }
   KD_DEVICE u32 byte(int at) const { return base[shift + at]; }
   KD_DEVICE u32 half(int at) const { return byte(at) | byte(at + 1) << 8; }
@@ -71,7 +74,7 @@ struct Q4 : SmallBlocks<kOffset ? 20 : 18, kOffset>, PackedNibbles {
   static constexpr int kZero = kOffset ? 0 : 8, kHeader = kOffset ? 4 : 2;
 
   static KD_DEVICE u32 raw_codes(const RawRow& row, int quarter, int i) {
-    return row.word(i / 2 * (kHeader + 16) + kHeader + i % 2 * 4, quarter % 2 * 8) >> quarter / 2 * 4;
+    return row.word(i / 2 * (kHeader + 16) + kHeader + i % 2 * 4, quarter % 2 * 8, quarter / 2);
   }
 };
 
@@ -91,7 +94,7 @@ struct Q4_K : PackedNibbles {
   static constexpr bool kHasOffset = true;
 
   static KD_DEVICE u32 raw_codes(const RawRow& row, int quarter, int i) {
-    return row.word(16 + i / 4 * 32 + i % 2 * 4, quarter * 8) >> i / 2 % 2 * 4;
+    return row.word(16 + i / 4 * 32 + i % 2 * 4, quarter * 8, i / 2 % 2);
   }
 
   template <int kCount>
@@ -130,7 +133,7 @@ struct Q6_K {
     return merge(merge(three[0] >> 6, three[1] >> 4, 0x03030303u), three[2] >> 2, 0x0f0f0f0fu);
   }
   static KD_DEVICE u32 raw_codes(const RawRow& row, int quarter, int i) {
-    const u32 low = row.word(i / 8 * 64 + i % 4 * 16, quarter * 4) >> i / 4 % 2 * 4;
+    const u32 low = row.word(i / 8 * 64 + i % 4 * 16, quarter * 4, i / 4 % 2);
     const u32 high = row.word(128 + i / 8 * 32 + i % 2 * 16, quarter * 4);
     const int from = i / 2 % 4 * 2;
     return merge(low, from > 4 ? high >> (from - 4) : high << (4 - from), 0x0f0f0f0fu);

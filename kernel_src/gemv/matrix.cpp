@@ -6,7 +6,7 @@
 // vectors, each group has its own.
 //
 // `p.split` waves share kTiles tiles, take their units in turn, kDepth at once, and meet in shared memory.
-// Constants: Element, kFormat, kPacked, kVectors, kTiles, kDepth, kPrefetch, kRawPitch.
+// Constants: Element, kFormat, kPacked, kVectors, kTiles, kDepth, kPrefetch, kRawPitch, kAlignedUnits.
 #include "gemv/affine.h"
 #include "gemv/weights.h"
 
@@ -120,12 +120,12 @@ KD_DEVICE void sum_units(Totals& totals, const Params& p, int first_tile, int fi
     KD_UNROLL
     for (int d = 0; d < kDepth; ++d) {
       if (d > 0 && unit + d * p.split >= p.units) continue;
+      inputs[d].start(x, p.length, unit + d * p.split);
       KD_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) {
         u8* own_stage = stage + (d * kTiles + tile) * kStageBytes;
         weights[d][tile].start(p, min(first_tile + tile, last_tile), unit + d * p.split, own_stage);
       }
-      inputs[d].start(x, p.length, unit + d * p.split);
     }
     if constexpr (!kPacked) {
       commit_copies();

@@ -90,17 +90,20 @@ class RawWeights {
 
  private:
   // A shift of up to 15 bytes, and the word that `RawRow::word` reads past its last byte.
-  static constexpr int kChunks = ((15 + F::kRawBytes) / 4 * 4 + 4 + 15) / 16;
+  static constexpr int kChunks =
+      kAlignedUnits ? F::kRawBytes / 16 : ((15 + F::kRawBytes) / 4 * 4 + 4 + 15) / 16;
   static_assert(kChunks * 16 <= kRawPitch);
   static constexpr int kRowLanes = 4;
 
-  static KD_DEVICE int misalignment(const u8* address) { return int(reinterpret_cast<u64>(address) % 16); }
+  static KD_DEVICE int misalignment(const u8* address) {
+    return kAlignedUnits ? 0 : int(reinterpret_cast<u64>(address) % 16);
+  }
 
   // This lane's chunks of the unit at `from`. The row has `done` bytes before it, and `left` from it on.
   static KD_DEVICE void copy_row(u8* to, const u8* from, int done, int left) {
     const int shift = misalignment(from), first = lane_id() % kRowLanes * 16;
     const u8* aligned = from - shift;
-    if (done >= shift && left + shift >= kChunks * 16) {
+    if ((kAlignedUnits || done >= shift) && left + shift >= kChunks * 16) {
       KD_UNROLL
       for (int at = 0; at < kChunks * 16; at += kRowLanes * 16) {
         if (at + first < kChunks * 16) copy_async(to + first + at, aligned + first + at);
@@ -111,7 +114,7 @@ class RawWeights {
     KD_NO_UNROLL
     for (int at = first; at < kChunks * 16; at += kRowLanes * 16) {
       const int valid = clamp(left + shift - at, 0, 16);
-      if (done + at >= shift) {
+      if (kAlignedUnits || done + at >= shift) {
         copy_async(to + at, aligned + (valid ? at : 0), valid);
       } else {
         KD_NO_UNROLL

@@ -28,9 +28,9 @@ class DotTuning(NamedTuple):
 
 
 # NVIDIA, by format, packed or raw, and vectors in a pass.
-_MATRIX: dict[tuple[str, bool, int], tuple[int, int, int, int, int]] = {}
+_MATRIX: dict[tuple[str, bool, int], tuple[int, int, int, int, int]] = {("q4_0", True, 1): (8, 1, 1, 4, 0)}
 
-_DOT = {1: (128, 4, 2, 4096), 2: (128, 4, 2, 4096), 4: (128, 4, 1, 4096), 8: (128, 4, 1, 4096)}
+_DOT = {1: (128, 4, 2, 4096), 2: (128, 4, 2, 4096), 4: (128, 4, 1, 4096), 8: (64, 4, 1, 4096)}
 
 
 def matrix_tuning(arch: Architecture, weight_format: str, packed: bool, vectors: int) -> MatrixTuning:
@@ -43,7 +43,7 @@ def matrix_tuning(arch: Architecture, weight_format: str, packed: bool, vectors:
         return MatrixTuning(*_MATRIX[weight_format, packed, vectors])
     if not packed:
         return MatrixTuning(8, 1, 1, 2, 0)
-    return MatrixTuning(8, 1, 1, 3 if vectors == 1 else 2, 2)
+    return MatrixTuning(8, 1, 1, 3, 0) if vectors == 1 else MatrixTuning(8, 1, 1, 2, 1)
 
 
 def dot_tuning(vectors: int) -> DotTuning:

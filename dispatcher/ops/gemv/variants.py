@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,8 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
     op = "gemv"
 
     @abstractmethod
-    def _design(self, call: GemvCall, arch: Architecture, vectors: int) -> _Design: ...
+    def _design(self, call: GemvCall, arch: Architecture, vectors: int, aligned: bool) -> _Design:
+        """`aligned` says that every row of the weights starts on a multiple of 16 bytes."""
 
     def kernels(self, call: GemvCall, arch: Architecture) -> Iterable[Kernel]:
         if self.refusal(call, arch) is not None:
@@ -66,7 +68,9 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         copies = [copy_kernel(x_size), copy_kernel(y_size, fill=True)]
         if _needs_copy(_weight_rows(call)):
             copies.append(copy_kernel(1))
-        return [*(self._design(call, arch, vectors).kernel for vectors in VECTORS), *dict.fromkeys(copies)]
+        alignments = (True, False) if call.arguments["weight"].packing is None else (True,)
+        own = [self._design(call, arch, *choice).kernel for choice in product(VECTORS, alignments)]
+        return {kernel.key: kernel for kernel in own + copies}.values()
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
         problem, builder = call.problem, PlanBuilder()
@@ -79,7 +83,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             weight = builder.staged_input(weight, aligned_rows=True)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
-        kernel, block_rows, own = self._design(call, arch, vectors)
+        kernel, block_rows, own = self._design(call, arch, vectors, weight.has_aligned_rows())
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
             raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")
@@ -116,12 +120,13 @@ class MatrixGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return "x has 8 bits; it takes a floating-point x" if call.problem.integer else None
 
-    def _design(self, call: GemvCall, arch: Architecture, vectors: int) -> _Design:
+    def _design(self, call: GemvCall, arch: Architecture, vectors: int, aligned: bool) -> _Design:
         format = FORMATS[call.config.weight_format]
         packed = call.arguments["weight"].packing is not None and format is not INT8
         tuning = self._tuning or matrix_tuning(arch, format.name, packed, vectors)
-        # Room for a unit at any alignment. An odd count of 16 bytes spreads the rows over the banks.
-        pitch = 16 * ((format.row_bytes(UNIT) + 31) // 16 | 1)
+        aligned_units = aligned and format.row_bytes(UNIT) % 16 == 0
+        # Room for a unit and its misalignment. An odd count of 16 bytes spreads the rows over the banks.
+        pitch = 16 * ((format.row_bytes(UNIT) + (0 if aligned_units else 31)) // 16 | 1)
         row_shared = 4 * VECTORS[-1] + (0 if packed else tuning.depth * pitch)
         units = -(-call.problem.length // UNIT)
         # Short rows need fewer waves each, so a block takes more of them.
@@ -142,6 +147,7 @@ class MatrixGemv(_Gemv):
             "kDepth": tuning.depth,
             "kPrefetch": tuning.prefetch,
             "kRawPitch": pitch,
+            "kAlignedUnits": aligned_units,
         }
         kernel = Kernel(
             "gemv/matrix.cpp",
@@ -166,10 +172,8 @@ class DotGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return None if call.problem.integer else "x is floating-point; it takes an int8 or uint8 x"
 
-    def _design(self, call: GemvCall, arch: Architecture, vectors: int) -> _Design:
+    def _design(self, call: GemvCall, arch: Architecture, vectors: int, aligned: bool) -> _Design:
         tuning = self._tuning or dot_tuning(vectors)
-        weight = _weight_rows(call)
-        aligned = _needs_copy(weight) or weight.has_aligned_rows()
         own = {
             "x_flip": _flip(call.arguments["x"]),
             "aligned_pieces": call.problem.length // 16 if aligned else 0,

@@ -10,7 +10,7 @@ from tests.support import planted
 
 FAULTS = {
     "a wrong zero": ("q4_0", "formats.h", "kZero = kOffset ? 0 : 8", "kZero = kOffset ? 0 : 7"),
-    "swapped nibbles": ("q4_0", "formats.h", ">> quarter / 2 * 4", ">> (4 - quarter / 2 * 4)"),
+    "swapped nibbles": ("q4_0", "formats.h", "8, quarter / 2)", "8, 1 - quarter / 2)"),
     "lost top bits of a scale": ("q4_k", "formats.h", "own >> 2 & 0x30303030u", "own >> 2 & 0x10101010u"),
     "unsigned scales": ("q6_k", "formats.h", "float(i8(scales", "float(u8(scales"),
     "no offsets": ("q4_1", "matrix.cpp", "if (Format::kHasOffset) total", "if (false) total"),

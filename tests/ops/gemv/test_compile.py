@@ -14,7 +14,7 @@ INSTRUCTIONS = {
 }
 
 
-def inspect_all(arch_name, kind, data_type, packed, chosen):
+def inspect_all(arch_name, kind, data_type, packed, vectors):
     arch = get_architecture(arch_name)
     try:
         compiler = registry().backend("cuda" if arch.vendor == "nvidia" else "hip").compiler(arch)
@@ -25,8 +25,8 @@ def inspect_all(arch_name, kind, data_type, packed, chosen):
     if packed:
         inputs["weight"] = gemv.dispatcher.pack(inputs["weight"])
     kernels = [each for each in gemv.dispatcher.kernels(arch, **inputs) if each.entry.startswith("gemv")]
-    assert [kernel.constants["kVectors"] for kernel in kernels] == [1, 2, 4, 8]
-    for kernel in kernels[chosen]:
+    assert {kernel.constants["kVectors"] for kernel in kernels} == {1, 2, 4, 8}
+    for kernel in (each for each in kernels if each.constants["kVectors"] == vectors):
         _, resources = compiler.inspect(kernel.source(arch))
         assert (resources.spill_bytes, resources.scratch_bytes) == (0, 0), kernel.constants
         assert INSTRUCTIONS[arch_name][kind == "dot"] in resources.assembly
@@ -38,8 +38,8 @@ def inspect_all(arch_name, kind, data_type, packed, chosen):
     "arch", ["sm_90", *(pytest.param(name, marks=pytest.mark.hiprtc) for name in ("gfx942", "gfx1100"))]
 )
 def test_no_spills(arch, kind):
-    inspect_all(arch, kind, "bf16", True, slice(0, 1))
-    inspect_all(arch, kind, "fp32", False, slice(3, 4))
+    inspect_all(arch, kind, "bf16", True, 1)
+    inspect_all(arch, kind, "fp32", False, 8)
 
 
 @pytest.mark.parametrize("kind", KINDS)
