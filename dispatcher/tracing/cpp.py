@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,9 @@ INCLUDE = '#include "arch/elementary.h"'
 
 INDEX_LIMIT = 2**29
 """Integer parameters lie below this. Arithmetic that could then leave 32 bits is done in 64."""
+
+_MAX_INLINED = 128
+_TANH_INSTRUCTIONS = 8
 
 _Range = tuple[int, int]
 _INT64: _Range = (-(2**63), 2**63 - 1)
@@ -62,6 +65,21 @@ def literal(value: float) -> str:
     if not math.isfinite(single):
         return f"kd::bit_cast<float>({int(single.view(np.uint32)):#x}u)"
     return f"{single!s}f"
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [line and f"  {line}" for line in lines]
+
+
+def is_long(body: Sequence[str]) -> bool:
+    """Whether inlining it in a kernel's dozens of places would make compiling slow."""
+    return sum(_TANH_INSTRUCTIONS if "tanh" in line else 1 for line in body) > _MAX_INLINED
+
+
+def closure(name: str, parameters: str, body: Sequence[str]) -> list[str]:
+    """A lambda, which stays a call if it is long."""
+    attribute = " __attribute__((noinline))" if is_long(body) else ""
+    return [f"const auto {name} = [=]({parameters}){attribute} {{", *indented(body), "};"]
 
 
 class Writer:

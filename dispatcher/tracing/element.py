@@ -31,8 +31,11 @@ class ElementFunction:
         hoisted, names = writer.hoist([self.root], dict(enumerate(self.parameters)))
         lines, names = writer.statements([self.root], names)
         signature = ", ".join(f"{kind} {parameter}" for parameter, kind in self.parameters.items())
-        body = "".join(f"  {line}\n" for line in (*hoisted, *lines, f"return {names[self.root]};"))
-        return f"{cpp.INCLUDE}\n\nKD_DEVICE {writer.type(self.root)} {name}({signature}) {{\n{body}}}\n"
+        body = [*hoisted, *lines, f"return {names[self.root]};"]
+        if cpp.is_long(body):
+            body = [*cpp.closure("compute", "", body), "return compute();"]
+        opening = f"KD_DEVICE {writer.type(self.root)} {name}({signature}) {{"
+        return "\n".join([cpp.INCLUDE, "", opening, *cpp.indented(body), "}\n"])
 
     def evaluate(
         self, values: Sequence[NDArray[Any]], errors: Sequence[NDArray[Any] | float]
@@ -43,7 +46,8 @@ class ElementFunction:
         have the shape that the values broadcast to, and may be read-only. A condition's bound is 1 where it
         may come out either way, else 0.
         """
-        arguments, known = {}, {}
+        arguments: dict[str, Any] = {}
+        known = {}
         with np.errstate(all="ignore"):
             for (name, kind), value, error in zip(self.parameters.items(), values, errors, strict=True):
                 array = np.asarray(value, np.int64 if kind == "int" else np.float64)

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 Kind: TypeAlias = Literal["float", "int", "bool"]
 
-MAX_OPERATIONS = 4096
+MAX_OPERATIONS = 1024
 """Operations that one trace may perform, repeated and unused ones included."""
 MAX_REDUCTIONS = 16
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,7 @@ class _Combiner:
         return x
 
     def _merge(self, a: Interval, b: Interval, depth: int) -> Interval:
-        ends = []
+        ends: list[Any] = []
         for left in a.ends:
             for right in b.ends:
                 low, high = self(Interval.point(left), Interval.point(right))

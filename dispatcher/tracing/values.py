@@ -228,7 +228,7 @@ class Traced:
             and method == "__call__"
             and isinstance(inputs[0], np.generic | np.ndarray)
         ):
-            result: Traced = getattr(self, _REFLECTED[ufunc.__name__])(inputs[0][()])
+            result: Traced = getattr(self, _REFLECTED[ufunc.__name__])(np.asarray(inputs[0])[()])
             return result
         raise _foreign_call("np", ufunc.__name__)
 

@@ -96,6 +96,17 @@ def test_division_is_pythons_and_never_traps(target):
     assert np.array_equal(got.T, want)
 
 
+def test_a_function_too_long_to_inline(target):
+    def wobble(score, h, i, j):
+        for step in range(40):
+            score = fn.tanh(0.5 * score) + (i + step) % 3
+        return score
+
+    function, values = trace_element_function(wobble, PARAMETERS, "float"), inputs()
+    assert "noinline" in function.cpp("f")
+    assert within(run_cpp(target, [function], values)[0], *function.evaluate(values, [0] * 4)).all()
+
+
 def test_the_bound_covers_the_errors_of_the_inputs():
     rng = np.random.default_rng(1)
     score, *indices = inputs()

@@ -19,6 +19,7 @@ OUTPUT = "out"
 MAX_CHAIN = 64
 """How many packets of a row, or partial results, one thread may combine. The error bound counts on it."""
 
+_NUMBERS: Any = (Real, DATA_TYPES["bf16"].type)
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
@@ -50,7 +51,8 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
     shape = expect_tensor(arguments, row, dtype).shape
     if not shape:
         raise InputError(f"{row} has no axes; expected at least one, the row")
-    tensors, vectors, scalars = [row], [], {}
+    tensors, scalars = [row], {}
+    vectors: list[str] = []
     for name in others:
         value = arguments[name] if name in arguments else function.defaults[name]
         if not isinstance(value, TensorSpec):
@@ -68,7 +70,7 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
 
 
 def _scalar(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real | DATA_TYPES["bf16"].type):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise InputError(f"{name} is {type(value).__name__} {value!r:.60}; expected a number or a tensor")
     if not (-_FLOAT_MAX <= value <= _FLOAT_MAX or value in (-math.inf, math.inf)):
         raise InputError(f"{name} is {value!r:.60}; expected a number within float32's range, or an infinity")

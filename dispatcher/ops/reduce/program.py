@@ -44,12 +44,13 @@ class _Writer:
         self._operands = [function.parameters.index(name) for name in (*tensors, *vectors)]
         self._varying = function.varying((*tensors, *vectors))
         self._scalars = [index for index in range(len(function.parameters)) if index not in self._operands]
-        self._names = {index: f"p.scalar{number}" for number, index in enumerate(self._scalars)}
-        self._lines: list[str] = []
+        self._names = {index: f"scalar{number}" for number, index in enumerate(self._scalars)}
+        self._lines = [f"[[maybe_unused]] const float {name} = p.{name};" for name in self._names.values()]
+        self._lines.append("[[maybe_unused]] const int length = p.length;")
         changing = set(self._varying)
         for index, node in enumerate(self._graph.nodes):
             if node.op == "size":
-                self._names[index] = "p.length"
+                self._names[index] = "length"
             elif node.op == "partial" or (node.op not in REDUCTIONS and changing.intersection(node.args)):
                 changing.add(index)
         self._cpp = cpp.Writer(self._graph, set(range(len(self._graph.nodes))) - changing)
@@ -70,7 +71,7 @@ class _Writer:
             "",
             "template <class Row>",
             "KD_DEVICE void row_function(const Params& p, Row& row) {",
-            *_indented(self._lines),
+            *cpp.indented(self._lines),
             "}\n",
         ]
         counted = (self._tensors, len(self._operands), len(self._scalars), len(stages), first)
@@ -110,16 +111,12 @@ class _Writer:
         cases = []
         for number, index in enumerate(reductions):
             case = self._combine(index)
-            cases += case if index == reductions[-1] else [f"if (r == {number}) {{", *_indented(case), "}"]
+            cases += case if index == reductions[-1] else [f"if (r == {number}) {{", *cpp.indented(case), "}"]
         identities = ", ".join(self._identity(index) for index in reductions)
         arguments = f"totals{stage}, terms{stage}, combine{stage}"
         self._lines += [
-            f"const auto terms{stage} = [&](const float* v, float* terms) {{",
-            *_indented(lines),
-            "};",
-            f"const auto combine{stage} = [&](int r, float a, float b) {{",
-            *_indented(cases),
-            "};",
+            *cpp.closure(f"terms{stage}", "const float* v, float* terms", lines),
+            *cpp.closure(f"combine{stage}", "int r, float a, float b", cases),
             f"float totals{stage}[] = {{{identities}}};",
             f"if (!row.template reduce<{stage}, {first}, {reads}>({arguments})) return;",
             "",
@@ -146,14 +143,10 @@ class _Writer:
     def _write(self) -> None:
         lines, (result,), reads = self._element_body([self._root])
         if self._root in self._varying:
-            opening = f"row.template write_elements<{reads}>([&](const float* v) {{"
-            self._lines += [opening, *_indented([*lines, f"return {result};"]), "});"]
+            self._lines += cpp.closure("result", "const float* v", [*lines, f"return {result};"])
+            self._lines.append(f"row.template write_elements<{reads}>(result);")
         else:
             self._lines.append(f"row.write_value({result});")
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [line and f"  {line}" for line in lines]
 
 
 def _choice(variable: str, values: Iterable[str], otherwise: str) -> str:

@@ -76,7 +76,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         staged = split.tile.storage == "global" and split.slices > 1 and program.stages > 0
         max_rows = max(self.max_threads // (split.slices * split.lanes), 1)
         partials_shape = (min(problem.rows, max_rows), program.reductions, split.slices)
-        shared = {
+        shared: dict[str, Any] = {
             **{f"scalar{number}": value for number, value in enumerate(problem.scalars.values())},
             "partials": builder.scratch(partials_shape, DATA_TYPES["fp32"]) if staged else None,
             "partial_slices": split.slices,

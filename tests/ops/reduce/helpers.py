@@ -19,6 +19,14 @@ def gated(x, weight, gate, eps):
     return x * fn.rsqrt(fn.mean(x * x) + eps) * weight + gate
 
 
+def long_chain(x):
+    """Too long to be inlined."""
+    x = x / fn.max(abs(x))
+    for _ in range(100):
+        x = fn.tanh(0.5 * x + 0.1) - 0.05
+    return x / fn.mean(x)
+
+
 class Reduce:
     """A dispatcher that takes and gives NumPy arrays, but runs on views that lie on the target."""
 

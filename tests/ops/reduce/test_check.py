@@ -21,7 +21,7 @@ FAULTS = {
     "a slice is lost": ("softmax", 100_003, ROW, "slice < p.partial_slices", "slice + 1 < p.partial_slices"),
     "the copies are not awaited": ("softmax", 1001, ROW, "wait_copies<0>();", ""),
     "sums have 16 bits": ("rmsnorm", 1000, FUNCTION, "a + b", ROUNDED),
-    "the variance is the sample's": ("layernorm", 1000, FUNCTION, "float(p.length)", "float(p.length - 1)"),
+    "the variance is the sample's": ("layernorm", 1000, FUNCTION, "float(length)", "float(length - 1)"),
     "the weight is another column's": ("rmsnorm", 1000, ROW, "(packets[i], e)", "(packets[i], e ^ i)"),
     "the result is truncated": (
         "softmax", 1000, PACKET, "pack2<T>(values[2 * word], values[2 * word + 1])",

@@ -11,21 +11,33 @@ from dispatcher.core.request import Request
 from dispatcher.ops.reduce.problem import MAX_CHAIN
 from dispatcher.ops.reduce.variant import PortableReduce
 from dispatcher.plugin import ARCHITECTURES, get_architecture
+from tests.ops.reduce.helpers import long_chain
 
 
-@pytest.mark.parametrize(
-    ("backend", "arch"), [("cuda", "sm_90"), pytest.param("hip", "gfx942", marks=pytest.mark.hiprtc)]
+@pytest.fixture(
+    params=[("cuda", "sm_90"), pytest.param(("hip", "gfx942"), marks=pytest.mark.hiprtc)], ids=str
 )
-def test_no_spills_and_two_seconds_at_most(backend, arch):
-    arch = get_architecture(arch)
+def toolchain(request):
+    backend, arch = request.param[0], get_architecture(request.param[1])
     try:
-        compiler = registry().backend(backend).compiler(arch)
+        return arch, registry().backend(backend).compiler(arch)
     except UnsupportedError as error:
         pytest.skip(str(error))
+
+
+def test_a_long_function_compiles_in_seconds(toolchain):
+    arch, compiler = toolchain
+    start = time.process_time()
+    compiler.compile(setup_dispatcher(ReduceConfig(function=long_chain)).kernels(arch)[0].source(arch))
+    assert time.process_time() - start < 6
+
+
+def test_no_spills_and_two_seconds_at_most(toolchain):
+    arch, compiler = toolchain
     for kernel in setup_dispatcher(ReduceConfig(data_type="bf16", function="layernorm")).kernels(arch):
         start = time.process_time()
         _, resources = compiler.inspect(kernel.source(arch))
-        assert backend != "cuda" or time.process_time() - start < 2
+        assert arch.vendor != "nvidia" or time.process_time() - start < 2
         assert (resources.spill_bytes, resources.scratch_bytes, resources.warnings) == (0, 0, ())
 
 

@@ -11,7 +11,7 @@ from dispatcher.ops.reduce.presets import PRESETS
 from dispatcher.ops.reduce.tiles import tiles_for
 from dispatcher.ops.reduce.variant import PortableReduce
 from dispatcher.plugin import DATA_TYPES
-from tests.ops.reduce.helpers import IN_GLOBAL, IN_SHARED, Reduce, gated, total
+from tests.ops.reduce.helpers import IN_GLOBAL, IN_SHARED, Reduce, gated, long_chain, total
 
 
 def value_range(x):
@@ -151,6 +151,7 @@ def p_norm(x, p):
         (log_sum_exp, {}, lambda x: np.logaddexp.reduce(x, -1), 1),
         (p_norm, {"p": 3}, lambda x: np.linalg.norm(x, 3, -1), 1),
         (value_range, {}, lambda x: (x - x.min(-1)[:, None]) / (np.ptp(x, -1)[:, None] + 1), 2),
+        (long_chain, {}, np.ones_like, 3),
         (lambda x: x * fn.sigmoid(x), {}, lambda x: x / (1 + np.exp(-x)), 1),
         (lambda x: fn.sum(x > 1), {}, lambda x: (x > 1).sum(-1), 1),
         (lambda x: fn.size(x) // 2, {}, lambda x: [x.shape[-1] // 2] * 7, 0),
@@ -158,7 +159,7 @@ def p_norm(x, p):
 )
 def test_own_functions(target, function, scalars, want, passes):
     reduce = Reduce(function, target, "fp32")
-    for length in (3, 1000, 70_001):
+    for length in (3, 1000, 700 if function is long_chain else 70_001):
         x = reduce.inputs(7, length)["x"]
         np.testing.assert_allclose(
             reduce.run(x=x, **scalars), want(x.astype(np.float64)), rtol=2e-5, atol=1e-30
