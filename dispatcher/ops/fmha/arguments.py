@@ -128,8 +128,8 @@ def _count_sequences(arguments: Mapping[str, Any], tokens: int) -> int:
 
 def _check_operands(config: FmhaKernelConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
     floats = (DATA_TYPES["fp32"], config.dtype)
-    if "scale" in arguments:
-        expect_number(arguments, "scale")
+    if "scale" in arguments and abs(expect_number(arguments, "scale")) > float(np.finfo(np.float32).max):
+        raise InputError(f"scale is {arguments['scale']}; expected a number within the range of float32")
     if "num_splits" in arguments:
         expect_integer(arguments, "num_splits", 1, MAX_SPLITS)
     if "sinks" in arguments:

@@ -119,6 +119,14 @@ def test_ignoring_q_and_k_shows_on_small_inputs():
     assert not fmha.verify(ignoring, q, k, v).passed
 
 
+@pytest.mark.parametrize("scale", [10, 1e3, 1e5])
+def test_peaked_rows_are_checked_closely(scale):
+    fmha = on_cpu(hdim_q=64)
+    inputs = sample(fmha.config, scale=scale)
+    assert fmha.verify(rounded(fmha, inputs), **inputs).passed
+    assert fmha.verify(fmha.reference(**inputs) * 1.005, **inputs).failures > 0.9 * inputs["q"].size
+
+
 def test_a_row_with_no_key_must_be_exact():
     fmha = on_cpu(hdim_q=8, mask="bottom_right", lse=True)
     inputs = sample(fmha.config, seqlen_q=5, seqlen_k=2)

@@ -17,6 +17,8 @@ POLYNOMIAL_EXP = 1e-4
 """Relative, for a weight."""
 TANH = 2.0**-20
 """Absolute."""
+LARGEST_PLAIN_CAP = 4096
+"""Above it that error would drown small scores, so there the tanh must be relatively accurate near zero."""
 MIN_TILE_KEYS = 16
 """A kernel rescales at most once for so many keys."""
 MAX_LOG_SUM = 32

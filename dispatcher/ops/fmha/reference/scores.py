@@ -47,7 +47,8 @@ def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) ->
 
     if config.softcap is not None:
         scores = config.softcap * np.tanh(scores / config.softcap)
-        errors = np.fmin(errors, 2 * config.softcap) + precision.TANH * config.softcap
+        reach = np.minimum(precision.LARGEST_PLAIN_CAP + 8 * np.abs(scores), config.softcap)
+        errors = np.fmin(errors, 2 * config.softcap) + precision.TANH * reach
     if "bias" in call.arguments:
         bias = tensors.bias(rows, columns)
         if bias.dtype == bool:

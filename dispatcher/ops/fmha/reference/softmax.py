@@ -52,6 +52,21 @@ class Values:
         return out, np.where(self.tainted, np.inf, bound)
 
 
+def _factor_out_dominant(scores: Array, errors: Array, total: Array) -> Array:
+    """Where one key has most of a row's weight, makes `errors` relative to its own, and returns that one.
+
+    An error that all scores share moves only the LSE. So a clear winner is checked closely even if huge.
+    """
+    if not scores.size:
+        return np.zeros_like(total)
+    winner = scores.argmax(axis=2, keepdims=True)
+    own = np.take_along_axis(errors, winner, axis=2)
+    common = np.where((total < 2) & np.isfinite(own), own, 0.0)
+    errors += common
+    np.put_along_axis(errors, winner, own - common, axis=2)
+    return common
+
+
 def attend(
     scores: Array, errors: Array, sinks: Array | None, values: Values, columns: slice
 ) -> tuple[Bounded, Bounded]:
@@ -77,15 +92,16 @@ def attend(
     out = weights[keys] @ values.v[:, columns] / total
     lse = np.where(empty, -np.inf, top + np.log(total))
 
+    common = _factor_out_dominant(scores, errors, total)
     highest = np.exp(scores + errors)
     moves = highest - weights
     moved = moves.sum(axis=2, keepdims=True)
     least_total = total * np.exp(-np.vecdot(weights, errors)[..., None] / total)  # By Jensen's inequality.
     additions = np.expm1((seen + rescales + 8) * precision.ADDITION)
 
-    # A weight may vanish if it is subnormal as P. The running maximum is never above the true one.
+    # A weight may vanish if it is subnormal as P. Only its rounding lifts the running maximum too high.
     floor = precision.smallest_normal(values.dtype) * highest.max(axis=2, keepdims=True, initial=0)
-    vanishes = scores - errors < np.log(floor)
+    vanishes = scores - errors < np.log(floor) + precision.ADDITION * np.abs(top)
     # No partial sum exceeds its positive or its negative terms: (sum(p |v|) + |sum(p v)|) / 2.
     moves += highest * np.where(vanishes, 1.0, unit_roundoff(values.dtype) + additions / 2)
     error = moves[keys] @ values.magnitudes[:, columns] + values.flush_error(highest, columns)
@@ -97,6 +113,6 @@ def attend(
     if values.tainted.any():
         out, bound = values.taint(out, bound, visible, columns)
 
-    lse_error = np.log1p(moved / total) + additions
+    lse_error = common + np.log1p(moved / total) + additions
     lse_bound = np.where(empty, 0.0, rounding_bound(lse, lse_error, DATA_TYPES["fp32"]))
     return (out, bound), (lse[..., 0], lse_bound[..., 0])
