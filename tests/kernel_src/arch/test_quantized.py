@@ -17,7 +17,7 @@ def test_arithmetic_on_words(any_target):
     expected = {
         "dot4(a, b, c >> 8)": (signed[0] * signed[1]).sum(axis=1) + (c >> 8),
         "wave_sum(int(a) >> 8)": (a.view(np.int32) >> 8).reshape(-1, size).sum(axis=1).repeat(size),
-        "word_between(a, b, t)": (b.astype(np.uint64) << 32 | a) >> np.arange(128, dtype=np.uint64) % 4 * 8,
+        "word_between(a, b, t % 32)": (b.astype(np.uint64) << 32 | a) >> np.arange(128, dtype=np.uint64) % 32,
         "join_halves<0>(a, b)": a & 0xFFFF | b << 16,
         "join_halves<1>(a, b)": a >> 16 | b & 0xFFFF0000,
         "mask_and_flip(a, b, c)": a & b ^ c,
