@@ -133,7 +133,7 @@ def _show(reports: Sequence[dict[str, Any]]) -> None:
         ]
         fit = report["occupancy"]
         waves = f"{fit.waves_per_simd:g} of {fit.max_waves_per_simd}"
-        label = Text.assemble(report["name"], ("".join(f" {part}" for part in own), "dim"))
+        label = Text.assemble(report["name"], ("".join(f" {part}" for part in own[:3]), "dim"))
         rows.append(
             (
                 label,

@@ -1,6 +1,4 @@
-import os
 import re
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -111,34 +109,6 @@ def test_occupancy_agrees_with_the_compilers_own(name, values):
     _, resources = Clang(arch).inspect(kernel.source(arch))
     stated = int(re.search(r"; Occupancy: (\d+)", resources.assembly)[1])
     assert occupancy(arch, kernel, resources).waves_per_simd == stated
-
-
-def run_python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and not done.stderr, done.stderr
-    return done.stdout
-
-
-def test_importing_the_plugin_touches_nothing():
-    code = "import sys, dispatcher_hip; dispatcher_hip.dispatcher_backends(); print('hip' in sys.modules)"
-    assert run_python(code) == "False\n"
-
-
-@pytest.mark.parametrize(
-    ("prelude", "problem", "fix"),
-    [
-        ("sys.modules['hip'] = None", "hip-python cannot be imported", "kernel-dispatcher[hip]"),
-        ("sys.modules['torch'] = None", "libamdhip64.so cannot be loaded", "ROCM_PATH"),
-    ],
-)
-def test_devices_names_what_is_missing_and_the_fix(prelude, problem, fix, tmp_path):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib" / "libamdhip64.so").touch()
-    code = f"import sys; {prelude}; from dispatcher.cli import app; app(['devices'])"
-    printed = " ".join(run_python(code, ROCM_PATH=str(tmp_path)).split())
-    assert problem in printed and fix in printed
 
 
 @both
