@@ -102,7 +102,7 @@ class Hiprtc(Compiler):
         status, *results = getattr(hiprtc_library().api, name)(*arguments)
         if status:
             raise CompileError(self._failure(name, status))
-        return results
+        return list(results)
 
     def _failure(self, call: str, status: Any) -> str:
         return f"{call} failed: {hiprtc_library().api.hiprtcGetErrorString(status)[-1]}"
