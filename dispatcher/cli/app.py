@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.metadata
-import importlib.util
 import io
 import signal
 import sys
@@ -12,10 +10,8 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.cli import cache
+from dispatcher.cli import bench, cache, compare, compile, devices, layout, run, tune, validate
 from dispatcher.cli.common import guarded
-
-_COMMANDS = ("devices", "run", "compile", "validate", "compare", "bench", "tune", "layout")
 
 app = typer.Typer(
     name="dispatcher",
@@ -25,9 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name in _COMMANDS:
-    if importlib.util.find_spec(f"dispatcher.cli.{_name}"):
-        app.command(_name)(guarded(importlib.import_module(f"dispatcher.cli.{_name}").command))
+for _module in (devices, run, compile, validate, compare, bench, tune, layout):
+    app.command(_module.__name__.rpartition(".")[2])(guarded(_module.command))
 app.add_typer(cache.command, name="cache")
 
 

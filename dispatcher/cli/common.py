@@ -2,7 +2,7 @@
 
 A command is a function named `command` in a file of its own. It takes `as_json: Json = False`, prints with
 `print_json` or with `say` and `show`, and raises `typer.Exit(FAILED)` when a check fails. For a user's
-mistake it lets an `InputError` go. Heavy imports belong inside the function, for a quick `--help`.
+mistake it lets an `InputError` go.
 """
 
 from __future__ import annotations

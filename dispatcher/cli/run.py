@@ -67,7 +67,8 @@ def command(
     targets = list(dict.fromkeys(map(read_target, target or ())))
     for name in targets:
         get_device(name)  # A wrong last target is told before the first one runs.
-    dispatchers = [setup_dispatcher(loaded, name, variant) for name in targets or [None]]
+    dispatchers = [setup_dispatcher(loaded, name, variant) for name in targets]
+    dispatchers = dispatchers or [setup_dispatcher(loaded, None, variant)]
 
     scalars = name_arguments(loaded, "--set", read_values("--set", operands))
     unused: list[str] = []

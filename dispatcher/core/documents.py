@@ -18,7 +18,8 @@ MAX_NESTING = 32
 _TOKEN = re.compile(
     r'''(?P<text>"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'''
     r"""|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|\#[^\n]*+)"""
-    r"|(?P<word>\w++)|(?P<space>[^\S \t\n]|[\u200b\ufeff])|(?P<mark>[][{}.,=\n])",
+    r"|(?P<space>[^\S \t\n]|[\u200b\ufeff]|//[^\n]*+|,(?=\s*+[]}]))"
+    r"|(?P<word>\w++)|(?P<mark>[][{}.,=\n])",
     re.DOTALL,
 )
 _POSITION = re.compile(r"line (\d+)")
@@ -71,7 +72,10 @@ def _decode(data: bytes, name: str) -> str:
 
 
 def _tidy(text: str, name: str) -> str:
-    """Mends `True` and pasted spaces outside strings, and measures the nesting before a parser recurses."""
+    """Measures the nesting before a parser recurses, and mends what can mean one thing only.
+
+    That is `True`, pasted spaces, `//` comments and a last comma, outside strings.
+    """
     depth = dots = 0
 
     def visit(token: re.Match[str]) -> str:

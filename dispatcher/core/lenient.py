@@ -8,6 +8,7 @@ from __future__ import annotations
 import difflib
 import re
 import types
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
@@ -35,7 +36,7 @@ Location = tuple[int | str, ...]
 
 def fold(name: object) -> str:
     """What is left of a name without its letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]", "", str(name)).casefold()
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
 def match(name: object, choices: Iterable[str]) -> str | None:

@@ -113,7 +113,7 @@ def _case(number: int, records: dict[str, Record], readers: dict[str, Reader]) -
 
 
 def _require_same_call(first: tuple[Reader, Record], second: tuple[Reader, Record]) -> None:
-    readers, records = zip(first, second, strict=True)
+    readers, records = (first[0], second[0]), (first[1], second[1])
     one, two = (record.case for record in records)
     # A field that only one release has is no difference: its default keeps the older behaviour.
     settings = {name: (value, two.config[name]) for name, value in one.config.items() if name in two.config}

@@ -51,6 +51,10 @@ class Fleet:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
                 raise InputError(f"cannot connect to Ray at {address}: {error}") from None
+        elif address not in ("auto", current := ray.get_runtime_context().gcs_address):
+            self.notes.append(
+                f"This process was connected to Ray at {current} already, and the cases ran there."
+            )
 
     def open(self, targets: Sequence[str]) -> Offer:
         self._targets = list(targets)

@@ -31,8 +31,7 @@ def heat_map(outputs: Mapping[str, Array], parts: Iterable[Expected], check: Che
         if part.output == name:
             ratio = error_ratio(np.asarray(output[part.index]), part)[1]
             mark(flat_indices(output.shape, part.index).ravel(), ratio.ravel())
-    mark(
-        flat_indices(output.shape, check.worst_index or ()).ravel(), check.max_ratio
-    )  # It may lie outside a sample.
-    cells = [[None if cell < 0 else min(cell, HeatMap.CEILING) for cell in row] for row in worst.tolist()]
-    return HeatMap(name, output.shape, down, across, cells)
+    # The worst element may lie outside a sample.
+    mark(flat_indices(output.shape, check.worst_index or ()).ravel(), check.max_ratio)
+    levels = np.where(worst < 0, ".", np.digitize(worst, HeatMap.LEVELS, right=True).astype(str))
+    return HeatMap(name, output.shape, down, across, ["".join(row) for row in levels])

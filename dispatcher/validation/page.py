@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +14,7 @@ from dispatcher.validation.report import FAULTS, Report
 
 
 def render_page(report: Report) -> Iterator[str]:
-    pieces: Iterator[str] = _template().generate(report=report, faults=FAULTS, words=words, shade=_shade)
+    pieces: Iterator[str] = _template().generate(report=report, faults=FAULTS, words=words, runs=_runs)
     return pieces
 
 
@@ -41,10 +41,6 @@ def _settings(values: dict[str, Any]) -> str:
     )
 
 
-def _shade(ratio: float | None) -> str:
-    """A heat map cell's class: blue within the bound, and a deeper red for each power of ten above it."""
-    if ratio is None:
-        return "unchecked"
-    if ratio <= 1:
-        return "near" if ratio > 0.5 else "within"
-    return f"over{int(math.log10(ratio)) if ratio < 1000 else 3}"
+def _runs(row: str) -> Iterator[tuple[str, int, int]]:
+    """The level, start and length of each stretch of equal, checked cells in a heat map's row."""
+    return ((run[1], run.start(), len(run[0])) for run in re.finditer(r"(\d)\1*", row))

@@ -39,10 +39,10 @@ class HeatMap:
     shape: tuple[int, ...]
     rows_per_cell: int
     columns_per_cell: int
-    cells: list[list[float | None]]
-    """None where nothing was checked. NaN, infinite and huge errors count as `CEILING`."""
+    cells: list[str]
+    """A character for each block: how many of `LEVELS` it exceeds, or `.` where nothing was checked."""
 
-    CEILING = 1e9
+    LEVELS = (0.5, 1, 10, 100, 1000)
 
     @property
     def rows(self) -> int:

@@ -17,10 +17,10 @@ from datetime import UTC, datetime
 from dispatcher.core.expect import expect_integer, expect_number
 from dispatcher.core.lenient import match
 from dispatcher.core.loading import read_target
-from dispatcher.core.output import Destination, check_destinations, jsonable, printable
+from dispatcher.core.output import Destination, check_destinations, jsonable
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
-from dispatcher.validation.elements import Elements, Side, compare_sides
+from dispatcher.validation.elements import Elements, Packed, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
 from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report
@@ -103,7 +103,7 @@ def validate(
 
         def run(case: Case) -> Record:
             found = site.run(pack(case, plugins), report.targets)
-            return _record(case, report.targets, found, loaded.argument, options)
+            return _record(case, report.targets, found, loaded, options)
 
         def finish() -> None:
             report.cases.sort(key=lambda case: case.number)
@@ -150,10 +150,11 @@ def _as_finished(
 
 
 def _record(
-    case: Case, targets: list[str], found: list[Findings], suite: str | None, options: list[str]
+    case: Case, targets: list[str], found: list[Findings], suite: Suite, options: list[str]
 ) -> Record:
     first = next((findings for findings in found if findings.digest), found[0])
-    outcomes, values = {}, {}
+    outcomes: dict[str, Outcome] = {}
+    values: dict[str, dict[str, Packed]] = {}
     for findings in found:
         if findings.digest in (None, first.digest) and _same_places(findings, first):
             outcomes |= findings.outcomes
@@ -162,9 +163,9 @@ def _record(
             message = "its node made other inputs than another node; install the same release on both"
             outcomes |= {target: Outcome(target, "error", message) for target in findings.outcomes}
     for target, outcome in outcomes.items():
-        if outcome.status in FAULTS and suite is not None:
-            words = ["dispatcher", "validate", suite, f"--case={printable(case.name)}", f"--target={target}"]
-            outcomes[target] = replace(outcome, command=shlex.join(words + options))
+        if outcome.status in FAULTS and (arguments := suite.arguments(case)):
+            command = shlex.join(["dispatcher", "validate", *arguments, f"--target={target}", *options])
+            outcomes[target] = replace(outcome, command=command)
     sides = [Side(target, first.positions, values[target]) for target in targets if target in values]
     report = CaseReport(
         number=case.number,

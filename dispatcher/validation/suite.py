@@ -94,10 +94,10 @@ class Suite:
     """A checked suite. Its cases are made one at a time, so a large sweep takes no memory."""
 
     def __init__(self, source: object, seed: int | None = None, select: Sequence[str] = ()) -> None:
-        fields, self.path, self.argument = _read(source)
+        fields, self.path = _read(source)
         self._title = "suite" if self.path is None else os.fspath(self.path)
         self._folder = Path() if self.path is None else self.path.parent
-        if any(fold(key) == "op" for key in fields):
+        if _is_config(fields):
             fields = {"case": [{"config": fields}]}
         try:
             self._document = Document.model_validate(fields)
@@ -131,6 +131,23 @@ class Suite:
 
     def __iter__(self) -> Iterator[Case]:
         return (case for case in self._expand() if self._selected is None or case.name in self._selected)
+
+    def arguments(self, case: Case) -> list[str] | None:
+        """What tells `dispatcher validate` to run that case alone. None for a config with a Python function."""
+        if self.path is not None and self.path.is_file():
+            shipped = self.path.parent == SUITE_DIR and not Path(self.path.stem).is_file()
+            where = self.path.stem if shipped else os.fspath(self.path.absolute())
+            return [where, f"--case={printable(case.name)}"]
+        entry = {
+            "name": case.name,
+            "config": _set_fields(case.config),
+            "sizes": case.sizes,
+            "seed": case.seed,
+        }
+        try:
+            return [json.dumps({"case": entry | ({"variant": case.variant} if case.variant else {})})]
+        except TypeError:
+            return None
 
     def _matching(self, pattern: str, names: list[str]) -> list[str]:
         """A whole name comes first, so that a name with `*` or `[` in it can be selected."""
@@ -192,7 +209,9 @@ class Suite:
             seed = self._document.seed if chosen.seed is None else chosen.seed
             settings = dict(config) | sizes | {"variant": variant, "seed": seed}
             label = ", ".join(f"{axis}={_label(settings[axis])}" for axis in axes)
-            name = (entry.name or f"{config.op} {position}") + (f" ({label})" if label else "")
+            name = " ".join((entry.name or f"{config.op} {position}").split()) + (
+                f" ({label})" if label else ""
+            )
             yield name, config, sizes, variant, seed if self._seed is None else self._seed
 
     def _config_fields(self, config: object) -> dict[Any, Any]:
@@ -203,39 +222,37 @@ class Suite:
             config = beside if os.path.isfile(beside) or len(Path(config).parts) > 1 else find_shipped(config)  # noqa: PTH113
             load_config(config)  # A fault in that file is reported with its name.
             return read_document(config)
-        model = load_config(config)
-        return {"op": model.op} | {name: getattr(model, name) for name in model.model_fields_set}
+        return _set_fields(load_config(config))
 
 
-def _read(source: object) -> tuple[Mapping[Any, Any], Path | None, str | None]:
-    """The fields, their file, and the command line's argument for them, if there can be one."""
+def _read(source: object) -> tuple[Mapping[Any, Any], Path | None]:
+    """The suite's fields, and their file if they have one."""
     if isinstance(source, str) and source.lstrip().startswith("{") and not os.path.lexists(source):
-        return parse_document(os.fsencode(source), "the suite"), None, source
+        return parse_document(os.fsencode(source), "the suite"), None
     if isinstance(source, str | os.PathLike):
         path = find_shipped(source, SUITE_DIR)
-        argument = (
-            path.stem if path.parent == SUITE_DIR and not Path(path.stem).is_file() else path.absolute()
-        )
-        return read_document(path), path, os.fspath(argument)
+        return read_document(path), path
     if isinstance(source, Mapping):
-        fields = dict(source)
-    elif isinstance(source, list | tuple):
-        is_entry = [isinstance(item, Mapping) and match("config", map(str, item)) for item in source]
-        fields = {
-            "case": [item if flag else {"config": item} for item, flag in zip(source, is_entry, strict=True)]
-        }
-    else:
-        fields = {"case": [{"config": load_config(source)}]}
-    try:
-        return fields, None, json.dumps(fields, default=_plain)
-    except (TypeError, ValueError, RecursionError):  # A config with a Python function has no text form.
-        return fields, None, None
+        return source, None
+    if isinstance(source, list | tuple):
+        return {"case": [item if _is_entry(item) else {"config": item} for item in source]}, None
+    return {"case": [{"config": load_config(source)}]}, None
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, OpConfig):
-        return {"op": value.op} | {name: getattr(value, name) for name in sorted(value.model_fields_set)}
-    return os.fspath(value)  # type: ignore[call-overload]
+def _is_config(fields: Mapping[Any, Any]) -> bool:
+    """A config that lacks its `op` is one too, so that the error says so."""
+    keys = {fold(key) for key in fields}
+    flat = not any(isinstance(value, Mapping | list | tuple) for value in fields.values())
+    return "op" in keys or (flat and not keys & {"cases", *Document.model_fields})
+
+
+def _is_entry(item: object) -> bool:
+    return isinstance(item, Mapping) and any(fold(key) == "config" for key in item)
+
+
+def _set_fields(config: OpConfig) -> dict[str, Any]:
+    """Without the defaults, since some follow other fields."""
+    return {name: value for name, value in config if name == "op" or name in config.model_fields_set}
 
 
 def _sweep_size(entry: Entry) -> int:

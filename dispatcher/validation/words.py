@@ -6,7 +6,9 @@ from dispatcher.validation.report import CaseReport, Comparison, DeviceRecord
 
 
 def figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}" if 0.01 <= value < 100 else f"{value:.2g}"
+    if value is None:
+        return ""
+    return f"{value:.{2 if value < 100 else 0}f}" if 0.01 <= value < 1e6 else f"{value:.2g}"
 
 
 def element(output: str | None, index: tuple[int, ...] | None) -> str:

@@ -12,6 +12,7 @@ import types
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 from multiprocessing.connection import Connection
+from typing import Any
 
 import cloudpickle
 
@@ -22,7 +23,7 @@ from dispatcher.errors import DispatcherError, InputError, LaunchError, Unsuppor
 
 def serve() -> None:
     """Answers the calls of a `Worker`."""
-    connection: Connection[object, object] = Connection(int(sys.argv[1]))
+    connection: Connection[Any, Any] = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)  # A child that held it open would hide a crash.
     threading.Thread(target=_watch_parent, args=(int(sys.argv[2]), sys.argv[3]), daemon=True).start()
     try:

@@ -109,14 +109,15 @@ def test_past_a_limit_the_refusal_takes_little_time_and_memory(tmp_path):
         "objects": ('{"a":' * (room // 5), "nested deeper"),
         "dots": ("a." * (room // 2) + "a = 1", "nested deeper"),
         "quotes": ('a = "' + '\\"' * (room // 2), "not valid TOML"),
-        "fields": ("".join(f"field{n} = 1\n" for n in range(room // 16)), "unknown field"),
+        "fields": ('op = "rope"\n' + "".join(f"field{n} = 1\n" for n in range(room // 16)), "unknown field"),
         "sweep": (f'[[case]]\nconfig = {{ op = "rope" }}\nsweep = {{ {axes} }}', "limit of 100,000"),
     }
     for name, (text, _) in files.items():
         (tmp_path / name).write_text(text)
     script = (
         "import sys; from dispatcher.cli import app\n"
-        "for name in sys.argv[1:]: print('status', app(['validate', name], standalone_mode=False), file=sys.stderr)"
+        "for name in sys.argv[1:]:\n"
+        "    print('status', app(['validate', name], standalone_mode=False), file=sys.stderr)"
     )
 
     def cap():

@@ -56,10 +56,17 @@ def test_letter_case_and_hyphens(tmp_path, text, change):
     assert load(tmp_path, change(text)) == CONFIG
 
 
+def test_json_may_have_comments_and_a_last_comma(tmp_path):
+    assert load(tmp_path, "// for layer 3\n" + JSON.replace("\n}", ",\n}")) == CONFIG
+
+
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        *[({"data_type": word}, FmhaKernelConfig(data_type="fp16")) for word in ("float16", " HALF ", "f16")],
+        *[
+            ({"data_type": word}, FmhaKernelConfig(data_type="fp16"))
+            for word in ("float16", " HALF ", "\uff46\uff5016")
+        ],
         ({"Data Type": "BFloat16"}, FmhaKernelConfig(data_type="bf16")),
         *[({"vlayout": word}, FmhaKernelConfig(vlayout="c")) for word in ("col", "Column", "column-major")],
         ({"v_layout": "row", "mask": "None"}, FmhaKernelConfig(vlayout="r", mask="no")),
@@ -123,7 +130,7 @@ def test_a_wrong_field_is_named_with_its_file(tmp_path, text, message):
         ("op = fmha", r"(?s)line 1.*Text needs quotes"),
         ("op = \u201cfmha\u201d", "straight quotes"),
         ('{"op": "fmha", "lse": true, "lse": false}', "'lse' is given twice"),
-        ('{"op": "fmha",\n}', "not valid JSON"),
+        ('{"op": "fmha"\n"lse": true}', "not valid JSON.*line 2"),
         ("hdim = " + "9" * 5000, "not valid TOML"),
         (TOML.encode("utf-16")[:-1], "cut short"),
         (pickle.dumps(FIELDS), "not a text file"),
@@ -163,7 +170,7 @@ PIECES = [
     "a",
     "1",
 ]
-FRAGMENTS = st.lists(st.sampled_from([*PIECES, "\u00a0"]), max_size=8).map("".join)
+FRAGMENTS = st.lists(st.sampled_from([*PIECES, "\u00a0", "//"]), max_size=8).map("".join)
 
 
 @settings(max_examples=1000)

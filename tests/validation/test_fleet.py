@@ -42,7 +42,7 @@ def test_cases_go_to_the_nodes_that_have_the_target(runs):
 
 @pytest.mark.parametrize("loss", ["worker killed", "node removed"])
 def test_a_loss_midway_loses_no_case_and_the_results_equal_a_local_runs(runs, loss):
-    assert "was lost" in runs[loss]["report"]["notes"][0]
+    assert any("was lost" in note for note in runs[loss]["report"]["notes"])
     assert runs[loss]["report"]["counts"] == {"passed": 16, "failed": 16}
     assert runs[loss]["report"]["cases"] == runs["local"]["report"]["cases"]
 

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dispatcher import validate
+from dispatcher.validation.suite import Suite
 from tests.validation.helpers import MARKUP, scale_suite, without_network
 
 NAME = MARKUP + "<script>document.title = 'ran'</script><img src=x>"
@@ -24,12 +25,13 @@ INSPECTOR = """<iframe src="page.html" width="420" height="800" onload="inspect(
   const rows = () => all('#matrix tbody tr').filter(row => row.offsetHeight).length;
   const fault = page.querySelector(page.querySelector('td.failed a').getAttribute('href'));
   const map = fault.querySelector('rect.frame').getBoundingClientRect();
-  const cell = fault.querySelector('rect.over3'), at = cell.getBoundingClientRect();
+  const cell = fault.querySelector('rect.level5'), at = cell.getBoundingClientRect();
   const facts = {
     title: page.title,
     names: all('#matrix summary').map(name => name.textContent),
     matrix: all('#matrix tbody tr').map(row => all('td', row).map(cell => cell.innerText)),
-    foreign: all('script, img, link, #x, #devices i').length + view.performance.getEntriesByType('resource').length,
+    foreign: all('script, img, link, #x, #devices i').length
+      + view.performance.getEntriesByType('resource').length,
     command: fault.querySelector('.command').textContent,
     hottest: [(at.top - map.top) / map.height, (at.left - map.left) / map.width],
     colours: new Set(all('.cells rect', fault).map(cell => view.getComputedStyle(cell).fill)).size,
@@ -71,7 +73,8 @@ def test_the_page_in_a_browser(folder):
     assert "even rows only" in picky
     assert moody.startswith("error")
     assert "at y[11, 5]" in between
-    assert shlex.split(facts["command"])[3:] == [f"--case={SHOWN}", "--target=lab:wrong"]
+    _, _, suite, target = shlex.split(facts["command"])
+    assert ([case.name for case in Suite(suite)], target) == ([NAME], "--target=lab:wrong")
     assert facts["hottest"] == pytest.approx([11 / 41, 5 / 24], abs=0.01)
     assert facts["colours"] == 3
     assert facts["overflow"] <= 0

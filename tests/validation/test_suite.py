@@ -21,7 +21,7 @@ TYPED = """
 Seed = "3"
 
 [[ Cases ]]
-NAME = " Mixed "
+NAME = " Mixed\u00a0"
 Config = { Op = "FMHA", "HDIM Q" = " 64", LSE = True }
 Shapes = { Batch = 1, Bias = "BOOL " }
 [Cases.Sweep]
@@ -87,6 +87,7 @@ def test_cases_are_selected_by_name_or_pattern(tmp_path, select, count):
         ('"fmha"', '"fmah"', "did you mean 'fmha'"),
         ("[[case]]", '[[case]]\nvariant = "mfm"', "did you mean 'mfma'"),
         ("lse = true", 'score_mod = "lambda s, *_: s"', "score_mod: Input should be callable"),
+        (CLEAN, "hdim_q = 64", "op: Field required"),
         (CLEAN, "seed = 1", "case: Field required"),
     ],
 )

@@ -32,8 +32,8 @@ def test_targets_are_held_against_the_reference_and_each_other(log):
     assert (wrong.worst_output, wrong.worst_index) == ("y", (11, 5))
     assert "y[11, 5]" in wrong.message
     assert "even rows only" in picky.message
-    hot = {tuple(cell) for cell in np.argwhere(np.array(wrong.heat_map.cells) > 1).tolist()}
-    assert hot == {(row, column) for row in range(8, 16) for column in range(4, 8)}
+    clean, faulty, worst = "0" * 24, "00003333".ljust(24, "0"), "00003533".ljust(24, "0")
+    assert wrong.heat_map.cells == [clean] * 8 + [faulty] * 3 + [worst] + [faulty] * 4 + [clean] * 25
 
     pairs = {(pair.first, pair.second): pair for pair in report.cases[0].comparisons}
     assert pairs["lab:good", "lab:picky"].identical
@@ -76,7 +76,7 @@ def test_a_sample_still_finds_a_nan_in_a_row_that_it_did_not_draw():
     assert good.status == "passed"
     assert good.coverage < 0.01
     assert (hole.status, hole.worst_index) == ("failed", (777, 3))
-    assert hole.heat_map.cells[777 // hole.heat_map.rows_per_cell][3] > 1
+    assert hole.heat_map.cells[777 // hole.heat_map.rows_per_cell] == "...5".ljust(24, ".")
 
 
 @pytest.mark.parametrize("rows", [41, 0])
