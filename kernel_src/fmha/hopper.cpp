@@ -24,7 +24,8 @@ class Consumer {
     start_scores();
     pass_turn();
     finish_scores<0>();
-    convert_scores();
+    softmax.update(p, scores);
+    to_operands(scores, weights);
 
     while (true) {
       KD_UNROLL
@@ -33,10 +34,9 @@ class Consumer {
         start_scores();
         start_output();
         pass_turn();
-        const Correction correction = finish_scores<1>();
+        finish_scores<1>();
         finish_output(tiles - 2);
-        convert_scores();
-        correction.apply(output);
+        softmax.update_hopefully(p, scores, weights, output);
       }
 
       const Work ended = job.work;
@@ -50,8 +50,9 @@ class Consumer {
       start_output();
       pass_turn();
       finish_scores<1>();
+      softmax.update(p, scores);
       finish_output(tiles - 2);
-      convert_scores();
+      to_operands(scores, weights);
       store_output(p, ended, ended.first_row + wave_row, ended_softmax, output);
       sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
     }
@@ -109,21 +110,12 @@ class Consumer {
   }
 
   template <int kPending>
-  KD_DEVICE Correction finish_scores() {
+  KD_DEVICE void finish_scores() {
     wait_products<kPending>(scores);
     shared.key_ring.release(tiles++);
     if (--job.tiles == 0 && !kQueriesInRegisters) shared.query_ring.release(jobs);
-    const int first_key = job.first_key;
+    make_scores(p, job.work, job.work.first_row + wave_row, job.first_key, unmasked, scores);
     job.first_key -= kBlockN;
-    const Correction correction =
-        softmax.update(p, job.work, job.work.first_row + wave_row, first_key, unmasked, scores);
-    pin(scores);
-    return correction;
-  }
-
-  KD_DEVICE void convert_scores() {
-    KD_UNROLL
-    for (int step = 0; step < kKeyTiles; ++step) weights[step] = Unit::as_operand(scores[step], 0);
   }
 
   // For the last tile whose scores are finished.

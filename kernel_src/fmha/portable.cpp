@@ -193,7 +193,8 @@ KD_DEVICE void attend(const Params& p) {
     if (visible) {
       KD_UNROLL
       for (int s = 0; s < kStrips; ++s) {
-        softmax[s].update(p, work, first_row + s * Unit::kM, first_key, unmasked, scores[s]).apply(output[s]);
+        make_scores(p, work, first_row + s * Unit::kM, first_key, unmasked, scores[s]);
+        softmax[s].update(p, scores[s]).apply(output[s]);
       }
       multiply_values(output, scores, shared.values[stage]);
     }

@@ -26,6 +26,14 @@ KD_DEVICE void for_each_in_row(Fragment (&strip)[kTiles], int slot, Visit visit)
   }
 }
 
+template <int kTiles, int kSteps>
+KD_DEVICE void to_operands(const Fragment (&strip)[kTiles], Unit::A (&operands)[kSteps]) {
+  constexpr int kStepsPerTile = kSteps / kTiles;
+  KD_UNROLL
+  for (int step = 0; step < kSteps; ++step)
+    operands[step] = Unit::as_operand(strip[step / kStepsPerTile], step % kStepsPerTile);
+}
+
 // tanh(x), given 2 x log2(e). The hardware's own tanh has 11 bits, too few once multiplied by the cap.
 KD_DEVICE float tanh_of_exponent(float exponent) {
   return fma(fast_rcp(fast_exp2(exponent) + 1.f), -2.f, 1.f);
@@ -91,6 +99,14 @@ KD_DEVICE void mask_edges(const Params& p, const Work& work, int first_row, int 
                       [&](float& score, int step) { score = step >= begin ? score : -infinity(); });
     }
   }
+}
+
+// Turns a strip of products into scores. All its rows see the keys `unmasked`.
+template <int kTiles>
+KD_DEVICE void make_scores(const Params& p, const Work& work, int first_row, int first_key, Range unmasked,
+                           Fragment (&strip)[kTiles]) {
+  modify_scores(p, work, first_row, first_key, strip);
+  mask_edges(p, work, first_row, first_key, unmasked, strip);
 }
 
 }  // namespace kd::fmha

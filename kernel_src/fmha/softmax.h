@@ -46,22 +46,35 @@ struct Softmax {
     }
   }
 
-  // Turns a strip of products into unnormalised probabilities. All its rows see the keys `unmasked`.
+  // Turns a strip of scores into unnormalised probabilities.
   template <int kTiles>
-  KD_DEVICE Correction update(const Params& p, const Work& work, int first_row, int first_key, Range unmasked,
-                              Fragment (&strip)[kTiles]) {
-    modify_scores(p, work, first_row, first_key, strip);
-    mask_edges(p, work, first_row, first_key, unmasked, strip);
-    const Correction correction = raise_tops(p, strip);
+  KD_DEVICE Correction update(const Params& p, Fragment (&strip)[kTiles]) {
+    return update(p, strip, [](int) { return kTopLag; });
+  }
+
+  // The same, with the probabilities as operands. It needs more registers, but spares the search for the
+  // maxima: it trusts the tops, and starts again only where a sum shows that one was too low.
+  template <int kTiles>
+  KD_DEVICE void update_hopefully(const Params& p, Fragment (&strip)[kTiles], Unit::A (&weights)[kTiles],
+                                  Fragment (&output)[kDimV / Unit::kN]) {
+    Fragment hoped[kTiles];
+    float added[Unit::kRows];
+    bool outgrown = false;
+    KD_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) hoped[tile] = strip[tile];
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
-      const float base = finite(top[slot]);
-      for_each_in_row(strip, slot, [&](float& score, int) {
-        score = fast_exp2(exponent(p, score, base));
-        sum[slot] += score;
-      });
+      added[slot] = exponentiate(p, hoped, slot, top[slot]);
+      outgrown |= too_large(added[slot]);
     }
-    return correction;
+    to_operands(hoped, weights);
+    if (wave_any(outgrown)) {
+      const auto lag = [&](int slot) { return row_max(too_large(added[slot])) > 0.f ? 0.f : infinity(); };
+      update(p, strip, lag).apply(output);
+      return to_operands(strip, weights);
+    }
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) sum[slot] += added[slot];
   }
 
   struct Total {
@@ -82,31 +95,51 @@ struct Softmax {
     return kNaturalUnits ? (score - top) * kLog2e : fma(score, p.to_exponent, -top);
   }
 
+  static KD_DEVICE bool too_large(float added) { return !(added <= 1 << int(kTopLag)); }
+
+  static KD_DEVICE float row_max(float x) {
+    return Unit::row_reduce(x, [](float a, float b) { return max(a, b); });
+  }
+
+  // Gives this lane's sum.
   template <int kTiles>
-  KD_DEVICE Correction raise_tops(const Params& p, Fragment (&strip)[kTiles]) {
-    float highest[Unit::kRows];
+  static KD_DEVICE float exponentiate(const Params& p, Fragment (&strip)[kTiles], int slot, float top) {
+    float added = -0.f;
+    for_each_in_row(strip, slot,
+                    [&](float& score, int) { added += score = fast_exp2(exponent(p, score, top)); });
+    return added;
+  }
+
+  // A top moves if it lags by more than lag_of(slot). Each row decides for itself, so that its bits do not
+  // depend on its neighbours.
+  template <int kTiles, class Lag>
+  KD_DEVICE Correction update(const Params& p, Fragment (&strip)[kTiles], Lag lag_of) {
+    float highest[Unit::kRows], lag[Unit::kRows];
     bool outgrown = false;
     Correction correction;
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       highest[slot] = -infinity();
       for_each_in_row(strip, slot, [&](float& score, int) { highest[slot] = max(highest[slot], score); });
-      outgrown |= exponent(p, highest[slot], top[slot]) > kTopLag;
+      lag[slot] = lag_of(slot);
+      outgrown |= exponent(p, highest[slot], top[slot]) > lag[slot];
       correction.factor[slot] = 1.f;
     }
     correction.needed = wave_any(outgrown);
     if (correction.needed) {
       KD_UNROLL
       for (int slot = 0; slot < Unit::kRows; ++slot) {
-        const float score = Unit::row_reduce(highest[slot], [](float a, float b) { return max(a, b); });
-        // Each row decides for itself, so that its bits do not depend on its neighbours.
-        const bool moves = exponent(p, score, top[slot]) > kTopLag;
+        const float score = row_max(highest[slot]);
+        const bool moves = exponent(p, score, top[slot]) > lag[slot];
         const float raised = moves ? (kNaturalUnits ? score : score * p.to_exponent) : top[slot];
         correction.factor[slot] = fast_exp2((top[slot] - finite(raised)) * kTopToExponent);
         sum[slot] *= correction.factor[slot];
         top[slot] = raised;
       }
     }
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot)
+      sum[slot] += exponentiate(p, strip, slot, finite(top[slot]));
     return correction;
   }
 };

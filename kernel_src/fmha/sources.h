@@ -70,8 +70,7 @@ KD_DEVICE auto keys_of(const Params& p, const Work& work, const Element* tensor,
 // `as_operand` knows how to turn into one.
 template <int kSteps>
 KD_DEVICE void load_query_operands(const QuerySource& source, int first_row, Unit::A (&operands)[kSteps]) {
-  constexpr int kStepsPerTile = Unit::kN / Unit::kK, kTiles = kSteps / kStepsPerTile;
-  Fragment strip[kTiles] = {};
+  Fragment strip[kDimQ / Unit::kN] = {};
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     if (first_row + Unit::row(slot) >= source.rows) continue;
@@ -90,9 +89,7 @@ KD_DEVICE void load_query_operands(const QuerySource& source, int first_row, Uni
       });
     }
   }
-  KD_UNROLL
-  for (int step = 0; step < kSteps; ++step)
-    operands[step] = Unit::as_operand(strip[step / kStepsPerTile], step % kStepsPerTile);
+  to_operands(strip, operands);
 }
 
 }  // namespace kd::fmha

@@ -65,6 +65,10 @@ class TileCopy {
   static KD_DEVICE void prefetch(const Source& source) {
     const int bytes = min(source.columns, kRealColumns) / kChunk * sizeof(Chunk);
     if (!source.aligned || bytes == 0) return;
+    if (Source::kEvenRows && source.row_stride * sizeof(Element) == bytes) {
+      if (thread_id() == kThreads - 1) prefetch_range(source.row(0, true), min(source.rows, kRows) * bytes);
+      return;
+    }
     for (int row = thread_id(); row < min(source.rows, kRows); row += kThreads)
       prefetch_range(source.row(row, true), bytes);
   }
@@ -101,8 +105,9 @@ class TileCopy {
   // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line, or two where
   // memory sets the pace.
   static constexpr int kRun = kTranspose ? 4 : 1;
-  static constexpr int kLanesPerRow =
-      kTranspose ? kThreads / (kRows / kRun) : min(kChunks & -kChunks, kCanSplit && !kPaged ? 16 : 8);
+  static constexpr int kLanesPerRow = kTranspose
+                                          ? kThreads / (kRows / kRun)
+                                          : min(kChunks & -kChunks, kDirect && kCanSplit && !kPaged ? 16 : 8);
   static constexpr int kLanesPerColumn = kThreads / kLanesPerRow, kRowsAtOnce = kLanesPerColumn * kRun;
   static constexpr int kRowPasses = (kRows + kRowsAtOnce - 1) / kRowsAtOnce * kRun;
   static constexpr int kColumnPasses = (kChunks + kLanesPerRow - 1) / kLanesPerRow;

@@ -76,14 +76,17 @@ KD_DEVICE Range keys_of_all_rows(const Params& p, const Work& work, int first_ro
           visible_keys(p, work, token_of(p, first_row)).end};
 }
 
+// With kPrefetchTiles, work is also looked up before the launch ahead has ended.
+KD_DEVICE int read_index(const i32* address) { return kPrefetchTiles > 0 ? read_early(address) : *address; }
+
 KD_DEVICE Range packed_range(const i32* starts, i64 stride, int sequence, int tokens) {
-  const int begin = clamp(read_early(starts + sequence * stride), 0, tokens);
-  return {begin, clamp(read_early(starts + (sequence + 1) * stride), begin, tokens)};
+  const int begin = clamp(read_index(starts + sequence * stride), 0, tokens);
+  return {begin, clamp(read_index(starts + (sequence + 1) * stride), begin, tokens)};
 }
 
 // Packed sequences number their tiles with no prefix sum: each may waste one number.
 KD_DEVICE int first_tile(const Params& p, int sequence) {
-  const int start = clamp(read_early(p.cu_seqlens_q + sequence * p.cu_seqlens_q_stride), 0, p.seqlen_q);
+  const int start = clamp(read_index(p.cu_seqlens_q + sequence * p.cu_seqlens_q_stride), 0, p.seqlen_q);
   return start * rows_per_token(p) / kBlockM + sequence;
 }
 
@@ -121,7 +124,7 @@ KD_DEVICE bool find_work(const Params& p, int index, Work& work) {
     work.seqlen_k = keys.end - keys.begin;
   }
   if (p.seqlens_k)
-    work.seqlen_k = clamp(read_early(p.seqlens_k + work.batch * p.seqlens_k_stride), 0, p.seqlen_k);
+    work.seqlen_k = clamp(read_index(p.seqlens_k + work.batch * p.seqlens_k_stride), 0, p.seqlen_k);
   if (tile < 0 || tile >= ceil_div(row_count(p, work), kBlockM)) return false;
   work.first_row = tile * kBlockM;
   return true;

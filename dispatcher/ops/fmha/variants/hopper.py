@@ -45,7 +45,7 @@ class HopperVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         return None
 
     def rank(self, call: FmhaCall, arch: Architecture) -> float:
-        """Above the portable kernel's 0, unless its tiles would be mostly empty or leave most units idle."""
+        """Above the portable kernel's 0, unless its tiles would be mostly empty or most units idle."""
         operands = Operands(call)
         tile = self._tile(operands)
         few_rows = 2 * operands.typical_queries <= _GROUP_ROWS
@@ -81,6 +81,7 @@ class HopperVariant(Variant[FmhaKernelConfig, FmhaProblem]):
             "kQueriesInRegisters": tile.queries_in_registers,
             "kTakeTurns": tile.take_turns,
             "kValuePanel": panel,
+            "kPrefetchTiles": 0,
         }
         k, v = operands.k, operands.v_as_read
         if "cu_seqlens_k" in operands.given:
@@ -101,7 +102,8 @@ class HopperVariant(Variant[FmhaKernelConfig, FmhaProblem]):
 def _feature_refusal(operands: Operands, arch: Architecture) -> str | None:
     """The reasons that no size changes."""
     if not {"wgmma", "tma"} <= arch.features:
-        return f"it needs a real Hopper GPU (sm_90), and this is {'an emulated ' * (arch.name == 'sm_90')}{arch.name}"
+        found = "the emulator" if arch.name == "sm_90" else arch.name
+        return f"it needs a Hopper GPU (sm_90), and this is {found}"
     if operands.paged:
         return "its TMA loads whole tiles, not the pages of block_table"
     if operands.column_major_v and "seqlens_k" in operands.given:
@@ -119,7 +121,7 @@ def _suits_tma(tensor: TensorSpec) -> bool:
 
 
 def _from_any_token(packed: TensorSpec) -> TensorSpec:
-    """Batch b starts at token b. Tokens before a sequence's start then have negative indices, and read as 0."""
+    """Batch b starts at token b. Tokens before a sequence then have negative indices, and read as 0."""
     return replace(
         packed, shape=(packed.shape[2], *packed.shape[1:]), strides=(packed.strides[2], *packed.strides[1:])
     )

@@ -57,7 +57,7 @@ class Interface:
 
 
 class Operands:
-    """The tensors as [batch, head, token, column]. A packed one has a batch of 1; a paged one, of its pages."""
+    """The tensors as [batch, head, token, column]. Packed, the batch is 1; paged, it is the pages."""
 
     def __init__(self, call: FmhaCall) -> None:
         self.config, self.problem, self.given = call.config, call.problem, call.arguments

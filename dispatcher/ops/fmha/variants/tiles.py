@@ -82,7 +82,7 @@ _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
         Tile(64, 32, 4, 1, False),
     ),
     ("mma", "decode", 64): (Tile(64, 64, 4, 3, True, 3),),
-    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 1),),
+    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 2),),
     ("mma", "decode", 256): (Tile(64, 32, 4, 2, True, 2),),
     ("mfma", "prefill", 64): (Tile(128, 64, 4, blocks=2, matrix=32),),
     ("mfma", "prefill", 128): (Tile(128, 32, 4, blocks=2, matrix=32),),
