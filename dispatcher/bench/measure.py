@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -146,8 +147,9 @@ class Measurement:
         count = len(runners)
         round_seconds = sum(clock([runner.replay for runner in runners]))
         rounds = min(max(int(seconds * count / round_seconds), MIN_ROUNDS), MAX_ROUNDS)
-        # Every other round runs backwards, so nobody always follows the same neighbour.
-        order = [index for turn in range(rounds) for index in range(count)[:: -1 if turn % 2 else 1]]
+        # Each round has its own order, so nobody keeps a neighbour or a phase of the card's throttling.
+        shuffler = random.Random(0)
+        order = [index for _ in range(rounds) for index in shuffler.sample(range(count), count)]
         samples: list[list[float]] = [[] for _ in runners]
         for index, sample in zip(order, clock([runners[index].replay for index in order]), strict=True):
             samples[index].append(sample)

@@ -64,6 +64,8 @@ def _main(sender: Connection, function: str, arguments: tuple[Any, ...]) -> None
     os.setpgid(0, 0)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_follow_parent, daemon=True).start()
     os.dup2(2, 1)  # What a peer prints must stay out of the JSON.
+    # Under any other start method a peer's lock is a named semaphore, which outlives a killed process.
+    multiprocessing.set_start_method("fork", force=True)
     warnings.simplefilter("ignore")
     module, _, name = function.rpartition(".")
     try:

@@ -57,6 +57,11 @@ def test_peers_that_crash_fault_or_hang_cost_only_their_own_figure(faked):
     assert three["crash"].startswith("left out after two")
 
 
+def test_a_peers_lock_leaves_no_semaphore_behind(faked):
+    (row,) = json.loads(faked("bench", "locking", "--json").stdout)["rows"]
+    assert [timing["problem"] for timing in row["timings"]] == [None, None]
+
+
 def test_a_sweep_goes_past_bad_candidates_and_prints_the_table(faked):
     result = faked("tune", "stormy")
     assert result.exit_code == 1
