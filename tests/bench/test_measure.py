@@ -89,7 +89,8 @@ def test_each_input_set_gets_a_packed_weight_of_its_own():
     inputs = InputSets(gemv, FakeGpu())
     first, second = (inputs.packed(ours, inputs.arguments(ours, index))["weight"] for index in range(2))
     assert isinstance(first, Packed) and first is not second and first.raw is second.raw
-    assert measure(gemv).timings[0].error_over_bound <= 1
+    timing = measure(gemv).timings[0]
+    assert timing.problem is None and timing.error_over_bound <= 1
 
 
 @pytest.mark.parametrize("clock", ["host", "compile"])
