@@ -90,14 +90,6 @@ KD_DEVICE void accumulate(Totals& totals, const Weights (&weights)[kTiles], cons
   }
 }
 
-// Asks the cache for kCount of this wave's units. They take no registers on their way.
-template <int kCount>
-KD_DEVICE void prefetch(const Params& p, int first_tile, int first_unit) {
-  if (kPrefetch == 0 || lane_id() >= kCount * kTiles) return;
-  const int tile = first_tile + lane_id() % kTiles, unit = first_unit + lane_id() / kTiles * p.split;
-  if (tile * kTileRows < p.rows && unit < p.units) Weights::prefetch(p, tile, unit);
-}
-
 // This wave's units of the tiles from `first_tile` on, times the vector `x` of this lane's column.
 template <class F = Format>
 KD_DEVICE void sum_units(Totals& totals, const Params& p, int first_tile, int first_unit, const Element* x,
@@ -131,7 +123,6 @@ KD_DEVICE void sum_units(Totals& totals, const Params& p, int first_tile, int fi
       commit_copies();
       wait_copies<0>();
     }
-    prefetch<kDepth>(p, first_tile, unit + kPrefetch * p.split);
     sync_wave();  // It also keeps the compiler from moving loads down to their uses.
     KD_UNROLL
     for (int d = 0; d < kDepth; ++d) {
@@ -182,8 +173,11 @@ KD_KERNEL(gemv_matrix) {
   const int first_tile = (row_block * p.teams + (wave >> p.log_split)) * kTiles;
   const bool has_rows = first_tile * kTileRows < p.rows;
 
-  // The weights can be on their way while the launch ahead ends.
-  prefetch<kPrefetch>(p, first_tile, first_unit);
+  // Blocks that start while the launch ahead ends can have their weights on the way. In later ones it costs.
+  if (kPrefetch > 0 && lane_id() < kPrefetch * kTiles && block_x() < p.early_blocks) {
+    const int tile = first_tile + lane_id() % kTiles, unit = first_unit + lane_id() / kTiles * p.split;
+    if (tile * kTileRows < p.rows && unit < p.units) Weights::prefetch(p, tile, unit);
+  }
   await_previous_launch();
   allow_next_launch();
 
@@ -202,7 +196,7 @@ KD_KERNEL(gemv_matrix) {
     Vec<float, Thin::kRun> run;
     KD_UNROLL
     for (int e = 0; e < Thin::kRun; ++e) run[e] = totals[tile][slot][e];
-    store(partial + (wave * kWaveRows + row) * kBatch + Thin::first_column(), run);
+    store(partial + (wave_id() * kWaveRows + row) * kBatch + Thin::first_column(), run);
   }
   sync_block();
   write_outputs(p, partial, row_block * p.teams * kWaveRows, first_vector);

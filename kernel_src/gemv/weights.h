@@ -93,7 +93,8 @@ class RawWeights {
   static constexpr int kChunks =
       kAlignedUnits ? F::kRawBytes / 16 : ((15 + F::kRawBytes) / 4 * 4 + 4 + 15) / 16;
   static_assert(kChunks * 16 <= kRawPitch);
-  static constexpr int kRowLanes = 4;
+  // The lanes that copy one row: about half as many as it has chunks, or all where that comes out even.
+  static constexpr int kRowLanes = kChunks == 16 ? 16 : kChunks > 12 ? 8 : 4;
 
   static KD_DEVICE int misalignment(const u8* address) {
     return kAlignedUnits ? 0 : int(reinterpret_cast<u64>(address) % 16);

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
 from dispatcher.ops.gemv import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning
-from dispatcher.ops.gemv.variants import DotGemv, MatrixGemv
+from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture
 
 _LARGE = (28672, 8192)
@@ -33,17 +34,19 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    """On modest shapes, since every candidate packs its own weights."""
-    shapes = [_SHAPES[0], _SHAPES[2]]
-    for name, vectors in [*((name, 1) for name in FORMATS), ("q4_0", 8)]:
-        packed = name != "int8"
-        choices = [(8, 1, 1, 3, 2), (8, 1, 2, 2, 2), (8, 2, 1, 2, 2), (4, 1, 1, 6, 2), (4, 2, 1, 4, 2)]
-        matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
-        yield Sweep(repr((name, packed, vectors)), matrix, [_row("gemv", name, at, vectors) for at in shapes])
-    for vectors in (1, 8):
-        options = [(128, 4, 1, 4096), (128, 4, 2, 4096), (128, 2, 2, 4096), (256, 4, 1, 4096), (128, 4, 2, 0)]
-        dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
-        yield Sweep(repr(vectors), dot, [_row("gemv", "int8", at, vectors, integer=True) for at in shapes])
+    choices = [(8, 1, 1, blocks, 0) for blocks in (2, 3, 4, 5)]
+    choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 0), (16, 1, 1, 2, 1)]
+    matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
+    for name, vectors in product(list(FORMATS)[1:], VECTORS):
+        shapes = [_SHAPES[1], _UNEVEN_SHAPES[0], _LARGE] if vectors == 1 else _SHAPES[:2]
+        yield Sweep(f'("{name}", {vectors})', matrix, [_row("gemv", name, at, vectors) for at in shapes])
+    yield Sweep("_FEW_ROWS", matrix, [_row("gemv", "q4_0", at) for at in _SHAPES[::2]])
+    options = product((64, 128), (2, 4, 6), (1, 2), (2048, 4096))
+    dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
+    for vectors in VECTORS:
+        yield Sweep(
+            repr(vectors), dot, [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
+        )
 
 
 def _row(

@@ -1,10 +1,25 @@
-"""How the kernels share out their work. `dispatcher tune gemv` measures the candidates for these tables."""
+"""How the kernels share out their work. `dispatcher tune gemv` measures the candidates for these tables.
+
+NVIDIA's were timed on an H100. AMD's only fit its registers and shared memory.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.plugin import Architecture
+
+
+class Regime(NamedTuple):
+    """All that the sizes of a call decide about its kernel."""
+
+    vectors: int
+    """In one pass over the weights."""
+    aligned: bool
+    """Every row of the weights starts on a multiple of 16 bytes."""
+    few_rows: bool
+    """The rows are long, and so few that all their blocks run at once."""
 
 
 class MatrixTuning(NamedTuple):
@@ -15,7 +30,7 @@ class MatrixTuning(NamedTuple):
     """Units of 256 weights that a wave loads at once."""
     min_blocks: int
     prefetch: int
-    """How far ahead, in units, a wave has the cache fetch. That starts before the previous launch ends."""
+    """Units that each wave of the first blocks has the cache fetch while the previous launch ends."""
 
 
 class DotTuning(NamedTuple):
@@ -27,24 +42,36 @@ class DotTuning(NamedTuple):
     """Of each row."""
 
 
-# NVIDIA, by format, packed or raw, and vectors in a pass.
-_MATRIX: dict[tuple[str, bool, int], tuple[int, int, int, int, int]] = {("q4_0", True, 1): (8, 1, 1, 4, 0)}
+# Packed weights with a 16-bit x, by format and vectors in a pass.
+_PACKED = {
+    ("q4_0", 1): (8, 1, 1, 5, 0),
+    ("q4_1", 1): (8, 1, 1, 4, 0),
+    ("q8_0", 1): (8, 1, 1, 4, 0),
+    ("q4_k", 1): (8, 1, 1, 4, 0),
+    ("q6_k", 1): (8, 1, 1, 4, 0),
+    ("q4_0", 2): (8, 1, 1, 4, 0),
+    ("q4_k", 2): (8, 1, 1, 4, 0),
+    ("q4_k", 8): (8, 2, 1, 2, 0),
+}
+_FEW_ROWS = (16, 1, 1, 2, 1)
+_DOT = {1: (128, 2, 2, 2048), 2: (128, 4, 2, 4096), 4: (128, 4, 1, 4096), 8: (64, 6, 1, 4096)}
 
-_DOT = {1: (128, 4, 2, 4096), 2: (128, 4, 2, 4096), 4: (128, 4, 1, 4096), 8: (64, 4, 1, 4096)}
 
-
-def matrix_tuning(arch: Architecture, weight_format: str, packed: bool, vectors: int) -> MatrixTuning:
+def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: Regime) -> MatrixTuning:
+    single = regime.vectors == 1
     if arch.vendor != "nvidia":
-        # By registers and shared memory alone: none of it was timed.
         return MatrixTuning(
-            256 // arch.wave_size, 1, 2 if packed and vectors == 1 and arch.wave_size == 64 else 1, 1, 0
+            256 // arch.wave_size, 1, 2 if packed and single and arch.wave_size == 64 else 1, 1, 0
         )
-    if (weight_format, packed, vectors) in _MATRIX:
-        return MatrixTuning(*_MATRIX[weight_format, packed, vectors])
-    if not packed:
-        return MatrixTuning(8, 1, 1, 2, 0)
-    return MatrixTuning(8, 1, 1, 3, 0) if vectors == 1 else MatrixTuning(8, 1, 1, 2, 1)
+    if packed and config.data_type != "fp32":
+        if single and regime.few_rows:
+            return MatrixTuning(*_FEW_ROWS)
+        if choice := _PACKED.get((config.weight_format, regime.vectors)):
+            return MatrixTuning(*choice)
+    return MatrixTuning(8, 1, 1, 3 if single and config.data_type != "fp32" else 2, 0)
 
 
-def dot_tuning(vectors: int) -> DotTuning:
+def dot_tuning(arch: Architecture, vectors: int) -> DotTuning:
+    if arch.vendor != "nvidia":
+        return DotTuning(128, 4, 2 if vectors <= 2 else 1, 0)
     return DotTuning(*_DOT[vectors])

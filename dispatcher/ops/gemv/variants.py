@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import product
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT, Packing
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
-from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning, dot_tuning, matrix_tuning
+from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning, Regime, dot_tuning, matrix_tuning
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -58,8 +58,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
     op = "gemv"
 
     @abstractmethod
-    def _design(self, call: GemvCall, arch: Architecture, vectors: int, aligned: bool) -> _Design:
-        """`aligned` says that every row of the weights starts on a multiple of 16 bytes."""
+    def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design: ...
 
     def kernels(self, call: GemvCall, arch: Architecture) -> Iterable[Kernel]:
         if self.refusal(call, arch) is not None:
@@ -69,7 +68,8 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         if _needs_copy(_weight_rows(call)):
             copies.append(copy_kernel(1))
         alignments = (True, False) if call.arguments["weight"].packing is None else (True,)
-        own = [self._design(call, arch, *choice).kernel for choice in product(VECTORS, alignments)]
+        regimes = starmap(Regime, product(VECTORS, alignments, (False, True)))
+        own = [self._design(call, arch, regime).kernel for regime in regimes]
         return {kernel.key: kernel for kernel in own + copies}.values()
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
@@ -83,7 +83,10 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             weight = builder.staged_input(weight, aligned_rows=True)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
-        kernel, block_rows, own = self._design(call, arch, vectors, weight.has_aligned_rows())
+        few_rows = problem.rows <= 2 * TILE_ROWS * arch.units and problem.length > 8 * UNIT
+        kernel, block_rows, own = self._design(
+            call, arch, Regime(vectors, weight.has_aligned_rows(), few_rows)
+        )
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
             raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")
@@ -120,11 +123,11 @@ class MatrixGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return "x has 8 bits; it takes a floating-point x" if call.problem.integer else None
 
-    def _design(self, call: GemvCall, arch: Architecture, vectors: int, aligned: bool) -> _Design:
+    def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
         format = FORMATS[call.config.weight_format]
         packed = call.arguments["weight"].packing is not None and format is not INT8
-        tuning = self._tuning or matrix_tuning(arch, format.name, packed, vectors)
-        aligned_units = aligned and format.row_bytes(UNIT) % 16 == 0
+        tuning = self._tuning or matrix_tuning(arch, call.config, packed, regime)
+        aligned_units = regime.aligned and format.row_bytes(UNIT) % 16 == 0
         # Room for a unit and its misalignment. An odd count of 16 bytes spreads the rows over the banks.
         pitch = 16 * ((format.row_bytes(UNIT) + (0 if aligned_units else 31)) // 16 | 1)
         row_shared = 4 * VECTORS[-1] + (0 if packed else tuning.depth * pitch)
@@ -137,12 +140,13 @@ class MatrixGemv(_Gemv):
             "split": split,
             "log_split": split.bit_length() - 1,
             "teams": tuning.waves // split,
+            "early_blocks": arch.units,
         }
         constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
             "kFormat": list(FORMATS).index(format.name),
             "kPacked": packed,
-            "kVectors": vectors,
+            "kVectors": regime.vectors,
             "kTiles": tuning.tiles,
             "kDepth": tuning.depth,
             "kPrefetch": tuning.prefetch,
@@ -172,15 +176,15 @@ class DotGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return None if call.problem.integer else "x is floating-point; it takes an int8 or uint8 x"
 
-    def _design(self, call: GemvCall, arch: Architecture, vectors: int, aligned: bool) -> _Design:
-        tuning = self._tuning or dot_tuning(vectors)
+    def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
+        tuning = self._tuning or dot_tuning(arch, regime.vectors)
         own = {
             "x_flip": _flip(call.arguments["x"]),
-            "aligned_pieces": call.problem.length // 16 if aligned else 0,
+            "aligned_pieces": call.problem.length // 16 if regime.aligned else 0,
         }
         constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
-            "kVectors": vectors,
+            "kVectors": regime.vectors,
             "kRows": tuning.rows,
             "kDepth": tuning.depth,
             "kPrefetchBytes": tuning.prefetch_bytes,
@@ -191,7 +195,9 @@ class DotGemv(_Gemv):
             tuning.threads,
             _PARAMS | {"x_flip": "u32", "aligned_pieces": "i32"} | AFFINE_PARAMS,
             constants,
-            shared_bytes=(tuning.rows + 1) * (vectors + 1) * (8 + 4 * tuning.threads // arch.wave_size),
+            shared_bytes=(tuning.rows + 1)
+            * (regime.vectors + 1)
+            * (8 + 4 * tuning.threads // arch.wave_size),
         )
         return _Design(kernel, tuning.rows, own)
 
