@@ -3,7 +3,6 @@
 // the same thread writes later.
 #pragma once
 
-#include "arch/hints.h"
 #include "arch/memory.h"
 
 namespace kd {
@@ -35,7 +34,7 @@ KD_DEVICE T load_streaming(const void* address) {
     return bit_cast<T>(w);
   } else
 #endif
-    return load<T>(in_global(address));
+    return load<T>(address);
 }
 
 template <Caching kCaching = Caching::kNormal, class T>
@@ -48,7 +47,7 @@ KD_DEVICE void store_streaming(void* address, const T& value) {
     if constexpr (kCaching == Caching::kBypassL1) KD_STORE_16(".L1::no_allocate");
   } else
 #endif
-    store(in_global(address), value);
+    store(address, value);
 }
 
 #undef KD_LOAD_16

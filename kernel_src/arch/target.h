@@ -32,15 +32,9 @@
 #else
 // Plain attributes, because a clang without ROCm has no HIP headers. A compute unit has four SIMDs.
 #define KD_DEVICE __attribute__((device, always_inline)) inline
-// The body reads its parameters where the launch put them. A copy would be loaded all at once, and take
-// scalar registers throughout.
 #define KD_KERNEL(name)                                                                                \
-  KD_DEVICE void name##_body(const Params& p);                                                         \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads),                   \
                             amdgpu_waves_per_eu((kThreads / KD_WAVE_SIZE * kMinBlocks + 3) / 4))) void \
-  name(const Params) {                                                                                 \
-    name##_body(*(const Params*)__builtin_amdgcn_kernarg_segment_ptr());                               \
-  }                                                                                                    \
-  KD_DEVICE void name##_body(const Params& p)
+  name(const Params p)
 #endif
 #endif
