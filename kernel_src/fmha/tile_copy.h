@@ -116,7 +116,10 @@ class TileCopy {
   static KD_DEVICE constexpr int row_step(int pass) { return pass / kRun * kRowsAtOnce + pass % kRun; }
   static KD_DEVICE int own_row(int pass) {
     const u32 thread = thread_id();
-    return (kTranspose ? thread % kLanesPerColumn : thread / kLanesPerRow) * kRun + row_step(pass);
+    u32 row = kTranspose ? thread % kLanesPerColumn : thread / kLanesPerRow;
+    // Sixteen lanes store half chunks together. Rows 0, 1, 8 and 9 lie in different banks; 0 to 3 would not.
+    if (!kTranspose && kLanesPerRow == 4 && kStride % kChunk) row ^= ((row >> 1 ^ row >> 3) & 1) * 0b1010;
+    return row * kRun + row_step(pass);
   }
   static KD_DEVICE int own_column(int pass) {
     const u32 thread = thread_id();
