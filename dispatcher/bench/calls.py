@@ -16,6 +16,9 @@ from dispatcher.core.routing import route
 from dispatcher.core.tensors.packed import Packed
 from dispatcher.plugin import Architecture, Kernel
 
+_PRIVATE_BYTES = 2**33
+"""Beyond this, the remaining candidates of a sweep share their inputs."""
+
 
 class InputSets:
     """A row's inputs, as often as asked: the same values each time, in new memory."""
@@ -23,7 +26,14 @@ class InputSets:
     def __init__(self, row: Row, gpu: Gpu) -> None:
         self._row, self._gpu = row, gpu
         self._drawn: list[Arguments] = []
+        self._given_up = 0
         self._packings: dict[object, tuple[Any, ...]] = {}
+
+    def move(self) -> None:
+        """Later sets lie at new addresses, so that a contender cannot hit what another left in the L2."""
+        given_up = self._given_up + sum(map(tensor_bytes, self._drawn))
+        if given_up <= _PRIVATE_BYTES:
+            self._drawn, self._given_up = [], given_up
 
     def arguments(self, contender: Ours | Peer, index: int = 0) -> Arguments:
         with torch.device(self._gpu.device):
@@ -65,6 +75,10 @@ def planned(ours: Ours, arguments: Arguments, arch: Architecture) -> tuple[str, 
     assert not isinstance(forced, str)
     variant = route(variants, forced, call, arch).require(op.name, arch.name)
     return variant.name, [launch.kernel for launch in variant.plan(call, arch).launches]
+
+
+def tensor_bytes(arguments: Arguments) -> int:
+    return sum(value.nbytes for value in arguments.values() if isinstance(value, torch.Tensor))
 
 
 def tensors_of(output: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from dispatcher import Dispatcher, setup_dispatcher
-from dispatcher.bench.calls import InputSets, on_host, peer_call, planned, tensors_of
+from dispatcher.bench.calls import InputSets, on_host, peer_call, planned, tensor_bytes, tensors_of
 from dispatcher.bench.compiling import compile_seconds, kernel_device
 from dispatcher.bench.gpu import Gpu, Replay
 from dispatcher.bench.results import Machine, RowResult, Timing, reason
@@ -94,6 +94,7 @@ class Measurement:
 
     def _set_up(self, runner: _Runner) -> None:
         contender, gpu, inputs = runner.contender, self._gpu, self._inputs
+        inputs.move()
         runner.unpacked = inputs.arguments(contender)
         sets = runner.sets = [inputs.packed(contender, runner.unpacked)]
         call: Callable[..., Any]
@@ -111,8 +112,7 @@ class Measurement:
         if self._row.clock == "host":
             runner.calls = _HOST_CALLS
         else:
-            size = sum(value.nbytes for value in runner.unpacked.values() if isinstance(value, torch.Tensor))
-            count = min(math.ceil(L2_MULTIPLE * gpu.l2_bytes / size), _MAX_SETS)
+            count = min(math.ceil(L2_MULTIPLE * gpu.l2_bytes / tensor_bytes(runner.unpacked)), _MAX_SETS)
             sets += [
                 inputs.packed(contender, inputs.arguments(contender, index)) for index in range(1, count)
             ]
@@ -168,17 +168,17 @@ class Measurement:
         return samples
 
     def _check(self, runners: list[_Runner]) -> None:
-        """References run side by side, on one host copy of the inputs that contenders share."""
-        hosted: dict[int, Arguments] = {}
+        """References run side by side, on one host copy of the inputs for each way to prepare them."""
+        hosted: dict[object, Arguments] = {}
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             pending = []
             for runner in runners:
                 assert runner.dispatcher
-                if id(runner.unpacked) not in hosted:
-                    hosted[id(runner.unpacked)] = on_host(runner.unpacked)
+                if runner.contender.prepare not in hosted:
+                    hosted[runner.contender.prepare] = on_host(runner.unpacked)
                 first, *others = runner.outputs
                 for output in [first, *(other for other in others if not _same(other, first))]:
-                    verify, inputs = runner.dispatcher.verify, hosted[id(runner.unpacked)]
+                    verify, inputs = runner.dispatcher.verify, hosted[runner.contender.prepare]
                     pending.append(
                         (runner.timing, pool.submit(verify, on_host(output), check="sample", **inputs))
                     )

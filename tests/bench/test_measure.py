@@ -34,6 +34,7 @@ def test_contenders_alternate_over_rotating_inputs_and_the_median_counts():
     assert len(list(groupby(name for name, _ in log))) > MIN_ROUNDS
     addresses = [address for name, address in log if name == "a"][1:]
     assert len(set(addresses)) == SETS
+    assert not set(addresses) & {address for name, address in log if name == "b"}
     assert addresses == addresses[:SETS] * (len(addresses) // SETS)
 
 
