@@ -58,3 +58,18 @@ def shared_data():
 @pytest.fixture(scope="session")
 def layer12():
     return load_file(LAYER12)
+
+
+@pytest.fixture
+def gpu_torch(gpu_target):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU support")
+    return torch
+
+
+@pytest.fixture
+def cupy(gpu_target):
+    if not gpu_target.startswith("cuda"):
+        pytest.skip("CuPy serves NVIDIA GPUs")
+    return pytest.importorskip("cupy")

@@ -1,6 +1,7 @@
 """What the tests of every op share."""
 
 import ctypes
+import mmap
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -96,6 +97,10 @@ def to_host(tensor):
     if isinstance(tensor, tuple):
         return tuple(map(to_host, tensor))
     return np.array(Tensors(["tensor"], [tensor]).on_host("tensor"))
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _dense_pieces(array):
