@@ -22,7 +22,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _module in (devices, run, compile, validate, compare, bench, tune, layout):
-    app.command(_module.__name__.rpartition(".")[2])(guarded(_module.command))
+    # Without a short_help of its own, the list of commands cuts a summary off.
+    _summary = (_module.command.__doc__ or "").partition("\n")[0]
+    app.command(_module.__name__.rpartition(".")[2], short_help=_summary)(guarded(_module.command))
 app.add_typer(cache.command, name="cache")
 
 

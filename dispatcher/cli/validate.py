@@ -18,9 +18,7 @@ from dispatcher.validation.suite import Suite
 def command(
     suite: Annotated[
         str,
-        typer.Argument(
-            metavar="[SUITE]", help="A suite or config file, or a shipped suite: quick, thorough."
-        ),
+        typer.Argument(metavar="SUITE", help="A suite or config file, or a shipped suite: quick, thorough."),
     ] = "quick",
     target: Targets = None,
     case: Annotated[

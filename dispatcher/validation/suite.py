@@ -133,7 +133,7 @@ class Suite:
         return (case for case in self._expand() if self._selected is None or case.name in self._selected)
 
     def arguments(self, case: Case) -> list[str] | None:
-        """What tells `dispatcher validate` to run that case alone. None for a config with a Python function."""
+        """What tells `dispatcher validate` to run that case alone. None where its config holds code."""
         if self.path is not None and self.path.is_file():
             shipped = self.path.parent == SUITE_DIR and not Path(self.path.stem).is_file()
             where = self.path.stem if shipped else os.fspath(self.path.absolute())

@@ -4,6 +4,7 @@ import json
 import pickle
 import struct
 import zlib
+from pathlib import Path
 
 import msgpack
 import pytest
@@ -15,6 +16,7 @@ from dispatcher.validation import compare
 from dispatcher.validation.elements import MAX_KEPT
 from tests.validation.helpers import scale_suite
 
+DATA = Path(__file__).with_name("data")
 SUITE = scale_suite(sweep={"rows": [20, 1000]})
 FIRST_LINE = b"dispatcher-validation 1\n"
 START = len(FIRST_LINE) + 21
@@ -56,6 +58,42 @@ def test_files_agree_over_the_elements_that_both_kept(folder, cli):
         assert pair["elements"] > 0
     assert [device["details"] for device in report["devices"].values()] == [{"driver": "7.1"}] * 2
     assert [case.comparisons[0].elements for case in compare(*[folder / "good"] * 2).cases] == [480, MAX_KEPT]
+
+
+def test_a_file_from_an_h100_agrees_with_the_emulator_today(tmp_path):
+    """It fails if an op's sample inputs change, which would also part users from their saved files."""
+    stored = DATA / "h100-v1.validation"
+    names = [frame["case"]["name"] for frame in frames_of(stored)[1:]]
+    validate("quick", "emu:gfx942", cases=names, save=tmp_path / "emu", workers=1)
+    report = compare(stored, tmp_path / "emu")
+    assert report.summary == "10 passed, 5 of 5 pairs of targets agree"
+    h100 = next(iter(report.devices.values()))
+    assert (h100.name, h100.compiler, h100.details["driver"]) == (
+        "NVIDIA H100 80GB HBM3",
+        "NVRTC 13.0",
+        "CUDA 13.0",
+    )
+
+
+def test_a_version_1_file_with_faults_gives_the_same_json():
+    stored = DATA / "faults-v1.validation"
+    report = compare(stored, stored).to_json()
+    (case,) = report["cases"]
+    good, wrong, picky, moody = case["outcomes"][:4]
+    assert [each["status"] for each in (good, wrong, picky, moody)] == [
+        "passed",
+        "failed",
+        "unsupported",
+        "error",
+    ]
+    assert (wrong["worst_index"], wrong["heat_map"]["cells"][0]) == ([15, 4], "00003333")
+    fields = [
+        (report, "passed summary counts suite targets total cases devices notes seconds"),
+        (case, "number name config sizes seed digest outcomes comparisons"),
+        (good, "target status message device variant time_ms max_abs max_ratio coverage heat_map command"),
+        (case["comparisons"][0], "first second passed identical elements max_abs max_ratio worst_output"),
+    ]
+    assert all(set(names.split()) <= table.keys() for table, names in fields)
 
 
 def test_a_wrong_machine_is_pointed_at(folder, cli, tmp_path):
