@@ -1,4 +1,4 @@
-// A packet is 16 bytes of a row. Its position is the index of its first element, and may lie before the row.
+// A packet is 16 bytes of a row. Its position is the index of its first element.
 #pragma once
 
 #include "arch/arch.h"
@@ -10,6 +10,7 @@ using namespace kd;
 
 using Packet = Vec<u32, 4>;
 constexpr int kWidth = sizeof(Packet) / sizeof(Element);
+using Word = Vec<Element, kWidth / 4>;
 
 template <class T = Element>
 KD_DEVICE float element(const Packet& packet, int e) {
@@ -34,54 +35,105 @@ KD_DEVICE Packet pack(const float* values) {
   return packet;
 }
 
-KD_DEVICE bool is_inside(int index, int length) { return u32(index) < u32(length); }
-KD_DEVICE bool is_whole(int position, int length) {
-  return kAligned || (position >= 0 && position + kWidth <= length);
+// The first word leaves, and `last` comes in.
+KD_DEVICE Packet rotated(const Packet& packet, u32 last) { return {{packet[1], packet[2], packet[3], last}}; }
+
+// From a multiple of 4 bytes.
+KD_DEVICE Packet load_words(const void* address) {
+  const u32* words = static_cast<const u32*>(address);
+  return {{words[0], words[1], words[2], words[3]}};
 }
+
+// From 2 bytes past a multiple of 4. It reads nothing outside the packet.
+KD_DEVICE Packet load_across_words(const void* address) {
+  const u16* halves = static_cast<const u16*>(address);
+  const u32 a = load<u32>(halves + 1), b = load<u32>(halves + 3), c = load<u32>(halves + 5);
+  return {{halves[0] | a << 16, a >> 16 | b << 16, b >> 16 | c << 16, c >> 16 | u32(halves[7]) << 16}};
+}
+
+// The packets of one thread: `count` of them, `step` elements apart.
+struct Run {
+  int first, step, count;
+
+  KD_DEVICE int position(int k) const { return first + k * step; }
+};
 
 // One row of one tensor.
 template <class T>
 struct Span {
   T* start;
   i64 stride;
-  int length;
 
-  // Elements between the last multiple of 16 bytes and the start.
-  KD_DEVICE int lead() const { return kAligned ? 0 : reinterpret_cast<u64>(start) / sizeof(T) % kWidth; }
+  KD_DEVICE T& operator[](int index) const { return start[index * stride]; }
 
-  // Whether one access can move the packet.
-  KD_DEVICE bool is_wide(int position) const {
-    return kAligned || (is_whole(position, length) && stride == 1 && (lead() + position) % kWidth == 0);
+  // How many elements come before the first packet that one access can move.
+  KD_DEVICE int head() const {
+    return kAligned || stride != 1 ? 0 : (0 - reinterpret_cast<u64>(start)) % sizeof(Packet) / sizeof(T);
+  }
+  KD_DEVICE bool is_wide(const Run& run) const {
+    return kAligned || (stride == 1 && reinterpret_cast<u64>(start + run.first) % sizeof(Packet) == 0);
   }
 
-  // Elements outside the row are zero.
-  KD_DEVICE Packet gather(int position) const {
-    Vec<Element, kWidth> values = {};
-    if (is_whole(position, length) && stride == 1) {
+  // Packets `from` and up, as far as the run has them. All loads are issued before any is waited for.
+  template <Caching kCaching, int N>
+  KD_DEVICE void read(Packet (&packets)[N], const Run& run, int from) const {
+    if (is_wide(run)) {
       KD_UNROLL
-      for (int e = 0; e < kWidth; ++e) values[e] = (start + position)[e];
-    } else {
-      const T* address = start + position * stride;
+      for (int k = 0; k < N; ++k) {
+        if (from + k < run.count)
+          packets[k] = load_streaming<Packet, kCaching>(start + run.position(from + k));
+      }
+    } else if (from < run.count) {
+      // Repeating the last packet needs no branch, which would hold the next loads back.
+      int positions[N];
       KD_UNROLL
-      for (int e = 0; e < kWidth; ++e, address += stride) {
-        if (is_inside(position + e, length)) values[e] = *address;
+      for (int k = 0; k < N; ++k) positions[k] = run.position(min(from + k, run.count - 1));
+      if (stride != 1) {
+        read_strided(packets, positions);
+      } else if (kWidth == 4 || reinterpret_cast<u64>(start + run.first) % 4 == 0) {
+        KD_UNROLL
+        for (int k = 0; k < N; ++k) packets[k] = load_words(start + positions[k]);
+      } else {
+        KD_UNROLL
+        for (int k = 0; k < N; ++k) packets[k] = load_across_words(start + positions[k]);
       }
     }
-    return bit_cast<Packet>(values);
   }
 
-  template <Caching kCaching>
-  KD_DEVICE Packet read(int position) const {
-    return is_wide(position) ? load_streaming<Packet, kCaching>(start + position) : gather(position);
-  }
-
+  // The position must be `head()` plus whole packets.
   KD_DEVICE void write(int position, const Packet& packet) const {
-    if (is_wide(position)) return store_streaming<Caching(kStoreCaching)>(start + position, packet);
-    const auto values = bit_cast<Vec<Element, kWidth>>(packet);
-    T* address = start + position * stride;
+    if (kAligned || stride == 1) {
+      store_streaming<Caching(kStoreCaching)>(start + position, packet);
+    } else {
+      write_strided(position, packet);
+    }
+  }
+
+ private:
+  // Real loops over the words, so that these rare paths cost the others no registers.
+  KD_DEVICE void write_strided(int position, Packet packet) const {
+    KD_NO_UNROLL
+    for (int index = position; index < position + kWidth; index += kWidth / 4) {
+      const auto word = bit_cast<Word>(packet[0]);
+      KD_UNROLL
+      for (int e = 0; e < kWidth / 4; ++e) (*this)[index + e] = word[e];
+      packet = rotated(packet, 0);
+    }
+  }
+
+  template <int N>
+  KD_DEVICE void read_strided(Packet (&packets)[N], const int (&positions)[N]) const {
     KD_UNROLL
-    for (int e = 0; e < kWidth; ++e, address += stride) {
-      if (is_inside(position + e, length)) *address = values[e];
+    for (int k = 0; k < N; ++k) packets[k] = {};
+    KD_NO_UNROLL
+    for (int offset = 0; offset < kWidth; offset += kWidth / 4) {
+      KD_UNROLL
+      for (int k = 0; k < N; ++k) {
+        Word word;
+        KD_UNROLL
+        for (int e = 0; e < kWidth / 4; ++e) word[e] = (*this)[positions[k] + offset + e];
+        packets[k] = rotated(packets[k], bit_cast<u32>(word));
+      }
     }
   }
 };

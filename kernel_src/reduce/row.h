@@ -1,16 +1,19 @@
 // A thread's share of one row.
 //
-// A row is cut into `slices`, one for each block, and `lanes` threads take turns at a slice's packets. Where
-// that is fewer than kThreads, a block serves several rows. Packets start on the output's multiples of 16
-// bytes, so that odd lengths and misaligned views lose wide accesses only at a row's two ends.
+// The packets of a row start on the output's multiples of 16 bytes. They are cut into `slices`, one for each
+// block, and `lanes` threads take turns at a slice. Where that is fewer than kThreads, a block serves several
+// rows. The few elements before and after the packets are the edges, which the first slice takes one by one.
 #pragma once
 
+#include "arch/pinned.h"
 #include "reduce/packet.h"
 #include "reduce/team.h"
 
 namespace rows {
 
 constexpr bool kHeld = kInRegisters || kInShared;
+
+constexpr int kCopyBatch = 4;
 
 // `Params::stage` of a launch that runs all the stages.
 constexpr int kEveryStage = -1;
@@ -27,8 +30,7 @@ class Row {
     }
     await_previous_launch();
     allow_next_launch();
-    if constexpr (kInRegisters) fill_registers();
-    if constexpr (kInShared) fill_shared();
+    if constexpr (kHeld) hold();
   }
 
   // Turns the identities in `totals` into the results of a stage's reductions, the first of which is kFirst.
@@ -42,9 +44,22 @@ class Row {
     if (!kHeld && kStage < p.stage) {
       combine_partials<kFirst>(totals, combine);
     } else {
-      visit<kReads>([&](int position, const Packet* packets) {
-        accumulate<kReads>(totals, identities, position, packets, terms, combine);
+      const auto add = [&](float (&sums)[N], const float* operands) {
+        float values[N];
+        terms(operands, values);
+        KD_UNROLL
+        for (int r = 0; r < N; ++r) sums[r] = combine(r, sums[r], values[r]);
+      };
+      visit_packets<kReads>([&](int, const Operands& operands) {
+        // A packet's own total first: that keeps the chains of roundings short.
+        float own[N];
+        terms(operands[0], own);
+        KD_UNROLL
+        for (int e = 1; e < kWidth; ++e) add(own, operands[e]);
+        KD_UNROLL
+        for (int r = 0; r < N; ++r) totals[r] = combine(r, totals[r], own[r]);
       });
+      visit_edges<kReads>([&](int, const float* operands) { add(totals, operands); });
     }
 
     if constexpr (kClustered) {
@@ -63,12 +78,14 @@ class Row {
 
   template <u32 kReads, class Function>
   KD_DEVICE void write_elements(Function function) {
-    visit<kReads>([&](int position, const Packet* packets) {
+    visit_packets<kReads>([&](int position, const Operands& operands) {
       float results[kWidth];
       KD_UNROLL
-      for (int e = 0; e < kWidth; ++e) results[e] = function(operands<kReads>(packets, e).values);
+      for (int e = 0; e < kWidth; ++e) results[e] = function(operands[e]);
       output_.write(position, pack(results));
     });
+    visit_edges<kReads>(
+        [&](int index, const float* operands) { output_[index] = from_float<Element>(function(operands)); });
   }
 
   KD_DEVICE void write_value(float value) {
@@ -76,16 +93,15 @@ class Row {
   }
 
  private:
-  struct Operands {
-    float values[kOperands];
-  };
+  using Operands = float[kWidth][kOperands];
 
   KD_DEVICE int lanes() const { return kClustered ? kThreads : 1 << p.lanes_log2; }
   KD_DEVICE int lane() const { return thread_id() & (lanes() - 1); }
-  KD_DEVICE int position(int k) const { return first_ + k * (kWidth * lanes()); }
   KD_DEVICE float* partials(int reduction) const {
     return p.partials + (i64(row_) * kReductions + reduction) * p.partial_slices;
   }
+
+  KD_DEVICE int edge_index(int edge) const { return edge < head_ ? edge : edge + p.length - edges_; }
 
   // A thread reads back only what it wrote itself, so these need no barrier.
   static KD_DEVICE Packet* shared_packet(int k, int tensor) {
@@ -109,60 +125,58 @@ class Row {
       return u32(outermost) * p.strides[at] + u32(middle) * p.strides[at + 1] +
              u32(inner) * p.strides[at + 2];
     };
+    const auto stride = [&](int view) { return p.strides[view * (kAxes + 1) + kAxes]; };
     KD_UNROLL
     for (int i = 0; i < kOperands; ++i) {
-      inputs_[i] = {input(p, i) + (i < kTensors ? offset(i) : 0), p.strides[i * (kAxes + 1) + kAxes],
-                    p.length};
+      inputs_[i] = {i < kTensors ? pinned(input(p, i) + offset(i)) : input(p, i), stride(i)};
     }
-    output_ = {p.output + offset(kOperands), p.strides[kOperands * (kAxes + 1) + kAxes], p.length};
+    output_ = {pinned(p.output + offset(kOperands)), stride(kOperands)};
 
-    const int start = slice_ * p.slice_length - (kPerElement ? output_.lead() : inputs_[0].lead());
-    first_ = start + lane() * kWidth;
-    end_ = row_ < p.rows ? min(start + p.slice_length, p.length) : first_;
+    const int length = row_ < p.rows ? p.length : 0;
+    head_ = kAligned ? 0 : min(kPerElement ? output_.head() : inputs_[0].head(), length);
+    const int packets = u32(length - head_) / kWidth, before = slice_ * p.slice_packets + lane();
+    const int count = (min(packets - before, p.slice_packets - lane()) + lanes() - 1) >> p.lanes_log2;
+    run_ = {pinned(head_ + before * kWidth), lanes() * kWidth, pinned(count)};
+    edges_ = kAligned ? 0 : pinned(slice_ == 0 ? length - packets * kWidth : 0);
   }
 
-  KD_DEVICE void fill_registers() {
+  // Fetches this thread's share of the tensors, with as much under way at once as possible.
+  KD_DEVICE void hold() {
     KD_UNROLL
-    for (int k = 0; k < kPackets; ++k) {
-      KD_UNROLL
-      for (int i = 0; i < kTensors; ++i) {
-        if (position(k) < end_) held_[k][i] = inputs_[i].read<Caching(kLoadCaching)>(position(k));
+    for (int i = 0; i < kTensors; ++i) {
+      if constexpr (kInRegisters) {
+        inputs_[i].read<Caching(kLoadCaching)>(held_[i], run_, 0);
+      } else {
+        copy_to_shared(i);
       }
+    }
+    KD_UNROLL
+    for (int i = 0; i < kTensors; ++i) {
+      if (lane() < edges_) first_edge_[i] = to_float(inputs_[i][edge_index(lane())]);
+    }
+    if constexpr (kInShared) {
+      commit_copies();
+      wait_copies<0>();
     }
   }
 
-  KD_DEVICE void fill_shared() {
-    // First everything that needs no waiting, so that it is under way while the rest is gathered.
-    bool remaining = !kHasAsyncCopy;
-    for (int k = 0; kHasAsyncCopy && position(k) < end_; ++k) {
+  KD_DEVICE void copy_to_shared(int tensor) {
+    const Span<const Element>& span = inputs_[tensor];
+    if (kHasAsyncCopy && span.is_wide(run_)) {
+      KD_NO_UNROLL
+      for (int k = 0; k < run_.count; ++k)
+        copy_async(shared_packet(k, tensor), span.start + run_.position(k));
+      return;
+    }
+    KD_NO_UNROLL
+    for (int batch = 0; batch < run_.count; batch += kCopyBatch) {
+      Packet packets[kCopyBatch];
+      span.read<Caching::kNormal>(packets, run_, batch);
       KD_UNROLL
-      for (int i = 0; i < kTensors; ++i) {
-        if (inputs_[i].is_wide(position(k))) {
-          copy_async(shared_packet(k, i), inputs_[i].start + position(k));
-        } else {
-          remaining = true;
-        }
+      for (int k = 0; k < kCopyBatch; ++k) {
+        if (batch + k < run_.count) *shared_packet(batch + k, tensor) = packets[k];
       }
     }
-    commit_copies();
-    for (int batch = 0; remaining && position(batch) < end_; batch += kBatch) {
-      KD_UNROLL
-      for (int i = 0; i < kTensors; ++i) {
-        const auto is_missing = [&](int k) {
-          return position(k) < end_ && !(kHasAsyncCopy && inputs_[i].is_wide(position(k)));
-        };
-        Packet packets[kBatch];
-        KD_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
-          if (is_missing(batch + k)) packets[k] = inputs_[i].read<Caching::kNormal>(position(batch + k));
-        }
-        KD_UNROLL
-        for (int k = 0; k < kBatch; ++k) {
-          if (is_missing(batch + k)) *shared_packet(batch + k, i) = packets[k];
-        }
-      }
-    }
-    wait_copies<0>();
   }
 
   // What the row's blocks found in an earlier launch.
@@ -174,79 +188,65 @@ class Row {
     }
   }
 
-  // Calls `body` for each of this thread's positions, with the packets of the operands in kReads.
+  // Calls `body` for each of this thread's positions, with the values of the operands in kReads.
   template <u32 kReads, class Body>
-  KD_DEVICE void visit(Body body) {
+  KD_DEVICE void visit_packets(Body body) {
     if constexpr (kInRegisters) {
       KD_UNROLL
       for (int batch = 0; batch < kPackets; batch += kBatch) visit_batch<kReads>(batch, body);
     } else {
       KD_NO_UNROLL
-      for (int batch = 0; position(batch) < end_; batch += kBatch) visit_batch<kReads>(batch, body);
+      for (int batch = 0; batch < run_.count; batch += kBatch) visit_batch<kReads>(batch, body);
     }
   }
 
   template <u32 kReads, class Body>
   KD_DEVICE void visit_batch(int batch, Body body) {
-    const auto exists = [&](int k) { return (!kInRegisters || k < kPackets) && position(k) < end_; };
-    Packet packets[kBatch][kOperands];
+    Packet packets[kOperands][kBatch];
     KD_UNROLL
-    for (int k = 0; k < kBatch; ++k) {
-      KD_UNROLL
-      for (int i = kHeld ? kTensors : 0; i < kOperands; ++i) {
-        if (kReads >> i & 1 && exists(batch + k)) {
-          packets[k][i] = inputs_[i].read<Caching::kNormal>(position(batch + k));
-        }
-      }
+    for (int i = kHeld ? kTensors : 0; i < kOperands; ++i) {
+      if (kReads >> i & 1) inputs_[i].read<Caching::kNormal>(packets[i], run_, batch);
     }
     KD_UNROLL
     for (int k = 0; k < kBatch; ++k) {
-      if (!exists(batch + k)) break;
+      if ((kInRegisters && batch + k >= kPackets) || batch + k >= run_.count) break;
+      Operands operands;
       KD_UNROLL
-      for (int i = 0; kHeld && i < kTensors; ++i) {
-        if (kReads >> i & 1)
-          packets[k][i] = kInRegisters ? held_[batch + k][i] : *shared_packet(batch + k, i);
-      }
-      body(position(batch + k), packets[k]);
-    }
-  }
-
-  template <u32 kReads>
-  static KD_DEVICE Operands operands(const Packet* packets, int e) {
-    Operands result;
-    KD_UNROLL
-    for (int i = 0; i < kOperands; ++i) result.values[i] = kReads >> i & 1 ? element(packets[i], e) : 0.f;
-    return result;
-  }
-
-  template <u32 kReads, int N, class Terms, class Combine>
-  KD_DEVICE void accumulate(float (&totals)[N], const float (&identities)[N], int position,
-                            const Packet* packets, Terms terms, Combine combine) const {
-    float values[kWidth][N];
-    KD_UNROLL
-    for (int e = 0; e < kWidth; ++e) terms(operands<kReads>(packets, e).values, values[e]);
-    KD_UNROLL
-    for (int r = 0; r < N; ++r) {
-      if (!is_whole(position, p.length)) {
+      for (int i = 0; i < kOperands; ++i) {
+        if (!(kReads >> i & 1)) continue;
+        if (kHeld && i < kTensors)
+          packets[i][k] = kInRegisters ? held_[i][batch + k] : *shared_packet(batch + k, i);
         KD_UNROLL
-        for (int e = 0; e < kWidth; ++e) {
-          if (!is_inside(position + e, p.length)) values[e][r] = identities[r];
-        }
+        for (int e = 0; e < kWidth; ++e) operands[e][i] = element(packets[i][k], e);
       }
-      // A packet's own total first: that keeps the chains of roundings short.
-      float total = values[0][r];
+      body(run_.position(batch + k), operands);
+    }
+  }
+
+  // Only the threads of a very short row have more than one.
+  template <u32 kReads, class Body>
+  KD_DEVICE void visit_edges(Body body) {
+    KD_NO_UNROLL
+    for (int edge = lane(); edge < edges_; edge += lanes()) {
+      const int index = edge_index(edge);
+      float operands[kOperands];
       KD_UNROLL
-      for (int e = 1; e < kWidth; ++e) total = combine(r, total, values[e][r]);
-      totals[r] = combine(r, totals[r], total);
+      for (int i = 0; i < kOperands; ++i) {
+        if (!(kReads >> i & 1)) continue;
+        operands[i] = kHeld && i < kTensors && edge < lanes() ? first_edge_[i] : to_float(inputs_[i][index]);
+      }
+      body(index, operands);
     }
   }
 
   const Params& p;
   int row_, slice_;
-  int first_, end_;  // This thread's first position, and the end of the slice.
+  int head_, edges_;  // Edges before the packets, and in all.
+  Run run_;
   Span<const Element> inputs_[kOperands];
   Span<Element> output_;
-  Packet held_[kPackets][kTensors];
+  Packet held_[kTensors][kPackets];
+  float first_edge_[kTensors];
 };
 
 }  // namespace rows

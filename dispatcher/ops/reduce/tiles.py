@@ -28,26 +28,25 @@ class Tile:
     """Takes only rows of whole, aligned packets, and so needs no code for their ends."""
 
 
-GLOBAL = Tile("global", 256)
+GLOBAL = Tile("global", 256, min_blocks=4)
 
-# A block should leave room for several more on its unit, which load while it computes. A row that does not
-# start on a packet's edge takes one packet more, hence the odd counts.
+# For the memory's ceiling a unit must hold about 64 KiB of rows, in blocks that load while others compute.
 _NVIDIA = (
     Tile("registers", 256, 4, aligned=True),
-    Tile("shared", 256, 5),
-    Tile("shared", 256, 9),
+    Tile("shared", 256, 8, min_blocks=4),
 )
 _WITH_CLUSTERS = (
     *_NVIDIA,
-    Tile("shared", 256, 9, cluster=2),
-    Tile("shared", 256, 9, cluster=4),
-    Tile("shared", 256, 9, cluster=8),
-    Tile("shared", 512, 9, cluster=8),
-    Tile("shared", 512, 14, cluster=8),
+    Tile("shared", 256, 8, cluster=2, min_blocks=4),
+    Tile("shared", 256, 8, cluster=4, min_blocks=4),
+    Tile("shared", 256, 8, cluster=8, min_blocks=4),
+    Tile("shared", 256, 12, cluster=8, min_blocks=4),
+    Tile("shared", 512, 8, cluster=8, min_blocks=2),
+    Tile("shared", 512, 14, cluster=8, min_blocks=2),
 )
 _WITHOUT_CLUSTERS = (
     *_NVIDIA,
-    Tile("shared", 512, 9),
+    Tile("shared", 512, 8, min_blocks=2),
     Tile("shared", 1024, 9),
 )
 # These units have several times more registers than shared memory, and no asynchronous copy into it.
@@ -55,7 +54,7 @@ _AMD = (
     Tile("registers", 256, 4, aligned=True),
     Tile("registers", 512, 8, aligned=True),
     Tile("registers", 1024, 8, aligned=True),
-    Tile("shared", 256, 5),
+    Tile("shared", 256, 4),
     Tile("shared", 512, 7),
 )
 

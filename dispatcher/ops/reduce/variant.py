@@ -81,7 +81,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "partials": builder.scratch(partials_shape, DATA_TYPES["fp32"]) if staged else None,
             "partial_slices": split.slices,
             "length": problem.length,
-            "slice_length": split.packets * PACKET_BYTES // views[0].dtype.itemsize,
+            "slice_packets": split.packets,
             "lanes_log2": split.lanes.bit_length() - 1,
         }
         for *tensors, output in pieces(views, max_rows):
@@ -119,8 +119,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         problem, program = call.problem, _program(call)
         row_bytes = problem.length * accessed[0].dtype.itemsize
         aligned = row_bytes % PACKET_BYTES == 0 and all(view.has_aligned_rows() for view in accessed)
-        lead_bytes = 0 if aligned else PACKET_BYTES - accessed[0].dtype.itemsize
-        packets = max(_ceil_div(row_bytes + lead_bytes, PACKET_BYTES), 1)
+        packets = max(row_bytes // PACKET_BYTES, 1)
         *holding, streaming = self._tiles(call, arch)
         for tile in holding:
             share, held = _ceil_div(packets, tile.cluster), _packets_held(tile, program)
@@ -150,7 +149,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "strides": f"i64[{(program.operands + 1) * (_AXES + 1)}]",
             **dict.fromkeys(("inner_rows", "middle_rows", "slices"), "Divisor"),
             **dict.fromkeys(
-                ("rows", "length", "slice_length", "lanes_log2", "stage", "partial_slices"), "i32"
+                ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices"), "i32"
             ),
             **{f"scalar{number}": "f32" for number in range(program.scalars)},
         }

@@ -56,9 +56,9 @@ def test_every_plan_is_within_the_set_and_the_limits(arch):
             kernel, arguments = launch.kernel, launch.arguments
             assert kernel.key in known and kernel.shared_bytes <= arch.shared_per_block
             assert launch.grid[0] * kernel.threads <= arch.max_threads_x
-            assert arguments["slice_length"] * arguments["slices"] >= length
+            assert arguments["slice_packets"] * arguments["slices"] >= length // 4
             # The error bound counts on these two.
-            assert arguments["slice_length"] <= 4 * MAX_CHAIN << arguments["lanes_log2"]
+            assert arguments["slice_packets"] <= MAX_CHAIN << arguments["lanes_log2"]
             assert arguments["partial_slices"] <= MAX_CHAIN * kernel.threads
 
 

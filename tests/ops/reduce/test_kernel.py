@@ -50,12 +50,12 @@ def full_tiles(target, data_type):
 def test_the_edges_of_every_tile(target):
     for tile, variant, longest in full_tiles(target, "bf16"):
         reduce = Reduce("softmax", target, variant=variant)
-        fitting = (longest, longest - 8) if tile.aligned else (longest, longest - 7, longest // 2 + 1)
+        fitting = (longest, longest - 8) if tile.aligned else (longest, longest + 7, longest // 2 + 1)
         for length in fitting:
             inputs = reduce.inputs(3, length)
             assert reduce.notes(**inputs)["row_kept_in"] == tile.storage
             reduce.run(**inputs)
-        for length in (longest - 1, longest + 8):
+        for length in (longest - 1 if tile.aligned else longest + 9, longest + 8):
             assert reduce.notes(**reduce.inputs(2, length))["row_kept_in"] == "global"
 
 
