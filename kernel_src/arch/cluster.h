@@ -1,24 +1,24 @@
-// Messages between the blocks of a cluster. Only architectures with the `clusters` feature define these.
+// Messages between the blocks of a cluster. They work only where kHasClusters.
 #pragma once
 
 #include "arch/memory.h"
+#if KD_HAS_CLUSTERS && !KD_EMULATED
+#include "arch/pipeline.h"
+#endif
 
 namespace kd {
 
-// In shared memory, at the same place in every block. It counts the bytes that arrive, and serves once.
-struct alignas(8) Mailbox {
-  u64 state;
-};
-
 #if KD_HAS_CLUSTERS && !KD_EMULATED
+constexpr bool kHasClusters = true;
+
+// In shared memory, at the same place in every block. It counts the bytes that arrive, and serves once.
+using Mailbox = Barrier;
+
 // By one thread, before `announce_block`.
 KD_DEVICE void open_mailbox(Mailbox* box, int bytes) {
-  asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
-      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(box)),
-      "r"(bytes)
-      : "memory");
+  box->init(1);
+  box->arrive_and_expect(bytes);
+  publish_barriers();
 }
 
 // Every thread calls one and later the other, once. After that all blocks run and their mailboxes are open.
@@ -39,26 +39,17 @@ KD_DEVICE void send(int rank, float* slot, float value, Mailbox* box) {
 }
 
 // Waits until all the bytes that the mailbox expects are there.
-KD_DEVICE void await_mail(Mailbox* box) {
-  for (u32 done = 0; !done;) {
-    asm volatile(
-        "{\n"
-        ".reg .pred done;\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0;\n"
-        "selp.u32 %0, 1, 0, done;\n"
-        "}"
-        : "=r"(done)
-        : "r"(shared_address(box))
-        : "memory");
-  }
-}
+KD_DEVICE void await_mail(Mailbox* box) { box->wait(0); }
 
 #else
-KD_DEVICE void open_mailbox(Mailbox* box, int bytes);
-KD_DEVICE void announce_block();
-KD_DEVICE void await_blocks();
-KD_DEVICE void send(int rank, float* slot, float value, Mailbox* box);
-KD_DEVICE void await_mail(Mailbox* box);
+// The same names, so that portable code needs no #if.
+constexpr bool kHasClusters = false;
+using Mailbox = u64;
+KD_DEVICE void open_mailbox(Mailbox*, int) {}
+KD_DEVICE void announce_block() {}
+KD_DEVICE void await_blocks() {}
+KD_DEVICE void send(int, float*, float, Mailbox*) {}
+KD_DEVICE void await_mail(Mailbox*) {}
 #endif
 
 }  // namespace kd

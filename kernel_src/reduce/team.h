@@ -11,6 +11,7 @@ using namespace kd;
 
 constexpr int kWaves = kThreads / kWaveSize;
 constexpr bool kClustered = kCluster > 1;
+static_assert(kHasClusters || !kClustered);
 
 KD_DEVICE Mailbox* mailbox(int stage) { return reinterpret_cast<Mailbox*>(shared_memory()) + stage; }
 KD_DEVICE float* slots(int reduction) {

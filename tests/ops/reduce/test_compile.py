@@ -15,7 +15,8 @@ from tests.ops.reduce.helpers import long_chain
 
 
 @pytest.fixture(
-    params=[("cuda", "sm_90"), pytest.param(("hip", "gfx942"), marks=pytest.mark.hiprtc)], ids=str
+    params=[("cuda", "sm_80"), ("cuda", "sm_90"), pytest.param(("hip", "gfx942"), marks=pytest.mark.hiprtc)],
+    ids=str,
 )
 def toolchain(request):
     backend, arch = request.param[0], get_architecture(request.param[1])
