@@ -5,7 +5,7 @@ import numpy as np
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.ops.fmha.op import FmhaOp
 
-CHARACTERS = ("sample", "flat", "peaked", "repeated", "rising", "small", "outliers")
+CHARACTERS = ("sample", "flat", "peaked", "repeated", "rising", "falling", "small", "outliers")
 
 
 def on_cpu(**fields):
@@ -42,9 +42,10 @@ def with_character(config, inputs, character, seed=0):
             tokens = np.moveaxis(tensor, key_axis(config, inputs, name), 0)
             tokens[1:] = tokens[-1:]
         q = q * 3
-    elif character == "rising":
-        # The running maximum grows in every tile.
-        q, k = 1 + q * 0.1, k * 0.1 + position * (0.1 / np.sqrt(config.hdim_q))
+    elif character in ("rising", "falling"):
+        # In either order of the keys, one of these makes the running maximum grow in every tile.
+        slope = (0.1 if character == "rising" else -0.1) / np.sqrt(config.hdim_q)
+        q, k = 1 + q * 0.1, k * 0.1 + position * slope
     elif character == "small":
         # Subnormal in fp16.
         q, k, v = q * 2000, k * 5e-5, v * 5e-5

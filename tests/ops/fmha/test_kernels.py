@@ -104,8 +104,10 @@ MATRIX = [
 def test_matrix(gpu, fields):
     fmha = gpu.setup(**fields)
     gpu.run_each(fmha, (sample(fmha.config, **sizes) for sizes in SMALL + LARGE))
-    rising = with_character(fmha.config, sample(fmha.config, **LARGE[1]), "rising")
-    gpu.run(fmha, rising)
+    inputs = sample(fmha.config, **LARGE[1])
+    gpu.run_each(
+        fmha, [with_character(fmha.config, inputs, kind) for kind in ("rising", "falling", "peaked")]
+    )
 
 
 @pytest.mark.parametrize("fields", MATRIX[:12], ids=lambda fields: "-".join(map(str, fields.values())))
