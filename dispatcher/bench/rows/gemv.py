@@ -12,13 +12,14 @@ import torch
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
 from dispatcher.ops.gemv import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS
-from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning
+from dispatcher.ops.gemv.packing import TILE_ROWS
+from dispatcher.ops.gemv.tuning import ONE_ROUND, DotTuning, MatrixTuning
 from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture
 
 _LARGE = (28672, 8192)
 _SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), _LARGE]
-_UNEVEN_SHAPES = [(11008, 4096), (4096, 11008), (18944, 3584)]
+_UNEVEN_SHAPES = [(11008, 4096), (4096, 11008), (18944, 3584), (6144, 4096)]
 _INT_MM_ROWS = 32
 """`torch._int_mm` refuses a single vector."""
 
@@ -34,13 +35,15 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    choices = [(8, 1, 1, blocks, 0) for blocks in (2, 3, 4, 5)]
-    choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 0), (16, 1, 1, 2, 1)]
+    choices = [(8, 1, 1, blocks, 0) for blocks in (2, 3, 4, 5, 6)]
+    choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 1), (16, 1, 1, 3, 1)]
     matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
     for name, vectors in product(list(FORMATS)[1:], VECTORS):
-        shapes = [_SHAPES[1], _UNEVEN_SHAPES[0], _LARGE] if vectors == 1 else _SHAPES[:2]
+        shapes = _SHAPES[1::2] if vectors == 1 else _SHAPES[:2]
         yield Sweep(f'("{name}", {vectors})', matrix, [_row("gemv", name, at, vectors) for at in shapes])
-    yield Sweep("_FEW_ROWS", matrix, [_row("gemv", "q4_0", at) for at in _SHAPES[::2]])
+    for tiles in ONE_ROUND:
+        n = (tiles * arch.units - arch.units // 4) * TILE_ROWS
+        yield Sweep(f"ONE_ROUND[{tiles}]", matrix, [_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)])
     options = product((64, 128), (2, 4, 6), (1, 2), (2048, 4096))
     dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
     for vectors in VECTORS:

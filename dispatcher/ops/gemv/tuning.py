@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dispatcher.ops.gemv.config import GemvConfig
+from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
 from dispatcher.plugin import Architecture
 
 
@@ -18,8 +19,8 @@ class Regime(NamedTuple):
     """In one pass over the weights."""
     aligned: bool
     """Every row of the weights starts on a multiple of 16 bytes."""
-    few_rows: bool
-    """The rows are long, and so few that all their blocks run at once."""
+    tiles_per_unit: int
+    """A key of `ONE_ROUND`, or 0."""
 
 
 class MatrixTuning(NamedTuple):
@@ -50,11 +51,18 @@ _PACKED = {
     ("q4_k", 1): (8, 1, 1, 4, 0),
     ("q6_k", 1): (8, 1, 1, 4, 0),
     ("q4_0", 2): (8, 1, 1, 4, 0),
-    ("q4_k", 2): (8, 1, 1, 4, 0),
+    ("q4_1", 2): (8, 1, 1, 4, 0),
     ("q4_k", 8): (8, 2, 1, 2, 0),
 }
-_FEW_ROWS = (16, 1, 1, 2, 1)
+# One vector and long rows, by the tiles that fall to a multiprocessor. Room for just that many blocks spreads
+# them evenly, and leaves none for a second round.
+ONE_ROUND = {2: (16, 1, 1, 2, 1), 3: (16, 1, 1, 3, 1), 4: (8, 1, 1, 4, 0), 6: (8, 1, 1, 6, 0)}
 _DOT = {1: (128, 2, 2, 2048), 2: (128, 4, 2, 4096), 4: (128, 4, 1, 4096), 8: (64, 6, 1, 4096)}
+
+
+def tiles_per_unit(arch: Architecture, rows: int, length: int) -> int:
+    tiles = max(-(-rows // (TILE_ROWS * arch.units)), min(ONE_ROUND))
+    return tiles if tiles in ONE_ROUND and length > 8 * UNIT else 0
 
 
 def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: Regime) -> MatrixTuning:
@@ -63,12 +71,17 @@ def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: 
         return MatrixTuning(
             256 // arch.wave_size, 1, 2 if packed and single and arch.wave_size == 64 else 1, 1, 0
         )
-    if packed and config.data_type != "fp32":
-        if single and regime.few_rows:
-            return MatrixTuning(*_FEW_ROWS)
-        if choice := _PACKED.get((config.weight_format, regime.vectors)):
-            return MatrixTuning(*choice)
-    return MatrixTuning(8, 1, 1, 3 if single and config.data_type != "fp32" else 2, 0)
+    roomy = MatrixTuning(8, 1, 1, 2, 0)
+    if config.data_type == "fp32":
+        return roomy
+    if not packed:
+        return roomy._replace(min_blocks=3 if config.weight_format == "q6_k" else 4) if single else roomy
+    if single and regime.tiles_per_unit:
+        tuning = MatrixTuning(*ONE_ROUND[regime.tiles_per_unit])
+        # The formats with blocks of 256 spill where more than 32 waves share the registers.
+        if tuning.waves * tuning.min_blocks <= 32 or not config.weight_format.endswith("k"):
+            return tuning
+    return MatrixTuning(*_PACKED.get((config.weight_format, regime.vectors), roomy))
 
 
 def dot_tuning(arch: Architecture, vectors: int) -> DotTuning:

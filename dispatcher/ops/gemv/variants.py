@@ -16,7 +16,15 @@ from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT, Packing
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
-from dispatcher.ops.gemv.tuning import DotTuning, MatrixTuning, Regime, dot_tuning, matrix_tuning
+from dispatcher.ops.gemv.tuning import (
+    ONE_ROUND,
+    DotTuning,
+    MatrixTuning,
+    Regime,
+    dot_tuning,
+    matrix_tuning,
+    tiles_per_unit,
+)
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -68,7 +76,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         if _needs_copy(_weight_rows(call)):
             copies.append(copy_kernel(1))
         alignments = (True, False) if call.arguments["weight"].packing is None else (True,)
-        regimes = starmap(Regime, product(VECTORS, alignments, (False, True)))
+        regimes = starmap(Regime, product(VECTORS, alignments, (0, *ONE_ROUND)))
         own = [self._design(call, arch, regime).kernel for regime in regimes]
         return {kernel.key: kernel for kernel in own + copies}.values()
 
@@ -83,10 +91,10 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             weight = builder.staged_input(weight, aligned_rows=True)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
-        few_rows = problem.rows <= 2 * TILE_ROWS * arch.units and problem.length > 8 * UNIT
-        kernel, block_rows, own = self._design(
-            call, arch, Regime(vectors, weight.has_aligned_rows(), few_rows)
+        regime = Regime(
+            vectors, weight.has_aligned_rows(), tiles_per_unit(arch, problem.rows, problem.length)
         )
+        kernel, block_rows, own = self._design(call, arch, regime)
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
             raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")

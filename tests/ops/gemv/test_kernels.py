@@ -75,6 +75,12 @@ def test_a_sweep_may_choose_other_tiles(target, packed):
             gemv.run(gemv.inputs(n=71, k=k, m=2), packed)
 
 
+@pytest.mark.parametrize("n", [6144, 8192, 11008, 14336])
+def test_each_count_of_blocks_on_a_multiprocessor(gpu_target, n):
+    gemv = Gemv("q4_0", gpu_target)
+    gemv.run(gemv.inputs(n=n, k=4352), packed=True)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_sized_layer(gpu_target, kind):
     gemv = Gemv(kind, gpu_target)
