@@ -113,18 +113,15 @@ KD_DEVICE void rotate(const Params& p, View<const Element> source, View<Element>
   for (int run = 0; run < kRuns; ++run) at.columns[run] = column_of(p, chunk, run);
 
   Run runs[kHeads][kRuns] = {};
-  for_each_run(source, at, p.hdim, [&](int i, int run, const Element* from) {
-    runs[i][run] = load_streaming<Run, Caching(kLoadCaching)>(from);
-  });
+  for_each_run(source, at, p.hdim,
+               [&](int i, int run, const Element* from) { runs[i][run] = load_streaming<Run>(from); });
   if (chunk < p.rotary_chunks) {
     Rotation rotations[kPairs];
     find_rotations(rotations, p, position_of(p, batch, token), chunk);
     KD_UNROLL
     for (int i = 0; i < kHeads; ++i) turn(runs[i], rotations);
   }
-  for_each_run(target, at, p.hdim, [&](int i, int run, Element* to) {
-    store_streaming<Caching(kStoreCaching)>(to, runs[i][run]);
-  });
+  for_each_run(target, at, p.hdim, [&](int i, int run, Element* to) { store_streaming(to, runs[i][run]); });
 }
 
 }  // namespace kd::rope

@@ -31,11 +31,12 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    choices = [(*tile, 0, 0) for tile in product((64, 128, 256), (2, 4, 8))]
-    choices += [(128, 4, *caching) for caching in ((1, 0), (0, 1), (1, 1), (2, 0), (2, 1))]
-    candidates = {repr(choice): PortableRope(*choice) for choice in choices}
-    for style in ("half", "interleaved"):
-        yield Sweep(f'"{style}"', candidates, [_row(*each) for each in _WORKLOADS if style in each])
+    tiles = product((64, 128, 256), (2, 4, 8, 16))
+    candidates = {repr(tile): PortableRope(tile) for tile in tiles}
+    yield Sweep("_TILES[16]", candidates, list(rows()))
+    # Half of these head sizes is a multiple of 8, 4 and 2 bytes, and of no more.
+    for access_bytes, hdim in ((8, 72), (4, 100), (2, 90)):
+        yield Sweep(f"_TILES[{access_bytes}]", candidates, [_row(4, 4096, 32, 8, hdim, "half", "bshd")])
 
 
 def _row(batch: int, seqlen: int, nhead_q: int, nhead_k: int, hdim: int, style: Any, layout: Any) -> Row:

@@ -15,6 +15,15 @@ from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Plan, PlanBuilde
 
 _ACCESS_BYTES = 16
 
+# By the bytes of one access: the threads of a block, and the loads that a thread has under way. Each angle
+# serves all the heads that those loads reach. Measured on an H100.
+_TILES = {
+    16: (128, 4),
+    8: (256, 4),
+    4: (256, 8),
+    2: (128, 16),
+}
+
 _PARAMS = {
     **{
         f"{tensor}{field}": kind
@@ -74,11 +83,8 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
     op = "rope"
     name = "portable"
 
-    threads: int = 128
-    accesses: int = 4
-    """Loads that a thread has under way. Each angle serves all the heads that they reach."""
-    load_caching: int = 0
-    store_caching: int = 0
+    tile: tuple[int, int] | None = None
+    """In place of the entry of `_TILES`."""
     max_items: int = 2**30
     """Threads for one tensor in one launch. The kernel counts them in 32 bits."""
 
@@ -98,7 +104,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         chunk = _widest_chunk(config)
         if not _can_access(call, chunk):
             chunk = _SCALAR
-        kernel, heads_per_thread = self._kernel(call, chunk), self._heads_per_thread(chunk)
+        kernel, (threads, heads_per_thread) = self._kernel(call, chunk), self._shape(config, chunk)
         columns = 2 * config.pairs if problem.inplace else config.hdim
         chunks = -(-columns // (2 * chunk.pairs))
         heads = {name: problem.heads.get(name, 0) for name in "qk"}
@@ -119,7 +125,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         builder = PlanBuilder()
         for batches, tokens in _pieces(problem, self.max_items // (chunks * max(groups.values()))):
             items = len(batches) * len(tokens) * chunks
-            blocks = {name: -(-items * count // self.threads) for name, count in groups.items()}
+            blocks = {name: -(-items * count // threads) for name, count in groups.items()}
             piece = {"batches": len(batches), "tokens": len(tokens), "first_token": tokens.start}
             arguments = shared | piece | {"q_blocks": blocks["q"]} | _view_arguments(views, batches, tokens)
             builder.launch(kernel, sum(blocks.values()), arguments, early_start=True)
@@ -128,28 +134,27 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
             access_bytes=access_bytes, heads_per_thread=heads_per_thread, angles=problem.angles
         )
 
-    def _heads_per_thread(self, chunk: _Chunk) -> int:
-        # Narrow accesses need more of them under way to fill the memory system.
-        return max(self.accesses * (2 if chunk.run <= 2 else 1) // chunk.runs, 1)
+    def _shape(self, config: RopeConfig, chunk: _Chunk) -> tuple[int, int]:
+        """The threads of a block, and the heads of a thread."""
+        threads, loads = self.tile or _TILES[chunk.run * DATA_TYPES[config.data_type].itemsize]
+        return threads, max(loads // chunk.runs, 1)
 
     def _kernel(self, call: RopeCall, chunk: _Chunk) -> Kernel:
         element, single = DATA_TYPES[call.config.data_type], DATA_TYPES["fp32"]
-        angles = call.problem.angles
+        angles, (threads, heads_per_thread) = call.problem.angles, self._shape(call.config, chunk)
         constants = {
             "Element": element,
             "Word": np.dtype(np.uint32) if element.itemsize == 2 and chunk.run > 1 else element,
             "kHalfSplit": call.config.style == "half",
             "kRun": chunk.run,
             "kRuns": chunk.runs,
-            "kHeads": self._heads_per_thread(chunk),
-            "kLoadCaching": self.load_caching,
-            "kStoreCaching": self.store_caching,
+            "kHeads": heads_per_thread,
             "kFromTables": angles == "tables",
             "Table": call.arguments["cos"].dtype if angles == "tables" else single,
             "kFromFrequencies": angles == "inv_freq",
             "Frequency": call.arguments["inv_freq"].dtype if angles == "inv_freq" else single,
         }
-        return Kernel("rope/rope.cpp", "rope", self.threads, _PARAMS, constants)
+        return Kernel("rope/rope.cpp", "rope", threads, _PARAMS, constants)
 
 
 def _widest_chunk(config: RopeConfig) -> _Chunk:
