@@ -46,7 +46,8 @@ def scaled_dot_product_attention(
             raise InputError("attn_mask is a CausalBias and is_causal is True; expected one of them")
         mask = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"
         attn_mask = None
-    query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    if torch._C._is_any_autocast_enabled():
+        query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     call = _attend if is_plain_eager(query) else _OP
     return call(query, key, value, attn_mask, mask, scale, enable_gqa)
 

@@ -1,6 +1,7 @@
 """Models on our kernels are as close to their float32 run as with transformers' own bf16 attention."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -70,6 +71,7 @@ def left_padded(lengths, steps, device):
 def logits_of(model, tokens, mask, chunks, static=False):
     """Feeds the tokens through the KV cache, in chunks of these lengths."""
     cache = transformers.StaticCache(model.config, sum(chunks) + 5) if static else None
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     positions, parts, start = (mask.cumsum(1) - 1).clamp(min=0), [], 0
     for length in chunks:
         new, start = slice(start, start + length), start + length
@@ -77,11 +79,13 @@ def logits_of(model, tokens, mask, chunks, static=False):
             tokens[:, new],
             attention_mask=mask[:, :start],
             position_ids=positions[:, new],
-            past_key_values=cache,
+            **{cache_name: cache},
         )
-        cache = output.past_key_values
+        (cache,) = [each for each in output.values() if isinstance(each, transformers.Cache)]
         parts.append(output.logits.float())
-    return torch.cat(parts, 1)
+    # A shift of all of a token's logits changes no probability, and its noise varies wildly between tokens.
+    logits = torch.cat(parts, 1)
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def assert_within_bf16_noise(model, ours, tokens, mask, chunks, **options):
