@@ -48,7 +48,7 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
     for vectors in VECTORS:
         yield Sweep(
-            repr(vectors), dot, [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
+            f"_DOT[{vectors}]", dot, [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
         )
 
 
