@@ -11,7 +11,7 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),$(if $(wildca
 # The emulator needs a C++ compiler, and the emu extra brings one.
 COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,emu)
 
-CPP_FILES = $(shell find kernel_src backends tests examples -name '*.h' -o -name '*.cpp')
+CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test lint format clean
 
