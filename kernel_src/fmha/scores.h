@@ -12,7 +12,7 @@
 
 namespace kd::fmha {
 
-constexpr bool kAdditiveBias = kHasBias && !kSame<Bias, u8>;
+constexpr bool kBooleanBias = kHasBias && kSame<Bias, u8>, kAdditiveBias = kHasBias && !kBooleanBias;
 
 // Calls visit(score, step) for this lane's scores in row `slot`; the key is `step` beyond the lane's first.
 template <int kTiles, class Visit>
@@ -36,45 +36,82 @@ KD_DEVICE void to_operands(const Fragment (&strip)[kTiles], Unit::A (&operands)[
 
 // tanh(x), given 2 x log2(e). The hardware's own tanh has 11 bits, too few once multiplied by the cap.
 KD_DEVICE float tanh_of_exponent(float exponent) {
-  return fma(fast_rcp(fast_exp2(exponent) + 1.f), -2.f, 1.f);
+  const float far = fma(fast_rcp(fast_exp2(exponent) + 1.f), -2.f, 1.f);
+  if (!kWideSoftcap) return far;
+  // That error is absolute. Under a wide cap all scores are near 0, where the series keeps it relative.
+  const float x = exponent * (0.5f * kLn2), y = x * x;
+  const float series = fma(fma(fma(62 / 2835.f, y, -17 / 315.f), y, 2 / 15.f), y, -1 / 3.f);
+  return abs(x) < 0.25f ? fma(x * y, series, x) : far;
 }
 
+KD_DEVICE float bias_value(u8 seen) { return seen ? 1.f : 0.f; }
 template <class T>
-KD_DEVICE float bias_value(T value) {
-  if constexpr (kSame<T, u8>) {
-    return value;
+KD_DEVICE float bias_value(T term) {
+  return to_float(term);
+}
+
+// Calls visit(score, element of the bias). Outside the bias, where all is masked, the nearest element serves.
+template <int kTiles, class Visit>
+KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_row, int first_key,
+                                  Fragment (&strip)[kTiles], Visit visit) {
+  const int lane_key = first_key + Unit::column(0);
+  const auto row_of = [&](int slot) {
+    const Row row = row_at(p, work, first_row + Unit::row(slot));
+    return p.bias + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
+           min(row.token, p.last_bias_row) * p.bias_strides[kToken];
+  };
+  if (p.bias_strides[kColumn] == 1 && first_key >= 0 &&
+      first_key + kTiles * Unit::kN - 1 <= p.last_bias_key) {
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) {
+      const Bias* own = row_of(slot) + lane_key;
+      for_each_in_row(strip, slot, [&](float& score, int step) { visit(score, bias_value(own[step])); });
+    }
+    sync_wave();  // Else the compiler joins the branches' loads, and holds an address for each score.
   } else {
-    return to_float(value);
+    KD_UNROLL
+    for (int slot = 0; slot < Unit::kRows; ++slot) {
+      const Bias* row = row_of(slot);
+      for_each_in_row(strip, slot, [&](float& score, int step) {
+        visit(score, bias_value(row[clamp(lane_key + step, 0, p.last_bias_key) * p.bias_strides[kColumn]]));
+      });
+    }
   }
 }
 
 template <int kTiles>
 KD_DEVICE void modify_scores(const Params& p, const Work& work, int first_row, int first_key,
                              Fragment (&strip)[kTiles]) {
-  if constexpr (kNaturalUnits || kSoftcap || kAlibi || kHasBias || kMaskMod) {
-    const int lane_key = first_key + Unit::column(0);
-    KD_UNROLL
-    for (int slot = 0; slot < Unit::kRows; ++slot) {
-      const Row row = row_at(p, work, first_row + Unit::row(slot));
-      const float distance = float(diagonal(p, work, row.token) - lane_key);
+  const int lane_key = first_key + Unit::column(0);
+  KD_UNROLL
+  for (int slot = 0; slot < Unit::kRows; ++slot) {
+    for_each_in_row(strip, slot, [&](float& score, int) {
+      if (kSoftcap) score = tanh_of_exponent(score * p.softcap_exponent);
+      if (kNaturalUnits) score *= p.to_logit;
+    });
+  }
+  if constexpr (kAdditiveBias) {
+    for_each_with_bias(p, work, first_row, first_key, strip, [](float& score, float term) { score += term; });
+  }
+  KD_UNROLL
+  for (int slot = 0; slot < Unit::kRows; ++slot) {
+    const Row row = row_at(p, work, first_row + Unit::row(slot));
+    if constexpr (kAlibi) {
       const i64 slope_at = work.batch * p.slopes_strides[kBatch] + row.head * p.slopes_strides[kHead];
-      const float slope = kAlibi ? load_number(p.slopes, p.float_slopes, slope_at) * p.slope_factor : 0.f;
-      const Bias* bias = p.bias + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
-                         min(row.token, p.last_bias_row) * p.bias_strides[kToken];
-
+      const float slope = load_number(p.slopes, p.float_slopes, slope_at) * p.slope_factor;
+      const float distance = float(diagonal(p, work, row.token) - lane_key);
       for_each_in_row(strip, slot, [&](float& score, int step) {
-        const int key = lane_key + step;
-        const float term =
-            kHasBias ? bias_value(bias[clamp(key, 0, p.last_bias_key) * p.bias_strides[kColumn]]) : 0.f;
-        if (kSoftcap) score = tanh_of_exponent(score * p.softcap_exponent);
-        if (kNaturalUnits) score *= p.to_logit;
-        if (kAdditiveBias) score += term;
-        if (kAlibi) score = fma(-slope, abs(distance - float(step)), score);
-        score = score_mod(score, work.batch, row.head, row.token, key);
-        const bool hidden = kHasBias && !kAdditiveBias && term == 0.f;
-        if (hidden || !mask_mod(work.batch, row.head, row.token, key)) score = -infinity();
+        score = fma(-slope, abs(distance - float(step)), score);
       });
     }
+    for_each_in_row(strip, slot, [&](float& score, int step) {
+      score = score_mod(score, work.batch, row.head, row.token, lane_key + step);
+      if (!mask_mod(work.batch, row.head, row.token, lane_key + step)) score = -infinity();
+    });
+  }
+  if constexpr (kBooleanBias) {
+    for_each_with_bias(p, work, first_row, first_key, strip,
+                       [](float& score, float seen) { score = seen != 0.f ? score : -infinity(); });
   }
 }
 

@@ -8,6 +8,7 @@ namespace kd::fmha {
 // A row's top may lag its true maximum by this many powers of two. So after the first tile the top seldom
 // moves, and the output is seldom rescaled. P stays far inside fp16's range.
 constexpr float kTopLag = 8.f;
+constexpr float kLowest = -0x1.fffffep127f;
 
 // What the output must be multiplied by, because tops have moved.
 struct Correction {
@@ -64,12 +65,14 @@ struct Softmax {
     for (int tile = 0; tile < kTiles; ++tile) hoped[tile] = strip[tile];
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
-      added[slot] = exponentiate(p, hoped, slot, top[slot]);
-      outgrown |= too_large(added[slot]);
+      added[slot] = exponentiate(p, hoped, slot, max(top[slot], kLowest));
+      outgrown |= too_large(slot, added[slot]);
     }
     to_operands(hoped, weights);
     if (wave_any(outgrown)) {
-      const auto lag = [&](int slot) { return row_max(too_large(added[slot])) > 0.f ? 0.f : infinity(); };
+      const auto lag = [&](int slot) {
+        return row_max(too_large(slot, added[slot])) > 0.f ? 0.f : infinity();
+      };
       update(p, strip, lag).apply(output);
       return to_operands(strip, weights);
     }
@@ -95,7 +98,10 @@ struct Softmax {
     return kNaturalUnits ? (score - top) * kLog2e : fma(score, p.to_exponent, -top);
   }
 
-  static KD_DEVICE bool too_large(float added) { return !(added <= 1 << int(kTopLag)); }
+  // A row that has seen no key yet has no top, and can take only masked keys.
+  KD_DEVICE bool too_large(int slot, float added) const {
+    return !(added <= (top[slot] == -infinity() ? 0 : 1 << int(kTopLag)));
+  }
 
   static KD_DEVICE float row_max(float x) {
     return Unit::row_reduce(x, [](float a, float b) { return max(a, b); });

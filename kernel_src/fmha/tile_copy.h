@@ -65,10 +65,7 @@ class TileCopy {
   static KD_DEVICE void prefetch(const Source& source) {
     const int bytes = min(source.columns, kRealColumns) / kChunk * sizeof(Chunk);
     if (!source.aligned || bytes == 0) return;
-    if (Source::kEvenRows && source.row_stride * sizeof(Element) == bytes) {
-      if (thread_id() == kThreads - 1) prefetch_range(source.row(0, true), min(source.rows, kRows) * bytes);
-      return;
-    }
+
     for (int row = thread_id(); row < min(source.rows, kRows); row += kThreads)
       prefetch_range(source.row(row, true), bytes);
   }

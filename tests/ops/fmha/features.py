@@ -26,6 +26,7 @@ FEATURES = {
     "window": ({"mask": "bottom_right", "window_left": 70}, {}),
     "two_sided_window": ({"mask": "top_left", "window_left": 5, "window_right": 40}, {}),
     "softcap": ({"softcap": 5.0}, {}),
+    "wide_softcap": ({"softcap": 1e7}, {}),
     "alibi": ({}, {"alibi_slopes": True}),
     "alibi_top_left": ({"mask": "top_left"}, {"alibi_slopes": True}),
     "sinks": ({"mask": "bottom_right"}, {"sinks": True}),

@@ -39,8 +39,8 @@ class HopperVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         for name, tensor in (("q", operands.q), ("k", operands.k), ("v", operands.v_as_read)):
             if not _suits_tma(tensor):
                 return (
-                    f"TMA cannot read {name}, with strides {call.arguments[name].strides}: it needs contiguous "
-                    "rows that start on multiples of 16 bytes, and no negative stride"
+                    f"TMA cannot read {name}, with strides {call.arguments[name].strides}: it needs "
+                    "contiguous rows that start on multiples of 16 bytes, and no negative stride"
                 )
         return None
 
@@ -68,8 +68,7 @@ class HopperVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         return () if _feature_refusal(operands, arch) else [self._attention(operands, None)[0]]
 
     def _tile(self, operands: Operands) -> HopperTile:
-        config = operands.config
-        return self._forced or hopper_tile(config.hdim_q, config.hdim_v, config.mask != "no")
+        return self._forced or hopper_tile(operands)
 
     def _attention(self, operands: Operands, tickets: TensorSpec | None) -> tuple[Kernel, Interface]:
         tile, config, by_column = self._tile(operands), operands.config, operands.column_major_v

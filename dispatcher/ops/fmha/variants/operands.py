@@ -19,6 +19,7 @@ _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20
 # Beyond this range, dividing ALiBi's slopes by the factor or folding it into the exponent could overflow.
 _FOLDABLE = (1e-6, 1e6)
+_WIDE_SOFTCAP = 256
 _NO_SCORE_MOD = "KD_DEVICE float score_mod(float score, int, int, int, int) { return score; }"
 _NO_MASK_MOD = "KD_DEVICE bool mask_mod(int, int, int, int) { return true; }"
 
@@ -82,6 +83,10 @@ class Operands:
     @property
     def v_as_read(self) -> TensorSpec:
         return self.v.transpose(0, 1, 3, 2) if self.column_major_v else self.v
+
+    @property
+    def has_additive_bias(self) -> bool:
+        return "bias" in self.given and self.given["bias"].dtype != bool
 
     @property
     def typical_queries(self) -> int:
@@ -173,14 +178,13 @@ class Operands:
         if bias is not None and not bias.size:  # No key, so nothing to add to.
             bias = None
         score, mask = score_function(config), mask_function(config)
-        additive = bias is not None and bias.dtype != bool
-        natural = additive or score is not None or not _FOLDABLE[0] <= to_logit <= _FOLDABLE[1]
+        natural = self.has_additive_bias or score is not None or not _FOLDABLE[0] <= to_logit <= _FOLDABLE[1]
         interface.constants |= {
             "Bias": np.dtype(bool) if bias is None else bias.dtype,
             "kHasBias": bias is not None,
             "kSoftcap": config.softcap is not None,
+            "kWideSoftcap": (config.softcap or 0) > _WIDE_SOFTCAP,
             "kAlibi": slopes is not None,
-            "kMaskMod": mask is not None,
             "kNaturalUnits": natural,
         }
         mods = (

@@ -65,10 +65,7 @@ class PortableVariant(Variant[FmhaKernelConfig, FmhaProblem]):
         return "decode" if few_rows or 2 * items <= arch.units else "prefill"
 
     def _tile(self, operands: Operands, arch: Architecture, shape: Shape) -> Tile:
-        if self._forced:
-            return self._forced[1]
-        config = operands.config
-        return portable_tile(arch, shape, config.hdim_q, config.hdim_v, operands.column_major_v)
+        return self._forced[1] if self._forced else portable_tile(operands, arch, shape)
 
     def _attention(
         self,

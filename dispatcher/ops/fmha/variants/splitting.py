@@ -6,11 +6,11 @@ from dispatcher.ops.fmha.variants.operands import Interface, Operands, padded
 from dispatcher.ops.fmha.variants.tiles import Tile
 from dispatcher.plugin import Architecture, Kernel, TensorSpec
 
-_MAX_SPLITS, _MAX_ROUNDS = 128, 4
+_MAX_SPLITS, _MAX_ROUNDS = 128, 8
 # Times, as the bytes that one block would load meanwhile.
-_BLOCK_START, _MERGE_LAUNCH = 20_000, 25_000
-_SATURATING_SHARE = 0.5
-"""With fewer of the device's blocks at work, memory is no longer what limits each one."""
+_BLOCK_START, _MERGE_LAUNCH = 5_000, 10_000
+_LONE_BLOCK = 0.25
+"""The time of a round with one block, against a full round: memory no longer limits it."""
 
 _THREADS, _THREAD_BYTES, _THREAD_COLUMNS, _PARTS_AT_ONCE, _MAX_BLOCKS = 256, 32, 4, 4, 2**16
 
@@ -24,10 +24,10 @@ def choose_splits(operands: Operands, arch: Architecture, tile: Tile) -> int:
     part_bytes = 2 * 4 * min(rows, tile.rows) * problem.hdim_v
 
     def time(splits: int) -> float:
-        block = -(-tiles // splits) * tile_bytes + (part_bytes if splits > 1 else 0)
-        rounds, rest = divmod(items * splits, slots)
-        last_round = max(rest / slots, _SATURATING_SHARE) * block + _BLOCK_START if rest else 0
-        return rounds * (block + _BLOCK_START) + last_round + (_MERGE_LAUNCH if splits > 1 else 0)
+        overhead, merge = (_BLOCK_START + part_bytes, _MERGE_LAUNCH) if splits > 1 else (_BLOCK_START, 0)
+        mean, longest = (count * tile_bytes + overhead for count in (tiles / splits, -(-tiles // splits)))
+        rounds = items * splits / slots
+        return rounds * mean + _LONE_BLOCK * (-rounds % 1) * longest + _LONE_BLOCK * (longest - mean) + merge
 
     return min(range(1, max(min(tiles, _MAX_SPLITS, -(-_MAX_ROUNDS * slots // items)), 1) + 1), key=time)
 

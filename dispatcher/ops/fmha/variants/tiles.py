@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, TypeVar
 
-from dispatcher.ops.fmha.variants.operands import padded
+from dispatcher.ops.fmha.variants.operands import Operands, padded
 from dispatcher.plugin import Architecture
 
 Shape: TypeAlias = Literal["prefill", "decode"]
@@ -61,29 +61,32 @@ class HopperTile:
         return 2 * (self.query_stages * self.rows * dim_q + self.stages * self.keys * (dim_q + dim_v)) + 1024
 
 
+TileT = TypeVar("TileT", Tile, HopperTile)
+
 # By head size, and whether there is a mask.
 _HOPPER: dict[tuple[int, bool], HopperTile] = {
-    (64, False): HopperTile(192, 128, 2, 2),
-    (64, True): HopperTile(192, 128, 2, 2),
+    (64, False): HopperTile(192, 128, 4, 2),
+    (64, True): HopperTile(192, 128, 4, 2),
     (128, False): HopperTile(128, 128, 3, 1, True),
     (128, True): HopperTile(128, 128, 3, 1, True),
     (256, False): HopperTile(128, 64),
     (256, True): HopperTile(128, 64),
 }
 
-# By matrix unit (or generation), shape and head size. Where several are listed, the first that fits in shared
-# memory counts. AMD's are chosen by registers and shared memory alone.
+# By matrix unit (or generation), shape and head size. Where several are listed, the first whose blocks fit in
+# shared memory counts, else the last. AMD's are chosen by registers and shared memory alone.
 _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
-    ("mma", "prefill", 64): (Tile(128, 128, 4, 1, False, 2),),
+    ("mma", "prefill", 64): (Tile(128, 128, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
     ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
     ("mma", "prefill", 256): (
+        Tile(128, 128, 8, 1, False),
         Tile(128, 96, 8, 1, False),
         Tile(128, 64, 8, 1, False),
         Tile(64, 32, 4, 1, False),
     ),
-    ("mma", "decode", 64): (Tile(64, 64, 4, 3, True, 3),),
-    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 2),),
-    ("mma", "decode", 256): (Tile(64, 32, 4, 2, True, 2),),
+    ("mma", "decode", 64): (Tile(64, 128, 4, 2, True, 2, 16, 3), Tile(64, 128, 4, 1, True, 2)),
+    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 2), Tile(64, 64, 4, 1, True, 2)),
+    ("mma", "decode", 256): (Tile(64, 64, 4, 1, False, 2, 16, 2), Tile(64, 32, 4, 1, True, 2)),
     ("mfma", "prefill", 64): (Tile(128, 64, 4, blocks=2, matrix=32),),
     ("mfma", "prefill", 128): (Tile(128, 32, 4, blocks=2, matrix=32),),
     ("mfma", "prefill", 256): (Tile(128, 32, 8),),
@@ -101,23 +104,29 @@ _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
     ("rdna3", "decode", 128): (Tile(64, 32, 4, 1, False),),
 }
 
-HEAD_SIZES = (64, 128, 256)
+_SIZE_CLASSES = (64, 128, 256)
+_KEYS_WITH_BIAS = 64
 
 
-def size_class(hdim_q: int, hdim_v: int) -> int:
-    return next(size for size in HEAD_SIZES if size >= max(hdim_q, hdim_v))
-
-
-def portable_tile(arch: Architecture, shape: Shape, hdim_q: int, hdim_v: int, column_major_v: bool) -> Tile:
-    size = size_class(hdim_q, hdim_v)
+def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
+    config, size = operands.config, _size_class(operands)
     tiles = _PORTABLE.get(
         (f"{arch.family}{arch.generation}", shape, size), _PORTABLE[arch.matrix, shape, size]
     )
-    fitting = (
-        t for t in tiles if t.shared_bytes(arch, hdim_q, hdim_v, column_major_v) <= arch.shared_per_block
-    )
-    return next(fitting, tiles[-1])
+    sizes = (config.hdim_q, config.hdim_v, operands.column_major_v)
+    room = arch.shared_per_block
+    fitting = (tile for tile in tiles if tile.blocks * tile.shared_bytes(arch, *sizes) <= room)
+    return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
-def hopper_tile(hdim_q: int, hdim_v: int, masked: bool) -> HopperTile:
-    return _HOPPER[size_class(hdim_q, hdim_v), masked]
+def hopper_tile(operands: Operands) -> HopperTile:
+    return _with_room_for_bias(_HOPPER[_size_class(operands), operands.config.mask != "no"], operands)
+
+
+def _size_class(operands: Operands) -> int:
+    return next(size for size in _SIZE_CLASSES if size >= max(operands.config.hdim_q, operands.config.hdim_v))
+
+
+def _with_room_for_bias(tile: TileT, operands: Operands) -> TileT:
+    """A tile of the bias takes as many registers as the scores do."""
+    return replace(tile, keys=min(tile.keys, _KEYS_WITH_BIAS)) if operands.has_additive_bias else tile

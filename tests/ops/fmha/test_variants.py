@@ -1,0 +1,122 @@
+"""Routing, the choice of splits, and the shipped NVIDIA tiles as the real compiler builds them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from dispatcher_cuda.nvrtc import Nvrtc
+
+from dispatcher import FmhaKernelConfig, setup_dispatcher
+from dispatcher.core.routing import explain, route
+from dispatcher.ops.fmha.variants import VARIANTS, candidates, tiles
+from dispatcher.plugin import ARCHITECTURES, get_architecture
+from tests.ops.fmha.inputs import same_bits, sample
+from tests.support import on_target, to_host
+
+HOPPER = get_architecture("sm_90")
+
+
+def tensor(*shape):
+    return np.broadcast_to(np.zeros(shape[-1], np.float16), shape)
+
+
+def on_hopper(q, k, v=None, fields=None, **operands):
+    """What an H100 would run."""
+    fmha = setup_dispatcher(FmhaKernelConfig(**fields or {}))
+    call = fmha._request((q, k, k if v is None else v), operands).call
+    return explain(route(VARIANTS, None, call, HOPPER), call, "cuda:0", HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "variant", "splits"),
+    [
+        ((4, 16, 4096), (4, 16, 4096), "wgmma", None),
+        ((2, 8, 128), (2, 8, 128), "wgmma", None),
+        ((1, 32, 1), (1, 8, 32768), "mma", 32),
+        ((64, 32, 1), (64, 8, 8192), "mma", 1),
+        ((1, 32, 1), (1, 8, 100), "mma", 1),
+        ((1, 2, 256), (1, 2, 65536), "mma", 32),
+    ],
+)
+def test_shapes_choose_the_variant_and_the_split(q, k, variant, splits):
+    chosen = on_hopper(tensor(*q, 128), tensor(*k, 128))
+    assert (chosen.variant, chosen.notes.get("splits")) == (variant, splits)
+
+
+def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
+    x = np.zeros((2, 4, 256, 128), np.float16)
+    shifted = np.zeros(x.size + 1, np.float16)[1:].reshape(x.shape)
+    lengths, by_column = np.int32([9, 256]), {"vlayout": "c"}
+    for chosen, reason in [
+        (on_hopper(shifted, x), "TMA cannot read q"),
+        (on_hopper(x, x[:, :, ::-1]), "TMA cannot read k"),
+        (on_hopper(x, x[:, :, :99], np.zeros((2, 4, 128, 99), np.float16), by_column), "TMA cannot read v"),
+        (on_hopper(x, x, x.swapaxes(2, 3).copy(), by_column, seqlens_k=lengths), "seqlens_k"),
+        (on_hopper(x, x.swapaxes(1, 2), block_table=np.int32([[0], [1]]), seqlens_k=lengths), "block_table"),
+        (on_hopper(x, x, num_splits=2), "split"),
+        (on_hopper(x, x[:, :, :0]), "empty"),
+    ]:
+        assert chosen.variant == "mma"
+        assert reason in chosen.losers["wgmma"]
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith("sm_")])
+@pytest.mark.parametrize("vlayout", ["r", "c"])
+def test_every_tile_fits_in_shared_memory(name, vlayout):
+    for hdim in (1, 64, 96, 128, 192, 256):
+        for kernel in setup_dispatcher(FmhaKernelConfig(hdim_q=hdim, vlayout=vlayout)).kernels(name):
+            assert kernel.shared_bytes <= ARCHITECTURES[name].shared_per_block
+
+
+def test_the_sweep_offers_every_shipped_tile():
+    for (hdim, _), tile in tiles._HOPPER.items():
+        assert tile in candidates.HOPPER[hdim]
+    for (shape, hdim), offered in candidates.MMA.items():
+        assert tiles._PORTABLE["mma", shape, hdim][0] in offered
+
+
+@pytest.mark.parametrize("hdim", [64, 128, 256])
+@pytest.mark.parametrize(("data_type", "vlayout"), [("bf16", "r"), ("fp16", "c")])
+def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayout):
+    config = FmhaKernelConfig(data_type=data_type, hdim_q=hdim, vlayout=vlayout)
+    kernels = {
+        kernel.key: kernel
+        for mask in ("no", "top_left")
+        for kernel in setup_dispatcher(config.model_copy(update={"mask": mask})).kernels(HOPPER)
+    }
+    instructions = {"attention_hopper": "wgmma.mma_async", "attention": "mma.sync", "attention_merge": "ex2"}
+    assert {kernel.entry for kernel in kernels.values()} == instructions.keys()
+    for kernel in kernels.values():
+        _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
+        assert (report.spill_bytes, report.scratch_bytes, report.warnings) == (0, 0, ()), kernel.constants
+        assert instructions[kernel.entry] in report.assembly
+
+
+def test_a_tile_that_is_too_large_shows_in_the_report():
+    greedy = type(VARIANTS[-1])(replace(tiles._HOPPER[64, False], keys=192, stages=2))
+    (kernel,) = setup_dispatcher(FmhaKernelConfig(hdim_q=64), variant=greedy).kernels(HOPPER)
+    _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
+    assert report.spill_bytes > 0
+    assert any("serialized" in warning for warning in report.warnings)
+
+
+def test_a_packed_sequence_is_untouched_by_its_neighbours(engine):
+    fmha = engine.setup(mask="bottom_right")
+    inputs = sample(fmha.config, 0, seqlens_q=[70, 150, 40], seqlens_k=[90, 170, 300])
+    clean = engine.run(fmha, inputs)[0]
+    for name, (start, end) in (("q", (70, 220)), ("k", (90, 260)), ("v", (90, 260))):
+        inputs[name][:start] = inputs[name][end:] = np.nan
+    assert same_bits(to_host(fmha(**engine.place(inputs)))[0][70:220], clean[70:220])
+
+
+def test_jobs_are_dealt_once_whatever_the_scratch_memory_held(gpu_target):
+    fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=64, mask="causal"), gpu_target)
+    inputs = sample(fmha.config, 0, batch=9, nhead_q=16, seqlen_q=400)
+    inputs = {name: on_target(value, gpu_target) for name, value in inputs.items()}
+    if fmha.explain(**inputs).variant != "wgmma":
+        pytest.skip("only wgmma deals jobs")
+    assert fmha.explain(**inputs).scratch_bytes
+    first = to_host(fmha.run(**inputs).output)
+    for byte in (0, 0x5A, 0xFF):
+        on_target(np.full(255, byte, np.uint8), gpu_target)  # Freed at once, so the next scratch memory.
+        assert same_bits(to_host(fmha.run(**inputs, check="off").output), first)
