@@ -15,13 +15,18 @@ if TYPE_CHECKING:
     from dispatcher_cuda.device import CudaDevice
 
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
-_NO_DEVICE = 100
+_DRIVER_HINT = "Install NVIDIA's driver, or the extra (cuda12 or cuda13) that matches it."
+_FIXES: dict[int | None, str] = {  # By cudaError_t.
+    3: "If this process was forked after its parent used the GPU, start it with 'spawn' instead.",
+    100: "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU.",
+}
+_DEVICE_FILES, _WSL_DRIVER = Path("/dev"), Path("/usr/lib/wsl/lib/libcuda.so.1")
 
 
 def _gpu_present() -> bool:
     """By the kernel driver's device files, which need none of NVIDIA's libraries."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+    return not hidden and (any(_DEVICE_FILES.glob("nvidia[0-9]*")) or _WSL_DRIVER.exists())
 
 
 class CudaBackend(Backend):
@@ -62,13 +67,21 @@ class CudaBackend(Backend):
                     raise UnsupportedError(f"cuda is unusable: {problem}. {fix}")
                 if index >= count:
                     raise InputError(f"there is no cuda:{index}; this machine has {count} NVIDIA GPUs")
-                from dispatcher_cuda.device import CudaDevice
-
-                self._devices[index] = CudaDevice(index)
+                self._devices[index] = _open(index)
             return self._devices[index]
 
     def compiler(self, arch: Architecture) -> Compiler | None:
         return Nvrtc(arch) if arch.vendor == "nvidia" else None
+
+
+def _open(index: int) -> CudaDevice:
+    Nvrtc.installed_name()  # Without it, this names the fix.
+    try:
+        from dispatcher_cuda.device import CudaDevice
+
+        return CudaDevice(index)
+    except (ImportError, RuntimeError) as error:
+        raise UnsupportedError(f"cuda:{index} is unusable: {error}. {_DRIVER_HINT}") from error
 
 
 def _probe() -> tuple[int, str | None, str | None]:
@@ -76,14 +89,16 @@ def _probe() -> tuple[int, str | None, str | None]:
     absent = "no NVIDIA GPU was found", "Use a machine that has one, or the target emu:sm_80."
     try:
         import cupy
-    except ImportError as error:
+    except Exception as error:  # A missing shared library comes as one of several types.
         if not _gpu_present():
             return 0, absent[0] + ", and CuPy is not installed", f"{absent[1]} With a GPU: {INSTALL_HINT}"
-        return 0, f"CuPy cannot be imported ({str(error).strip().splitlines()[0]})", INSTALL_HINT
+        cause = " ".join(str(error.__cause__ or error).split())  # CuPy's own message is a page long.
+        return 0, f"CuPy cannot be imported ({cause})", INSTALL_HINT
     try:
         count = cupy.cuda.runtime.getDeviceCount()
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        if error.status == _NO_DEVICE or not _gpu_present():
+    except Exception as error:
+        status = getattr(error, "status", None)
+        if not _gpu_present():
             return 0, *absent
-        return 0, str(error), "Install NVIDIA's driver, or the extra (cuda12 or cuda13) that matches it."
+        return 0, str(error), _FIXES.get(status, _DRIVER_HINT)
     return (count, None, None) if count else (0, *absent)

@@ -25,6 +25,7 @@ from dispatcher.plugin import (
     architecture_of_device,
     compile_cached,
 )
+from dispatcher_cuda.driver_calls import early_launcher, encode_tensor_map, retain_primary_context
 from dispatcher_cuda.nvrtc import Nvrtc
 
 _OLDEST, _FIRST_WITH_EARLY_START, _PORTABLE_CLUSTER = 80, 90, 8
@@ -80,8 +81,8 @@ class CudaDevice(KernelDevice):
                     else cupy.cuda.Stream.null
                 ):
                     allocation = cupy.cuda.alloc(nbytes)
-        if self.is_capturing(stream):
-            self._captured.append(allocation)  # The pool would hand it out while the graph still uses it.
+            if stream and runtime.streamIsCapturing(stream):
+                self._captured.append(allocation)  # The pool would hand it out while the graph still uses it.
         return allocation
 
     def upload(self, ptr: int, data: Array, stream: int) -> None:
@@ -104,25 +105,22 @@ class CudaDevice(KernelDevice):
 
     def launcher(self, function: int, launch: Launch) -> Launcher:
         kernel, context = launch.kernel, self._context
-        start: Callable[..., None]
+        start: Callable[[int, int, int], None]
         if launch.early_start and self.arch.generation >= _FIRST_WITH_EARLY_START:
-            from dispatcher_cuda.driver_calls import early_launcher
-
-            start, extra = early_launcher(function, launch), ()
+            start = early_launcher(function, launch.grid, kernel.threads, kernel.shared_bytes)
         else:
             start = partial(
                 driver.launchKernel, function, *launch.grid, kernel.threads, 1, 1, kernel.shared_bytes
             )
-            extra = (0,)  # type: ignore[assignment]
 
         def launcher(params: bytes, stream: int) -> None:
             pointers = ctypes.c_char_p(params)
             try:
                 if driver.ctxGetCurrent() == context:
-                    return start(stream, ctypes.addressof(pointers), *extra)
+                    return start(stream, ctypes.addressof(pointers), 0)
                 with self._current():
-                    return start(stream, ctypes.addressof(pointers), *extra)
-            except driver.CUDADriverError as error:
+                    return start(stream, ctypes.addressof(pointers), 0)
+            except (driver.CUDADriverError, LaunchError) as error:
                 raise LaunchError(f"{self.target} cannot launch {kernel.entry}: {error}") from error
 
         return launcher
@@ -130,6 +128,12 @@ class CudaDevice(KernelDevice):
     def synchronize(self, stream: int) -> None:
         with self._current():
             runtime.streamSynchronize(stream)
+
+    def follow(self, stream: int, leader: int) -> None:
+        with self._current():
+            event = cupy.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, leader)
+            runtime.streamWaitEvent(stream, event.ptr)
 
     def time(self, work: Callable[[], None], stream: int) -> float:
         pause = self._pause
@@ -149,8 +153,6 @@ class CudaDevice(KernelDevice):
             return bool(runtime.streamIsCapturing(stream))
 
     def encode_tensor_map(self, tensor_map: TensorMap, ptr: int) -> bytes:
-        from dispatcher_cuda.driver_calls import encode_tensor_map
-
         if driver.ctxGetCurrent() == self._context:
             return encode_tensor_map(tensor_map, ptr)
         with self._current():
@@ -159,12 +161,7 @@ class CudaDevice(KernelDevice):
     @cached_property
     def _context(self) -> int:
         """The device's primary context, which CuPy and PyTorch use too."""
-        from cuda.bindings import driver as bindings
-
-        status, context = bindings.cuDevicePrimaryCtxRetain(self._index)
-        if status != bindings.CUresult.CUDA_SUCCESS:
-            raise LaunchError(f"cuDevicePrimaryCtxRetain failed on {self.target}: {status.name}")
-        return int(context)
+        return retain_primary_context(self._index)
 
     @cached_property
     def _pause(self) -> int:

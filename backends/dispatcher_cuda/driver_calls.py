@@ -1,4 +1,4 @@
-"""The two driver calls that CuPy lacks: tensor maps, and launches with attributes."""
+"""The driver calls that CuPy lacks: primary contexts, tensor maps, and launches with attributes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from dispatcher.errors import LaunchError
-from dispatcher.plugin import Launch, TensorMap
+from dispatcher.plugin import TensorMap
 
 _TENSOR_MAP_BYTES = 128
 
@@ -19,6 +19,10 @@ def _checked(call: str, answer: tuple[Any, ...]) -> Any:
     if answer[0] != driver.CUresult.CUDA_SUCCESS:
         raise LaunchError(f"{call} failed: {answer[0].name}")
     return answer[-1]
+
+
+def retain_primary_context(index: int) -> int:
+    return int(_checked("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(index)))
 
 
 @lru_cache(maxsize=1024)
@@ -59,22 +63,25 @@ def _early_start() -> Any:
     return attribute
 
 
-def early_launcher(function: int, launch: Launch) -> Callable[[int, int], None]:
-    """A programmatic dependent launch, given a stream and the address of the parameter pointers."""
+@lru_cache(maxsize=1024)
+def early_launcher(
+    function: int, grid: tuple[int, int, int], threads: int, shared_bytes: int
+) -> Callable[[int, int, int], None]:
+    """A programmatic dependent launch, given a stream, the address of the parameter pointers, and 0."""
     handle = driver.CUfunction(function)
 
     @lru_cache(maxsize=64)
     def configuration(stream: int) -> Any:
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.threads, 1, 1
-        config.sharedMemBytes = launch.kernel.shared_bytes
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
         config.hStream = driver.CUstream(stream)
         config.attrs = [_early_start()]
         config.numAttrs = 1
         return config
 
-    def start(stream: int, params: int) -> None:
-        _checked("cuLaunchKernelEx", driver.cuLaunchKernelEx(configuration(stream), handle, params, 0))
+    def start(stream: int, params: int, extra: int) -> None:
+        _checked("cuLaunchKernelEx", driver.cuLaunchKernelEx(configuration(stream), handle, params, extra))
 
     return start

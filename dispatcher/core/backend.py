@@ -124,6 +124,10 @@ class KernelDevice(Device):
     def time(self, work: Callable[[], None], stream: int) -> float:
         """Calls `work`, waits, and gives the device time in ms of what it queued; NaN when emulated."""
 
+    def follow(self, stream: int, leader: int) -> None:
+        """Makes later work on `stream` wait for all that is queued on `leader`. By default the host waits."""
+        self.synchronize(leader)
+
     def is_capturing(self, stream: int) -> bool:
         return False
 

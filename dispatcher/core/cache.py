@@ -87,7 +87,8 @@ def _private_folder() -> Path | None:
     """The entries are code that will run, so a folder that others can write to is not used."""
     folder = _entries_dir()
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.stat()
     except OSError as error:
         _warn(f"cannot create it ({error.strerror})")

@@ -56,8 +56,9 @@ class Check:
         )
         if self.passed:
             return f"passed: at most {self.max_ratio:.2f} of the bound, {self.max_abs:.3g} absolute ({scope})"
+        worst = f"{self.worst_output}{list(self.worst_index or ())}"
         return (
-            f"failed at {self.failures} elements ({scope}): {self.worst_output}{list(self.worst_index or ())} is "
+            f"failed at {self.failures} elements ({scope}): {worst} is "
             f"{self.worst_value:.6g}; expected {self.worst_expected:.6g} within {self.worst_bound:.3g}"
         )
 
@@ -76,7 +77,7 @@ def expect_mode(check: str, seed: int | None, allow_off: bool = True) -> None:
     modes = _MODES if allow_off else _MODES[:-1]
     if not isinstance(check, str) or check not in modes:
         raise InputError(f"check is {check!r}{nearest(check, modes)}")
-    if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0):
         raise InputError(f"seed is {seed!r}; expected an integer from 0 up")
 
 
@@ -94,7 +95,7 @@ def check_outputs(
         return judge(outputs, op.expected(call, inputs, None))
     seed = secrets.randbits(32) if seed is None else int(seed)
     sample = Sample(np.random.default_rng(seed), {name: _suspects(array) for name, array in outputs.items()})
-    return judge(outputs, op.expected(call, inputs, sample), "sample", seed)
+    return judge(outputs, op.expected(call, inputs, sample), "sample", seed, sample.suspects)
 
 
 def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
@@ -118,12 +119,17 @@ def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
 
 
 def judge(
-    outputs: Mapping[str, Array], parts: Iterable[Expected], mode: str = "full", seed: int | None = None
+    outputs: Mapping[str, Array],
+    parts: Iterable[Expected],
+    mode: str = "full",
+    seed: int | None = None,
+    suspects: Mapping[str, Array] | None = None,
 ) -> Check:
-    """The verdict on `outputs`, by name, given parts of their reference."""
+    """The verdict on `outputs`, by name, given parts of their reference, which must cover the `suspects`."""
     compared = {name: np.zeros(array.shape, bool) for name, array in outputs.items()}
     max_abs, max_ratio, failures = 0.0, -1.0, 0
-    worst: tuple[Any, ...] = (None, None, math.nan, math.nan, math.nan)
+    worst: tuple[str | None, tuple[int, ...] | None, float, float, float]
+    worst = (None, None, math.nan, math.nan, math.nan)
     for part in parts:
         output = outputs[part.output]
         got = np.asarray(output[part.index])
@@ -138,13 +144,18 @@ def judge(
             max_ratio = float(ratio[at])
             axes = np.indices(output.shape, sparse=True)
             index = tuple(int(np.broadcast_to(axis, output.shape)[part.index][at]) for axis in axes)
-            there = (float(np.broadcast_to(array, got.shape)[at]) for array in (got, part.value, part.bound))
-            worst = (part.output, index, *there)
+            value, bound = (
+                float(np.broadcast_to(array, got.shape)[at]) for array in (part.value, part.bound)
+            )
+            worst = (part.output, index, float(got[at]), value, bound)
     total = sum(mask.size for mask in compared.values())
     coverage = sum(int(np.count_nonzero(mask)) for mask in compared.values()) / total if total else 1.0
     if coverage == 0 or (mode == "full" and coverage < 1):
         raise RuntimeError(f"the op's reference covers {coverage:.2%} of its outputs in a {mode} check")
-    return Check(not failures, max_abs, max(max_ratio, 0.0), coverage, *worst, failures, mode, seed)  # type: ignore[call-arg, misc, unused-ignore]
+    for name, indices in (suspects or {}).items():
+        if not failures and not all(compared[name][tuple(index)] for index in indices):
+            raise RuntimeError(f"the op's sampled reference leaves out a NaN or an infinity in {name}")
+    return Check(not failures, max_abs, max(max_ratio, 0.0), coverage, *worst, failures, mode, seed)
 
 
 def _is_poison(array: Array) -> Array:
@@ -163,7 +174,8 @@ def _suspects(array: Array) -> Array:
         odd = np.flatnonzero(_is_poison(array))
     found = array.flat[odd]
     chosen = []
-    for kind in (odd[_is_poison(found)], odd[found != found], odd):
+    # Each kind apart, so that many rightful ones, such as the -inf of empty rows, hide no other kind.
+    for kind in (odd[_is_poison(found)], odd[found != found], odd[found == np.inf], odd):
         chosen.append(kind[:: max(len(kind) // _SUSPECTS, 1)][:_SUSPECTS])
     flat = np.array(list(dict.fromkeys(np.concatenate(chosen).tolist())), np.int64)
     if not array.ndim:

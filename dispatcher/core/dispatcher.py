@@ -12,12 +12,14 @@ import numpy as np
 from dispatcher.architectures import get_architecture
 from dispatcher.core.architecture import Architecture
 from dispatcher.core.backend import Device, KernelDevice, LibraryDevice
-from dispatcher.core.binding import Binding, KernelBinding, LibraryBinding, call_on
+from dispatcher.core.binding import Binding, LibraryBinding
 from dispatcher.core.check import Check, check_outputs, expect_mode
 from dispatcher.core.config import OpConfig
 from dispatcher.core.expect import describe, expect_tensor
 from dispatcher.core.kernel import Kernel
-from dispatcher.core.loading import load_config
+from dispatcher.core.kernel_binding import KernelBinding, call_on
+from dispatcher.core.limits import refuse_host_excess
+from dispatcher.core.loading import load_config, read_target
 from dispatcher.core.op import Call, Op, Variant
 from dispatcher.core.program import load_kernels
 from dispatcher.core.registry import registry
@@ -43,8 +45,10 @@ def setup_dispatcher(
     """
     loaded = load_config(config)
     if target is None:
-        target = loaded.target if loaded.target is not None else os.environ.get("DISPATCHER_TARGET") or None
-    return Dispatcher(loaded, target, variant)
+        target = loaded.target
+    if target is None:
+        target = os.environ.get("DISPATCHER_TARGET", "").strip() or None
+    return Dispatcher(loaded, read_target(target) if isinstance(target, str) else target, variant)
 
 
 class Dispatcher:
@@ -63,18 +67,26 @@ class Dispatcher:
             variant is None or isinstance(variant, Variant) or (isinstance(variant, str) and variant in named)
         ):
             raise InputError(f"{config.op} has no variant {variant!r}{nearest(variant, named)}")
+        if isinstance(variant, Variant) and variant.op != config.op:
+            raise InputError(f"variant {variant.name} is one of {variant.op}; expected one of {config.op}")
         self._forced = named[variant] if isinstance(variant, str) else variant
 
     def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
         """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
         values = flatten(tensors, operands, out)
-        signatures, addresses, _owners = probe_all(values)
         try:
-            binding = self._bindings[signatures, len(tensors), tuple(operands)]
-        except (KeyError, TypeError):
-            binding = self._bind(self._request(tensors, operands, out), len(tensors), operands)
-        if binding.checks_values:
-            self._checked_inputs(self._request(tensors, operands, out))
+            signatures, addresses, _owners = probe_all(values)
+            binding = self._bindings.get((signatures, len(tensors), tuple(operands)))
+        except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.
+            binding = None
+        if binding is None or binding.checks_values:
+            request = self._request(tensors, operands, out)
+            binding, addresses = (
+                binding or self._bind(request, len(tensors), operands),
+                list(request.pointers),
+            )
+            if binding.checks_values:
+                self._checked_inputs(request)
         outputs, _ = binding.execute(values, addresses)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -117,6 +129,7 @@ class Dispatcher:
     def reference(self, /, *tensors: Any, **operands: Any) -> Any:
         """The answer in float64, as NumPy arrays."""
         request = self._request(tensors, operands)
+        refuse_host_excess(8 * sum(spec.size for spec in request.call.outputs.values()))
         answers = {name: np.zeros(spec.shape) for name, spec in request.call.outputs.items()}
         for part in self.op.expected(request.call, self._checked_inputs(request), None):
             answers[part.output][part.index] = part.value
@@ -168,6 +181,11 @@ class Dispatcher:
         raw.flags.writeable = False
         return Packed(raw, *self.op.pack(self.config, raw, device.arch), device)
 
+    def __reduce__(self) -> Any:
+        """A copy, in this process or another, starts with no kernel bound."""
+        forced: Any = self._forced
+        return Dispatcher, (self.config, self._target, forced.name if forced in self._variants else forced)
+
     def __repr__(self) -> str:
         return f"Dispatcher({self.config!r}, target={self._target!r})"
 
@@ -200,7 +218,10 @@ class Dispatcher:
         if backend is not parse_target(home.target)[0] or (
             name is not None and backend.device(name) is not home
         ):
-            raise InputError(f"the tensors are on {home.target}, but the target is {self._target}")
+            raise InputError(
+                f"the tensors are on {home.target}, but the target is {self._target} "
+                "(from setup_dispatcher, the config or DISPATCHER_TARGET)"
+            )
         return home
 
     def _route(self, call: Call[Any, Any], arch: Architecture) -> Route:
@@ -229,7 +250,7 @@ class Dispatcher:
             variant = self._route(call_on(request, device), device.arch).require(self.op.name, device.target)
             binding = KernelBinding(self.op, request, device, variant)
         if len(self._bindings) >= _REMEMBERED_SIGNATURES:
-            self._bindings.clear()
+            self._bindings = {}
         if key is not None:
             self._bindings[key] = binding
         return binding

@@ -75,7 +75,12 @@ class Kernel:
         """Equal for kernels that are the same within one process."""
         tables = (self.params, self.constants, self.headers)
         sizes = (self.threads, self.shared_bytes, self.min_blocks, self.cluster)
-        return (self.file, self.entry, sizes, self.include_dirs, *(tuple(t.items()) for t in tables))
+        # To Python 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+        kinds = [
+            value.hex() if isinstance(value, float) else type(value) for value in self.constants.values()
+        ]
+        contents = [part for table in tables for part in (tuple(table), tuple(table.values()))]
+        return (self.file, self.entry, sizes, tuple(self.include_dirs), *kinds, *contents)
 
     def source(self, arch: Architecture) -> Source:
         constants = {"kThreads": self.threads, "kMinBlocks": self.min_blocks, **self.constants}

@@ -42,7 +42,7 @@ class Call(Generic[ConfigT, ProblemT]):
 
 @dataclass(frozen=True)
 class Work:
-    """What a call must do at the least. It gives the rates, and decides between a full and a sampled check."""
+    """What a call must do at the least. It gives the rates, and chooses a full or a sampled check."""
 
     flops: float
     bytes: float
@@ -66,7 +66,7 @@ class Sample:
 
     rng: np.random.Generator
     suspects: Mapping[str, Array]
-    """For each output, an array of [n, ndim] indices that hold NaN. Their rows must be included."""
+    """For each output, [n, ndim] indices that hold NaN or infinity. Their rows must be included."""
 
     def rows(self, count: int, random: int = 32, include: Iterable[int] = ()) -> Array:
         """Such a choice among `count` rows, sorted."""
@@ -155,6 +155,6 @@ class Variant(ABC, Generic[ConfigT, ProblemT]):
 
         Asked even where it refuses this very call. Override it where sizes choose among kernels.
         """
-        if self.refusal(call, arch) is not None:
+        if self.refusal(call, arch) is not None or not any(output.size for output in call.outputs.values()):
             return ()
         return [launch.kernel for launch in self.plan(call, arch).launches]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from dispatcher.errors import CompileError, UnsupportedError
@@ -36,14 +38,19 @@ class Field:
     def is_pointer(self) -> bool:
         return self.type.endswith("*")
 
+    @property
+    def declaration(self) -> str:
+        extent = "" if self.count is None else f"[{self.count}]"
+        return f"{'' if self.is_pointer else 'kd::'}{self.type} {self.name}{extent}"
+
     def write(self, block: bytearray, value: Any) -> None:
         """Stores a value that needs no address."""
         values = (value,) if self.count is None else value
-        if self.type == "Divisor":
-            values = [part for divisor in values for part in _divisor(divisor)]
         try:
+            if self.type == "Divisor":
+                values = [part for divisor in values for part in _divisor(divisor)]
             self.packer.pack_into(block, self.offset, *values)
-        except (struct.error, OverflowError) as error:
+        except (struct.error, ArithmeticError, TypeError) as error:
             raise UnsupportedError(
                 f"{self.name} = {value!r} does not fit the kernel's {self.type}"
             ) from error
@@ -54,12 +61,45 @@ class ParamsLayout:
     fields: tuple[Field, ...]
     size: int
 
+    @cached_property
+    def addressed(self) -> tuple[Field, ...]:
+        """The fields that take a tensor."""
+        return tuple(f for f in self.fields if f.is_pointer or f.type == "TensorMap")
+
+    @cached_property
+    def _plain(self) -> tuple[tuple[str, int | None, bool], ...]:
+        return tuple((f.name, f.count, f.type == "Divisor") for f in self.fields if f not in self.addressed)
+
+    @cached_property
+    def _plain_packer(self) -> struct.Struct:
+        code, end = "<", 0
+        for f in self.fields:
+            if f not in self.addressed:
+                code, end = f"{code}{f.offset - end}x{f.packer.format[1:]}", f.offset + f.packer.size
+        return struct.Struct(f"{code}{self.size - end}x")
+
+    def template(self, arguments: Mapping[str, Any]) -> bytearray:
+        """The struct's bytes, with zeros in the fields that take a tensor. Every new shape pays for this."""
+        values: list[Any] = []
+        try:
+            for name, count, is_divisor in self._plain:
+                value = arguments[name]
+                if count is None:
+                    values += _divisor(value) if is_divisor else (value,)
+                elif len(value) != count:
+                    raise TypeError
+                else:
+                    values.extend([part for one in value for part in _divisor(one)] if is_divisor else value)
+            return bytearray(self._plain_packer.pack(*values))
+        except (struct.error, ArithmeticError, TypeError):
+            for f in self.fields:  # One at a time, to name the one at fault.
+                if f not in self.addressed:
+                    f.write(bytearray(self.size), arguments[f.name])
+            raise
+
     @property
     def declaration(self) -> str:
-        members = "".join(
-            f"  {'' if f.is_pointer else 'kd::'}{f.type} {f.name}{'' if f.count is None else f'[{f.count}]'};\n"
-            for f in self.fields
-        )
+        members = "".join(f"  {f.declaration};\n" for f in self.fields)
         return f"struct Params {{\n{members}}};\nstatic_assert(sizeof(Params) == {self.size});"
 
 
@@ -84,5 +124,6 @@ def params_layout(params: tuple[tuple[str, str], ...]) -> ParamsLayout:
 
 def _divisor(value: int) -> tuple[int, int, int]:
     """Granlund and Montgomery's round-up method, as `kd::Divisor` applies it."""
+    value = operator.index(value)
     shift = (value - 1).bit_length()
     return value, (2**32 * (2**shift - value)) // value + 1, shift

@@ -54,7 +54,7 @@ def load_kernels(device: KernelDevice, kernels: Iterable[Kernel], stream: int) -
 
 
 class _Step:
-    def __init__(self, launch: Launch, device: KernelDevice, slots: Mapping[str, int]) -> None:
+    def __init__(self, launch: Launch, function: Any, device: KernelDevice, slots: Mapping[str, int]) -> None:
         kernel = launch.kernel
         if launch.arguments.keys() != kernel.params.keys():
             odd = ", ".join(sorted(launch.arguments.keys() ^ kernel.params.keys()))
@@ -65,18 +65,18 @@ class _Step:
                 f"a grid of {launch.grid} blocks is more than {device.arch.name} can launch"
             )
         self._device = device
-        self._template = bytearray(kernel.layout.size)
+        self._template = kernel.layout.template(launch.arguments)
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[int, int, TensorMap]] = []
-        for field in kernel.layout.fields:
+        for field in kernel.layout.addressed:
             value = launch.arguments[field.name]
             if isinstance(value, TensorSpec):
                 self._pointers.append((field.offset, slots[value.buffer], value.offset))
             elif isinstance(value, TensorMap):
                 self._maps.append((field.offset, slots[value.tensor.buffer], value))
-            elif value is not None or not (field.is_pointer or field.type == "TensorMap"):
+            elif value is not None:
                 field.write(self._template, value)
-        self.launcher = device.launcher(_functions[device, kernel.key], launch)
+        self.launcher = device.launcher(function, launch)
 
     def params(self, addresses: Sequence[int]) -> bytes:
         block = self._template.copy()
@@ -92,19 +92,26 @@ class Program:
     """`slots` says where in a list of addresses each buffer of the plan is."""
 
     def __init__(self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int) -> None:
-        load_kernels(device, (launch.kernel for launch in plan.launches), stream)
-        self._steps = [_Step(launch, device, slots) for launch in plan.launches]
+        self._steps = []
+        for launch in plan.launches:
+            key = (device, launch.kernel.key)
+            function = _functions.get(key)
+            if function is None:
+                load_kernels(device, (launch.kernel for launch in plan.launches), stream)
+                function = _functions[key]
+            self._steps.append(_Step(launch, function, device, slots))
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}
 
+    def pack(self, addresses: Sequence[int]) -> list[tuple[Any, bytes]]:
+        """Each launcher and its parameters. Allocators hand out the same few addresses again and again."""
+        if len(self._packed) >= _REMEMBERED_ADDRESSES:
+            self._packed.clear()
+        packed = [(step.launcher, step.params(addresses)) for step in self._steps]
+        self._packed[tuple(addresses)] = packed
+        return packed
+
     def launch(self, addresses: Sequence[int], stream: int) -> None:
-        # Allocators hand out the same few addresses again and again.
-        key = tuple(addresses)
-        packed = self._packed.get(key)
-        if packed is None:
-            if len(self._packed) >= _REMEMBERED_ADDRESSES:
-                self._packed.clear()
-            packed = self._packed[key] = [(step.launcher, step.params(addresses)) for step in self._steps]
-        for launcher, params in packed:
+        for launcher, params in self._packed.get(tuple(addresses)) or self.pack(addresses):
             launcher(params, stream)
 
 

@@ -21,12 +21,14 @@ from dispatcher.core.tensors.packed import Packed, PackedLayout
 from dispatcher.core.transfer import download
 from dispatcher.errors import InputError
 
+_SEQUENCES = (tuple, list)
+
 
 def flatten(tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> list[Any]:
     """All values of a call in one list. A value's index there is its slot."""
     values = [*tensors, *operands.values()]
     if out is not None:
-        values += out if isinstance(out, tuple | list) else (out,)
+        values += out if isinstance(out, _SEQUENCES) and out else (out,)
     return values
 
 
@@ -35,7 +37,7 @@ class Tensors:
 
     def __init__(self, names: Sequence[str], values: Sequence[Any]) -> None:
         self.values = list(values)
-        self.signatures, self.pointers, self._owners = probe_all(values)
+        self.signatures, self.pointers, self._owners = probe_all(values, [_label(name) for name in names])
         self.slots = {name: slot for slot, name in enumerate(names) if values[slot] is not None}
         self.frameworks: dict[str, Framework] = {}
         self.layouts: dict[str, Layout] = {}
@@ -45,9 +47,16 @@ class Tensors:
             value = self.described[name] = values[slot]
             kind: type = type(value)
             if framework := framework_of(kind):
-                layout = self.layouts[name] = framework.layout(name, value, self.signatures[slot][1])
+                label, ptr = _label(name), self.pointers[slot]
+                layout = self.layouts[name] = framework.layout(label, value, self.signatures[slot][1])
+                if not ptr and all(layout.shape):
+                    raise InputError(f"{label} has no memory of its own; expected a tensor that holds data")
+                if ptr % layout.dtype.alignment:
+                    raise InputError(
+                        f"{label} starts at address {ptr:#x}; expected a multiple of {layout.dtype.alignment}"
+                    )
                 self.frameworks[name] = framework
-                self.described[name] = layout.spec(name, self.pointers[slot])
+                self.described[name] = layout.spec(name, ptr)
 
     def device_of(self, name: str) -> KernelDevice | None:
         """None for a tensor on the host."""
@@ -130,32 +139,34 @@ class Request(Tensors):
             for index, (name, output) in enumerate(wanted.items())
         }
         self.call: Call[Any, Any] = Call(config, problem, arguments, outputs)
-
-    @property
-    def lead(self) -> str | None:
+        self.lead = next(
+            (name for name, at in self.layouts.items() if not isinstance(at, PackedLayout)), None
+        )
         """The tensor whose library gives the outputs their kind, and the call its stream."""
-        return next((name for name, at in self.layouts.items() if not isinstance(at, PackedLayout)), None)
+        self.framework: Framework = NUMPY if self.lead is None else self.frameworks[self.lead]
+        self.from_host = self.lead is None or self.layouts[self.lead].place == HOST
 
-    @property
-    def framework(self) -> Framework:
-        return NUMPY if self.lead is None else self.frameworks[self.lead]
+    def label(self, buffer: str) -> str:
+        """What the caller knows a buffer as."""
+        return _label(self.written.get(buffer, buffer))
 
     def home(self) -> Device | None:
         """The one device that the tensors are on, or None if they are all on the host."""
         devices = {name: self.device_of(name) for name in self.layouts}
         # Host arrays may go with a packed weight, and are uploaded to it.
-        hosts_travel = self.lead is None or devices[self.lead] is None
-        placed = [name for name, device in devices.items() if device is not None or not hosts_travel]
+        placed = [name for name, device in devices.items() if device is not None or not self.from_host]
         for name in placed:
             packed = isinstance(self.layouts[name], PackedLayout)
-            first = self.lead if hosts_travel and not packed else placed[0]
+            first = self.lead if self.from_host and not packed else placed[0]
             if first is not None and devices[name] is not devices[first]:
                 here, there = (getattr(devices[n], "target", "the host") for n in (name, first))
-                raise InputError(f"{name} is on {here} and {first} on {there}; expected one device for all")
+                raise InputError(
+                    f"{_label(name)} is on {here} and {first} on {there}; expected one device for all"
+                )
         return devices[placed[0]] if placed else None
 
     def stream(self) -> int:
-        if self.lead is None or self.layouts[self.lead].place == HOST:
+        if self.lead is None or self.from_host:
             return 0
         return self.framework.stream_getter(self.layouts[self.lead].place)()
 
@@ -165,7 +176,7 @@ class Request(Tensors):
         source = output.in_place or out
         if source is None:
             return TensorSpec.dense(name, output.shape, output.dtype)
-        label = source.replace("=", "")
+        label = _label(source)
         if source not in self.layouts:
             raise InputError(f"{label} is {describe(self.described.get(source))}; expected a tensor")
         spec = expect_tensor({label: self.described[source]}, label, output.dtype, output.shape)
@@ -179,6 +190,11 @@ class Request(Tensors):
             )
         self.written[name] = source
         return spec if output.in_place else replace(spec, buffer=name)
+
+
+def _label(name: str) -> str:
+    """The tensors of `out` have names that no argument can have."""
+    return name.replace("=", "")
 
 
 def _argument_names(

@@ -60,11 +60,15 @@ class TensorSpec:
     @property
     def span(self) -> tuple[int, int]:
         """The lowest byte and the end of the highest, counted from the first element."""
-        if self.size == 0:
-            return 0, 0
-        reach = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(step for step in reach if step < 0), sum(step for step in reach if step > 0)
-        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
+        low, high = 0, 1
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if not extent:
+                return 0, 0
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return low * self.dtype.itemsize, high * self.dtype.itemsize
 
     def has_aligned_rows(self, alignment: int = ALIGNMENT) -> bool:
         """Whether the last axis is contiguous and every row starts on a multiple of `alignment` bytes."""

@@ -6,7 +6,7 @@ import warnings
 from functools import cache
 
 from dispatcher.core.backend import Backend, Device, KernelDevice
-from dispatcher.core.registry import registry
+from dispatcher.core.registry import Registry, registry
 from dispatcher.errors import InputError, UnsupportedError
 
 _WITHOUT_GPU = "emu"
@@ -27,14 +27,19 @@ def get_device(target: str) -> Device:
     return backend.device(device)
 
 
-@cache
 def default_device() -> Device:
     """The best GPU. With none at all, the emulator and one warning."""
-    ranked = sorted(registry().backends.values(), key=lambda backend: (-backend.priority, backend.name))
+    plugins = registry()
+    return _best_device(plugins, tuple(plugins.backends))
+
+
+@cache
+def _best_device(plugins: Registry, names: tuple[str, ...]) -> Device:
     unusable = []
-    for backend in ranked:
-        if backend.priority <= 0:
+    for name in sorted(names, key=lambda name: (-plugins.backends[name].priority, name)):
+        if plugins.backends[name].priority <= 0:
             break
+        backend = plugins.backend(name)
         try:
             status = backend.status()
         except Exception as error:
@@ -63,4 +68,4 @@ def device_at(place: tuple[int, int]) -> KernelDevice:
             device = registry().backend(name).device(str(place[1]))
             if isinstance(device, KernelDevice):
                 return device
-    raise InputError(f"a tensor is on DLPack device type {place[0]}, which no backend serves")
+    raise InputError(f"no backend serves tensors of DLPack device type {place[0]}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from dispatcher.core.tensors.dlpack import DLPackFramework
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 from dispatcher.core.tensors.packed import Packed, PackedFramework
 from dispatcher.core.tensors.torch_tensors import TorchFramework
+from dispatcher.errors import InputError
 
 NUMPY = NumpyFramework()
 _PACKED, _DLPACK = PackedFramework(), DLPackFramework()
@@ -37,18 +38,39 @@ def framework_of(kind: type) -> Framework | None:
     return _DLPACK if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") else None
 
 
-def probe_all(values: Iterable[Any]) -> tuple[tuple[Any, ...], list[int], list[Any]]:
-    """For each value: all that a plan can depend on, its address, and what keeps that valid."""
-    signatures, pointers, owners = [], [], []
-    for value in values:
-        kind: type = type(value)
-        framework = framework_of(kind)
-        if framework is None:
-            # 0.0 equals -0.0, and a kernel can tell them apart.
-            signature, ptr, owner = (value, kind is float and not value and str(value)), 0, None
+def _probe_plain(value: Any) -> tuple[Any, int, Any]:
+    return value, 0, None
+
+
+def _probe_float(value: Any) -> tuple[Any, int, Any]:
+    return value or str(value), 0, None  # 0.0 equals -0.0, and a kernel can tell them apart.
+
+
+class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[Any, int, Any]]:
+        if framework := framework_of(kind):
+            self[kind] = framework.probe
         else:
-            signature, ptr, owner = framework.probe(value)
-        signatures.append((kind, signature, ptr % ALIGNMENT))
-        pointers.append(ptr)
-        owners.append(owner)
+            self[kind] = _probe_float if issubclass(kind, float | np.floating) else _probe_plain
+        return self[kind]
+
+
+_probes = _Probes()
+
+
+def probe_all(
+    values: Iterable[Any], names: Sequence[str] = ()
+) -> tuple[tuple[Any, ...], list[int], list[Any]]:
+    """For each value: all that a plan can depend on, its address, and what keeps that valid."""
+    signatures: list[Any] = []
+    pointers, owners = [], []
+    try:
+        for value in values:
+            kind = type(value)
+            signature, ptr, owner = _probes[kind](value)
+            signatures.append((kind, signature, ptr % ALIGNMENT if ptr else None))
+            pointers.append(ptr)
+            owners.append(owner)
+    except InputError as error:
+        raise InputError(f"{names[len(signatures)] if names else 'a tensor'} {error}") from error.__cause__
     return tuple(signatures), pointers, owners

@@ -22,6 +22,9 @@ HOST: Place = (1, 0)
 Allocator = Callable[[int], tuple[Any, int]]
 """Given a stream, gives a fresh tensor and its address."""
 
+Finisher = Callable[[Any, Any], Any]
+"""Given an output that was written and the call's first tensor, gives what the caller gets."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -38,9 +41,15 @@ class Layout:
 class Framework(ABC):
     """`probe` and the functions that the others return are the hot path."""
 
+    knows_streams = False
+    """Whether `stream_getter` gives the stream on which the library itself works."""
+
     @abstractmethod
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
-        """A hashable signature that decides the layout; the address; and what keeps that address valid."""
+        """A hashable signature that decides the layout; the address; and what keeps that address valid.
+
+        The message of an `InputError` reads on from the argument's name.
+        """
 
     @abstractmethod
     def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
@@ -57,9 +66,9 @@ class Framework(ABC):
         """For the caller's current stream."""
         return lambda: 0
 
-    def finish(self, output: Any, like: Any, fresh: bool) -> Any:
-        """What the caller gets for an output that was written: a `fresh` one, or their own."""
-        return output
+    def finisher(self, fresh: bool) -> Finisher | None:
+        """For an output that is `fresh`, or else the caller's own; None where there is nothing to do."""
+        return None
 
 
 def device_allocator(nbytes: int, device: KernelDevice) -> Allocator:

@@ -12,6 +12,8 @@ from dispatcher.errors import InputError
 
 
 class CupyFramework(Framework):
+    knows_streams = True
+
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
 
@@ -21,7 +23,7 @@ class CupyFramework(Framework):
 
     def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
         shape, strides, dtype, index = signature
-        if any(step % dtype.itemsize for step in (*strides, tensor.data.ptr)):
+        if any(step % dtype.itemsize for step in strides):
             raise InputError(f"{name} has elements that are not aligned to their own size, {dtype.itemsize}")
         place = (int(tensor.__dlpack_device__()[0]), index)
         return Layout(shape, tuple(stride // dtype.itemsize for stride in strides), dtype, place)

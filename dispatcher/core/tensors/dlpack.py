@@ -13,7 +13,16 @@ from dispatcher.core.backend import KernelDevice
 from dispatcher.core.dtypes import DTYPES_BY_NAME, DType
 from dispatcher.core.spec import TensorSpec, dense_strides
 from dispatcher.core.targets import device_at
-from dispatcher.core.tensors.base import HOST, Allocator, Framework, Layout, Place, array_at, device_allocator
+from dispatcher.core.tensors.base import (
+    HOST,
+    Allocator,
+    Finisher,
+    Framework,
+    Layout,
+    Place,
+    array_at,
+    device_allocator,
+)
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 from dispatcher.errors import InputError
 
@@ -63,16 +72,16 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
     return _Tensor.from_address(address), 0
 
 
-def export(tensor: Any, device: KernelDevice | None, stream: int) -> Any:
-    """The tensor's capsule. Its library makes `stream` wait for the work that is still filling it."""
-    request = {} if device is None else {"stream": stream or device.dlpack_default_stream}
+def _export(tensor: Any, place: Place) -> Any:
+    """The tensor's capsule. Its library makes the default stream wait for the work that fills it."""
     try:
+        request = {} if place == HOST else {"stream": device_at(place).dlpack_default_stream}
         try:
             return tensor.__dlpack__(max_version=(1, 0), **request)
         except TypeError:
             return tensor.__dlpack__(**request)
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise InputError(f"a {type(tensor).__name__} cannot be exported through DLPack: {error}") from error
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot be taken through DLPack: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -101,12 +110,14 @@ class DLPackTensor:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this tensor can only be shared where it is")
         if self._device is not None and stream not in (None, -1, self._device.dlpack_default_stream):
-            self._device.synchronize(0)
+            self._device.follow(stream, 0)
         # NumPy's capsule brings a deleter that is safe from any thread. Only its labels are wrong.
         words = replace(self._spec, dtype=np.dtype(f"u{self.dtype.itemsize}"))
         capsule = array_at(self._ptr, words, self._owner).__dlpack__(max_version=max_version)
         tensor, _ = _open(capsule)
         tensor.device_type, tensor.device_index = self.__dlpack_device__()
+        if not words.size:
+            tensor.data = None
         tensor.code = next(code for code, kind in _KINDS.items() if self.dtype.name.startswith(kind))
         return capsule
 
@@ -117,7 +128,7 @@ class DLPackFramework(Framework):
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
         kind, index = map(int, tensor.__dlpack_device__())
         place = HOST if kind in _HOST_TYPES else (kind, index)
-        capsule = export(tensor, None if place == HOST else device_at(place), 0)
+        capsule = _export(tensor, place)
         found, flags = _open(capsule)
         shape = tuple(found.shape[: found.ndim]) if found.ndim else ()
         strides = tuple(found.strides[: found.ndim]) if found.strides else dense_strides(shape)
@@ -144,10 +155,14 @@ class DLPackFramework(Framework):
 
         return allocate
 
-    def finish(self, output: Any, like: Any, fresh: bool) -> Any:
-        if hasattr(like, "__array_namespace__"):
-            library = like.__array_namespace__()
-        else:
-            library = sys.modules.get(type(like).__module__.partition(".")[0])
-        convert = getattr(library, "from_dlpack", None) or getattr(like, "from_dlpack", None)
-        return convert(output) if fresh and convert else output
+    def finisher(self, fresh: bool) -> Finisher | None:
+        return _in_library_of if fresh else None
+
+
+def _in_library_of(output: Any, like: Any) -> Any:
+    if hasattr(like, "__array_namespace__"):
+        library = like.__array_namespace__()
+    else:
+        library = sys.modules.get(type(like).__module__.partition(".")[0])
+    convert = getattr(like, "from_dlpack", None) or getattr(library, "from_dlpack", None)
+    return convert(output) if convert else output

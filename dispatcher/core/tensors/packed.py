@@ -28,6 +28,15 @@ class Packed:
         self.target = device.target
         self.nbytes = data.nbytes
 
+    def __copy__(self) -> Packed:
+        return self  # It never changes.
+
+    def __deepcopy__(self, memo: Any) -> Packed:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a packed weight lives on {self.target}; store its `raw` array, and pack that again")
+
     def __repr__(self) -> str:
         return f"<Packed weight of {self.nbytes} bytes on {self.target}>"
 

@@ -11,14 +11,17 @@ import numpy as np
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.dtypes import DTYPES_BY_NAME
 from dispatcher.core.spec import TensorSpec
-from dispatcher.core.tensors.base import HOST, Allocator, Framework, Layout, Place
+from dispatcher.core.tensors.base import HOST, Allocator, Finisher, Framework, Layout, Place
 from dispatcher.errors import InputError
 
 
 class TorchFramework(Framework):
+    knows_streams = True
+
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._grad_enabled = torch.is_grad_enabled
+        self._theirs = {ours: getattr(torch, name, None) for name, ours in DTYPES_BY_NAME.items()}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
         needs_grad = tensor.requires_grad and self._grad_enabled()
@@ -33,7 +36,7 @@ class TorchFramework(Framework):
             )
             return signature, tensor.data_ptr(), tensor
         except RuntimeError as error:
-            raise InputError(f"a PyTorch tensor has no strided memory of its own: {error}") from error
+            raise InputError(f"has no strided memory of its own: {error}") from error
 
     def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
         shape, strides, dtype, device, needs_grad, negated = signature
@@ -55,7 +58,7 @@ class TorchFramework(Framework):
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
         torch = self._torch
         where = torch.device("cpu") if device is None else torch.device("cuda", device.dlpack_device[1])
-        empty = partial(torch.empty, spec.shape, dtype=getattr(torch, spec.dtype.name), device=where)
+        empty = partial(torch.empty, spec.shape, dtype=self._theirs[spec.dtype], device=where)
 
         def allocate(stream: int) -> tuple[Any, int]:
             tensor = empty()
@@ -74,7 +77,10 @@ class TorchFramework(Framework):
             return partial(raw, place[1])
         return lambda: int(torch.cuda.current_stream(place[1]).cuda_stream)
 
-    def finish(self, output: Any, like: Any, fresh: bool) -> Any:
-        if not fresh and isinstance(output, self._torch.Tensor) and not output.is_inference():
+    def finisher(self, fresh: bool) -> Finisher | None:
+        return None if fresh else self._note_change
+
+    def _note_change(self, output: Any, like: Any) -> Any:
+        if not output.is_inference():
             self._torch.autograd.graph.increment_version(output)  # Autograd may have saved the old values.
         return output

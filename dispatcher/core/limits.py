@@ -1,0 +1,47 @@
+"""Refuses, before anything starts, a call that could not end well."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from dispatcher.core.backend import KernelDevice
+from dispatcher.core.op import Work
+from dispatcher.core.tensors.base import HOST
+from dispatcher.errors import UnsupportedError
+
+# Generous rates for one core, so that only what would truly take hours is refused.
+_EMULATED_FLOPS, _EMULATED_BYTES, _EMULATED_SECONDS = 5e9, 2e8, 3600
+
+
+def refuse_hours(work: Work, device: KernelDevice) -> None:
+    seconds = work.flops / _EMULATED_FLOPS + work.bytes / _EMULATED_BYTES
+    if seconds > _EMULATED_SECONDS:
+        raise UnsupportedError(
+            f"this call would take {device.target} {seconds / 3600:.1f} hours or more; "
+            "use a GPU or smaller sizes"
+        )
+
+
+def refuse_device_excess(nbytes: int, device: KernelDevice) -> None:
+    if device.memory_bytes is None and device.dlpack_device == HOST:
+        refuse_host_excess(nbytes)
+    else:
+        _refuse_excess(nbytes, device.target, device.memory_bytes)
+
+
+def refuse_host_excess(nbytes: int) -> None:
+    """The system would grant such memory, and kill the process when it is filled."""
+    _refuse_excess(nbytes, "the host", _host_bytes())
+
+
+def _refuse_excess(nbytes: int, where: str, capacity: int | None) -> None:
+    if capacity is not None and nbytes > capacity:
+        raise UnsupportedError(
+            f"this call needs {nbytes / 2**30:.1f} GiB on {where}, which has {capacity / 2**30:.1f} GiB"
+        )
+
+
+@cache
+def _host_bytes() -> int | None:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
