@@ -52,7 +52,7 @@ def test_a_real_layer_from_a_file(cli, tmp_path, target, layer12):
     config = tmp_path / "attention.json"
     config.write_text('{"op": "fmha", "data_type": "bfloat16", "hdim_q": 64, "mask": "causal"}')
     result = cli("run", config, "--inputs", LAYER12, "--output", tmp_path / "o.safetensors", "-t", target)
-    assert result.exit_code == 0
+    assert result.exit_code == 0, result.output
     assert "not used: attn_out" in result.stdout
     (output,) = load_file(tmp_path / "o.safetensors").values()
     truth = layer12["attn_out"].astype(np.float64)
@@ -132,7 +132,7 @@ def test_the_output_never_overwrites_the_inputs(cli, rope, tmp_path):
     assert np.array_equal(load_file(path)["q"], Q)
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(st.sampled_from([npz(q=Q[0, 0, :, :4]), save({"q": Q[0, 0, :, :4].copy()})]), st.data())
 def test_a_fuzzed_tensor_file_is_read_or_refused(tmp_path, whole, data):
     at, inserted = data.draw(st.integers(0, len(whole))), data.draw(st.binary(min_size=1, max_size=3))

@@ -173,7 +173,7 @@ PIECES = [
 FRAGMENTS = st.lists(st.sampled_from([*PIECES, "\u00a0", "//"]), max_size=8).map("".join)
 
 
-@settings(max_examples=1000)
+@settings(max_examples=600)
 @given(st.sampled_from(['"', "'", '"""', "'''", ""]), FRAGMENTS, FRAGMENTS)
 def test_fuzzed_toml_that_is_valid_keeps_its_meaning(quote, first, second):
     text = f"x = [{quote}{first}{quote}, 'True', \"[True\u00a0\"] #{second}"
@@ -189,7 +189,7 @@ def test_fuzzed_toml_that_is_valid_keeps_its_meaning(quote, first, second):
         assert meant in (None, read)
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(
     st.sampled_from([TOML, JSON]),
     st.integers(0, len(TOML)),

@@ -25,7 +25,7 @@ from dispatcher.plugin import (
 )
 
 BOUND = 1e-3
-DEVICES = ("good", "close", "wrong", "hole", "moody", "picky", "slow", "west", "east")
+DEVICES = ("card", "good", "close", "wrong", "hole", "moody", "picky", "slow", "west", "east")
 MOODS = ("fine", "crash", "exit", "hang", "raise")
 
 
@@ -73,6 +73,7 @@ class Scale(Op):
 class LabDevice(LibraryDevice):
     def __init__(self, kind):
         self.kind, self.target, self.name = kind, f"lab:{kind}", f"<i>{kind}</i> device"
+        self.emulated = kind not in ("card", "slow")  # These share a process, which saves time.
 
     @property
     def details(self):
@@ -127,9 +128,9 @@ class Lab(Backend):
     def device(self, spec):
         if spec in ("west", "east") and spec != os.environ.get("LAB_NODE"):
             raise InputError(f"lab:{spec} is on another node")
-        if (spec or "good") not in DEVICES:
+        if (spec or "card") not in DEVICES:
             raise InputError(f"lab has no device {spec!r}")
-        return self._devices[spec or "good"]
+        return self._devices[spec or "card"]
 
 
 @hookimpl

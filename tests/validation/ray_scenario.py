@@ -57,7 +57,7 @@ try:
     address, suite = cluster.address, scale_suite(sweep={"seed": list(range(16))})
     targets = ["lab:slow", "lab:wrong"]
 
-    record("local", lambda: validate(suite, targets, save=folder / "local"))
+    record("local", lambda: validate(suite, targets, workers=1, save=folder / "local"))
     record("placed", lambda: validate(suite, ["lab:west", "lab:east", "lab:good"], ray=address))
     assert not ray.is_initialized()
     ray.init(address=address, log_to_driver=False)

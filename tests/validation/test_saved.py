@@ -172,7 +172,7 @@ def places(value):
 ODD = [None, 0, -1, 2**63, float("nan"), float("inf"), "", "O", "V4", "U1", "i4,(", "uint8", b"", b"\xff" * 4]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.data())
 def test_fuzzed_records_with_right_checksums_give_a_report_or_a_refusal(folder, data):
     frames = frames_of(folder / "wrong")

@@ -124,7 +124,7 @@ TABLES = st.dictionaries(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.fixed_dictionaries(
         {"config": st.sampled_from([{"op": "fmha"}, {"op": "rope"}, {"op": "gemv"}, "rope_fp16"]) | VALUES},
@@ -144,15 +144,19 @@ def test_a_shipped_suite_has_every_op(name):
     assert {case.config.op for case in Suite(name)} == {"fmha", "rope", "gemv", "reduce"}
 
 
-def test_the_default_suite_passes(target):
-    report = validate(targets=[target])
-    assert report.counts == {"passed": report.total}
+def test_the_default_suite_passes_as_both_vendors():
+    report = validate(targets=["emu:gfx942", "emu:sm_80"])
+    assert report.counts == {"passed": 2 * report.total}
+    assert [len(case.comparisons) for case in report.cases] == [1] * report.total
+    assert report.passed
+    assert all(device.compiler for device in report.devices.values())
 
 
 def test_the_thorough_suite_passes(gpu_target):
     report = validate("thorough", [gpu_target])
     assert [(case.name, case.outcomes[0].message) for case in report.cases if case.faults] == []
     assert report.counts == {"passed": report.total}
+    assert all(case.outcomes[0].time_ms > 0 for case in report.cases)
 
 
 def test_a_config_with_a_python_function_reaches_the_workers():

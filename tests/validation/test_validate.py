@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dispatcher import InputError, RopeConfig, register_plugin, validate
+from dispatcher import InputError, register_plugin, validate
 from dispatcher.validation.jobs import digest_of
 from tests.validation.helpers import MARKUP, events, is_running, scale_suite, wait_until
 
@@ -19,7 +19,7 @@ def statuses(report):
 
 def test_targets_are_held_against_the_reference_and_each_other(log):
     targets = ["lab:good", "lab:close", "lab:wrong", "lab:picky"]
-    report = validate(scale_suite(sweep={"rows": [40, 41]}), targets)
+    report = validate(scale_suite(sweep={"rows": [40, 41]}), targets, workers=1)
 
     assert statuses(report) == [
         ["passed", "passed", "failed", "passed"],
@@ -47,7 +47,7 @@ def test_targets_are_held_against_the_reference_and_each_other(log):
 def test_a_case_that_crashes_or_hangs_fails_alone(log):
     moods = ["fine", "crash", "exit", "hang", "raise"]
     suite = {"case": scale_suite(sweep={"mood": moods})["case"] + scale_suite("last")["case"]}
-    report = validate(suite, ["lab:moody", "lab:good"], timeout=4, workers=1)
+    report = validate(suite, ["lab:moody", "lab:card"], timeout=4, workers=1)
 
     expected = ["passed", "crashed", "crashed", "timeout", "error", "passed"]
     assert statuses(report) == [[status, "passed"] for status in expected]
@@ -64,9 +64,9 @@ def test_a_case_that_crashes_or_hangs_fails_alone(log):
 
 
 def test_a_device_runs_one_case_at_a_time_under_any_of_its_names(log):
-    validate(scale_suite(sweep={"seed": list(range(30))}), ["lab", "lab:good"], workers=2)
+    validate(scale_suite(sweep={"seed": list(range(30))}), ["lab", "lab:card"], workers=2)
     runs = [(event, pid) for event, pid, _ in events(log) if event != "reference"]
-    assert [event for event, _ in runs] == ["start:good", "end:good"] * 60
+    assert [event for event, _ in runs] == ["start:card", "end:card"] * 60
     assert len({pid for _, pid in runs}) == 1
 
 
@@ -155,15 +155,6 @@ def test_a_plugin_that_no_import_would_find_reaches_the_workers(tmp_path, monkey
     spec.loader.exec_module(module)
     register_plugin(module)
     assert statuses(validate(scale_suite(), ["loose:good", "loose:wrong"])) == [["passed", "failed"]]
-
-
-def test_a_config_runs_on_real_kernels(target):
-    report = validate(RopeConfig(), [target, "lab:good"])
-    assert statuses(report) == [["passed", "unsupported"]]
-    outcome = report.cases[0].outcomes[0]
-    device = report.devices[outcome.device]
-    assert device.compiler
-    assert (outcome.time_ms is None) == device.emulated
 
 
 def test_the_digest_goes_by_values_and_not_by_their_place_in_memory():
