@@ -65,6 +65,7 @@ KD_DEVICE Unit::B load_values(const Element* values, int key, int column) {
 KD_DEVICE void multiply_values(OutputStrip (&output)[kStrips], const Scores& weights, const Element* values) {
   KD_UNROLL
   for (int step = 0; step < kKeyTiles * kStepsPerTile; ++step) {
+    if (!kQueriesInRegisters) schedule_fence();
     Unit::A weight[kStrips];
     KD_UNROLL
     for (int s = 0; s < kStrips; ++s)
