@@ -45,17 +45,24 @@ KD_DEVICE Piece flipped(Piece piece, u32 flip) {
   return {{piece[0] ^ flip, piece[1] ^ flip, piece[2] ^ flip, piece[3] ^ flip}};
 }
 
-KD_DEVICE void accumulate(int (&sums)[kSums], const Piece (&w)[kRows], const Piece (&x)[kVectors]) {
-  constexpr u32 kOnes = 0x01010101;
+KD_DEVICE void add_products(int& sum, const Piece& a, const Piece& b) {
   KD_UNROLL
-  for (int s = 0; s < kSums; ++s) {
-    const int row = s / kColumns, vector = s % kColumns;
-    KD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      sums[s] = dot4(row < kRows ? w[row % kRows][i] : kOnes,
-                     vector < kVectors ? x[vector % kVectors][i] : kOnes, sums[s]);
-    }
+  for (int i = 0; i < 4; ++i) sum = dot4(a[i], b[i], sum);
+}
+
+KD_DEVICE void accumulate(int (&sums)[kSums], const Piece (&w)[kRows], const Piece (&x)[kVectors],
+                          bool symmetric) {
+  KD_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    add_products(sums[i / kVectors * kColumns + i % kVectors], w[i / kVectors], x[i % kVectors]);
   }
+  if (symmetric) return;  // The other sums would be multiplied by zero.
+  const Piece ones = {{0x01010101, 0x01010101, 0x01010101, 0x01010101}};
+  KD_UNROLL
+  for (int row = 0; row < kRows; ++row) add_products(sums[row * kColumns + kVectors], w[row], ones);
+  KD_UNROLL
+  for (int vector = 0; vector < kVectors; ++vector)
+    add_products(sums[kRows * kColumns + vector], x[vector], ones);
 }
 
 // Rows and vectors past the last repeat it.
@@ -93,7 +100,7 @@ KD_DEVICE void sum_pieces(int (&sums)[kSums], const Operands& operands, int begi
       for (Piece& each : w[d]) each = flipped(each, p.weight_flip);
       KD_UNROLL
       for (Piece& each : x[d]) each = flipped(each, p.x_flip);
-      accumulate(sums, w[d], x[d]);
+      accumulate(sums, w[d], x[d], p.symmetric);
       piece += kThreads;
     }
   }
@@ -104,7 +111,7 @@ KD_DEVICE void sum_pieces(int (&sums)[kSums], const Operands& operands, int begi
     for (int i = 0; i < kRows; ++i) w[i] = read_anywhere(operands.row(i), p.length, piece, p.weight_flip);
     KD_UNROLL
     for (int i = 0; i < kVectors; ++i) x[i] = read_anywhere(operands.vector(i), p.length, piece, p.x_flip);
-    accumulate(sums, w, x);
+    accumulate(sums, w, x, p.symmetric);
   }
 }
 

@@ -188,6 +188,10 @@ class DotGemv(_Gemv):
         tuning = self._tuning or dot_tuning(arch, regime.vectors)
         own = {
             "x_flip": _flip(call.arguments["x"]),
+            "symmetric": int(
+                _is_centred(call, "weight", "weight_zero_point")
+                and _is_centred(call, "x", "input_zero_point")
+            ),
             "aligned_pieces": call.problem.length // 16 if regime.aligned else 0,
         }
         constants: dict[str, Constant] = {
@@ -201,7 +205,7 @@ class DotGemv(_Gemv):
             "gemv/dot.cpp",
             "gemv_dot",
             tuning.threads,
-            _PARAMS | {"x_flip": "u32", "aligned_pieces": "i32"} | AFFINE_PARAMS,
+            _PARAMS | dict.fromkeys(own, "i32") | {"x_flip": "u32"} | AFFINE_PARAMS,
             constants,
             shared_bytes=(tuning.rows + 1)
             * (regime.vectors + 1)
@@ -213,6 +217,12 @@ class DotGemv(_Gemv):
 def _flip(tensor: TensorSpec) -> int:
     """The mask that turns a word of its bytes into signed ones."""
     return 0x80808080 if tensor.dtype == np.uint8 else 0
+
+
+def _is_centred(call: GemvCall, tensor: str, zero_point: str) -> bool:
+    """Whether the zero point is known to be 0, once the bytes are signed."""
+    zero = call.arguments.get(zero_point, 0)
+    return not isinstance(zero, TensorSpec) and bool(zero == _flip(call.arguments[tensor]) & 128)
 
 
 def _weight_rows(call: GemvCall) -> TensorSpec:

@@ -68,6 +68,10 @@ def test_integer_sums_are_exact(target, weight_type, x_type):
     gemv = Gemv("dot", target, "fp32")
     assert np.array_equal(gemv.run({"weight": weight, "x": x}), x.astype(int) @ weight.T)
 
+    for a, b in [(0, 128), (128, 0), (128, 128)]:
+        y = gemv.run({"weight": weight, "x": x, "weight_zero_point": a, "input_zero_point": b})
+        assert np.array_equal(y, (x.astype(int) - b) @ (weight.astype(int) - a).T)
+
     zeros, scales = weight[:, 0], np.float32([1, -2, 0.5, 4, 0.25])
     affine = {"weight_zero_point": zeros, "weight_scale": scales, "input_zero_point": 7, "input_scale": 0.5}
     sums = (x.astype(int) - 7) @ (weight.astype(int) - zeros[:, None]).T
