@@ -45,15 +45,15 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
 
 
 def _neighbours(tile: Tile, arch: Architecture) -> Iterator[Tile]:
+    half = -(-tile.packets // 2)
     yield tile
     yield replace(tile, storage="shared" if tile.storage == "registers" else "registers")
+    yield replace(tile, min_blocks=tile.min_blocks + 1)
     yield replace(tile, threads=tile.threads // 2, packets=2 * tile.packets)
     if tile.threads < 1024:
-        yield replace(tile, threads=2 * tile.threads, packets=-(-tile.packets // 2))
-    if tile.cluster > 1:
-        yield replace(tile, cluster=tile.cluster // 2, threads=min(2 * tile.threads, 1024))
+        yield replace(tile, threads=2 * tile.threads, packets=half, min_blocks=-(-tile.min_blocks // 2))
     if "clusters" in arch.features and tile.cluster < 8:
-        yield replace(tile, cluster=2 * tile.cluster, packets=-(-tile.packets // 2))
+        yield replace(tile, cluster=2 * tile.cluster, packets=half)
 
 
 def _row(function: Any, count: int, length: int) -> Row:

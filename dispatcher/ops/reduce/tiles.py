@@ -24,6 +24,7 @@ class Tile:
     cluster: int = 1
     """Blocks that share a row."""
     min_blocks: int = 1
+    """That must fit on a unit, which caps the registers."""
     aligned: bool = False
     """Takes only rows of whole, aligned packets, and so needs no code for their ends."""
 
@@ -31,30 +32,33 @@ class Tile:
 GLOBAL = Tile("global", 256, min_blocks=4)
 
 # For the memory's ceiling a unit must hold about 64 KiB of rows, in blocks that load while others compute.
-_NVIDIA = (
-    Tile("registers", 256, 4, aligned=True),
-    Tile("shared", 256, 8, min_blocks=4),
+_SHORT_ROWS = (
+    Tile("registers", 256, 3, aligned=True),
+    Tile("registers", 256, 4, min_blocks=4),
 )
 _WITH_CLUSTERS = (
-    *_NVIDIA,
-    Tile("shared", 256, 8, cluster=2, min_blocks=4),
+    *_SHORT_ROWS,
+    Tile("registers", 256, 4, cluster=2, aligned=True),
+    Tile("shared", 256, 8, min_blocks=4),
+    Tile("shared", 512, 14, min_blocks=2),
     Tile("shared", 256, 8, cluster=4, min_blocks=4),
-    Tile("shared", 256, 8, cluster=8, min_blocks=4),
+    Tile("shared", 256, 8, cluster=8, min_blocks=5),
     Tile("shared", 256, 12, cluster=8, min_blocks=4),
     Tile("shared", 512, 8, cluster=8, min_blocks=2),
     Tile("shared", 512, 14, cluster=8, min_blocks=2),
 )
 _WITHOUT_CLUSTERS = (
-    *_NVIDIA,
+    *_SHORT_ROWS,
+    Tile("shared", 256, 8, min_blocks=4),
     Tile("shared", 512, 8, min_blocks=2),
     Tile("shared", 1024, 9),
 )
 # These units have several times more registers than shared memory, and no asynchronous copy into it.
 _AMD = (
     Tile("registers", 256, 4, aligned=True),
+    Tile("registers", 256, 4),
     Tile("registers", 512, 8, aligned=True),
     Tile("registers", 1024, 8, aligned=True),
-    Tile("shared", 256, 4),
     Tile("shared", 512, 7),
 )
 

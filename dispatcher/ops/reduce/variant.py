@@ -107,13 +107,10 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             for tile in (tiles_for(arch) if self.tiles is None else self.tiles)
             if (tile.storage == "global" or _packets_held(tile, program))
             and (tile.storage != "shared" or program.passes > 1)
+            and (tile.cluster == 1 or program.stages > 0)
             and _shared_bytes(tile, program, arch) <= arch.shared_per_block
         ]
-        return (
-            usable
-            if usable and usable[-1].storage == "global" and not usable[-1].aligned
-            else [*usable, GLOBAL]
-        )
+        return usable if usable and usable[-1].storage == "global" else [*usable, GLOBAL]
 
     def _split(self, call: ReduceCall, arch: Architecture, accessed: Sequence[TensorSpec]) -> _Split:
         problem, program = call.problem, _program(call)

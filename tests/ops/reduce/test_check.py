@@ -19,7 +19,7 @@ FAULTS = {
     "edges count in every slice": ("softmax", 100_003, ROW, "(slice_ == 0 ?", "(true ?"),
     "an edge is not written": ("softmax", 1001, ROW, "output_[index] = ", "if (index) output_[index] = "),
     "a slice is lost": ("softmax", 500_003, ROW, "< p.partial_slices", "< p.partial_slices - 2"),
-    "the copies are not awaited": ("softmax", 1001, ROW, "wait_copies<0>();", ""),
+    "the copies are not awaited": ("softmax", 9001, ROW, "wait_copies<0>();", ""),
     "sums have 16 bits": ("rmsnorm", 1000, FUNCTION, "a + b", ROUNDED),
     "the variance is the sample's": ("layernorm", 1000, FUNCTION, "float(length)", "float(length - 1)"),
     "the weight is another column's": ("rmsnorm", 1000, ROW, "[i][k], e)", "[i][k], e ^ i)"),

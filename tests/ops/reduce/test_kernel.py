@@ -61,7 +61,7 @@ def test_the_edges_of_every_tile(target):
 
 def test_every_architecture(any_target):
     reduce = Reduce("softmax", any_target)
-    for length in (8, 1000, 1001, 8192, 70_001):
+    for length in (8, 1000, 1001, 9001, 70_001):
         reduce.run(**reduce.inputs(3, length))
 
 
@@ -184,5 +184,5 @@ def test_a_real_models_rmsnorm(target, layer12):
 def test_the_sanitizer_finds_nothing(emulated, monkeypatch):
     monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")
     reduce = Reduce("layernorm", emulated, "fp32")
-    for rows, length in ((9, 40), (3, 4096), (9, 37), (3, 4099), (2, 70_001)):
+    for rows, length in ((9, 40), (3, 4096), (9, 37), (3, 4099), (3, 5003), (2, 70_001)):
         reduce.run(**reduce.inputs(rows, length))
