@@ -117,9 +117,10 @@ class CudaDevice(KernelDevice):
             pointers = ctypes.c_char_p(params)
             try:
                 if driver.ctxGetCurrent() == context:
-                    return start(stream, ctypes.addressof(pointers), 0)
-                with self._current():
-                    return start(stream, ctypes.addressof(pointers), 0)
+                    start(stream, ctypes.addressof(pointers), 0)
+                else:
+                    with self._current():
+                        start(stream, ctypes.addressof(pointers), 0)
             except (driver.CUDADriverError, LaunchError) as error:
                 raise LaunchError(f"{self.target} cannot launch {kernel.entry}: {error}") from error
 

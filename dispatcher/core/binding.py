@@ -13,7 +13,7 @@ from dispatcher.core.op import Op
 from dispatcher.core.overlap import share_memory
 from dispatcher.core.request import Request
 from dispatcher.core.spec import TensorSpec
-from dispatcher.core.tensors.base import array_at
+from dispatcher.core.tensors.base import Allocator, array_at
 from dispatcher.core.tensors.packed import Packed
 from dispatcher.errors import InputError, LaunchError, UnsupportedError
 
@@ -32,7 +32,7 @@ class Binding(ABC):
         self._given = len(request.values)
         self._slots = {name: request.slots[name] for name in call.arguments if name in request.layouts}
         self._specs: dict[str, TensorSpec] = {name: call.arguments[name] for name in self._slots}
-        self._allocators = []
+        self._allocators: list[Allocator] = []
         self._finishers = []
         memory = device if isinstance(device, KernelDevice) and not self.on_host else None
         for name, spec in call.outputs.items():

@@ -23,6 +23,8 @@ _MODES = ("auto", "full", "sample", "off")
 _FULL_SECONDS = 1.0
 _SUSPECTS = 16
 
+_Worst = tuple[str | None, tuple[int, ...] | None, float, float, float]
+
 
 @dataclass(frozen=True)
 class Check:
@@ -128,8 +130,7 @@ def judge(
     """The verdict on `outputs`, by name, given parts of their reference, which must cover the `suspects`."""
     compared = {name: np.zeros(array.shape, bool) for name, array in outputs.items()}
     max_abs, max_ratio, failures = 0.0, -1.0, 0
-    worst: tuple[str | None, tuple[int, ...] | None, float, float, float]
-    worst = (None, None, math.nan, math.nan, math.nan)
+    worst: _Worst = (None, None, math.nan, math.nan, math.nan)
     for part in parts:
         output = outputs[part.output]
         got = np.asarray(output[part.index])
@@ -142,7 +143,7 @@ def judge(
         at = np.unravel_index(ratio.argmax(), ratio.shape)
         if ratio[at] > max_ratio:
             max_ratio = float(ratio[at])
-            axes = np.indices(output.shape, sparse=True)
+            axes: tuple[Array, ...] = np.indices(output.shape, sparse=True)
             index = tuple(int(np.broadcast_to(axis, output.shape)[part.index][at]) for axis in axes)
             value, bound = (
                 float(np.broadcast_to(array, got.shape)[at]) for array in (part.value, part.bound)

@@ -15,6 +15,7 @@ from dispatcher.core.backend import Device, KernelDevice, LibraryDevice
 from dispatcher.core.binding import Binding, LibraryBinding
 from dispatcher.core.check import Check, check_outputs, expect_mode
 from dispatcher.core.config import OpConfig
+from dispatcher.core.dtypes import DType
 from dispatcher.core.expect import describe, expect_tensor
 from dispatcher.core.kernel import Kernel
 from dispatcher.core.kernel_binding import KernelBinding, call_on
@@ -264,6 +265,6 @@ def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:
         )
     tensors = Tensors(list(call.outputs), produced)
     for name, spec in call.outputs.items():
-        wide = [np.dtype(np.float32), np.dtype(np.float64)]
+        wide: list[DType] = [np.dtype(np.float32), np.dtype(np.float64)]
         expect_tensor(tensors.described, name, list(dict.fromkeys([spec.dtype, *wide])), spec.shape)
     return {name: tensors.on_host(name) for name in call.outputs}

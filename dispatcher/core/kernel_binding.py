@@ -19,6 +19,7 @@ from dispatcher.core.program import Program, launch_once
 from dispatcher.core.request import Request
 from dispatcher.core.routing import plan_of
 from dispatcher.core.spec import TensorSpec
+from dispatcher.core.tensors import NUMPY
 from dispatcher.core.tensors.base import HOST, array_at, device_allocator
 from dispatcher.core.tensors.packed import PackedLayout
 from dispatcher.core.transfer import download, upload, uploaded_spec
@@ -72,7 +73,7 @@ class KernelBinding(Binding):
         ]
         refuse_device_excess(sum(high - low for low, high in (spec.span for spec in new)), device)
         place = device.dlpack_device
-        self._stream = (lambda: 0) if self.on_host else request.framework.stream_getter(place)
+        self._stream = (NUMPY if self.on_host else request.framework).stream_getter(place)
         libraries = {library for name, library in request.frameworks.items() if name not in self._packed}
         guests = () if self.on_host else libraries - {request.framework}
         self._guest_streams = [guest.stream_getter(place) for guest in guests]
