@@ -1,9 +1,13 @@
+import sys
+
 import pytest
 
 from dispatcher import setup_dispatcher
 from dispatcher.core import program
 from dispatcher.core.registry import registry
+from dispatcher.core.targets import device_at
 from tests.core import lab
+from tests.core.remote import RemoteBackend, mock_cupy
 
 
 @pytest.fixture
@@ -21,3 +25,18 @@ def axpy(monkeypatch):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(program, "_functions", {})
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    """The device `remote:0`; there is a `remote:1` too."""
+    backend = RemoteBackend()
+    monkeypatch.setitem(registry().backends, "remote", backend)
+    yield backend.devices[0]
+    device_at.cache_clear()
+
+
+@pytest.fixture
+def remote_cupy(monkeypatch, remote):
+    monkeypatch.setitem(sys.modules, "cupy", mock_cupy(remote))
+    return sys.modules["cupy"]
