@@ -37,16 +37,21 @@ constexpr bool kHasAsyncCopy = KD_NVIDIA;
 #if KD_NVIDIA && !KD_EMULATED
 KD_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The L2 cache's policy for data that is read once.
+KD_DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Starts a copy of 16 aligned bytes. Only the first `valid` are read; the rest become zero. kReadOnce lets
 // them leave the cache first.
 template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
   if constexpr (kReadOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                      shared_address(shared)),
-                 "l"(global), "r"(valid), "l"(policy)
+                 "l"(global), "r"(valid), "l"(evict_first())
                  : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),

@@ -50,14 +50,23 @@ KD_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Copies the box at these indices, outermost first, and counts its bytes at `barrier`.
+// Copies the box at these indices, outermost first, and counts its bytes at `barrier`. kReadOnce lets them
+// leave the cache first.
+template <bool kReadOnce = false>
 KD_DEVICE void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int i0, int i1, int i2,
                         int i3) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
-      "%6}], [%2];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(shared_address(&barrier)), "r"(i3), "r"(i2), "r"(i1), "r"(i0)
-      : "memory");
+#define KD_COPY_BOX(hint, policy)                                                                 \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" hint \
+               " [%0], [%1, {%3, %4, %5, %6}], [%2]" policy ";" ::"r"(shared_address(shared)),    \
+               "l"(&map), "r"(shared_address(&barrier)), "r"(i3), "r"(i2), "r"(i1), "r"(i0),      \
+               "l"(evict_first())                                                                 \
+               : "memory")
+  if constexpr (kReadOnce) {
+    KD_COPY_BOX(".L2::cache_hint", ", %7");
+  } else {
+    KD_COPY_BOX("", "");
+  }
+#undef KD_COPY_BOX
 }
 
 // Brings such a box into the L2 cache.

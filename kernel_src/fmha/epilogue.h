@@ -69,8 +69,27 @@ KD_DEVICE Softmax::Total checked_total(const Params& p, const Work& work, const 
   return p.square_only && work.seqlen_q != work.seqlen_k ? Softmax::Total{nan, nan} : total;
 }
 
+KD_DEVICE void store_part(const Params& p, const Work& work, int first_row, const Softmax& softmax,
+                          OutputStrip& output) {
+  KD_UNROLL
+  for (int slot = 0; slot < Unit::kRows; ++slot) {
+    const Row row = row_at(p, work, first_row + Unit::row(slot));
+    const Softmax::Total total = checked_total(p, work, softmax, slot);
+    if (row.token >= work.seqlen_q) continue;
+    const i64 part = offset_of(p.part_strides, work, row) + work.split;
+    if (Unit::column(0) == 0) p.part_lse[part] = total.lse;
+    Vec<float, Unit::kRun> run;
+    for_each_in_row(output, slot, [&](float& value, int step) {
+      run[step % Unit::kRun] = value * total.reciprocal;
+      if ((step + 1) % Unit::kRun == 0)
+        store(p.parts + part * kDimV + Unit::column(0) + step + 1 - Unit::kRun, run);
+    });
+  }
+}
+
 KD_DEVICE void store_output(const Params& p, const Work& work, int first_row, const Softmax& softmax,
                             OutputStrip& output) {
+  if (kCanSplit && p.splits.value > 1) return store_part(p, work, first_row, softmax, output);
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));

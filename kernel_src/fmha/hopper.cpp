@@ -6,12 +6,15 @@
 // start their products in turn, so that one's softmax hides behind the others' products.
 #include "fmha/epilogue.h"
 #include "fmha/hopper_buffers.h"
+#include "fmha/queries.h"
 
 namespace kd::fmha {
 
 constexpr int kKeyTiles = kBlockN / 16, kQuerySteps = (kHeadQ + 15) / 16;
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24,
-              kConsumerRegisters = kConsumers == 3 ? 160 : 240;
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kConsumerRegisters = kConsumers == 3   ? 160
+                                                                                   : kConsumers == 2 ? 240
+                                                                                                     : 232;
+static_assert(kMinBlocks == (kConsumers == 1 ? 2 : 1), "these counts add up to what the block starts with");
 
 class Consumer {
  public:
@@ -60,10 +63,11 @@ class Consumer {
 
  private:
   KD_DEVICE void await_turn() const {
-    if (kTakeTurns) wait_at(1 + group, 2 * kWarpgroupSize);
+    if (kTakeTurns && kConsumers > 1) wait_at(1 + group, 2 * kWarpgroupSize);
   }
   KD_DEVICE void pass_turn() const {
-    if (kTakeTurns) signal(1 + (group + 1 < kConsumers ? group + 1 : 0), 2 * kWarpgroupSize);
+    if (kTakeTurns && kConsumers > 1)
+      signal(1 + (group + 1 < kConsumers ? group + 1 : 0), 2 * kWarpgroupSize);
   }
 
   KD_DEVICE bool take_job() {
@@ -73,7 +77,9 @@ class Consumer {
     if (job.tiles == 0) return false;
     softmax.start(p, job.work, job.work.first_row + wave_row);
     unmasked = keys_of_all_rows(p, job.work, job.work.first_row + wave_row, 16);
-    if constexpr (kQueriesInRegisters) {
+    if constexpr (kGroupedRows) {
+      load_query_operands(queries_of(p, job.work), wave_row, queries);
+    } else if constexpr (kQueriesInRegisters) {
       const int row = wave_row + lane_id() % 16;
       KD_UNROLL
       for (int step = 0; step < kQuerySteps; ++step) {
@@ -81,9 +87,9 @@ class Consumer {
         queries[step] = load_matrices<false>(shared.queries[jobs % kQueryStages].bytes[step / 4] + row * 128 +
                                              chunk * 16);
       }
-      sync_wave();
-      shared.query_ring.release(jobs);
     }
+    sync_wave();
+    if (kQueriesInRegisters) shared.query_ring.release(jobs);
     return true;
   }
 
@@ -146,7 +152,7 @@ class Consumer {
   Job job;         // What is left of it.
   Range unmasked;
   Softmax softmax;
-  Unit::A queries[kQuerySteps], weights[kKeyTiles];
+  Unit::A queries[kDimQ / 16], weights[kKeyTiles];
   Fragment scores[kKeyTiles];
   OutputStrip output;
 };
@@ -156,7 +162,7 @@ KD_DEVICE void attend(const Params& p) {
   const int wave = uniform(wave_id());
   if (wave == 0 && elect_lane()) {
     prefetch_map(p.k_map);
-    prefetch_map(p.q_map);
+    if (!kGroupedRows) prefetch_map(p.q_map);
     prefetch_map(p.v_map);
     shared.query_ring.init();
     shared.key_ring.init();

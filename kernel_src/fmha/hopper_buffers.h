@@ -20,7 +20,8 @@ struct alignas(1024) Panels {
   KD_DEVICE void load(const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column) {
     barrier.arrive_and_expect(sizeof(bytes));
     KD_UNROLL
-    for (int i = 0; i < kCount; ++i) copy_box(bytes[i], map, barrier, batch, head, row, column + i * kPanel);
+    for (int i = 0; i < kCount; ++i)
+      copy_box<kCanSplit>(bytes[i], map, barrier, batch, head, row, column + i * kPanel);
   }
 
   // The operand for a sum over columns 16 `step` and the 15 after it.
@@ -34,7 +35,9 @@ struct alignas(1024) Panels {
   }
 };
 
-using QueryTile = Panels<kBlockM, kDimQ>;
+// Grouped rows make no box, so the consumer reads those itself, and this shrinks to one unused atom.
+using QueryTile = Panels<kGroupedRows ? 8 : kBlockM, kGroupedRows ? 64 : kDimQ>;
+static_assert(kQueriesInRegisters || !kGroupedRows);
 using KeyTile = Panels<kBlockN, kDimQ>;
 using ValueTile = Panels<kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV, kValuePanel>;
 
@@ -84,7 +87,10 @@ KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
   // The copy engine starts its rows on multiples of 16 bytes.
   const int end = kColumnMajorV ? ceil_div(keys.end, 8) * 8 : keys.end;
-  return {work, end - kBlockN, max(ceil_div(end - keys.begin, kBlockN), 1)};
+  const Range share = share_of(p, work, max(ceil_div(end - keys.begin, kBlockN), 0));
+  // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
+  if (share.end == share.begin) return {work, -kBlockN, 1};
+  return {work, end - (share.begin + 1) * kBlockN, share.end - share.begin};
 }
 
 // By one thread. It takes the block's own item, then whichever is next, until none is left.
@@ -109,7 +115,12 @@ KD_DEVICE void produce(const Params& p, Shared& shared) {
         if (tile == 0) {
           Barrier& filled = shared.query_ring.await_empty(jobs);
           shared.jobs[jobs % kQueryStages] = job;
-          shared.queries[jobs++ % kQueryStages].load(p.q_map, filled, q_batch, work.head, q_row, 0);
+          if constexpr (kGroupedRows) {
+            filled.arrive();
+          } else {
+            shared.queries[jobs % kQueryStages].load(p.q_map, filled, q_batch, work.head, q_row, 0);
+          }
+          ++jobs;
         }
         shared.values[tiles % kStages].load(p.v_map, shared.value_ring.await_empty(tiles), batch, head,
                                             kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);

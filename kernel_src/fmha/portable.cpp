@@ -2,8 +2,8 @@
 //
 // Each wave owns kStrips strips of the block's rows. Tiles of K and V pass through kStages buffers each, from
 // the last keys to the first, because under a causal mask the largest scores tend to be near the diagonal.
-// With kCanSplit, several blocks may share the keys of a tile of rows; merge.cpp joins their parts.
 #include "fmha/epilogue.h"
+#include "fmha/queries.h"
 #include "fmha/sources.h"
 #include "fmha/tile_copy.h"
 
@@ -80,31 +80,12 @@ KD_DEVICE void multiply_values(OutputStrip (&output)[kStrips], const Scores& wei
 }
 
 // The tiles of keys that this block takes.
-KD_DEVICE Range own_tiles(const Params& p, const Work& work, int split) {
+KD_DEVICE Range own_tiles(const Params& p, const Work& work) {
   const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
   const int first = keys.begin / kBlockN,
             count = keys.end > keys.begin ? ceil_div(keys.end, kBlockN) - first : 0;
-  if (!kCanSplit) return {first, first + count};
-  const int share = p.splits.divide(count), longer = count - share * p.splits.value;
-  return {first + split * share + min(split, longer), first + (split + 1) * share + min(split + 1, longer)};
-}
-
-KD_DEVICE void store_part(const Params& p, const Work& work, int split, int first_row, const Softmax& softmax,
-                          OutputStrip& output) {
-  KD_UNROLL
-  for (int slot = 0; slot < Unit::kRows; ++slot) {
-    const Row row = row_at(p, work, first_row + Unit::row(slot));
-    const Softmax::Total total = checked_total(p, work, softmax, slot);
-    if (row.token >= work.seqlen_q) continue;
-    const i64 part = offset_of(p.part_strides, work, row) + split;
-    if (Unit::column(0) == 0) p.part_lse[part] = total.lse;
-    Vec<float, Unit::kRun> run;
-    for_each_in_row(output, slot, [&](float& value, int step) {
-      run[step % Unit::kRun] = value * total.reciprocal;
-      if ((step + 1) % Unit::kRun == 0)
-        store(p.parts + part * kDimV + Unit::column(0) + step + 1 - Unit::kRun, run);
-    });
-  }
+  const Range share = share_of(p, work, count);
+  return {first + share.begin, first + share.end};
 }
 
 KD_DEVICE auto key_tile(const Params& p, const Work& work, int tile) {
@@ -116,10 +97,10 @@ KD_DEVICE auto value_tile(const Params& p, const Work& work, int tile) {
 
 // A block may start while the launch ahead is ending and memory has time to spare. Lengths and pages that it
 // reads this early may be stale, which only wastes the hint.
-KD_DEVICE void prefetch_first_tiles(const Params& p, int item, int split) {
+KD_DEVICE void prefetch_first_tiles(const Params& p) {
   Work work;
-  if (block_x() >= p.resident_blocks || !find_work(p, item, work)) return;
-  const Range tiles = own_tiles(p, work, split);
+  if (block_x() >= p.resident_blocks || !find_work(p, block_x(), work)) return;
+  const Range tiles = own_tiles(p, work);
   for (int tile = tiles.end - 1; tile >= max(tiles.begin, tiles.end - kPrefetchTiles); --tile) {
     KeyCopy::prefetch(key_tile(p, work, tile));
     ValueCopy::prefetch(value_tile(p, work, tile));
@@ -127,14 +108,12 @@ KD_DEVICE void prefetch_first_tiles(const Params& p, int item, int split) {
 }
 
 KD_DEVICE void attend(const Params& p) {
-  const int item = kCanSplit ? p.splits.divide(block_x()) : block_x();
-  const int split = kCanSplit ? block_x() - item * p.splits.value : 0;
-  if constexpr (kPrefetchTiles > 0) prefetch_first_tiles(p, item, split);
+  if constexpr (kPrefetchTiles > 0) prefetch_first_tiles(p);
   await_previous_launch();
   allow_next_launch();
   Work work;
-  if (!find_work(p, item, work)) return;
-  const Range tiles = own_tiles(p, work, split);
+  if (!find_work(p, block_x(), work)) return;
+  const Range tiles = own_tiles(p, work);
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_keys = keys_of_rows(p, work, first_row, kWaveRows);
   const Range unmasked = keys_of_all_rows(p, work, first_row, kWaveRows);
@@ -173,7 +152,7 @@ KD_DEVICE void attend(const Params& p) {
   KD_UNROLL
   for (int s = 0; s < kStrips; ++s) {
     if (kQueriesInRegisters) load_query_operands(queries_of(p, work), wave_row + s * Unit::kM, queries[s]);
-    softmax[s].start(p, work, first_row + s * Unit::kM, split == 0);
+    softmax[s].start(p, work, first_row + s * Unit::kM);
   }
 
   for (int tile = tiles.end - 1, stage = 0; tile >= tiles.begin;
@@ -205,13 +184,7 @@ KD_DEVICE void attend(const Params& p) {
 
   if (first_row >= row_count(p, work)) return;
   KD_UNROLL
-  for (int s = 0; s < kStrips; ++s) {
-    if (kCanSplit && p.splits.value > 1) {
-      store_part(p, work, split, first_row + s * Unit::kM, softmax[s], output[s]);
-    } else {
-      store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
-    }
-  }
+  for (int s = 0; s < kStrips; ++s) store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
 }
 
 }  // namespace kd::fmha

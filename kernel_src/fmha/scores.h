@@ -60,12 +60,16 @@ KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_r
     return p.bias + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
            min(row.token, p.last_bias_row) * p.bias_strides[kToken];
   };
-  if (p.bias_strides[kColumn] == 1 && first_key >= 0 &&
-      first_key + kTiles * Unit::kN - 1 <= p.last_bias_key) {
+  const bool inside = first_key >= 0 && first_key + kTiles * Unit::kN - 1 <= p.last_bias_key;
+  if (inside && p.bias_aligned && first_key % Unit::kRun == 0) {
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       const Bias* own = row_of(slot) + lane_key;
-      for_each_in_row(strip, slot, [&](float& score, int step) { visit(score, bias_value(own[step])); });
+      Vec<Bias, Unit::kRun> run;
+      for_each_in_row(strip, slot, [&](float& score, int step) {
+        if (step % Unit::kRun == 0) run = load<decltype(run)>(own + step);
+        visit(score, bias_value(run[step % Unit::kRun]));
+      });
     }
     sync_wave();  // Else the compiler joins the branches' loads, and holds an address for each score.
   } else {

@@ -34,12 +34,12 @@ struct Softmax {
   float sum[Unit::kRows];  // This lane's part of the row's sum.
 
   // A sink is a key that comes before all others, and has no value.
-  KD_DEVICE void start(const Params& p, const Work& work, int first_row, bool with_sinks = true) {
+  KD_DEVICE void start(const Params& p, const Work& work, int first_row) {
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       top[slot] = -infinity();
       sum[slot] = 0.f;
-      if (p.sinks && with_sinks) {
+      if (p.sinks && (!kCanSplit || work.split == 0)) {
         const int head = row_at(p, work, first_row + Unit::row(slot)).head;
         top[slot] = load_number(p.sinks, p.float_sinks, head * p.sinks_stride) * (kLog2e / kTopToExponent);
         sum[slot] = Unit::column(0) == 0;

@@ -1,8 +1,9 @@
 // What a block works on: a tile of query rows of one sequence, and the keys that they can see.
 //
 // With kGroupedRows the query heads of one KV head share a tile: its rows run over those heads first, then
-// over the tokens. Lengths and offsets that come from device memory are clamped, so that wrong ones give
-// wrong numbers but no stray access.
+// over the tokens. With kCanSplit several blocks may share the keys of a tile, and merge.cpp joins their
+// parts. Lengths and offsets that come from device memory are clamped, so that wrong ones give wrong numbers
+// but no stray access.
 #pragma once
 
 #include "arch/matrix.h"
@@ -22,6 +23,7 @@ struct Work {
   int first_row;
   int q_start, seqlen_q;  // A start is the first token in a packed tensor, else 0.
   int k_start, seqlen_k;
+  int split;
 };
 
 struct Row {
@@ -90,11 +92,12 @@ KD_DEVICE int first_tile(const Params& p, int sequence) {
   return start * rows_per_token(p) / kBlockM + sequence;
 }
 
-// Finds work item `index`. False for a number that stands for no rows.
+// Finds a work item. False for a number that stands for no rows.
 //
 // Heads come in sections whose K and V fit the L2 cache together. Within a section the last tiles, which
 // under a causal mask are the longest, go first.
-KD_DEVICE bool find_work(const Params& p, int index, Work& work) {
+KD_DEVICE bool find_work(const Params& p, int item, Work& work) {
+  const int index = kCanSplit ? p.splits.divide(item) : item;
   const int section = p.section_items.divide(index);
   const int within = index - section * p.section_items.value;
   const Divisor heads = section < p.whole_sections ? p.section_heads : p.last_section_heads;
@@ -102,7 +105,8 @@ KD_DEVICE bool find_work(const Params& p, int index, Work& work) {
   const int head = section * p.section_heads.value + within - step * heads.value;
   int tile = p.tiles - 1 - step;
 
-  work = {p.heads.divide(head), 0, 0, 0, p.seqlen_q, 0, p.seqlen_k};
+  work = {p.heads.divide(head), 0, 0,          0,
+          p.seqlen_q,           0, p.seqlen_k, kCanSplit ? item - index * p.splits.value : 0};
   work.head = head - work.batch * p.heads.value;
   if (p.cu_seqlens_q) {
     for (int end = p.batch; end - work.batch > 1;) {
@@ -128,6 +132,14 @@ KD_DEVICE bool find_work(const Params& p, int index, Work& work) {
   if (tile < 0 || tile >= ceil_div(row_count(p, work), kBlockM)) return false;
   work.first_row = tile * kBlockM;
   return true;
+}
+
+// Which of `count` tiles of keys are this split's.
+KD_DEVICE Range share_of(const Params& p, const Work& work, int count) {
+  if (!kCanSplit) return {0, count};
+  const int share = p.splits.divide(count), longer = count - share * p.splits.value;
+  const auto start = [&](int split) { return split * share + min(split, longer); };
+  return {start(work.split), start(work.split + 1)};
 }
 
 // Element `index` of a tensor that is either float or Element.

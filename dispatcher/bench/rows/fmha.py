@@ -133,28 +133,22 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    def of_size(shapes: Sequence[Shape], hdim: int) -> list[Shape]:
-        return [shape for shape in shapes if shape.hdim == hdim]
+    def shapes(kind: str, hdim: int) -> list[Shape]:
+        if kind == "decode":
+            return [replace(shape, hdim=hdim) for shape in DECODE[:2] + ODD_DECODE[:2]]
+        return [shape for shape in PREFILL if shape.hdim == hdim][:4]
 
-    for hdim, hopper_tiles in HOPPER.items() if "wgmma" in arch.features else ():
-        for causal in (False, True):
-            shapes = [shape for shape in of_size(PREFILL + ODD_PREFILL, hdim) if shape.causal == causal]
-            yield Sweep(
-                f"({hdim}, {causal})",
-                {_source(tile): HopperVariant(tile) for tile in hopper_tiles},
-                [shape.row("wgmma", [shape.cudnn()]) for shape in shapes],
-            )
-    for (kind, hdim), tiles in MMA.items() if arch.matrix == "mma" else ():
-        decode = kind == "decode"
-        shapes = (
-            [replace(s, hdim=hdim) for s in DECODE[:2] + ODD_DECODE[:2]]
-            if decode
-            else of_size(PREFILL, hdim)[:4]
+    for (kind, hdim), hopper_tiles in HOPPER.items() if "wgmma" in arch.features else ():
+        yield Sweep(
+            f'("{kind}", {hdim})',
+            {_source(tile): HopperVariant((kind, tile)) for tile in hopper_tiles},
+            [shape.row(kind, [shape.cudnn()]) for shape in shapes(kind, hdim)],
         )
+    for (kind, hdim), tiles in MMA.items() if arch.matrix == "mma" else ():
         yield Sweep(
             f'("mma", "{kind}", {hdim})',
             {f"({_source(tile)},)": PortableVariant("mma", (kind, tile)) for tile in tiles},
-            [shape.row(kind, [shape.cudnn() if decode else shape.flash()]) for shape in shapes],
+            [shape.row(kind, [shape.flash()]) for shape in shapes(kind, hdim)],
         )
 
 

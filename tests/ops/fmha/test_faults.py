@@ -53,8 +53,8 @@ FAULTS = [
     *fault(
         "a sink in each part",
         [MFMA],
-        "fmha/portable.cpp",
-        "split == 0",
+        "fmha/softmax.h",
+        "work.split == 0",
         "true",
         {},
         {"num_splits": 2, "sinks": True},

@@ -30,22 +30,23 @@ def on_hopper(q, k, v=None, fields=None, **operands):
 @pytest.mark.parametrize(
     ("q", "k", "variant", "splits"),
     [
-        ((4, 16, 4096), (4, 16, 4096), "wgmma", None),
-        ((2, 8, 128), (2, 8, 128), "wgmma", None),
-        ((1, 32, 1), (1, 8, 32768), "mma", 32),
-        ((64, 32, 1), (64, 8, 8192), "mma", 1),
-        ((1, 32, 1), (1, 8, 100), "mma", 1),
-        ((1, 2, 256), (1, 2, 65536), "mma", 32),
+        ((4, 16, 4096), (4, 16, 4096), "wgmma", 1),
+        ((2, 8, 128), (2, 8, 128), "wgmma", 1),
+        ((1, 32, 1), (1, 8, 32768), "wgmma", 16),
+        ((64, 32, 1), (64, 8, 8192), "wgmma", 1),
+        ((1, 32, 1), (1, 8, 100), "wgmma", 1),
+        ((1, 2, 256), (1, 2, 65536), "wgmma", 16),
     ],
 )
 def test_shapes_choose_the_variant_and_the_split(q, k, variant, splits):
     chosen = on_hopper(tensor(*q, 128), tensor(*k, 128))
-    assert (chosen.variant, chosen.notes.get("splits")) == (variant, splits)
+    assert (chosen.variant, chosen.notes["splits"]) == (variant, splits)
 
 
 def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
     x = np.zeros((2, 4, 256, 128), np.float16)
     shifted = np.zeros(x.size + 1, np.float16)[1:].reshape(x.shape)
+    wide = tensor(2, 4, 256, 256)
     lengths, by_column = np.int32([9, 256]), {"vlayout": "c"}
     for chosen, reason in [
         (on_hopper(shifted, x), "TMA cannot read q"),
@@ -53,7 +54,7 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
         (on_hopper(x, x[:, :, :99], np.zeros((2, 4, 128, 99), np.float16), by_column), "TMA cannot read v"),
         (on_hopper(x, x, x.swapaxes(2, 3).copy(), by_column, seqlens_k=lengths), "seqlens_k"),
         (on_hopper(x, x.swapaxes(1, 2), block_table=np.int32([[0], [1]]), seqlens_k=lengths), "block_table"),
-        (on_hopper(x, x, num_splits=2), "split"),
+        (on_hopper(wide, wide, fields={"hdim_q": 256}, num_splits=2), "split"),
         (on_hopper(x, x[:, :, :0]), "empty"),
     ]:
         assert chosen.variant == "mma"
@@ -69,8 +70,8 @@ def test_every_tile_fits_in_shared_memory(name, vlayout):
 
 
 def test_the_sweep_offers_every_shipped_tile():
-    for (hdim, _), tile in tiles._HOPPER.items():
-        assert tile in candidates.HOPPER[hdim]
+    for key, tile in tiles._HOPPER.items():
+        assert tile in candidates.HOPPER[key]
     for (shape, hdim), offered in candidates.MMA.items():
         assert tiles._PORTABLE["mma", shape, hdim][0] in offered
 
@@ -79,21 +80,17 @@ def test_the_sweep_offers_every_shipped_tile():
 @pytest.mark.parametrize(("data_type", "vlayout"), [("bf16", "r"), ("fp16", "c")])
 def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayout):
     config = FmhaKernelConfig(data_type=data_type, hdim_q=hdim, vlayout=vlayout)
-    kernels = {
-        kernel.key: kernel
-        for mask in ("no", "top_left")
-        for kernel in setup_dispatcher(config.model_copy(update={"mask": mask})).kernels(HOPPER)
-    }
+    kernels = setup_dispatcher(config).kernels(HOPPER)
     instructions = {"attention_hopper": "wgmma.mma_async", "attention": "mma.sync", "attention_merge": "ex2"}
-    assert {kernel.entry for kernel in kernels.values()} == instructions.keys()
-    for kernel in kernels.values():
+    assert {kernel.entry for kernel in kernels} == instructions.keys()
+    for kernel in kernels:
         _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
         assert (report.spill_bytes, report.scratch_bytes, report.warnings) == (0, 0, ()), kernel.constants
         assert instructions[kernel.entry] in report.assembly
 
 
 def test_a_tile_that_is_too_large_shows_in_the_report():
-    greedy = type(VARIANTS[-1])(replace(tiles._HOPPER[64, False], keys=192, stages=2))
+    greedy = type(VARIANTS[-1])(("prefill", replace(tiles._HOPPER["prefill", 64], keys=192, stages=2)))
     (kernel,) = setup_dispatcher(FmhaKernelConfig(hdim_q=64), variant=greedy).kernels(HOPPER)
     _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
     assert report.spill_bytes > 0

@@ -4,25 +4,36 @@ from __future__ import annotations
 
 from dispatcher.ops.fmha.variants.tiles import HopperTile, Shape, Tile
 
-HOPPER: dict[int, tuple[HopperTile, ...]] = {
-    64: (
+HOPPER: dict[tuple[Shape, int], tuple[HopperTile, ...]] = {
+    ("prefill", 64): (
         HopperTile(192, 128, 4, 2),
         HopperTile(192, 128, 4, 2, False, False),
         HopperTile(192, 96, 4, 1, True),
         HopperTile(128, 128, 4, 1, True),
         HopperTile(128, 192, 4, 1, True),
     ),
-    128: (
+    ("prefill", 128): (
         HopperTile(128, 128, 3, 1, True),
         HopperTile(128, 128, 2, 2),
         HopperTile(128, 144, 2, 1, True),
         HopperTile(128, 176, 2, 1),
         HopperTile(192, 64, 4, 2),
     ),
-    256: (
+    ("prefill", 256): (
         HopperTile(128, 64),
         HopperTile(128, 80),
         HopperTile(128, 48, 3),
+    ),
+    ("decode", 64): (
+        HopperTile(64, 128, 4, 2, True),
+        HopperTile(64, 128, 3, 2, True),
+        HopperTile(64, 192, 3, 2, True),
+    ),
+    ("decode", 128): (
+        HopperTile(64, 128, 2, 2, True),
+        HopperTile(64, 128, 3, 2, True),
+        HopperTile(64, 64, 3, 2, True),
+        HopperTile(64, 64, 4, 2, True),
     ),
 }
 
@@ -49,6 +60,7 @@ MMA: dict[tuple[Shape, int], tuple[Tile, ...]] = {
     ),
     ("decode", 128): (
         Tile(64, 128, 4, 1, True, 2, 16, 2),
+        Tile(64, 128, 4, 1, True, 2, 16, 1),
         Tile(64, 128, 4, 1, True, 2, 16, 0),
         Tile(64, 64, 4, 2, True, 2, 16, 3),
         Tile(64, 64, 4, 1, True, 3, 16, 3),

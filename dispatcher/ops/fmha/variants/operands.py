@@ -10,7 +10,7 @@ import numpy as np
 
 from dispatcher.ops.fmha.mods import mask_function, score_function
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.plugin import Constant, Kernel, TensorSpec
+from dispatcher.plugin import Architecture, Constant, Kernel, Launch, TensorSpec
 
 MAX_LENGTH = 2**29
 """Of the keys, and of the rows of one KV head: sums of a few such numbers must fit 32 bits."""
@@ -20,6 +20,8 @@ _SECTION_BYTES = 16 * 2**20
 # Beyond this range, dividing ALiBi's slopes by the factor or folding it into the exponent could overflow.
 _FOLDABLE = (1e-6, 1e6)
 _WIDE_SOFTCAP = 256
+_RUNS = {"mma": 2, "mfma": 4, "wmma": 8}
+"""The most consecutive keys that a lane holds: `Matrix::kRun`."""
 _NO_SCORE_MOD = "KD_DEVICE float score_mod(float score, int, int, int, int) { return score; }"
 _NO_MASK_MOD = "KD_DEVICE bool mask_mod(int, int, int, int) { return true; }"
 
@@ -50,11 +52,14 @@ class Interface:
         else:
             self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
 
-    def kernel(self, file: str, entry: str, threads: int, shared_bytes: int, **options: Any) -> Kernel:
-        constants = self.constants | {"kSharedBytes": shared_bytes}
-        return Kernel(
-            file, entry, threads, self.params, constants, shared_bytes, headers=self.headers, **options
+    def launch(
+        self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
+    ) -> Launch:
+        constants = self.constants | {"kSharedBytes": shared}
+        kernel = Kernel(
+            file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers
         )
+        return Launch(kernel, (blocks, 1, 1), self.arguments, early_start=True)
 
 
 class Operands:
@@ -123,7 +128,9 @@ class Operands:
     def item_count(self, block_m: int, grouped: bool) -> int:
         return self.tile_count(block_m, grouped) * self.q.shape[0] * (self.k if grouped else self.q).shape[1]
 
-    def interface(self, block_m: int, block_n: int, matrix_size: int, grouped: bool) -> Interface:
+    def interface(
+        self, arch: Architecture, block_m: int, block_n: int, matrix_size: int, grouped: bool
+    ) -> Interface:
         config, interface = self.config, Interface()
         interface.constants = {
             "Element": config.dtype,
@@ -139,9 +146,11 @@ class Operands:
             "kWideStores": self.out.has_aligned_rows() and config.hdim_v % 8 == 0,
         }
         self.add_outputs(interface)
+        interface.add_tensor("const Element*", "q", self.q, 4)
+        interface.add("i32", q_aligned=self.q.has_aligned_rows())
         self._add_schedule(interface, block_m, grouped)
         self._add_sequences(interface)
-        self._add_scores(interface)
+        self._add_scores(interface, _RUNS[arch.matrix])
         return interface
 
     def add_outputs(self, interface: Interface) -> None:
@@ -170,7 +179,7 @@ class Operands:
         interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))
         interface.add("i32", top_left=config.mask == "top_left", square_only=config.mask == "causal")
 
-    def _add_scores(self, interface: Interface) -> None:
+    def _add_scores(self, interface: Interface, run: int) -> None:
         config, problem, given = self.config, self.problem, self.given
         scale = float(given.get("scale", problem.scale))
         to_logit = scale if config.softcap is None else config.softcap
@@ -198,7 +207,11 @@ class Operands:
         interface.add("f32", slope_factor=1 if natural else 1 / to_logit)
         rows, keys = (1, 1) if bias is None else (1, 1, *bias.shape)[-2:]
         heads = (problem.batch, problem.nhead_q)
-        interface.add_tensor("const Bias*", "bias", bias and bias.broadcast_to((*heads, rows, keys)), 4)
+        bias = bias and bias.broadcast_to((*heads, rows, keys))
+        interface.add_tensor("const Bias*", "bias", bias, 4)
+        interface.add(
+            "i32", bias_aligned=bias is not None and bias.has_aligned_rows(min(run * bias.dtype.itemsize, 16))
+        )
         interface.add("i32", last_bias_row=rows - 1, last_bias_key=keys - 1)
         interface.add_tensor("const void*", "slopes", slopes and slopes.broadcast_to(heads), 2)
         interface.add_tensor("const void*", "sinks", sinks, 1)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from dispatcher.ops.fmha.variants.operands import Interface, Operands, padded
-from dispatcher.ops.fmha.variants.tiles import Tile
-from dispatcher.plugin import Architecture, Kernel, TensorSpec
+from dispatcher.ops.fmha.variants.tiles import HopperTile, Tile
+from dispatcher.plugin import DATA_TYPES, Architecture, Launch, PlanBuilder, TensorSpec
 
 _MAX_SPLITS, _MAX_ROUNDS = 128, 8
 # Times, as the bytes that one block would load meanwhile.
@@ -15,7 +17,7 @@ _LONE_BLOCK = 0.25
 _THREADS, _THREAD_BYTES, _THREAD_COLUMNS, _PARTS_AT_ONCE, _MAX_BLOCKS = 256, 32, 4, 4, 2**16
 
 
-def choose_splits(operands: Operands, arch: Architecture, tile: Tile) -> int:
+def choose_splits(operands: Operands, arch: Architecture, tile: Tile | HopperTile) -> int:
     """The number with which the blocks, round after round, should be done first."""
     problem, rows = operands.problem, operands.typical_queries * operands.group
     items = max(problem.batch * problem.nhead_k * -(-rows // tile.rows), 1)
@@ -32,20 +34,40 @@ def choose_splits(operands: Operands, arch: Architecture, tile: Tile) -> int:
     return min(range(1, max(min(tiles, _MAX_SPLITS, -(-_MAX_ROUNDS * slots // items)), 1) + 1), key=time)
 
 
-def merge_launch(
-    operands: Operands, splits: int = 1, parts: TensorSpec | None = None, lses: TensorSpec | None = None
-) -> tuple[Kernel, int, Interface]:
-    """The kernel, its blocks and its arguments."""
-    config, (batch, heads, tokens, _) = operands.config, operands.out.shape
-    dim, rows = padded(config.hdim_v), batch * heads * tokens
-    teams_in_block = _THREADS // (dim // _THREAD_COLUMNS)
-    teams = min(-(-splits // _PARTS_AT_ONCE), teams_in_block)
-    interface = Interface()
-    interface.constants = {"Element": config.dtype, "kHeadV": config.hdim_v, "kDimV": dim}
-    interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
-    operands.add_outputs(interface)
-    interface.add("const float*", parts=parts, part_lse=lses)
-    interface.add("i32", rows=rows, splits=splits)
-    interface.add("Divisor", heads=heads, tokens=tokens, teams=teams)
-    kernel = interface.kernel("fmha/merge.cpp", "attention_merge", _THREADS, _THREADS * _THREAD_BYTES)
-    return kernel, min(-(-rows // (teams_in_block // teams)), _MAX_BLOCKS), interface
+@dataclass(frozen=True)
+class Split:
+    """The number of parts, and with several, their scratch memory."""
+
+    count: int = 1
+    parts: TensorSpec | None = None
+    lses: TensorSpec | None = None
+
+    @classmethod
+    def reserve(cls, operands: Operands, count: int, builder: PlanBuilder) -> Split:
+        if count == 1:
+            return cls()
+        lses = builder.scratch((*operands.out.shape[:3], count), DATA_TYPES["fp32"])
+        return cls(count, builder.scratch((*lses.shape, padded(operands.config.hdim_v)), lses.dtype), lses)
+
+    def add_to(self, interface: Interface, operands: Operands) -> None:
+        batch, head, token, _ = (0, 0, 0, 0) if self.lses is None else self.lses.strides
+        interface.add("Divisor", splits=self.count)
+        interface.add("float*", parts=self.parts, part_lse=self.lses)
+        interface.add("i64[3]", part_strides=(0 if operands.packed else batch, head, token))
+
+    def merge(self, operands: Operands) -> Launch:
+        config, (batch, heads, tokens, _) = operands.config, operands.out.shape
+        dim, rows = padded(config.hdim_v), batch * heads * tokens
+        teams_in_block = _THREADS // (dim // _THREAD_COLUMNS)
+        teams = min(-(-self.count // _PARTS_AT_ONCE), teams_in_block)
+        interface = Interface()
+        interface.constants = {"Element": config.dtype, "kHeadV": config.hdim_v, "kDimV": dim}
+        interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
+        operands.add_outputs(interface)
+        interface.add("const float*", parts=self.parts, part_lse=self.lses)
+        interface.add("i32", rows=rows, splits=self.count)
+        interface.add("Divisor", heads=heads, tokens=tokens, teams=teams)
+        blocks = min(-(-rows // (teams_in_block // teams)), _MAX_BLOCKS)
+        return interface.launch(
+            "fmha/merge.cpp", "attention_merge", blocks, _THREADS, _THREADS * _THREAD_BYTES
+        )

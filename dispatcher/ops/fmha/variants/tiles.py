@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, TypeVar
+from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from dispatcher.ops.fmha.variants.operands import Operands, padded
 from dispatcher.plugin import Architecture
@@ -41,7 +41,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class HopperTile:
-    """Of the wgmma kernel; it has a consumer warpgroup for every 64 rows."""
+    """Of the wgmma kernel; it has a consumer warpgroup for every 64 rows. One alone is for decoding."""
 
     rows: int
     keys: int
@@ -49,6 +49,7 @@ class HopperTile:
     query_stages: int = 1
     queries_in_registers: bool = False
     take_turns: bool = True
+    blocks: ClassVar[int] = 1
 
     def value_panel(self, column_major_v: bool) -> int:
         """The elements in a row of the boxes that V is loaded in."""
@@ -58,19 +59,19 @@ class HopperTile:
         """The size of `Shared` in hopper_buffers.h."""
         dim_q = hdim_q + -hdim_q % 64
         dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
-        return 2 * (self.query_stages * self.rows * dim_q + self.stages * self.keys * (dim_q + dim_v)) + 1024
+        queries = self.rows * dim_q if self.rows > 64 else 8 * 64
+        return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v)) + 1024
 
 
 TileT = TypeVar("TileT", Tile, HopperTile)
 
-# By head size, and whether there is a mask.
-_HOPPER: dict[tuple[int, bool], HopperTile] = {
-    (64, False): HopperTile(192, 128, 4, 2),
-    (64, True): HopperTile(192, 128, 4, 2),
-    (128, False): HopperTile(128, 128, 3, 1, True),
-    (128, True): HopperTile(128, 128, 3, 1, True),
-    (256, False): HopperTile(128, 64),
-    (256, True): HopperTile(128, 64),
+# By shape and head size. Decoding holds Q in registers, which leaves no room for a head size of 256.
+_HOPPER: dict[tuple[Shape, int], HopperTile] = {
+    ("prefill", 64): HopperTile(192, 128, 4, 2),
+    ("prefill", 128): HopperTile(128, 128, 3, 1, True),
+    ("prefill", 256): HopperTile(128, 64),
+    ("decode", 64): HopperTile(64, 128, 4, 2, True),
+    ("decode", 128): HopperTile(64, 128, 2, 2, True),
 }
 
 # By matrix unit (or generation), shape and head size. Where several are listed, the first whose blocks fit in
@@ -85,7 +86,7 @@ _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
         Tile(64, 32, 4, 1, False),
     ),
     ("mma", "decode", 64): (Tile(64, 128, 4, 2, True, 2, 16, 3), Tile(64, 128, 4, 1, True, 2)),
-    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 2), Tile(64, 64, 4, 1, True, 2)),
+    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 1), Tile(64, 64, 4, 1, True, 2)),
     ("mma", "decode", 256): (Tile(64, 64, 4, 1, False, 2, 16, 2), Tile(64, 32, 4, 1, True, 2)),
     ("mfma", "prefill", 64): (Tile(128, 64, 4, blocks=2, matrix=32),),
     ("mfma", "prefill", 128): (Tile(128, 32, 4, blocks=2, matrix=32),),
@@ -119,8 +120,9 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
-def hopper_tile(operands: Operands) -> HopperTile:
-    return _with_room_for_bias(_HOPPER[_size_class(operands), operands.config.mask != "no"], operands)
+def hopper_tile(operands: Operands, shape: Shape) -> HopperTile | None:
+    tile = _HOPPER.get((shape, _size_class(operands)))
+    return tile and _with_room_for_bias(tile, operands)
 
 
 def _size_class(operands: Operands) -> int:
