@@ -14,7 +14,7 @@ ROUNDED = "kd::to_float(kd::from_float<kd::bf16>(a + b))"
 
 FAULTS = {
     "a step of the butterfly is lost": ("softmax", 1000, TEAM, "kMask >= lanes", "2 * kMask >= lanes"),
-    "a wave reads another row's total": ("rmsnorm", 4096, TEAM, "(wave_id() & -waves) + ", ""),
+    "a wave reads another row's total": ("rmsnorm", 3000, TEAM, "(wave_id() & -waves) + ", ""),
     "an edge is lost": ("rmsnorm", 1001, ROW, "add(totals, operands);", ""),
     "edges count in every slice": ("softmax", 100_003, ROW, "(slice_ == 0 ?", "(true ?"),
     "an edge is not written": ("softmax", 1001, ROW, "output_[index] = ", "if (index) output_[index] = "),
