@@ -5,6 +5,7 @@
 // softmax folds that factor into its own multiply.
 #pragma once
 
+#include "arch/hints.h"
 #include "fmha/work.h"
 
 // Generated: score_mod and mask_mod, which do nothing unless the config has its own.
@@ -57,7 +58,7 @@ KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_r
   const int lane_key = first_key + Unit::column(0);
   const auto row_of = [&](int slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
-    return p.bias + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
+    return in_global(p.bias) + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
            min(row.token, p.last_bias_row) * p.bias_strides[kToken];
   };
   const bool inside = first_key >= 0 && first_key + kTiles * Unit::kN - 1 <= p.last_bias_key;
