@@ -1,4 +1,4 @@
-"""What the variants have in common: a kernel for prefill, one for decoding, and the merge after the latter."""
+"""What the variants share: a kernel for prefill, one for decoding, and the merge after the latter."""
 
 from __future__ import annotations
 

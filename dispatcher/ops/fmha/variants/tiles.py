@@ -71,7 +71,7 @@ _HOPPER: dict[tuple[Shape, int], HopperTile] = {
     ("prefill", 128): HopperTile(128, 128, 3, 1, True),
     ("prefill", 256): HopperTile(128, 64),
     ("decode", 64): HopperTile(64, 128, 4, 2, True),
-    ("decode", 128): HopperTile(64, 128, 2, 2, True),
+    ("decode", 128): HopperTile(64, 64, 4, 2, True),
 }
 
 # By matrix unit (or generation), shape and head size. Where several are listed, the first whose blocks fit in

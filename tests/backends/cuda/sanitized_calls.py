@@ -1,0 +1,61 @@
+"""The program that test_compute_sanitizer.py runs: checked calls that reach every kind of kernel."""
+
+import sys
+
+from dispatcher import setup_dispatcher
+from dispatcher.core.samples import sample_inputs
+from tests.support import planted
+
+FMHA = {"op": "fmha", "lse": True}
+CAUSAL = FMHA | {"mask": "bottom_right"}
+RAGGED = {"batch": 1, "nhead_q": 2, "seqlen_q": 270, "seqlen_k": 520}
+MANY_JOBS = {"batch": 3, "nhead_q": 24, "nhead_k": 1, "seqlen_q": 130, "seqlen_k": 136}
+DECODE = {"nhead_q": 8, "nhead_k": 2, "seqlen_q": 1, "seqlens_k": [700, 0, 33], "num_splits": 3}
+PACKED = {"seqlens_q": [130, 0, 1, 64], "seqlens_k": [130, 5, 200, 0]}
+ATTENTION = [
+    (CAUSAL, RAGGED),
+    (CAUSAL, MANY_JOBS),
+    (CAUSAL, DECODE),
+    (CAUSAL, PACKED),
+    (FMHA | {"hdim_q": 64, "vlayout": "c"}, RAGGED | {"bias": "bool"}),
+    (FMHA | {"hdim_q": 256}, RAGGED),
+]
+FORMATS = ("int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k")
+
+GROUPS = {
+    "wgmma": ATTENTION,
+    "mma": [*ATTENTION, (CAUSAL, DECODE | {"page_size": 16}), (FMHA | {"hdim_q": 35}, RAGGED)],
+    "rope": [
+        ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
+        for style in ("half", "interleaved")
+    ]
+    + [({"op": "rope"}, {"angles": "tables"})],
+    "gemv": [
+        ({"op": "gemv", "weight_format": name}, {"n": 37, "k": 768, "m": m})
+        for name in FORMATS
+        for m in (1, 5)
+    ],
+    "reduce": [
+        ({"op": "reduce", "function": function}, {"rows": rows, "length": length})
+        for function in ("softmax", "layernorm")
+        for rows, length in ((7, 33), (7, 4097), (3, 20000), (70, 50257), (2, 600000))
+    ],
+}
+
+
+def main(group, fault=()):
+    import cupy
+
+    cupy.cuda.set_allocator(None)  # A stray access would land unseen in the pool's memory.
+    variant = planted(*fault) if fault else group if "mma" in group else None
+    for config, sizes in GROUPS[group]:
+        op = setup_dispatcher(config, "cuda", variant)
+        inputs = sample_inputs(op.config, sizes, 0)
+        op.run(**inputs)
+        if group == "gemv":
+            op.run(**inputs | {"weight": op.pack(inputs["weight"])})
+    print("all calls passed")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])
