@@ -4,6 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+__all__ = [
+    "CompileError",
+    "DispatcherError",
+    "InputError",
+    "LaunchError",
+    "MismatchError",
+    "UnsupportedError",
+]
+
 
 class DispatcherError(Exception):
     """Base of every error of this library."""
@@ -27,6 +36,8 @@ class LaunchError(DispatcherError):
 
 class MismatchError(DispatcherError):
     """An output is outside the error bound of the CPU reference. `result` is the whole `Result`."""
+
+    result: Any
 
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)

@@ -32,6 +32,8 @@ def copy_kernel(itemsize: int, fill: bool = False) -> Kernel:
 
 
 class PlanBuilder:
+    """Collects launches in order, and lays out the scratch memory that they use."""
+
     def __init__(self) -> None:
         self._launches: list[Launch] = []
         self._write_backs: list[tuple[TensorSpec, TensorSpec]] = []
@@ -71,6 +73,7 @@ class PlanBuilder:
         return staged
 
     def copy(self, source: TensorSpec, target: TensorSpec) -> None:
+        """Copies between any two views of one shape and dtype."""
         self._move(source, target, None)
 
     def fill(self, target: TensorSpec, value: float | bytes) -> None:
@@ -79,6 +82,7 @@ class PlanBuilder:
         self._move(target, target, int.from_bytes(raw, "little"))
 
     def build(self, **notes: Any) -> Plan:
+        """The plan, ending with the copies that `staged_output` promised. `explain` shows the notes."""
         while self._write_backs:
             self.copy(*self._write_backs.pop(0))
         return Plan(tuple(self._launches), self._scratch_bytes, notes)

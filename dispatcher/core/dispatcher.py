@@ -55,9 +55,12 @@ def setup_dispatcher(
 class Dispatcher:
     """Runs one config. It may be called from several threads at once."""
 
+    config: OpConfig
+    op: Op[Any, Any]
+
     def __init__(self, config: OpConfig, target: str | None, variant: str | Variant[Any, Any] | None) -> None:
         self.config = config
-        self.op: Op[Any, Any] = registry().op(config.op)
+        self.op = registry().op(config.op)
         self._variants = registry().variants(config.op)
         self._target = target
         self._bindings: dict[Any, Binding] = {}

@@ -11,7 +11,7 @@ from dispatcher.core.tensors.base import HOST
 from dispatcher.errors import UnsupportedError
 
 # Generous rates for one core, so that only what would truly take hours is refused.
-_EMULATED_FLOPS, _EMULATED_BYTES, _EMULATED_SECONDS = 5e9, 2e8, 3600
+_EMULATED_FLOPS, _EMULATED_BYTES, _EMULATED_SECONDS = 5e9, 2e9, 3600
 
 
 def refuse_hours(work: Work, device: KernelDevice) -> None:

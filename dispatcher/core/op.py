@@ -23,6 +23,8 @@ ProblemT = TypeVar("ProblemT")
 
 @dataclass(frozen=True)
 class Output:
+    """An output that a call will have."""
+
     shape: tuple[int, ...]
     dtype: DType
     in_place: str | None = None

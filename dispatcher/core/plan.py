@@ -28,6 +28,8 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Launch:
+    """One kernel on one grid of blocks."""
+
     kernel: Kernel
     grid: tuple[int, int, int]
     arguments: Mapping[str, Any]

@@ -18,6 +18,10 @@ from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 class Packed:
     """What `pack` gives. It lives on one device, and keeps the raw weight on the host for the check."""
 
+    raw: Array
+    target: str
+    nbytes: int
+
     def __init__(self, raw: Array, packed: Array, packing: Hashable, device: KernelDevice) -> None:
         data = np.ascontiguousarray(packed)
         self._allocation = device.allocate(max(data.nbytes, 1), 0)
