@@ -33,11 +33,12 @@ GLOBAL = Tile("global", 256, min_blocks=4)
 
 # For the memory's ceiling a unit must hold about 64 KiB of rows, in blocks that load while others compute.
 _SHORT_ROWS = (
-    Tile("registers", 256, 3, aligned=True),
+    Tile("registers", 256, 4, aligned=True),
     Tile("registers", 256, 4, min_blocks=4),
 )
 _WITH_CLUSTERS = (
     *_SHORT_ROWS,
+    Tile("shared", 256, 6, min_blocks=4),
     Tile("registers", 256, 4, cluster=2, aligned=True),
     Tile("shared", 256, 8, min_blocks=4),
     Tile("shared", 512, 14, min_blocks=2),
