@@ -15,7 +15,7 @@ def one_or_tuple(values: Sequence[Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """A side output, such as attention's `lse`, is an attribute too; None where the config does not ask for it.
+    """A side output, such as attention's `lse`, is an attribute too; None unless the config asks for it.
 
     The time and the rates are NaN when the device is emulated.
     """

@@ -81,8 +81,8 @@ def explain(chosen: Route, call: Call[Any, Any], target: str, arch: Architecture
         return Explanation(target, arch.name, None, chosen.losers)
     plan = plan_of(chosen.winner, call, arch)
     launches = tuple(
-        f"{launch.kernel.entry}: {' x '.join(map(str, launch.grid))} blocks of {launch.kernel.threads} threads, "
-        f"{launch.kernel.shared_bytes} bytes shared"
+        f"{launch.kernel.entry}: {' x '.join(map(str, launch.grid))} blocks "
+        f"of {launch.kernel.threads} threads, {launch.kernel.shared_bytes} bytes shared"
         for launch in plan.launches
     )
     return Explanation(
