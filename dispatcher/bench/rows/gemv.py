@@ -44,7 +44,7 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     for tiles in ONE_ROUND:
         n = (tiles * arch.units - arch.units // 4) * TILE_ROWS
         yield Sweep(f"ONE_ROUND[{tiles}]", matrix, [_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)])
-    options = product((64, 128), (2, 4, 6), (1, 2), (2048, 4096))
+    options = product((64, 128), (2, 4), (1, 2), (1, 8), (0, 2048))
     dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
     for vectors in VECTORS:
         yield Sweep(

@@ -39,6 +39,7 @@ class DotTuning(NamedTuple):
     rows: int
     depth: int
     """Pieces of 16 bytes that a thread loads of each row at once."""
+    min_blocks: int
     prefetch_bytes: int
     """Of each row."""
 
@@ -57,7 +58,7 @@ _PACKED = {
 # One vector and long rows, by the tiles that fall to a multiprocessor. Room for just that many blocks spreads
 # them evenly, and leaves none for a second round.
 ONE_ROUND = {2: (16, 1, 1, 2, 1), 3: (16, 1, 1, 3, 1), 4: (8, 1, 1, 4, 0), 6: (8, 1, 1, 6, 0)}
-_DOT = {1: (128, 2, 2, 2048), 2: (128, 4, 2, 4096), 4: (128, 4, 1, 4096), 8: (64, 6, 1, 4096)}
+_DOT = {1: (128, 2, 2, 1, 2048), 2: (128, 4, 2, 1, 2048), 4: (128, 4, 1, 1, 2048), 8: (64, 4, 1, 8, 2048)}
 
 
 def tiles_per_unit(arch: Architecture, rows: int, length: int) -> int:
@@ -86,5 +87,5 @@ def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: 
 
 def dot_tuning(arch: Architecture, vectors: int) -> DotTuning:
     if arch.vendor != "nvidia":
-        return DotTuning(128, 4, 2 if vectors <= 2 else 1, 0)
+        return DotTuning(128, 4, 2 if vectors <= 2 else 1, 1, 0)
     return DotTuning(*_DOT[vectors])

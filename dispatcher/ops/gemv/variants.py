@@ -207,6 +207,7 @@ class DotGemv(_Gemv):
             tuning.threads,
             _PARAMS | dict.fromkeys(own, "i32") | {"x_flip": "u32"} | AFFINE_PARAMS,
             constants,
+            min_blocks=tuning.min_blocks,
             shared_bytes=(tuning.rows + 1)
             * (regime.vectors + 1)
             * (8 + 4 * tuning.threads // arch.wave_size),
