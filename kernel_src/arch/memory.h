@@ -44,8 +44,8 @@ KD_DEVICE u64 evict_first() {
   return policy;
 }
 
-// Starts a copy of 16 aligned bytes. Only the first `valid` are read; the rest become zero. kReadOnce lets
-// them leave the cache first.
+// Starts a copy of 16 aligned bytes. Only the first `valid` are kept, and the rest become zero; all 16 must
+// exist unless it is 0. kReadOnce lets them leave the cache first.
 template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
   if constexpr (kReadOnce) {

@@ -41,8 +41,9 @@ static_assert(kQueriesInRegisters || !kGroupedRows);
 using KeyTile = Panels<kBlockN, kDimQ>;
 using ValueTile = Panels<kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV, kValuePanel>;
 
-// Guards kSlots buffers that are used in turn; use number `n` is of buffer n % kSlots.
-template <int kSlots>
+// Guards kSlots buffers that are used in turn; use number `n` is of buffer n % kSlots. A wave's
+// products end together, so one lane releases their operands; what lanes read themselves, kEachLane releases.
+template <int kSlots, bool kEachLane = false>
 struct Ring {
   Barrier filled[kSlots], emptied[kSlots];
 
@@ -50,7 +51,7 @@ struct Ring {
     KD_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(1);
-      emptied[slot].init(kConsumerWaves);
+      emptied[slot].init(kConsumerWaves * (kEachLane ? kWaveSize : 1));
     }
   }
   // For the producer. Gives the barrier at which to announce the contents.
@@ -61,7 +62,7 @@ struct Ring {
   // For whole consumer waves.
   KD_DEVICE void await_filled(u32 n) { filled[n % kSlots].wait(n / kSlots & 1); }
   KD_DEVICE void release(u32 n) {
-    if (elect_lane()) emptied[n % kSlots].arrive();
+    if (kEachLane || elect_lane()) emptied[n % kSlots].arrive();
   }
 };
 
@@ -78,7 +79,7 @@ struct Shared {
   KeyTile keys[kStages];
   ValueTile values[kStages];
   Job jobs[kQueryStages];  // They travel with the queries.
-  Ring<kQueryStages> query_ring;
+  Ring<kQueryStages, true> query_ring;
   Ring<kStages> key_ring, value_ring;
 };
 static_assert(sizeof(Shared) == kSharedBytes);

@@ -115,11 +115,11 @@ class RawWeights {
     KD_NO_UNROLL
     for (int at = first; at < kChunks * 16; at += kRowLanes * 16) {
       const int valid = clamp(left + shift - at, 0, 16);
-      if (kAlignedUnits || done + at >= shift) {
+      if ((kAlignedUnits || done + at >= shift) && valid % 16 == 0) {
         copy_async(to + at, aligned + (valid ? at : 0), valid);
       } else {
         KD_NO_UNROLL
-        for (int b = 0; b < 16; ++b) to[b] = b >= shift && b < valid ? aligned[b] : 0;
+        for (int b = 0; b < 16; ++b) to[at + b] = done + at + b >= shift && b < valid ? aligned[at + b] : 0;
       }
     }
   }

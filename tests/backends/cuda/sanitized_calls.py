@@ -49,6 +49,7 @@ def main(group, fault=()):
     cupy.cuda.set_allocator(None)  # A stray access would land unseen in the pool's memory.
     variant = planted(*fault) if fault else group if "mma" in group else None
     for config, sizes in GROUPS[group]:
+        print(config, sizes, flush=True)
         op = setup_dispatcher(config, "cuda", variant)
         inputs = sample_inputs(op.config, sizes, 0)
         op.run(**inputs)

@@ -20,6 +20,8 @@ def sanitized(target, tool, group, *fault):
     if group == "wgmma" and "wgmma" not in get_device(target).arch.features:
         pytest.skip("needs a Hopper GPU")
     command = [program, "--tool", tool, "--error-exitcode", "9", "--print-limit", "6"]
+    # cuda-bindings asks the driver for functions that it may not have. A failing call of ours raises anyway.
+    command += ["--show-backtrace", "device", *(["--report-api-errors", "no"] if tool == "memcheck" else [])]
     command += [sys.executable, "-m", "tests.backends.cuda.sanitized_calls", group, *fault]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
