@@ -32,4 +32,4 @@ __all__ = [
     "Sample", "Source", "TensorMap", "TensorSpec", "Variant", "Work", "architecture_of_device",
     "compile_cached", "copy_kernel", "cpp_type", "expect_integer", "expect_number", "expect_tensor",
     "get_architecture", "hookimpl", "is_float", "nearest", "rounding_bound", "unit_roundoff",
-]
+]  # fmt: skip
