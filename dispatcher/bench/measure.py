@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -28,8 +29,9 @@ from dispatcher.bench.row import Arguments, Ours, Peer, Row
 from dispatcher.core.check import POISON
 from dispatcher.errors import UnsupportedError
 
-L2_MULTIPLE = 4
-MIN_ROUNDS, MAX_ROUNDS = 7, 101
+L2_MULTIPLE, STREAMING_L2_MULTIPLE = 4, 32
+"""What the input sets total. Loads that leave the cache first let some lines stay for good."""
+MIN_ROUNDS, MAX_ROUNDS, LONG_ROUNDS = 7, 101, 5
 _MAX_SETS = 1024
 _GRAPH_SECONDS = 1e-3
 _LAUNCH_SECONDS = 4e-6
@@ -112,7 +114,8 @@ class Measurement:
         if self._row.clock == "host":
             runner.calls = _HOST_CALLS
         else:
-            count = min(math.ceil(L2_MULTIPLE * gpu.l2_bytes / tensor_bytes(runner.unpacked)), _MAX_SETS)
+            total = (L2_MULTIPLE if self._row.flops else STREAMING_L2_MULTIPLE) * gpu.l2_bytes
+            count = min(math.ceil(total / tensor_bytes(runner.unpacked)), _MAX_SETS)
             sets += [
                 inputs.packed(contender, inputs.arguments(contender, index)) for index in range(1, count)
             ]
@@ -145,14 +148,20 @@ class Measurement:
     def _time(self, runners: list[_Runner], seconds: float) -> None:
         clock = self._host_time if self._row.clock == "host" else self._gpu.time
         count = len(runners)
-        round_seconds = sum(clock([runner.replay for runner in runners]))
-        rounds = min(max(int(seconds * count / round_seconds), MIN_ROUNDS), MAX_ROUNDS)
+        first = clock([runner.replay for runner in runners])
+        if self._row.flops:
+            # The matrix units throttle the card. In short turns one contender's power draw would set the
+            # other's clock.
+            rounds, repeats = LONG_ROUNDS, [math.ceil(seconds / each) for each in first]
+        else:
+            rounds, repeats = min(max(int(seconds * count / sum(first)), MIN_ROUNDS), MAX_ROUNDS), [1] * count
         # Each round has its own order, so nobody keeps a neighbour or a phase of the card's throttling.
         shuffler = random.Random(0)
-        order = [index for _ in range(rounds) for index in shuffler.sample(range(count), count)]
+        turns = [index for _ in range(rounds) for index in shuffler.sample(range(count), count)]
+        times = iter(clock([runners[index].replay for index in turns for _ in range(repeats[index])]))
         samples: list[list[float]] = [[] for _ in runners]
-        for index, sample in zip(order, clock([runners[index].replay for index in order]), strict=True):
-            samples[index].append(sample)
+        for index in turns:
+            samples[index].append(statistics.fmean(islice(times, repeats[index])))
         for runner, own in zip(runners, samples, strict=True):
             low, median, high = statistics.quantiles(own, n=4)
             runner.timing.microseconds = median / runner.calls * 1e6

@@ -19,7 +19,7 @@ MACHINE = Machine("fake", "sm_80", {}, stream_gbps=1e-3, matrix_tflops=1.0)
 class FakeGpu:
     """A call of ours takes 1 us, and a peer's whatever it adds to `elapsed`."""
 
-    target, device, l2_bytes = "emu:sm_80", torch.device("cpu"), INPUT_BYTES * SETS // 4
+    target, device, l2_bytes = "emu:sm_80", torch.device("cpu"), INPUT_BYTES * SETS // 32
     elapsed = 0.0
     lost = False
 

@@ -7,7 +7,7 @@ import torch
 
 from dispatcher import GemvConfig, Packed, setup_dispatcher
 from dispatcher.bench.calls import InputSets
-from dispatcher.bench.measure import MIN_ROUNDS, Measurement
+from dispatcher.bench.measure import LONG_ROUNDS, MIN_ROUNDS, Measurement
 from dispatcher.bench.row import Ours, Peer
 from tests.bench.fakes import CONFIG, MACHINE, SETS, FakeGpu, peer, row
 
@@ -36,6 +36,21 @@ def test_contenders_alternate_over_rotating_inputs_and_the_median_counts():
     assert len(set(addresses)) == SETS
     assert not set(addresses) & {address for name, address in log if name == "b"}
     assert addresses == addresses[:SETS] * (len(addresses) // SETS)
+
+
+def test_a_row_that_the_matrix_units_bound_has_long_turns():
+    turns = []
+
+    class Recording(FakeGpu):
+        def time(self, replays):
+            turns[:] = [len(list(same)) for _, same in groupby(replays)]
+            return [1e-3] * len(replays)
+
+    matrix_row = row("g", "r", peer("a", 1), flops=1e9, bytes=0)
+    result = Measurement(matrix_row, Recording(), MACHINE, lambda *_: None).run(0.0035, {})
+    assert set(turns) <= {4, 8}
+    assert sum(turns) == 2 * LONG_ROUNDS * 4
+    assert [timing.microseconds for timing in result.timings] == pytest.approx([1000, 1000])
 
 
 class Spoiling(FakeGpu):
