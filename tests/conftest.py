@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 GPU = pytest.param(os.environ.get("DISPATCHER_TEST_GPU", "cuda"), marks=pytest.mark.gpu)
 BOTH_VENDORS = ["emu:gfx942", "emu:sm_80"]
 OTHER_AMD = ["emu:gfx90a", "emu:gfx950", "emu:gfx1100", "emu:gfx1201"]
+# `make test-amd` runs every test of the ops on the other architectures too.
+USUAL = [*BOTH_VENDORS, *(OTHER_AMD if os.environ.get("DISPATCHER_TEST_ALL_AMD") else ())]
 
 
 def pytest_runtest_setup(item):
@@ -32,7 +34,7 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-@pytest.fixture(params=[*BOTH_VENDORS, GPU])
+@pytest.fixture(params=[*USUAL, GPU])
 def target(request):
     return request.param
 

@@ -1,9 +1,10 @@
 import pytest
 
-from tests.ops.fmha.engine import EMULATED, ON_GPU
+from tests.conftest import USUAL
+from tests.ops.fmha.engine import ON_GPU, Engine
 
 
-@pytest.fixture(params=[*EMULATED, *ON_GPU], ids=str)
+@pytest.fixture(params=[*map(Engine, USUAL), *ON_GPU], ids=str)
 def engine(request):
     return request.param
 
