@@ -13,7 +13,7 @@ COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v cl
 
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test lint format clean
+.PHONY: demo test test-amd lint format clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,11 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile -q -ra $(PYTEST_ARGS)
+
+# `test` gives the four other AMD architectures a part of each op's tests. This gives them all.
+test-amd: $(VENV)/.dev
+	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q tests/ops \
+		-k 'gfx90a or gfx950 or gfx1100 or gfx1201'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
