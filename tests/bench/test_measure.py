@@ -44,7 +44,7 @@ def test_a_row_that_the_matrix_units_bound_has_long_turns():
     class Recording(FakeGpu):
         def time(self, replays):
             turns[:] = [len(list(same)) for _, same in groupby(replays)]
-            return [1e-3] * len(replays)
+            return [1e-3 for _ in super().time(replays)]
 
     matrix_row = row("g", "r", peer("a", 1), flops=1e9, bytes=0)
     result = Measurement(matrix_row, Recording(), MACHINE, lambda *_: None).run(0.0035, {})

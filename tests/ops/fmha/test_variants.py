@@ -53,7 +53,10 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
         (on_hopper(x, x[:, :, ::-1]), "TMA cannot read k"),
         (on_hopper(x, x[:, :, :99], np.zeros((2, 4, 128, 99), np.float16), by_column), "TMA cannot read v"),
         (on_hopper(x, x, x.swapaxes(2, 3).copy(), by_column, seqlens_k=lengths), "seqlens_k"),
-        (on_hopper(x, x.swapaxes(1, 2), block_table=np.int32([[0], [1]]), seqlens_k=lengths), "block_table"),
+        (
+            on_hopper(x, x.swapaxes(1, 2)[:, :250], block_table=np.int32([[0], [1]]), seqlens_k=lengths),
+            "block_table",
+        ),
         (on_hopper(wide, wide, fields={"hdim_q": 256}, num_splits=2), "split"),
         (on_hopper(x, x[:, :, :0]), "empty"),
     ]:
@@ -104,6 +107,19 @@ def test_a_packed_sequence_is_untouched_by_its_neighbours(engine):
     for name, (start, end) in (("q", (70, 220)), ("k", (90, 260)), ("v", (90, 260))):
         inputs[name][:start] = inputs[name][end:] = np.nan
     assert same_bits(to_host(fmha(**engine.place(inputs)))[0][70:220], clean[70:220])
+
+
+@pytest.mark.parametrize("hdim", [64, 128, 256])
+@pytest.mark.parametrize("page_size", [8, 16, 48, 256])
+def test_pages_in_fused_and_head_major_caches(gpu, hdim, page_size):
+    fmha = gpu.setup(hdim_q=hdim, mask="bottom_right")
+    calls = []
+    for sizes in ({"seqlen_q": 1}, {"seqlen_q": 2, "num_splits": 3 if hdim < 256 else 1}, {"seqlen_q": 200}):
+        inputs = sample(fmha.config, 0, seqlens_k=[700, 0, 1, 33, 512], page_size=page_size, **sizes)
+        fused = np.stack([inputs["k"], inputs["v"]], axis=1)
+        head_major = inputs["v"].swapaxes(1, 2).copy().swapaxes(1, 2)
+        calls += [inputs, inputs | {"k": fused[:, 0], "v": head_major}]
+    assert len(gpu.run_each(fmha, calls)) == len(calls)
 
 
 def test_jobs_are_dealt_once_whatever_the_scratch_memory_held(gpu_target):
