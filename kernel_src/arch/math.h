@@ -29,11 +29,11 @@ KD_DEVICE constexpr T ceil_div(T a, T b) {
 }
 
 #if KD_NVIDIA && !KD_EMULATED
-#define KD_UNARY(name, instruction)                  \
-  KD_DEVICE float name(float x) {                    \
-    float y;                                         \
+#define KD_UNARY(name, instruction)                 \
+  KD_DEVICE float name(float x) {                   \
+    float y;                                        \
     asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); \
-    return y;                                        \
+    return y;                                       \
   }
 KD_UNARY(fast_exp2, "ex2.approx.ftz.f32")
 KD_UNARY(fast_log2, "lg2.approx.ftz.f32")

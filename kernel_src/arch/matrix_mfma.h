@@ -13,8 +13,8 @@ namespace kd {
 template <class T, int kValues>
 KD_DEVICE void mfma(Vec<float, kValues>& d, const Vec<u32, 2>& a, const Vec<u32, 2>& b) {
 #if KD_EMULATED
-  emu::matrix(kValues == 16 ? emu::Instruction::kMfma32x32x8 : emu::Instruction::kMfma16x16x16, kSame<T, bf16>,
-              d.values, a.values, b.values);
+  emu::matrix(kValues == 16 ? emu::Instruction::kMfma32x32x8 : emu::Instruction::kMfma16x16x16,
+              kSame<T, bf16>, d.values, a.values, b.values);
 #else
   using Halves = _Float16 __attribute__((ext_vector_type(4)));
   using Shorts = short __attribute__((ext_vector_type(4)));
@@ -29,7 +29,7 @@ KD_DEVICE void mfma(Vec<float, kValues>& d, const Vec<u32, 2>& a, const Vec<u32,
   } else {
     sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sum, 0, 0, 0);
   }
-  d = bit_cast<Vec<float, kValues>>(sum);
+  d = bit_cast<Vec<float, kValues> >(sum);
 #endif
 }
 
