@@ -13,6 +13,7 @@ import typer
 from dispatcher.cli.arguments import Sizes, name_arguments, parse_sizes, read_inputs, read_pairs, read_values
 from dispatcher.cli.common import FAILED, ConfigArgument, Json, Targets, print_json, read_config, say
 from dispatcher.cli.tensor_files import check_suffix, write_tensors
+from dispatcher.core.backend import KernelDevice
 from dispatcher.core.check import expect_mode
 from dispatcher.core.dispatcher import setup_dispatcher
 from dispatcher.core.loading import read_target
@@ -75,7 +76,9 @@ def command(
     if inputs is None:
         if tensor:
             raise InputError("--tensor names a tensor of the --inputs file, and there is none")
-        arguments = sample_inputs(loaded, parse_sizes(size), seed or 0)
+        devices = [dispatcher._settle(None) for dispatcher in dispatchers]
+        emulators = [each.target for each in devices if isinstance(each, KernelDevice) and each.emulated]
+        arguments = sample_inputs(loaded, parse_sizes(size), seed or 0, emulators)
     elif size:
         raise InputError("--size shapes random inputs; with --inputs the file's tensors have the sizes")
     else:

@@ -53,7 +53,7 @@ class KernelBinding(Binding):
         self, op: Op[Any, Any], request: Request, device: KernelDevice, variant: Variant[Any, Any]
     ) -> None:
         if device.emulated:
-            refuse_hours(op.work(request.call), device)
+            refuse_hours(op.work(request.call), device.target)
         super().__init__(op, request, device)
         self.variant = variant.name
         self._device = device

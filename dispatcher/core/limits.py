@@ -14,12 +14,11 @@ from dispatcher.errors import UnsupportedError
 _EMULATED_FLOPS, _EMULATED_BYTES, _EMULATED_SECONDS = 5e9, 2e9, 3600
 
 
-def refuse_hours(work: Work, device: KernelDevice) -> None:
+def refuse_hours(work: Work, emulator: str) -> None:
     seconds = work.flops / _EMULATED_FLOPS + work.bytes / _EMULATED_BYTES
     if seconds > _EMULATED_SECONDS:
         raise UnsupportedError(
-            f"this call would take {device.target} {seconds / 3600:.1f} hours or more; "
-            "use a GPU or smaller sizes"
+            f"this call would take {emulator} {seconds / 3600:.1f} hours or more; use a GPU or smaller sizes"
         )
 
 

@@ -120,6 +120,13 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         The same generator state gives the same bytes on every machine. An unknown size is an `InputError`.
         """
 
+    def sample_work(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> Work | None:
+        """Roughly the work of that sample call, without making it, so that vast sizes are refused at once.
+
+        `bytes` is the memory that it needs, and `reference_seconds` is not used. None if the op cannot tell.
+        """
+        return None
+
     def work_of_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> Work:
         """Like `work`, for an op whose work depends on lengths that are held in tensors."""
         return self.work(call)

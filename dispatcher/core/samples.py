@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from dispatcher.core.config import OpConfig
+from dispatcher.core.limits import refuse_host_excess, refuse_hours
 from dispatcher.core.registry import registry
-from dispatcher.errors import InputError
+from dispatcher.errors import InputError, UnsupportedError
 
 
 def read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,10 +37,18 @@ def _read_value(value: Any) -> Any:
     return {"true": True, "false": False}.get(word, word)
 
 
-def sample_inputs(config: OpConfig, sizes: Mapping[str, Any], seed: int) -> dict[str, Any]:
+def sample_inputs(
+    config: OpConfig, sizes: Mapping[str, Any], seed: int, emulators: Iterable[str] = ()
+) -> dict[str, Any]:
+    """Makes nothing for a call that exceeds the host's memory, or would take one of `emulators` hours."""
     check_sizes(config, sizes)
+    op = registry().ops[config.op]
     try:
-        return registry().ops[config.op].sample_inputs(config, np.random.default_rng(seed), **sizes)
+        if work := op.sample_work(config, np.random.default_rng(seed), **sizes):
+            _expect_room(work.bytes)
+            for emulator in emulators:
+                refuse_hours(work, emulator)
+        return op.sample_inputs(config, np.random.default_rng(seed), **sizes)
     except (MemoryError, ValueError) as error:
         # NumPy has a ValueError for a size beyond the address space.
         if isinstance(error, MemoryError) or re.search("too big|Maximum allowed", str(error)):
@@ -47,6 +56,13 @@ def sample_inputs(config: OpConfig, sizes: Mapping[str, Any], seed: int) -> dict
                 f"inputs of the sizes {dict(sizes)} do not fit in this machine's memory"
             ) from None
         raise
+
+
+def _expect_room(nbytes: float) -> None:
+    try:
+        refuse_host_excess(int(nbytes))
+    except UnsupportedError as error:
+        raise InputError(f"these sizes do not fit in this machine's memory: {error}") from None
 
 
 class _FirstDraw(BaseException):

@@ -108,10 +108,11 @@ def digest_of(inputs: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
-def prepare(packed_case: bytes, path: Path, mode: str) -> Reference:
+def prepare(packed_case: bytes, path: Path, mode: str, emulators: list[str]) -> Reference:
+    """`emulators` are the case's targets if they are all emulators, which may find it too large."""
     case: Case = pickle.loads(packed_case)
     op = registry().op(case.config.op)
-    inputs = sample_inputs(case.config, case.sizes, case.seed)
+    inputs = sample_inputs(case.config, case.sizes, case.seed, emulators)
     request = Request(op, case.config, (), inputs, None)
     call, on_host = request.call, HostInputs(request)
     op.check_values(call, on_host)
@@ -134,7 +135,8 @@ def execute(
 ) -> tuple[Outcome, dict[str, Packed]]:
     case: Case = pickle.loads(packed_case)
     # Made anew: a copy from another process would have lost its strides.
-    inputs = sample_inputs(case.config, case.sizes, case.seed)
+    emulators = [device.target] if device.emulated and device.arch else []
+    inputs = sample_inputs(case.config, case.sizes, case.seed, emulators)
     if digest_of(inputs) != reference.digest:
         raise InputError(f"{case.config.op}'s sample_inputs gave other values for the same seed")
     dispatcher = Dispatcher(case.config, device.target, case.variant)

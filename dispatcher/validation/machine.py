@@ -91,15 +91,17 @@ class Machine:
     def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
         """Computes the reference once, and holds each target against it. Threads may call it at once."""
         timeout = self._settings.timeout
+        emulated = all(target in self._emulated and self._emulated[target].arch for target in targets)
+        emulators = list(targets) if emulated else []
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             try:
                 with _borrowed(self._host) as worker:
                     reference = worker.call(
-                        timeout, jobs.prepare, case, Path(folder, "parts"), self._settings.check
+                        timeout, jobs.prepare, case, Path(folder, "parts"), self._settings.check, emulators
                     )
             except DispatcherError as error:
                 message = f"while making the inputs and the reference: {error}"
-                status = error.status if isinstance(error, WorkerLostError) else "error"
+                status = _status(error)
                 return [Findings(outcomes={target: Outcome(target, status, message) for target in targets})]
             found = Findings(reference.digest, reference.positions)
             for target in targets:

@@ -54,3 +54,8 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
         from dispatcher.ops.fmha.samples import sample_inputs
 
         return sample_inputs(config, rng, sizes)
+
+    def sample_work(self, config: FmhaKernelConfig, rng: np.random.Generator, **sizes: Any) -> Work:
+        from dispatcher.ops.fmha.samples import sample_work
+
+        return sample_work(config, rng, sizes)

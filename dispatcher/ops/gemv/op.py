@@ -47,6 +47,9 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
     def sample_inputs(self, config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config, rng, sizes)
 
+    def sample_work(self, config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> Work:
+        return samples.sample_work(config, sizes)
+
     def check_values(self, call: GemvCall, inputs: Mapping[str, Any]) -> None:
         check_zero_points(call.arguments, inputs)
 

@@ -12,16 +12,15 @@ from dispatcher.errors import InputError
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import MAX_EXTENT
-from dispatcher.plugin import DATA_TYPES, Array, expect_integer, nearest
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, nearest
 
 _TYPES = {"x_type": ("int8", "uint8", "float"), "weight_type": ("int8", "uint8")}
 _SPREAD = {"q4_0": 5, "q4_1": 9, "q8_0": 74, "q4_k": 320, "q6_k": 1400}
 """The root mean square of random weights whose float16 numbers are 1."""
 
 
-def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """Sizes: `n`, `k`, and `m` for an x of [m, k]. The int8 format also has `x_type` and `weight_type`."""
-    format = FORMATS[config.weight_format]
+def _extents(format: Format, sizes: Mapping[str, Any]) -> tuple[int, int, list[int]]:
+    """N, K, and the axes of x before K."""
     known = ["n", "k", "m", *(_TYPES if format is INT8 else ())]
     for name, value in sizes.items():
         if name not in known:
@@ -32,7 +31,22 @@ def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[s
     rows, length, *vectors = (expect_integer(sizes, name, 0, MAX_EXTENT) for name in "nkm" if name in sizes)
     if length % format.block_length:
         raise InputError(f"k is {length}; expected a multiple of {format.block_length} for {format.name}")
+    return rows, length, vectors
 
+
+def sample_work(config: GemvConfig, sizes: Mapping[str, Any]) -> Work:
+    format = FORMATS[config.weight_format]
+    rows, length, vectors = _extents(format, sizes)
+    count, itemsize = math.prod(vectors), DATA_TYPES[config.data_type].itemsize
+    x_itemsize = itemsize if format is not INT8 or sizes.get("x_type") == "float" else 1
+    nbytes = rows * format.row_bytes(length) + count * (length * x_itemsize + rows * itemsize)
+    return Work(2 * count * rows * length, nbytes, 0)
+
+
+def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """Sizes: `n`, `k`, and `m` for an x of [m, k]. The int8 format also has `x_type` and `weight_type`."""
+    format = FORMATS[config.weight_format]
+    rows, length, vectors = _extents(format, sizes)
     x_type = sizes.get("x_type", "int8" if format is INT8 else "float")
     if x_type == "float":
         x = rng.standard_normal((*vectors, length), np.float32).astype(DATA_TYPES[config.data_type])

@@ -54,3 +54,6 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
 
     def sample_inputs(self, config: ReduceConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config, rng, sizes)
+
+    def sample_work(self, config: ReduceConfig, rng: np.random.Generator, **sizes: Any) -> Work:
+        return samples.sample_work(config, sizes)

@@ -11,12 +11,18 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.plugin import DATA_TYPES, Array, expect_integer, nearest
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, nearest
 from dispatcher.tracing.row import RowFunction
 
 _SIZES = {"rows": 19, "length": 1000}
 _USUAL_SCALARS = {"eps": 1e-5, "epsilon": 1e-5}
 _SCALAR = 1.5
+
+
+def sample_work(config: ReduceConfig, sizes: Mapping[str, Any]) -> Work:
+    """The rows are drawn as float32, which takes at least the room of the output."""
+    elements = math.prod(expect_integer({**_SIZES, **sizes}, name, 0) for name in _SIZES)
+    return Work(elements, elements * (4 + DATA_TYPES[config.data_type].itemsize), 0)
 
 
 def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:

@@ -60,5 +60,8 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
     def sample_inputs(self, config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config, rng, sizes)
 
+    def sample_work(self, config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> Work:
+        return samples.sample_work(config, sizes)
+
     def check_values(self, call: RopeCall, inputs: Mapping[str, Any]) -> None:
         check_values(call, inputs)

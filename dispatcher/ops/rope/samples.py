@@ -10,10 +10,16 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import POSITION_LIMIT, Angles, shape_of
-from dispatcher.plugin import DATA_TYPES, Array, expect_integer, nearest
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, nearest
 
 _COUNTS = {"batch": 2, "seqlen": 37, "nhead_q": 6, "nhead_k": 2}
 _SIZES = (*_COUNTS, "angles", "max_position")
+
+
+def sample_work(config: RopeConfig, sizes: Mapping[str, Any]) -> Work:
+    batch, seqlen, nhead_q, nhead_k = (expect_integer({**_COUNTS, **sizes}, name, 0) for name in _COUNTS)
+    rows = batch * seqlen * (nhead_q + nhead_k)
+    return Work(6 * rows * config.pairs, 2 * rows * config.hdim * DATA_TYPES[config.data_type].itemsize, 0)
 
 
 def sample_inputs(config: RopeConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
