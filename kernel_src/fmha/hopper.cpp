@@ -5,20 +5,16 @@
 // the latter is under way. That overlap goes on from one job into the next. With kTakeTurns the consumers
 // start their products in turn, so that one's softmax hides behind the others' products.
 #include "fmha/epilogue.h"
-#include "fmha/hopper_producer.h"
+#include "fmha/hopper_buffers.h"
 #include "fmha/queries.h"
 
 namespace kd::fmha {
 
 constexpr int kKeyTiles = kBlockN / 16, kQuerySteps = (kHeadQ + 15) / 16;
-// The consumers share what the producer leaves of the registers that the block starts with.
-constexpr int kProducerRegisters = kConsumers == 3 ? 32
-                                   : kPaged        ? 40
-                                                   : 24,
-              kConsumerRegisters =
-                  (65536 / kMinBlocks / kThreads / 8 * 8 * (kConsumers + 1) - kProducerRegisters) /
-                  kConsumers / 8 * 8;
-static_assert(kConsumerRegisters < 256);
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kConsumerRegisters = kConsumers == 3   ? 160
+                                                                                   : kConsumers == 2 ? 240
+                                                                                                     : 232;
+static_assert(kMinBlocks == (kConsumers == 1 ? 2 : 1), "these counts add up to what the block starts with");
 
 class Consumer {
  public:
@@ -179,7 +175,7 @@ KD_DEVICE void attend(const Params& p) {
 
   if (wave < 4) {
     shrink_registers<kProducerRegisters>();
-    if (wave == 0 && (kPaged || elect_lane())) produce(p, shared);
+    if (wave == 0 && elect_lane()) produce(p, shared);
   } else {
     grow_registers<kConsumerRegisters>();
     Consumer(p, shared, wave - 4).run();

@@ -16,7 +16,6 @@ ATTENTION = [
     (CAUSAL, RAGGED),
     (CAUSAL, MANY_JOBS),
     (CAUSAL, DECODE),
-    (CAUSAL, DECODE | {"page_size": 16}),
     (CAUSAL, PACKED),
     (FMHA | {"hdim_q": 64, "vlayout": "c"}, RAGGED | {"bias": "bool"}),
     (FMHA | {"hdim_q": 256}, RAGGED),
@@ -25,7 +24,7 @@ FORMATS = ("int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k")
 
 GROUPS = {
     "wgmma": ATTENTION,
-    "mma": [*ATTENTION, (FMHA | {"hdim_q": 35}, RAGGED)],
+    "mma": [*ATTENTION, (CAUSAL, DECODE | {"page_size": 16}), (FMHA | {"hdim_q": 35}, RAGGED)],
     "rope": [
         ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
         for style in ("half", "interleaved")

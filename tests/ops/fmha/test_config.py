@@ -22,7 +22,7 @@ from tests.ops.fmha.features import relative_tanh
         ({"window_left": 4}, "mask is 'no'"),
         ({"window_right": 0}, "mask is 'no'"),
         ({"mask": "causal", "window_left": -1}, "window_left"),
-        ({"softcap": 0}, "softcap"),
+        ({"softcap": 0}, "leave it out for no cap"),
         ({"softcap": float("nan")}, "softcap"),
         ({"dropout": 0.1}, "dropout"),
         ({"score_mod": "alibi"}, "score_mod"),
@@ -34,6 +34,13 @@ from tests.ops.fmha.features import relative_tanh
 def test_a_bad_field_is_named(fields, named):
     with pytest.raises(ValidationError, match=named):
         FmhaKernelConfig(**fields)
+
+
+def test_a_config_with_a_mod_has_json_and_a_schema():
+    config = FmhaKernelConfig(score_mod=relative_tanh)
+    assert config.model_dump(mode="json")["score_mod"] == "<Python function relative_tanh>"
+    assert config.model_dump()["score_mod"] is relative_tanh
+    assert FmhaKernelConfig.model_json_schema()["properties"]["hdim_q"]["maximum"] == 256
 
 
 def test_hdim_v_follows_hdim_q():

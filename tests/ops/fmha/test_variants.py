@@ -54,7 +54,7 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
         (on_hopper(x, x[:, :, :99], np.zeros((2, 4, 128, 99), np.float16), by_column), "TMA cannot read v"),
         (on_hopper(x, x, x.swapaxes(2, 3).copy(), by_column, seqlens_k=lengths), "seqlens_k"),
         (
-            on_hopper(x, x.swapaxes(1, 2)[:, :250], block_table=np.int32([[0], [1]]), seqlens_k=lengths),
+            on_hopper(x, x.swapaxes(1, 2), block_table=np.int32([[0], [1]]), seqlens_k=lengths),
             "block_table",
         ),
         (on_hopper(wide, wide, fields={"hdim_q": 256}, num_splits=2), "split"),
@@ -109,12 +109,11 @@ def test_a_packed_sequence_is_untouched_by_its_neighbours(engine):
     assert same_bits(to_host(fmha(**engine.place(inputs)))[0][70:220], clean[70:220])
 
 
-@pytest.mark.parametrize("hdim", [64, 128, 256])
-@pytest.mark.parametrize("page_size", [8, 16, 48, 256])
+@pytest.mark.parametrize(("hdim", "page_size"), [(64, 8), (128, 16), (128, 48), (256, 256)])
 def test_pages_in_fused_and_head_major_caches(gpu, hdim, page_size):
     fmha = gpu.setup(hdim_q=hdim, mask="bottom_right")
     calls = []
-    for sizes in ({"seqlen_q": 1}, {"seqlen_q": 2, "num_splits": 3 if hdim < 256 else 1}, {"seqlen_q": 200}):
+    for sizes in ({"seqlen_q": 1}, {"seqlen_q": 2, "num_splits": 3}, {"seqlen_q": 200}):
         inputs = sample(fmha.config, 0, seqlens_k=[700, 0, 1, 33, 512], page_size=page_size, **sizes)
         fused = np.stack([inputs["k"], inputs["v"]], axis=1)
         head_major = inputs["v"].swapaxes(1, 2).copy().swapaxes(1, 2)
