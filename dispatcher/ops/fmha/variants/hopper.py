@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,7 @@ from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.ops.fmha.variants.tiles import HopperTile, Shape, hopper_tile
 from dispatcher.plugin import Architecture, Launch, PlanBuilder, TensorMap, TensorSpec
 
-_PANEL, _SWIZZLE_ROWS, _GROUP_ROWS, _GROUP_THREADS = 64, 8, 64, 128
+_PANEL, _GROUP_ROWS, _GROUP_THREADS = 64, 64, 128
 _MAX_STRIDE_BYTES = 2**40
 _FEW_KEYS = 1024
 """Up to here, splitting the keys would not make up for idle multiprocessors."""
@@ -37,11 +36,6 @@ class HopperVariant(TiledVariant[HopperTile]):
                     f"TMA cannot read {name}, with strides {call.arguments[name].strides}: it needs "
                     "contiguous rows that start on multiples of 16 bytes, and no negative stride"
                 )
-        if operands.paged and not (_has_pieces(operands.k) and _has_pieces(operands.v)):
-            return (
-                f"TMA needs the pages of block_table to hold a multiple of {_SWIZZLE_ROWS} keys, "
-                "and to be a whole number of rows apart"
-            )
         return None
 
     def rank(self, call: FmhaCall, arch: Architecture) -> float:
@@ -54,6 +48,8 @@ class HopperVariant(TiledVariant[HopperTile]):
         if not {"wgmma", "tma"} <= arch.features:
             found = "the emulator" if arch.name == "sm_90" else arch.name
             return f"it needs a Hopper GPU (sm_90), and this is {found}"
+        if operands.paged:
+            return "its TMA loads whole tiles, not the pages of block_table"
         if operands.column_major_v and "seqlens_k" in operands.given:
             return "TMA cannot end a tile of column-major V at any key, as seqlens_k needs"
         return None
@@ -93,16 +89,11 @@ class HopperVariant(TiledVariant[HopperTile]):
         k, v = operands.k, operands.v_as_read
         if "cu_seqlens_k" in operands.given:
             k, v = map(_from_any_token, (k, v))
-        keys = math.gcd(k.shape[2], tile.keys & -tile.keys) if operands.paged else tile.keys
-        interface.add("i32", piece_keys=keys, k_page_rows=0, v_page_rows=0)
-        if operands.paged:
-            interface.add("i32", k_page_rows=_page_rows(k), v_page_rows=_page_rows(v))
-            k, v = _in_pieces(k, keys), _in_pieces(v, keys)
         interface.add(
             "TensorMap",
             q_map=None if decode else TensorMap(operands.q, (1, 1, tile.rows, _PANEL)),
-            k_map=TensorMap(k, (1, 1, keys, _PANEL)),
-            v_map=TensorMap(v, (1, 1, padded(config.hdim_v) if by_column else keys, panel), 2 * panel),
+            k_map=TensorMap(k, (1, 1, tile.keys, _PANEL)),
+            v_map=TensorMap(v, (1, 1, padded(config.hdim_v) if by_column else tile.keys, panel), 2 * panel),
         )
         items = operands.item_count(tile.rows, grouped=decode) * split.count
         take_as_long = config.mask == "no" and not (
@@ -132,27 +123,4 @@ def _from_any_token(packed: TensorSpec) -> TensorSpec:
     """Batch b starts at token b. Tokens before a sequence then have negative indices, and read as 0."""
     return replace(
         packed, shape=(packed.shape[2], *packed.shape[1:]), strides=(packed.strides[2], *packed.strides[1:])
-    )
-
-
-def _page_rows(paged: TensorSpec) -> int:
-    """How many rows apart the pages are."""
-    return paged.strides[0] // paged.strides[2] if paged.shape[0] > 1 and paged.strides[2] else 0
-
-
-def _has_pieces(paged: TensorSpec) -> bool:
-    pages, _, page_size, _ = paged.shape
-    whole = pages == 1 or _page_rows(paged) * paged.strides[2] == paged.strides[0]
-    return whole and page_size % _SWIZZLE_ROWS == 0 and pages * _page_rows(paged) + page_size < 2**31
-
-
-def _in_pieces(paged: TensorSpec, keys: int) -> TensorSpec:
-    """Batch b is the `keys` rows before row b of all pages. The kernel reads none that does not exist."""
-    pages, heads, page_size, columns = paged.shape
-    row = paged.strides[2]
-    return replace(
-        paged,
-        shape=((pages - 1) * _page_rows(paged) + page_size + 1, heads, keys, columns),
-        strides=(row, *paged.strides[1:]),
-        offset=paged.offset - keys * row * paged.dtype.itemsize,
     )
