@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
+from dispatcher.architectures import ARCHITECTURES, get_architecture
 from dispatcher.cli.tensor_files import TensorFile
+from dispatcher.core.architecture import Architecture
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import parse_document
 from dispatcher.core.lenient import fold, match
@@ -24,6 +27,12 @@ Sizes = Annotated[
 ]
 
 _LISTED_NAMES = 40
+_LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def read_architecture(name: str) -> Architecture:
+    """In the spellings that a target allows, such as `SM90`."""
+    return get_architecture(match(name, ARCHITECTURES) or name.strip())
 
 
 def parse_sizes(pairs: Sequence[str] | None) -> dict[str, Any]:
@@ -43,13 +52,13 @@ def read_pairs(option: str, pairs: Sequence[str] | None) -> dict[str, str]:
 
 
 def read_values(option: str, pairs: Sequence[str] | None) -> dict[str, Any]:
-    """Each value is a TOML value, or else a bare word."""
+    """Each value is a TOML value, a number such as `.5`, or else a bare word."""
     values = {}
     for name, text in read_pairs(option, pairs).items():
         try:
             values[name] = parse_document(f"value = {text}".encode(errors="replace"), option)["value"]
         except InputError:
-            values[name] = text
+            values[name] = float(text) if _LOOSE_NUMBER.fullmatch(text) else text
     return values
 
 
@@ -61,6 +70,8 @@ def name_arguments(config: OpConfig, option: str, values: Mapping[str, Any]) -> 
         name = match(given, known)
         if name is None:
             raise InputError(f"{option}: {config.op} has no argument {given!r}{nearest(given, known)}")
+        if name in named:
+            raise InputError(f"{option} got {name} twice")
         named[name] = value
     return named
 

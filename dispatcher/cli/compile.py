@@ -12,8 +12,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from dispatcher.architectures import get_architecture
-from dispatcher.cli.arguments import Sizes, parse_sizes
+from dispatcher.cli.arguments import Sizes, parse_sizes, read_architecture
 from dispatcher.cli.common import ConfigArgument, Json, print_json, read_config, say, show, table
 from dispatcher.cli.occupancy import occupancy
 from dispatcher.core.architecture import Architecture
@@ -51,8 +50,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Build a config's kernels with no GPU, and report registers, spills, shared memory and occupancy."""
-    names = (name.strip().lower() for given in (*arch, *(more or ())) for name in given.split(","))
-    architectures = [get_architecture(name) for name in dict.fromkeys(names)]
+    names = (name for given in (*arch, *(more or ())) for name in given.split(","))
+    architectures = list({each.name: each for each in map(read_architecture, names)}.values())
     dispatcher = Dispatcher(read_config(config), None, variant)
     inputs = sample_inputs(dispatcher.config, parse_sizes(size), 0)
     jobs = []

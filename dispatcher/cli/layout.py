@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.architectures import get_architecture
+from dispatcher.cli.arguments import read_architecture
 from dispatcher.cli.common import Json, console, print_json, say
 from dispatcher.cli.lane_pictures import as_svg, as_text, heading
 from dispatcher.cli.lanes import instructions
@@ -28,7 +28,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Draw which lane holds which element of A, B and C, plain and with A and B swapped."""
-    arch = get_architecture(name)
+    arch = read_architecture(name)
     known = instructions(arch)
     chosen = [instruction for instruction in known if shape in (None, instruction.shape)]
     if not chosen:

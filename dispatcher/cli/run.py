@@ -78,11 +78,16 @@ def command(
             raise InputError("--tensor names a tensor of the --inputs file, and there is none")
         devices = [dispatcher._settle(None) for dispatcher in dispatchers]
         emulators = [each.target for each in devices if isinstance(each, KernelDevice) and each.emulated]
-        arguments = sample_inputs(loaded, parse_sizes(size), seed or 0, emulators)
+        sizes = parse_sizes(size)
+        if both := sorted(sizes.keys() & scalars.keys()):
+            raise InputError(f"{both[0]} is given by both --size and --set; keep one")
+        arguments = sample_inputs(loaded, sizes, seed or 0, emulators)
     elif size:
         raise InputError("--size shapes random inputs; with --inputs the file's tensors have the sizes")
     else:
         renamed = name_arguments(loaded, "--tensor", read_pairs("--tensor", tensor))
+        if both := sorted(renamed.keys() & scalars.keys()):
+            raise InputError(f"{both[0]} is given by both --tensor and --set; keep one")
         arguments, unused = read_inputs(loaded, inputs, renamed, scalars)
     arguments |= scalars
     if not as_json:

@@ -171,7 +171,7 @@ class Dispatcher:
     ) -> list[Kernel]:
         """The kernels that `prepare` would compile on that architecture. Needs no device."""
         request = self._request_or_typical(tensors, operands, out)
-        return self._kernels(request.call, get_architecture(arch) if isinstance(arch, str) else arch)
+        return self._kernels(request.call, arch if isinstance(arch, Architecture) else get_architecture(arch))
 
     def pack(self, weight: Any) -> Packed:
         """Uploads and rearranges a weight once. `run` and the hot path take the result in its place."""

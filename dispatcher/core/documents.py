@@ -13,6 +13,7 @@ from dispatcher.errors import InputError
 
 MAX_FILE_BYTES = 2**20
 MAX_NESTING = 32
+_MAX_DIGITS = 1000
 
 # Closing quotes are optional so that a failed match is never tried again: the scan stays linear.
 _TOKEN = re.compile(
@@ -85,6 +86,9 @@ def _tidy(text: str, name: str) -> str:
             return " "
         if token.lastgroup == "word" and found.lower() in ("true", "false", "null"):
             return found.lower()
+        # Python limits the digits of a decimal number as it reads, and of others only as it prints.
+        if token.lastgroup == "word" and found[:2] in ("0x", "0o", "0b") and len(found) > _MAX_DIGITS:
+            raise InputError(f"{name} has a number of more than {_MAX_DIGITS} digits")
         if token.lastgroup == "mark":
             dots = dots + 1 if found == "." else 0
             depth = max(depth + (found in "[{") - (found in "]}"), 0)

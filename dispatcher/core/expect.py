@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -42,9 +43,11 @@ def expect_tensor(
 def expect_number(arguments: Mapping[str, Any], name: str) -> float:
     """The finite number `name`."""
     value = arguments[name]
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-        raise InputError(f"{name} is {describe(value)}; expected a finite number")
-    return float(value)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):  # An integer beyond float64.
+            if math.isfinite(value):
+                return float(value)
+    raise InputError(f"{name} is {describe(value)}; expected a finite number")
 
 
 def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int = 2**31 - 1) -> int:

@@ -12,6 +12,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
@@ -26,6 +27,7 @@ _SYNONYMS = (
     {"c", "col", "column", "colmajor", "columnmajor"},
     {"no", "none", "nomask", "off", "false"},
 )
+_FLOATS = {"fp16", "bf16", "fp32"}
 _AMBIGUOUS = {
     "float": "it is 32 bits in C and PyTorch, and 64 in Python and NumPy",
     "16": "both fp16 and bf16 have 16 bits",
@@ -131,6 +133,8 @@ def _read_value(value: Any, annotation: Any) -> Any:
     kinds = list(_alternatives(annotation))
     literals = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     choices = [choice for choice in literals if isinstance(choice, str)]
+    if _FLOATS & set(choices) and (isinstance(value, type | np.dtype) or type(value).__name__ == "dtype"):
+        value = getattr(value, "__name__", str(value)).removeprefix("torch.")
     if choices and isinstance(value, str | int | float) and value not in literals:
         chosen = match(value, choices)
         if chosen is not None:
@@ -143,7 +147,7 @@ def _read_value(value: Any, annotation: Any) -> Any:
 
 
 def _unknown(value: object, choices: Sequence[str]) -> str:
-    cause = _AMBIGUOUS.get(fold(value)) if {"fp16", "bf16", "fp32"} & set(choices) else None
+    cause = _AMBIGUOUS.get(fold(value)) if _FLOATS & set(choices) else None
     if cause:
         return f"{value!r} is ambiguous: {cause}; write one of: {', '.join(choices)}"
     # A misspelt synonym, such as "flaot16", is nearer to the synonym than to the choice it stands for.

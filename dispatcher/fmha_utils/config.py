@@ -19,7 +19,7 @@ _SIGNATURE = ("family", "data_type", "mode", "vlayout", "hdim_q", "hdim_v", "mas
 # For each field, the values that can run, and what is missing for any other.
 _SUPPORT: dict[str, tuple[tuple[object, ...], str]] = {
     "family": (FAMILIES, "there is no backward pass, and no kernel that writes to a KV cache"),
-    "data_type": (("fp16", "bf16"), "attention has no fp8 or fp32 kernel"),
+    "data_type": (("fp16", "bf16"), "attention has no fp8, fp32 or other kernel"),
     "mode": (("batch", "group"), "there is no such mode"),
     "bias": (("no", "bias", "alibi"), "there is no such bias"),
     "qscale": (("no",), "attention has no quantized kernel"),

@@ -102,7 +102,7 @@ def _mask_of(mask_type: int | str | None) -> str | None:
 
 
 def _bias_of(bias_type: int | None) -> str | None:
-    if bias_type not in (None, *_BIASES):
+    if bias_type is not None and not (np.isscalar(bias_type) and bias_type in _BIASES):
         raise InputError(f"bias_type is {bias_type!r:.60}; expected 0 (none), 1 (element-wise) or 2 (ALiBi)")
     return None if bias_type is None else _BIASES[bias_type]
 
@@ -128,6 +128,8 @@ def _read_options(asked: FmhaKernelConfig, options: dict[str, Any]) -> tuple[dic
     }
     known = (*settled, *_WINDOW, "logits_soft_cap", *_OPERANDS)
     given = {name: value for name, value in options.items() if value is not None}
+    if np.array_equal(given.get("logits_soft_cap", 0), 0):  # How scripts say that there is no cap.
+        given.pop("logits_soft_cap", None)
     for name, value in given.items():
         if name not in known:
             raise InputError(f"run has no argument {name!r}{nearest(name, known)}")

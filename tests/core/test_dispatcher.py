@@ -107,6 +107,11 @@ def test_by_default_a_variants_kernels_are_those_of_its_plan(axpy):
     assert add.kernels(arch, numbers(0)) == []
 
 
+def test_kernels_names_what_is_no_architecture():
+    with pytest.raises(InputError, match="unknown architecture 90"):
+        setup_dispatcher(RopeConfig()).kernels(90)
+
+
 def test_an_emulated_result(axpy):
     result = axpy(EMU).run(numbers())
     report = json.loads(json.dumps(result.to_json(), allow_nan=False))

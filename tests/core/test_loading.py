@@ -5,6 +5,8 @@ import pickle
 import tomllib
 from typing import Literal
 
+import ml_dtypes
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,6 +86,33 @@ def test_the_usual_spellings(typed, meant):
     assert load_config({" Op": meant.op.upper(), **typed}) == meant
 
 
+def test_a_librarys_own_type_is_a_data_type():
+    torch = pytest.importorskip("torch")
+    for name, kinds in {
+        "fp16": (np.float16, np.dtype("f2"), torch.half),
+        "bf16": (ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16), torch.bfloat16),
+        "fp32": (np.float32, torch.float),
+    }.items():
+        assert {RopeConfig(data_type=kind).data_type for kind in kinds} == {name}
+    for kind, message in ((float, "ambiguous"), (torch.float64, "unknown value 'float64'")):
+        with pytest.raises(ValidationError, match=message):
+            RopeConfig(data_type=kind)
+
+
+@pytest.mark.parametrize(
+    "update", [{"mask": "casual"}, {"hdim_q": 999}, {"window_left": 3}, {"dropout": 0.1}], ids=str
+)
+def test_a_changed_copy_is_checked_like_a_new_config(update):
+    with pytest.raises(ValidationError):
+        FmhaKernelConfig().model_copy(update=update)
+
+
+def test_a_changed_copy_keeps_what_was_given_and_derives_the_rest():
+    copied = FmhaKernelConfig(lse=True).model_copy(update={"hdim_q": 64, "data_type": "bfloat16"})
+    assert copied == FmhaKernelConfig(lse=True, hdim_q=64, hdim_v=64, data_type="bf16")
+    assert FmhaKernelConfig(hdim_v=32).model_copy(update={"hdim_q": 64}).hdim_v == 32
+
+
 def test_a_plugins_config_is_read_the_same_way():
     class Blur(OpConfig):
         op: Literal["blur"] = "blur"
@@ -132,6 +161,7 @@ def test_a_wrong_field_is_named_with_its_file(tmp_path, text, message):
         ('{"op": "fmha", "lse": true, "lse": false}', "'lse' is given twice"),
         ('{"op": "fmha"\n"lse": true}', "not valid JSON.*line 2"),
         ("hdim = " + "9" * 5000, "not valid TOML"),
+        ("op = 0x" + "9" * 5000, "more than 1000 digits"),
         (TOML.encode("utf-16")[:-1], "cut short"),
         (pickle.dumps(FIELDS), "not a text file"),
         ("a = " + "[" * (MAX_NESTING + 1) + "]" * (MAX_NESTING + 1), "nested deeper"),

@@ -120,6 +120,15 @@ def test_what_cannot_be_honoured_is_returned(fields, changes, message):
     assert not result.success and result.output is None and message in result.error
 
 
+def test_a_cap_of_zero_is_no_cap():
+    assert runner_of().run(Q, K, V, PROBLEM, logits_soft_cap=0.0).success
+    assert "data is missing" in runner_of().run(Q, K, V, PROBLEM, has_logits=1, logits_soft_cap=0.0).error
+
+
+def test_an_array_in_the_place_of_bias_type_is_a_returned_failure():
+    assert "bias_type is array" in runner_of().run(Q, K, V, PROBLEM, 0, np.zeros(3)).error
+
+
 def test_the_check_runs_under_every_run(monkeypatch):
     faulty = planted("fmha/mfma", "fmha/portable.cpp", "Unit::multiply(scores[s][n], query[s], key)", "")
     monkeypatch.setattr(runner, "setup_dispatcher", lambda native: setup_dispatcher(native, variant=faulty))

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeAlias, cast
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
 
 from dispatcher.ops.fmha.mods import mask_function, score_function
 from dispatcher.plugin import DATA_TYPES, DType, OpConfig
@@ -23,11 +32,24 @@ def _refuse_bool(value: object) -> object:
     return value
 
 
+def _check_softcap(cap: float) -> float:
+    # The range keeps the cap and its reciprocal normal numbers in float32.
+    if not 1e-30 <= cap <= 1e30:
+        raise ValueError(f"got {cap:g}; expected 1e-30 to 1e30, or leave it out for no cap")
+    return cap
+
+
+def _show_function(function: Callable[..., Any]) -> str:
+    return f"<Python function {getattr(function, '__name__', type(function).__name__)}>"
+
+
 NOT_BOOL = BeforeValidator(_refuse_bool)
 HeadSize: TypeAlias = Annotated[int, Field(ge=1, le=256), NOT_BOOL]
 Window: TypeAlias = Annotated[int, Field(ge=0, le=2**31 - 1), NOT_BOOL]
-# The range keeps the cap and its reciprocal normal numbers in float32.
-Softcap: TypeAlias = Annotated[float, Field(ge=1e-30, le=1e30), NOT_BOOL]
+Softcap: TypeAlias = Annotated[float, AfterValidator(_check_softcap), NOT_BOOL]
+Mod: TypeAlias = SkipJsonSchema[
+    Annotated[Callable[..., Any], PlainSerializer(_show_function, when_used="json")]
+]
 
 
 class FmhaKernelConfig(OpConfig):
@@ -51,9 +73,9 @@ class FmhaKernelConfig(OpConfig):
     """Scaled scores become `softcap * tanh(score / softcap)`."""
     lse: bool = False
     """Also give each row's log-sum-exp."""
-    score_mod: Callable[..., Any] | None = None
+    score_mod: Mod | None = None
     """`score_mod(score, b, h, i, j)` gives the new score."""
-    mask_mod: Callable[..., Any] | None = None
+    mask_mod: Mod | None = None
     """`mask_mod(b, h, i, j)` is true where query i sees key j."""
 
     @property

@@ -46,7 +46,7 @@ def traced(config: ReduceConfig) -> RowFunction:
     """The config's function as it was when the config was made."""
     function = PRESETS[config.function] if isinstance(config.function, str) else config.function
     known = config._traced
-    if known is None or known.function is not function:  # `model_copy` keeps the trace of another function.
+    if known is None or known.function is not function:
         known = trace_row_function(function)
         for name in known.parameters:
             if name in _RESERVED:
