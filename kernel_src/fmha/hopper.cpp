@@ -4,6 +4,8 @@
 // starts the scores of one tile together with the output of the tile before it, and runs the softmax while
 // the latter is under way. That overlap goes on from one job into the next. With kTakeTurns the consumers
 // start their products in turn, so that one's softmax hides behind the others' products.
+//
+// Decoding has one consumer, with kGroupedRows and kCanSplit.
 #include "fmha/epilogue.h"
 #include "fmha/hopper_buffers.h"
 #include "fmha/queries.h"
@@ -11,9 +13,8 @@
 namespace kd::fmha {
 
 constexpr int kKeyTiles = kBlockN / 16, kQuerySteps = (kHeadQ + 15) / 16;
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kConsumerRegisters = kConsumers == 3   ? 160
-                                                                                   : kConsumers == 2 ? 240
-                                                                                                     : 232;
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
+constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kConsumers == 2 ? 240 : 232;
 static_assert(kMinBlocks == (kConsumers == 1 ? 2 : 1), "these counts add up to what the block starts with");
 
 class Consumer {
