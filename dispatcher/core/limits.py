@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.op import Work
@@ -12,6 +15,10 @@ from dispatcher.errors import UnsupportedError
 
 # Generous rates for one core, so that only what would truly take hours is refused.
 _EMULATED_FLOPS, _EMULATED_BYTES, _EMULATED_SECONDS = 5e9, 2e9, 3600
+_MEMORY_FILES = (
+    ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
+    ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+)
 
 
 def refuse_hours(work: Work, emulator: str) -> None:
@@ -32,6 +39,16 @@ def refuse_device_excess(nbytes: int, device: KernelDevice) -> None:
 def refuse_host_excess(nbytes: int) -> None:
     """The system would grant such memory, and kill the process when it is filled."""
     _refuse_excess(nbytes, "the host", _host_bytes())
+
+
+def free_host_bytes() -> int | None:
+    """What this process could still fill: less than all where others run, or in a container."""
+    known = [_host_bytes()]
+    for path, pattern, unit in _MEMORY_FILES:
+        with suppress(OSError):
+            if found := re.search(pattern, Path(path).read_text()):
+                known.append(int(found[1]) * unit)
+    return min((nbytes for nbytes in known if nbytes is not None), default=None)
 
 
 def _refuse_excess(nbytes: int, where: str, capacity: int | None) -> None:

@@ -10,9 +10,12 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from dispatcher.core.config import OpConfig
-from dispatcher.core.limits import refuse_host_excess, refuse_hours
+from dispatcher.core.limits import free_host_bytes, refuse_hours
 from dispatcher.core.registry import registry
-from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.errors import InputError
+
+# Drawing a tensor and arranging it holds it twice.
+_WORKING_COPIES = 2
 
 
 def read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,9 +48,9 @@ def sample_inputs(
     op = registry().ops[config.op]
     try:
         if work := op.sample_work(config, np.random.default_rng(seed), **sizes):
-            _expect_room(work.bytes)
             for emulator in emulators:
                 refuse_hours(work, emulator)
+            _expect_room(work.bytes)
         return op.sample_inputs(config, np.random.default_rng(seed), **sizes)
     except (MemoryError, ValueError) as error:
         # NumPy has a ValueError for a size beyond the address space.
@@ -59,10 +62,12 @@ def sample_inputs(
 
 
 def _expect_room(nbytes: float) -> None:
-    try:
-        refuse_host_excess(int(nbytes))
-    except UnsupportedError as error:
-        raise InputError(f"these sizes do not fit in this machine's memory: {error}") from None
+    needed, free = _WORKING_COPIES * nbytes, free_host_bytes()
+    if free is not None and needed > free:
+        raise InputError(
+            f"these sizes do not fit in this machine's memory: making and checking the tensors takes "
+            f"about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"
+        )
 
 
 class _FirstDraw(BaseException):

@@ -33,8 +33,9 @@ RUN = ["run", "rope_fp16", "-t", "emu:gfx942"]
         ([*RUN, "--size", "seqlne=3"], "did you mean 'seqlen'"),
         ([*RUN, "--size", "seqlen=many"], "seqlen is str 'many'"),
         ([*RUN, "--size", "rng=1"], "rng is not a size"),
-        ([*RUN, "--size", "seqlen=2000000000", "--size", "batch=1000"], "memory"),
-        ([*RUN, "--size", "seqlen=2000000000", "--size", "batch=2000000000"], "memory"),
+        ([*RUN, "--size", "seqlen=2000000000", "--size", "batch=1000"], "hours"),
+        ([*RUN, "--size", "seqlen=2000000000", "--size", "batch=2000000000"], "hours"),
+        (["compile", "rope_fp16", "-a", "gfx942", "--size", "seqlen=2000000000"], "memory"),
         ([*RUN, "--set", "inplce=true"], "did you mean 'inplace'"),
         ([*RUN, "--set", "q=[1]"], "q is list"),
         ([*RUN, "--set", "inplace=true", "--set", "InPlace=false"], "got inplace twice"),
@@ -60,6 +61,11 @@ def test_a_mistake_exits_2_with_its_cause(cli, words, message):
     result = cli(*words)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_closed_output_streams_leave_the_exit_status():
+    command = '"$0" -m dispatcher run rope_fp61 >&- 2>&-'
+    assert subprocess.run(["sh", "-c", command, sys.executable], check=False).returncode == 2
 
 
 def test_with_json_an_error_is_json_too(cli):

@@ -41,8 +41,7 @@ def zipped(name, data):
 @pytest.mark.parametrize(
     "words", ["fmha_fp16 --size seqlen_q=262144", "gemv_int8 --size n=8192 --size k=65536 --size m=32768"]
 )
-def test_hours_on_the_emulator_are_refused_before_any_input_is_made(cli, words, monkeypatch):
-    monkeypatch.setattr("dispatcher.core.limits._host_bytes", lambda: 2**40)
+def test_hours_on_the_emulator_are_refused_before_any_input_is_made(cli, words):
     result = cli("run", *words.split(), *EMU)
     assert (result.exit_code, result.stdout) == (2, "")
     assert "hours or more" in result.stderr

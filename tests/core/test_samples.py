@@ -1,5 +1,7 @@
 """Sample calls that are too large are refused before their inputs are made."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -41,6 +43,38 @@ def test_inputs_beyond_the_hosts_memory_are_not_made(config, sizes, monkeypatch)
         sample_inputs(setup_dispatcher(config, "emu").config, sizes, 0)
 
 
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ({"op": "fmha"}, {"seqlen_q": 1, "seqlen_k": 4000, "page_size": 16}),
+        ({"op": "gemv", "weight_format": "q4_0"}, {"n": 2048, "k": 4096}),
+        ({"op": "rope"}, {"seqlen": 1000, "nhead_k": 0}),
+        ({"op": "reduce", "function": "softmax"}, {"rows": 1000}),
+    ],
+)
+def test_the_peak_of_making_the_inputs_counts(config, sizes, monkeypatch):
+    config = setup_dispatcher(config, "emu").config
+    sample_inputs(config, {}, 0)  # So that no import is measured.
+    tracemalloc.start()
+    try:
+        sample_inputs(config, sizes, 0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    monkeypatch.setattr(limits, "_host_bytes", lambda: int(0.9 * peak))
+    with pytest.raises(InputError, match="do not fit"):
+        sample_inputs(config, sizes, 0)
+
+
+@pytest.mark.parametrize(("container", "free"), [("max", 3 * 1024), ("2000", 2000)])
+def test_other_processes_and_a_container_leave_less_memory(tmp_path, monkeypatch, container, free):
+    (tmp_path / "meminfo").write_text("MemTotal:  9 kB\nMemFree:  1 kB\nMemAvailable:  3 kB\n")
+    (tmp_path / "memory.max").write_text(container + "\n")
+    files = [(tmp_path / path.rpartition("/")[2], *rest) for path, *rest in limits._MEMORY_FILES]
+    monkeypatch.setattr(limits, "_MEMORY_FILES", files)
+    assert limits.free_host_bytes() == free
+
+
 def test_a_narrow_window_over_a_long_sequence_is_not_refused():
     fmha = setup_dispatcher(WINDOW, "emu")
     limits.refuse_hours(fmha.op.sample_work(fmha.config, np.random.default_rng(0), seqlen_q=2**20), "emu")
@@ -51,7 +85,11 @@ def test_a_narrow_window_over_a_long_sequence_is_not_refused():
 
 
 def test_validation_calls_a_case_of_hours_unsupported_and_makes_no_inputs():
-    report = validate([{"config": {"op": "fmha"}, "sizes": {"seqlen_q": 2**18}}], ["emu:gfx942"], workers=1)
+    report = validate(
+        [{"config": {"op": "fmha"}, "sizes": {"seqlen_q": 2**19, "batch": 1, "nhead_q": 1}}],
+        ["emu:gfx942"],
+        workers=1,
+    )
     (outcome,) = report.cases[0].outcomes
     assert (outcome.status, report.cases[0].digest) == ("unsupported", None)
     assert "hours or more" in outcome.message
