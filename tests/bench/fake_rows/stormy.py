@@ -1,11 +1,11 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 from dispatcher.bench.row import Peer, Sweep
 from dispatcher.ops.rope.variant import PortableRope
 from tests.bench.fakes import FakeGpu, peer, row
-from tests.support import planted
 
 
 def _crash(q):
@@ -34,7 +34,11 @@ class _Crashing(PortableRope):
         return super().plan(call, arch)
 
 
+class _Wrong(PortableRope):
+    def plan(self, call, arch):
+        return super().plan(replace(call, config=call.config.model_copy(update={"base": 3.0})), arch)
+
+
 def sweeps(arch):
-    idle = planted(PortableRope(), "rope/rope.cpp", "KD_KERNEL(rope) {", "KD_KERNEL(rope) { return;")
-    candidates = {"Crashing()": _Crashing(), "Idle()": idle, "Good()": PortableRope()}
+    candidates = {"Crashing()": _Crashing(), "Wrong()": _Wrong(), "Good()": PortableRope()}
     yield Sweep('("key", 1)', candidates, [row("", name, peer("peer", 2)) for name in ("one", "two")])
