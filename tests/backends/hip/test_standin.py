@@ -1,4 +1,4 @@
-"""Runs standin/cases.py, in a process for each hip-python, because a process has one HIP runtime."""
+"""Runs the tests in standin/, in a process for each hip-python, because a process has one HIP runtime."""
 
 import importlib.util
 import os
@@ -23,8 +23,10 @@ def standin_library():
 
 
 @pytest.mark.hiprtc
-@pytest.mark.parametrize("version", ["oldest", "newest"])
-def test_the_backend_over_a_stand_in_runtime(version, standin_library, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "file"), [("oldest", "cases.py"), ("newest", "cases.py"), ("newest", "conformance.py")]
+)
+def test_the_backend_over_a_stand_in_runtime(version, file, standin_library, tmp_path):
     environment = os.environ | {"ROCM_PATH": str(tmp_path), "STANDIN_HIP_PYTHON": version}
     environment.pop("DISPATCHER_TARGET", None)
     if version == "oldest":
@@ -38,7 +40,7 @@ def test_the_backend_over_a_stand_in_runtime(version, standin_library, tmp_path)
     (tmp_path / "lib" / "libamdhip64.so").write_bytes(standin_library)
     (tmp_path / "lib" / "libhiprtc.so").symlink_to(hiprtc_library().path)
     options = ("-q", "-p", "no:cacheprovider", f"--confcutdir={STANDIN}", f"--basetemp={tmp_path / 'inner'}")
-    command = (sys.executable, "-m", "pytest", *options, STANDIN / "cases.py")
+    command = (sys.executable, "-m", "pytest", *options, STANDIN / file)
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout and "skipped" not in done.stdout
