@@ -73,9 +73,10 @@ def pack(value: object, plugins: Sequence[object]) -> bytes:
         plugin if isinstance(plugin, types.ModuleType) else sys.modules.get(getattr(plugin, "__module__", ""))
         for plugin in plugins
     }
-    known = cloudpickle.list_registry_pickle_by_value()
-    by_value = [module for module in modules if module and module.__name__ not in known and _is_loose(module)]
+    loose = [module for module in modules if module and _is_loose(module)]
     with _PACKING:
+        known = cloudpickle.list_registry_pickle_by_value()
+        by_value = [module for module in loose if module.__name__ not in known]
         for module in by_value:
             cloudpickle.register_pickle_by_value(module)
         try:
