@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from dispatcher.core.registry import registry
-from dispatcher.core.targets import get_device
+from dispatcher.core.targets import get_device, parse_target
 from dispatcher.plugin import Architecture, Compiler, Kernel, KernelDevice, Resources, Source, compile_cached
 
 
@@ -30,7 +29,7 @@ def precompile(
     send: Callable[[Resources], None], target: str, arch: Architecture, source: Source, inspect: bool
 ) -> None:
     """Puts the binary in the cache. With `inspect`, the same compile gives the compiler's account."""
-    compiler = registry().backends[target.partition(":")[0]].compiler(arch)
+    compiler = parse_target(target)[0].compiler(arch)
     if compiler is None:
         return
     if not inspect:

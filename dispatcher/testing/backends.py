@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 from dispatcher import Dispatcher, setup_dispatcher
-from dispatcher.core.registry import registry
-from dispatcher.core.targets import get_device
+from dispatcher.core.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.plugin import Array, Backend
 
@@ -96,7 +95,7 @@ class BackendConformance:
 
 
 def _backend(target: str) -> Backend:
-    return registry().backends[target.partition(":")[0]]
+    return parse_target(target)[0]
 
 
 def _inputs(dispatcher: Dispatcher, seed: int = 0) -> dict[str, Any]:
