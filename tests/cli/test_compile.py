@@ -2,10 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from dispatcher import setup_dispatcher
-from dispatcher.cli import app
 from dispatcher.cli.occupancy import occupancy
 from dispatcher.plugin import Kernel, Resources, get_architecture
 
@@ -17,12 +15,8 @@ def config(tmp_path):
     return path
 
 
-def compile_(*arguments):
-    return CliRunner().invoke(app, ["compile", *map(str, arguments)])
-
-
-def test_both_vendors_get_source_binary_and_assembly(config, tmp_path):
-    result = compile_(config, "--arch", "gfx942", "sm_80", "--out", tmp_path / "new" / "out", "--json")
+def test_both_vendors_get_source_binary_and_assembly(cli, config, tmp_path):
+    result = cli("compile", config, "--arch", "gfx942", "sm_80", "--out", tmp_path / "new" / "out", "--json")
     assert result.exit_code == 0, result.output
     kernels = json.loads(result.stdout)["kernels"]
     for arch, end in {"gfx942": "s_endpgm", "sm_80": "ret;"}.items():
@@ -35,8 +29,8 @@ def test_both_vendors_get_source_binary_and_assembly(config, tmp_path):
             assert kernel["registers"] > 0 and kernel["occupancy"]["waves_per_simd"] >= 1
 
 
-def test_the_table(config):
-    result = compile_(config, "--arch", "GFX1100,gfx1100")
+def test_the_table(cli, config):
+    result = cli("compile", config, "--arch", "GFX1100,gfx1100")
     assert result.exit_code == 0 and result.stdout.count("gfx1100, by ") == 1
     assert all(word in result.stdout for word in ("registers", "spills", "shared", " of 16"))
 
@@ -50,13 +44,13 @@ def test_the_table(config):
         ([], "--arch"),
     ],
 )
-def test_a_mistake_writes_nothing(config, tmp_path, arguments, message):
-    result = compile_(config, *arguments, "--out", tmp_path / "out")
+def test_a_mistake_writes_nothing(cli, config, tmp_path, arguments, message):
+    result = cli("compile", config, *arguments, "--out", tmp_path / "out")
     assert result.exit_code == 2 and message in result.stderr and not (tmp_path / "out").exists()
 
 
-def test_out_must_be_a_folder(config):
-    result = compile_(config, "--arch", "gfx942", "--out", config)
+def test_out_must_be_a_folder(cli, config):
+    result = cli("compile", config, "--arch", "gfx942", "--out", config)
     assert result.exit_code == 2 and "expected a folder" in result.stderr
 
 

@@ -5,20 +5,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from typer.testing import CliRunner
-
-from dispatcher.cli import app
 
 IMAGES = Path(__file__).resolve().parents[2] / "docs" / "images"
 TABLES = {"gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna3", "gfx1100": "rdna3", "gfx1201": "rdna4"}
 
 
-def layout(*arguments):
-    return CliRunner().invoke(app, ["layout", *map(str, arguments)])
-
-
-def layouts(arch):
-    return json.loads(layout(arch, "--json").stdout)["layouts"]
+def layouts(cli, arch):
+    return json.loads(cli("layout", arch, "--json").stdout)["layouts"]
 
 
 def read_table(path):
@@ -27,8 +20,8 @@ def read_table(path):
 
 
 @pytest.mark.parametrize("arch", TABLES)
-def test_every_element_is_where_amds_tables_put_it(arch, shared_data):
-    for drawn in layouts(arch):
+def test_every_element_is_where_amds_tables_put_it(cli, arch, shared_data):
+    for drawn in layouts(cli, arch):
         swapped, shape = drawn["form"] == "swapped", drawn["instruction"].split()[1]
         for ours, theirs in zip("ABC", "BAD" if swapped else "ABD", strict=True):
             tables = list((shared_data / "layouts").glob(f"{TABLES[arch]}_*_{shape}*_{theirs}.csv"))
@@ -38,8 +31,8 @@ def test_every_element_is_where_amds_tables_put_it(arch, shared_data):
                 assert drawn[ours] == [[place[::step] for place in lane] for lane in read_table(table)]
 
 
-def test_nvidias_layout():
-    plain = layouts("sm_80")[0]
+def test_nvidias_layout(cli):
+    plain = layouts(cli, "sm_80")[0]
     # Lane 6 is thread 2 of group 1.
     assert plain["A"][6] == [[1, 4], [1, 5], [9, 4], [9, 5], [1, 12], [1, 13], [9, 12], [9, 13]]
     assert plain["B"][6] == [[4, 1], [5, 1], [12, 1], [13, 1]]
@@ -50,12 +43,12 @@ def test_nvidias_layout():
     ("arch", "forms"),
     [("sm_80", {"plain"}), ("gfx942", {"swapped"}), ("gfx1201", {"swapped"}), ("gfx1100", set())],
 )
-def test_which_form_feeds_the_next_product(arch, forms):
-    assert {drawn["form"] for drawn in layouts(arch) if drawn["c_is_next_a"]} == forms
+def test_which_form_feeds_the_next_product(cli, arch, forms):
+    assert {drawn["form"] for drawn in layouts(cli, arch) if drawn["c_is_next_a"]} == forms
 
 
-def test_the_terminal_picture():
-    text = layout("gfx942", "--shape", "16x16x16").stdout
+def test_the_terminal_picture(cli):
+    text = cli("layout", "gfx942", "--shape", "16x16x16").stdout
     plain, swapped = (part.split("C, 16 x 16")[1].splitlines() for part in text.split("A and B swapped"))
     assert plain[2 + 4].split() == ["4", "|", *map(str, range(16, 32))]
     assert swapped[2 + 4].split() == ["4", "|", *(str(4 + column // 4 * 16) for column in range(16))]
@@ -69,8 +62,8 @@ def test_the_terminal_picture():
         ("wmma-rdna3.svg", ["gfx1100"]),
     ],
 )
-def test_the_pictures_in_the_docs_are_the_commands(image, arguments, tmp_path):
-    assert layout(*arguments, "--svg", tmp_path / image).exit_code == 0
+def test_the_pictures_in_the_docs_are_the_commands(cli, image, arguments, tmp_path):
+    assert cli("layout", *arguments, "--svg", tmp_path / image).exit_code == 0
     assert ElementTree.parse(tmp_path / image).getroot().tag.endswith("svg")
     assert (tmp_path / image).read_text() == (IMAGES / image).read_text()
 
@@ -84,6 +77,6 @@ def test_the_pictures_in_the_docs_are_the_commands(image, arguments, tmp_path):
         (["gfx942", "--svg", "no/such/folder.svg"], "there is no folder"),
     ],
 )
-def test_mistakes(arguments, message):
-    result = layout(*arguments)
+def test_mistakes(cli, arguments, message):
+    result = cli("layout", *arguments)
     assert result.exit_code == 2 and message in result.stderr
