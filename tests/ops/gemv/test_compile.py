@@ -1,5 +1,7 @@
 """The real compilers keep the kernels in registers, and use the instructions that we mean."""
 
+import time
+
 import pytest
 
 from dispatcher import UnsupportedError
@@ -27,7 +29,9 @@ def inspect_all(arch_name, kind, data_type, packed, vectors):
     kernels = [each for each in gemv.dispatcher.kernels(arch, **inputs) if each.entry.startswith("gemv")]
     assert {kernel.constants["kVectors"] for kernel in kernels} == {1, 2, 4, 8}
     for kernel in (each for each in kernels if each.constants["kVectors"] == vectors):
+        start = time.process_time()
         _, resources = compiler.inspect(kernel.source(arch))
+        assert arch.vendor != "nvidia" or time.process_time() - start < 2
         assert (resources.spill_bytes, resources.scratch_bytes) == (0, 0), kernel.constants
         assert INSTRUCTIONS[arch_name][kind == "dot"] in resources.assembly
         assert kernel.shared_bytes <= arch.shared_per_block
@@ -37,7 +41,7 @@ def inspect_all(arch_name, kind, data_type, packed, vectors):
 @pytest.mark.parametrize(
     "arch", ["sm_90", *(pytest.param(name, marks=pytest.mark.hiprtc) for name in ("gfx942", "gfx1100"))]
 )
-def test_no_spills(arch, kind):
+def test_no_spills_and_two_seconds_at_most(arch, kind):
     inspect_all(arch, kind, "bf16", True, 1)
     inspect_all(arch, kind, "fp32", False, 8)
 
