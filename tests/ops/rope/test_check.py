@@ -23,9 +23,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_planted_fault_is_rejected(fault):
+@pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:sm_80"])
+def test_planted_fault_is_rejected(emulated, fault):
     file, old, new = FAULTS[fault]
-    rope = setup_dispatcher(CONFIG, "emu:gfx942", variant=planted(PortableRope(), f"rope/{file}", old, new))
+    rope = setup_dispatcher(CONFIG, emulated, variant=planted(PortableRope(), f"rope/{file}", old, new))
     inputs = rope.op.sample_inputs(CONFIG, np.random.default_rng(0))
     for check in ("full", "sample"):
         with pytest.raises(MismatchError):
