@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +13,7 @@ import numpy as np
 
 from dispatcher.core.dtypes import Array, is_float
 from dispatcher.core.op import Call, Expected, Op, Sample
+from dispatcher.core.output import jsonable
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
 
@@ -65,14 +66,7 @@ class Check:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {name: json_value(value) for name, value in asdict(self).items()}
-
-
-def json_value(value: Any) -> Any:
-    """JSON has no NaN, infinity or tuple."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return list(value) if isinstance(value, tuple) else value
+        return dict(jsonable(self))
 
 
 def expect_mode(check: str, seed: int | None, allow_off: bool = True) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dispatcher.core.check import Check, json_value
+from dispatcher.core.check import Check
+from dispatcher.core.output import jsonable
 
 
 def one_or_tuple(values: Sequence[Any]) -> Any:
@@ -48,6 +49,5 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the tensors."""
-        names = ("target", "arch", "variant", "emulated", "time_ms", "tflops", "gbps")
-        report = {name: json_value(getattr(self, name)) for name in names}
-        return report | {"check": None if self.check is None else self.check.to_json()}
+        names = ("target", "arch", "variant", "emulated", "time_ms", "tflops", "gbps", "check")
+        return {name: jsonable(getattr(self, name)) for name in names}
