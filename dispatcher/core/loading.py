@@ -61,6 +61,6 @@ def _from_fields(fields: Mapping[Any, Any]) -> OpConfig:
         line = problem("missing", ("op",), f"Field required; expected one of: {', '.join(ops)}", fields)
     else:
         message = f"unknown op {fields[key]!r:.60}{nearest(str(fields[key]).strip()[:60], ops)}"
-        message += "".join(f". The plugin {f.plugin!r} failed: {f.cause}" for f in registry().failures)
+        message += registry().failure_note()
         line = problem("literal_error", ("op",), message, fields[key])
     raise ValidationError.from_exception_data("config", [line])

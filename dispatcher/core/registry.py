@@ -56,6 +56,10 @@ class Registry:
                 raise DispatcherError(cause)
         return sorted((v for v in self._variants.values() if v.op == op), key=lambda variant: variant.name)
 
+    def failure_note(self) -> str:
+        """Ends a message about an unknown name, which a broken plugin might have offered."""
+        return "".join(f". The plugin {f.plugin!r} failed: {f.cause}" for f in self.failures)
+
     def discover(self) -> None:
         for point in sorted(
             entry_points(group=hookspecs.PROJECT), key=lambda point: (point.name, point.value)
@@ -129,8 +133,7 @@ class Registry:
         if f"{kind} {name}" in self._contested:
             raise DispatcherError(self._contested[f"{kind} {name}"])
         if name not in known:
-            broken = "".join(f". The plugin {f.plugin!r} failed: {f.cause}" for f in self.failures)
-            raise InputError(f"unknown {kind} {name!r}{nearest(name, known)}{broken}")
+            raise InputError(f"unknown {kind} {name!r}{nearest(name, known)}{self.failure_note()}")
 
 
 def _label(offer: Any) -> str:
