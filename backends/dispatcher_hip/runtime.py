@@ -22,7 +22,7 @@ class HipError(LaunchError):
 
 class Runtime:
     def __init__(self, library: Library) -> None:
-        self.api, self.path = library.api, library.path
+        self.api = library.api
         # hip-python treats this call's argument as a result, and passes an uninitialised mode.
         self._exchange_capture_mode = ctypes.CDLL(str(library.path)).hipThreadExchangeStreamCaptureMode
 
