@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch/hints.h"
+#include "arch/quantized.h"
 #include "fmha/work.h"
 
 namespace kd::fmha {
@@ -84,7 +85,8 @@ class TileCopy {
           KD_UNROLL
           for (int e = 0; e < kChunk; ++e) {
             const auto pair = [&](int r) {
-              return join_halves(held_[pass + r][i][e / 2], held_[pass + r + 1][i][e / 2], e % 2);
+              const u32 a = held_[pass + r][i][e / 2], b = held_[pass + r + 1][i][e / 2];
+              return e % 2 ? join_halves<1>(a, b) : join_halves<0>(a, b);
             };
             store(tile + (column + e) * kStride + row, Vec<u32, 2>{{pair(0), pair(2)}});
           }
@@ -121,10 +123,6 @@ class TileCopy {
   static KD_DEVICE int own_column(int pass) {
     const u32 thread = thread_id();
     return ((kTranspose ? thread / kLanesPerColumn : thread % kLanesPerRow) + pass * kLanesPerRow) * kChunk;
-  }
-
-  static KD_DEVICE u32 join_halves(u32 a, u32 b, bool high) {
-    return high ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
   }
 
   static KD_DEVICE void store_chunk(Element* to, const Words& chunk) {
