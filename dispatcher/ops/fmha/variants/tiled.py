@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Generic, get_args
 
 from dispatcher.ops.fmha.config import FmhaKernelConfig
@@ -68,11 +67,12 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         split = Split.reserve(operands, splits, builder)
         launches = [self.attention(operands, arch, shape, tile, split, builder)]
         launches += [split.merge(operands)] if splits > 1 else []
+        for launch in launches:
+            builder.launch(launch.kernel, launch.grid, launch.arguments, launch.early_start)
         order = "column" if operands.column_major_v else "row"
-        plan = builder.build(
+        return builder.build(
             shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major"
         )
-        return replace(plan, launches=tuple(launches))
 
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
         operands = Operands(call)
