@@ -12,14 +12,6 @@ CALLS = {
 
 
 @pytest.fixture
-def torch(gpu_target):
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("this PyTorch has no GPU support")
-    return module
-
-
-@pytest.fixture
 def fmha():
     return setup_dispatcher(FmhaKernelConfig(hdim_q=64, lse=True, mask="bottom_right"))
 
@@ -29,7 +21,8 @@ def tensors(torch, fmha, call, seed):
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_replays_follow_new_inputs(torch, fmha, call):
+def test_replays_follow_new_inputs(gpu_torch, fmha, call):
+    torch = gpu_torch
     static = tensors(torch, fmha, call, 0)
     fmha.prepare(**static)
     graph = torch.cuda.CUDAGraph()
@@ -47,7 +40,8 @@ def test_replays_follow_new_inputs(torch, fmha, call):
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_streams_do_not_share_scratch_memory(torch, fmha, call):
+def test_streams_do_not_share_scratch_memory(gpu_torch, fmha, call):
+    torch = gpu_torch
     streams = [torch.cuda.Stream() for _ in range(4)]
     inputs = [tensors(torch, fmha, call, seed) for seed in range(len(streams))]
     expected = [fmha.run(**own).output for own in inputs]
