@@ -6,6 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from safetensors.numpy import load_file
 
+from dispatcher import setup_dispatcher
+from dispatcher.core.registry import registry
+from tests.core import lab
 from tests.support import LAYER12, gpu_problem
 
 settings.register_profile(
@@ -47,6 +50,18 @@ def any_target(request):
 @pytest.fixture(params=[GPU])
 def gpu_target(request):
     return request.param
+
+
+@pytest.fixture
+def axpy(monkeypatch):
+    """Sets up dispatchers of the lab's op, which is registered for this test alone."""
+    monkeypatch.delenv("DISPATCHER_TARGET", raising=False)
+    monkeypatch.setitem(registry().ops, "axpy", lab.Axpy())
+    for variant in lab.dispatcher_variants():
+        monkeypatch.setitem(registry()._variants, f"variant axpy/{variant.name}", variant)
+    return lambda target=None, variant=None, **fields: setup_dispatcher(
+        lab.AxpyConfig(**fields), target, variant
+    )
 
 
 @pytest.fixture(scope="session")

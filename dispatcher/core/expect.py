@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
-from dispatcher.core.dtypes import DType
+import numpy as np
+
+from dispatcher.core.dtypes import Array, DType
 from dispatcher.core.spec import TensorSpec
+from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
 
 
@@ -56,3 +59,24 @@ def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int 
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} is {describe(value)}; expected an integer from {low} to {high}")
     return int(value)
+
+
+def expect_within(
+    name: str, values: Array, low: float, high: float, meaning: str = "", *, where: Array | bool = True
+) -> None:
+    """That the elements of the tensor `name`, or those at `where`, are from `low` to `high` inclusive.
+
+    `meaning` ends the error, and says where the limits come from.
+    """
+    outside = where & ~((values >= low) & (values <= high))
+    if outside.any():
+        index = np.argwhere(outside)[0].tolist()
+        expected = f"{low} to {high}, {meaning}" if meaning else f"{low} to {high}"
+        raise InputError(f"{name}{index or ''} is {values[tuple(index)]}; expected {expected}")
+
+
+def expect_sizes(op: str, sizes: Iterable[str], known: Collection[str]) -> None:
+    """That `Op.sample_inputs` was given no size but the `known` ones. The error calls the op `op`."""
+    for name in sizes:
+        if name not in known:
+            raise InputError(f"{op} has no size {name!r}{nearest(name, known)}")

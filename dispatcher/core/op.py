@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -28,7 +28,7 @@ class Output:
     shape: tuple[int, ...]
     dtype: DType
     in_place: str | None = None
-    """The argument that this output overwrites."""
+    """The argument that this output overwrites. For `torch.compile`, `Op.overwrites` must say so too."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         """In the order in which they are returned. An output may not have an argument's name."""
 
     @abstractmethod
-    def work(self, call: Call[ConfigT, ProblemT]) -> Work: ...
+    def work(self, call: Call[ConfigT, ProblemT]) -> Work:
+        """The operations and bytes of the call, judged by its shapes."""
 
     @abstractmethod
     def expected(
@@ -135,6 +136,20 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         """Raises `InputError` for indices or lengths outside their tables. The hot path skips this for device
         tensors, so kernels must stay in bounds regardless. A tensor is fetched when it is looked up."""
         return
+
+    def symbolic_outputs(self, config: ConfigT, arguments: Mapping[str, Any]) -> Mapping[str, Output]:
+        """The outputs while a graph is traced, when sizes may be symbols that act like integers.
+
+        Override it where `problem` needs real integers, which would tie the graph to one size.
+        """
+        return self.outputs(config, self.problem(config, arguments))
+
+    def overwrites(self, config: ConfigT, given: Collection[str]) -> tuple[str | None, ...]:
+        """Each output's `in_place`, or nothing where all are None. A graph must know before it has shapes.
+
+        `given` names the arguments that are neither None nor False. `torch.compile` traces this method.
+        """
+        return ()
 
     def pack(self, config: ConfigT, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
         """A weight rearranged for the kernels, and what `TensorSpec.packing` will say of it."""

@@ -66,6 +66,9 @@ class Axpy(Op):
         side = {"scaled": Output(x.shape, x.dtype)} if config.scaled else {}
         return {"sum": Output(x.shape, x.dtype, "x" if inplace else None), **side}
 
+    def overwrites(self, config, given):
+        return ("x", None)[: 1 + config.scaled] if "inplace" in given else ()
+
     def work(self, call):
         x = call.problem[0]
         return Work(2 * x.size, 3 * x.nbytes, reference_seconds=x.size * 1e-5)

@@ -1,15 +1,25 @@
 """Every op inside `torch.compile`, `torch.export` and CUDA graphs gives the bits that it gives eagerly."""
 
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from dispatcher import FmhaKernelConfig, GemvConfig, InputError, ReduceConfig, RopeConfig, fn
+from dispatcher import (
+    FmhaKernelConfig,
+    GemvConfig,
+    InputError,
+    ReduceConfig,
+    RopeConfig,
+    UnsupportedError,
+    fn,
+)
+from dispatcher.plugin import Op
 from dispatcher.torch import Operator, scaled_dot_product_attention
+from dispatcher.torch.graph_ops import custom_ops
+from tests.core.lab import Axpy
+from tests.plugins import install, python
 
 ROPE = RopeConfig(data_type="bf16", hdim=64, style="half")
 
@@ -76,10 +86,12 @@ def test_exported_program_runs_in_another_process(tmp_path):
     torch.export.save(program, tmp_path / "block.pt2")
     torch.save((x, block(x)), tmp_path / "case.pt")
     code = (
-        "import torch, dispatcher.torch; x, y = torch.load('case.pt');"
+        "import torch, dispatcher.torch; torch.ops.dispatcher.axpy, torch.ops.dispatcher.axpy_;"
+        "x, y = torch.load('case.pt');"
         "torch.testing.assert_close(torch.export.load('block.pt2').module()(x), y, rtol=0, atol=0)"
     )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    done = python(install(tmp_path, "axpy", "from tests.core.lab import *"), "-c", code)
+    assert done.returncode == 0, done.stderr
 
 
 def test_modules_with_operators_can_be_copied():
@@ -138,6 +150,30 @@ def test_rope_in_place_in_a_fused_tensor(one_device):
     assert_same((qkv, doubled), (expected, expected[:, :, :4] * 2))
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_plugins_op_writes_in_place(axpy, inplace, scaled):
+    operator = Operator(axpy(scaled=scaled).config, "emu:gfx942")
+    traced = compiled(lambda x, y: operator(x[:, :5], y, scale=2.0, inplace=inplace), dynamic=True)
+    for rows in (3, 4):
+        x, y = torch.ones(rows, 8), torch.ones(rows, 5)
+        with torch.compiler.set_stance("default" if rows == 3 else "fail_on_recompile"):
+            assert_same(traced(x, y), (3 * y, 2 * y) if scaled else 3 * y)
+        assert x.tolist() == [[3 if inplace else 1] * 5 + [1] * 3] * rows
+
+
+def test_a_write_in_place_must_be_declared(axpy, monkeypatch):
+    monkeypatch.setattr(Axpy, "overwrites", Op.overwrites)
+    with pytest.raises(UnsupportedError, match=r"overwrite \['x'\]; a graph needs its Op.overwrites"):
+        Operator(axpy().config)(torch.ones(3, 5, device="meta"), inplace=True)
+
+
+def test_any_name_of_an_op_serves():
+    assert [str(op) for op in custom_ops("2d-pool_")] == [
+        f"dispatcher.op2d_pool{end}.default" for end in ("", "_")
+    ]
+
+
 def test_out():
     rope, q = Operator(ROPE), normal(2, 9, 4, 64)
     out = torch.empty_like(q)
@@ -169,9 +205,15 @@ def test_refusals():
         ({"positions": "all"}, "positions cannot be part of a PyTorch graph"),
         ({"k": q.float()}, "k has dtype float32"),
         ({"q": q}, "at most once"),
+        ({"k": q.float(), "inplace": True}, "k has dtype float32"),
+        ({"k": 3, "inplace": True}, "k is written in place; expected a PyTorch tensor"),
+        ({"out": q, "inplace": True}, "expected no out"),
+        ({"out": "here"}, "out does not have"),
     ]:
         with pytest.raises(InputError, match=message):
             rope(q.to("meta"), **arguments)
+    with pytest.raises(InputError, match="q is missing"):
+        rope(k=q.to("meta"))
 
 
 def test_schemas_and_fakes_agree_with_the_kernels():
@@ -179,7 +221,7 @@ def test_schemas_and_fakes_agree_with_the_kernels():
     ops, heads_first = torch.ops.dispatcher, q.transpose(1, 2)
     for op, arguments in [
         (ops.rope, (key, "q k", [q, q], [], [])),
-        (ops.rope_, ([q.clone()], key, "inplace=True", [], [], [])),
+        (ops.rope_, ([q.clone()], "q", key, "inplace=True", [], [], [])),
         (ops.scaled_dot_product_attention, (heads_first, heads_first, heads_first, None, "no", None, False)),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}

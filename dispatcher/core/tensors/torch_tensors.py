@@ -9,10 +9,18 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.backend import KernelDevice
-from dispatcher.core.dtypes import DTYPES_BY_NAME
+from dispatcher.core.dtypes import DTYPES_BY_NAME, DType
 from dispatcher.core.spec import TensorSpec
 from dispatcher.core.tensors.base import HOST, Allocator, Finisher, Framework, Layout, Place
 from dispatcher.errors import InputError
+
+
+def numpy_dtype(name: str, dtype: Any) -> DType:
+    """For the PyTorch dtype of the tensor `name`."""
+    known = DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
+    if known is None:
+        raise InputError(f"{name} has dtype {dtype}, which no kernel takes")
+    return known
 
 
 class TorchFramework(Framework):
@@ -47,9 +55,7 @@ class TorchFramework(Framework):
             )
         if negated:
             raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it")
-        known = DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
-        if known is None:
-            raise InputError(f"{name} has dtype {dtype}, which no kernel takes")
+        known = numpy_dtype(name, dtype)
         if device.type not in ("cpu", "cuda"):
             raise InputError(f"{name} is on {device}; expected the CPU or a GPU")
         place = HOST if device.type == "cpu" else (int(tensor.__dlpack_device__()[0]), device.index)

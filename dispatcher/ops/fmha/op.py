@@ -12,7 +12,7 @@ from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
 from dispatcher.ops.fmha.sequences import check_lengths, lengths_of
 from dispatcher.ops.fmha.work import count_work, even_lengths
-from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
+from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work, expect_tensor
 
 
 class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
@@ -30,6 +30,19 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
         outputs = {"out": Output(problem.o_shape(config.layout), config.dtype)}
         if config.lse:
             outputs["lse"] = Output(problem.lse_shape(), DATA_TYPES["fp32"])
+        return outputs
+
+    def symbolic_outputs(
+        self, config: FmhaKernelConfig, arguments: Mapping[str, Any]
+    ) -> Mapping[str, Output]:
+        """From q alone, because `FmhaProblem` holds plain integers."""
+        packed = "cu_seqlens_q" in arguments
+        axes = "thd" if packed else config.layout
+        shape = expect_tensor(arguments, "q", config.dtype, [*axes[:-1].upper(), config.hdim_q]).shape
+        outputs = {"out": Output((*shape[:-1], config.hdim_v), config.dtype)}
+        if config.lse:
+            rows = tuple(shape[axes.index(axis)] for axis in ("ht" if packed else "bhs"))
+            outputs["lse"] = Output(rows, DATA_TYPES["fp32"])
         return outputs
 
     def work(self, call: FmhaCall) -> Work:

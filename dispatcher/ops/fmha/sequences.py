@@ -13,7 +13,7 @@ from dispatcher.errors import InputError
 from dispatcher.ops.fmha.arguments import ambiguous_causal
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.plugin import Array
+from dispatcher.plugin import Array, expect_within
 
 
 def starts(lengths: Array) -> Array:
@@ -49,7 +49,7 @@ def lengths_of(call: FmhaCall, inputs: Mapping[str, Any]) -> Lengths:
         keys = _packed_lengths(inputs, "k", problem.seqlen_k)
     if "seqlens_k" in call.arguments:
         keys = inputs["seqlens_k"].astype(np.int64)
-        _expect_range("seqlens_k", keys, True, problem.seqlen_k, "the room for keys in a sequence")
+        expect_within("seqlens_k", keys, 0, problem.seqlen_k, "the room for keys in a sequence")
     return Lengths(queries, keys)
 
 
@@ -63,7 +63,7 @@ def check_lengths(call: FmhaCall, inputs: Mapping[str, Any]) -> None:
         table = inputs["block_table"]
         pages, page_size = arguments["k"].shape[:2]
         in_use = np.arange(table.shape[1]) * page_size < lengths.k[:, None]
-        _expect_range("block_table", table, in_use, pages - 1, "the pages of k")
+        expect_within("block_table", table, 0, pages - 1, "the pages of k", where=in_use)
     longest = (int(lengths.q.max(initial=0)), int(lengths.k.max(initial=0)))
     for name, length in zip(("max_seqlen_q", "max_seqlen_k"), longest, strict=True):
         if arguments.get(name, length) < length:
@@ -112,10 +112,3 @@ def _packed_lengths(inputs: Mapping[str, Any], tensor: str, tokens: int) -> Arra
             f"{name}[{b + 1}] is {offsets[b + 1]}; expected at least {offsets[b]}, the one before"
         )
     return lengths
-
-
-def _expect_range(name: str, values: Array, in_use: Array | bool, highest: int, meaning: str) -> None:
-    outside = np.argwhere(in_use & ((values < 0) | (values > highest)))
-    if outside.size:
-        index = outside[0].tolist()
-        raise InputError(f"{name}{index} is {values[tuple(index)]}; expected 0 to {highest}, {meaning}")

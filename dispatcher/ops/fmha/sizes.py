@@ -11,7 +11,7 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.sequences import Lengths
-from dispatcher.plugin import Array, expect_integer, nearest
+from dispatcher.plugin import Array, expect_integer, expect_sizes, nearest
 
 COUNTS = ("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k")
 FLAGS = ("packed", "alibi_slopes", "sinks")
@@ -40,9 +40,7 @@ class Sizes:
 
 
 def read_sizes(config: FmhaKernelConfig, rng: np.random.Generator, given: Mapping[str, Any]) -> Sizes:
-    for name in given:
-        if name not in NAMES:
-            raise InputError(f"attention has no size {name!r}{nearest(name, NAMES)}")
+    expect_sizes("attention", given, NAMES)
     counts = {name: expect_integer(given, name, 0) for name in COUNTS if given.get(name) is not None}
     given = {name: value for name, value in given.items() if value is not None and value is not False}
     for name in FLAGS:

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from dispatcher.errors import InputError
-from dispatcher.plugin import Array, DType, TensorSpec, expect_integer, expect_number, expect_tensor
+from dispatcher.plugin import (
+    Array,
+    DType,
+    TensorSpec,
+    expect_integer,
+    expect_number,
+    expect_tensor,
+    expect_within,
+)
 
 AFFINE = {"weight_scale": 1, "weight_zero_point": 0, "input_scale": 1, "input_zero_point": 0}
 """With their defaults."""
@@ -49,11 +57,7 @@ def check_zero_points(arguments: Mapping[str, Any], inputs: Mapping[str, Any]) -
     for name in ("weight_zero_point", "input_zero_point"):
         spec = arguments.get(name)
         if isinstance(spec, TensorSpec) and spec.dtype == np.int32:
-            values = np.ravel(inputs[name])
-            outside = values[(values < -ZERO_POINT_LIMIT) | (values > ZERO_POINT_LIMIT)]
-            if outside.size:
-                span = f"{-ZERO_POINT_LIMIT} to {ZERO_POINT_LIMIT}"
-                raise InputError(f"{name} holds {outside[0]}; expected integers from {span}")
+            expect_within(name, inputs[name], -ZERO_POINT_LIMIT, ZERO_POINT_LIMIT)
 
 
 def affine_values(inputs: Mapping[str, Any], name: str, count: int) -> Array:

@@ -12,7 +12,7 @@ from dispatcher.errors import InputError
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import MAX_EXTENT
-from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, nearest
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 
 _TYPES = {"x_type": ("int8", "uint8", "float"), "weight_type": ("int8", "uint8")}
 _SPREAD = {"q4_0": 5, "q4_1": 9, "q8_0": 74, "q4_k": 320, "q6_k": 1400}
@@ -22,9 +22,8 @@ _SPREAD = {"q4_0": 5, "q4_1": 9, "q8_0": 74, "q4_k": 320, "q6_k": 1400}
 def _extents(format: Format, sizes: Mapping[str, Any]) -> tuple[int, int, list[int]]:
     """N, K, and the axes of x before K."""
     known = ["n", "k", "m", *(_TYPES if format is INT8 else ())]
+    expect_sizes(f"gemv in {format.name}", sizes, known)
     for name, value in sizes.items():
-        if name not in known:
-            raise InputError(f"gemv in {format.name} has no size {name!r}{nearest(name, known)}")
         if name in _TYPES and value not in _TYPES[name]:
             raise InputError(f"{name} is {value!r}; expected one of {', '.join(_TYPES[name])}")
     sizes = {"n": 37, "k": 768 if format.block_length == 256 else 576, **sizes}

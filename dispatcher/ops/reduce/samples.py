@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.errors import InputError
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, nearest
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 from dispatcher.tracing.row import RowFunction
 
 _SIZES = {"rows": 19, "length": 1000}
@@ -30,9 +29,7 @@ def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping
 
     The others are vectors.
     """
-    for name in sizes:
-        if name not in _SIZES:
-            raise InputError(f"reduce has no size {name!r}{nearest(name, _SIZES)}")
+    expect_sizes("reduce", sizes, _SIZES)
     rows, length = (expect_integer({**_SIZES, **sizes}, name, 0) for name in _SIZES)
     function, dtype = traced(config), DATA_TYPES[config.data_type]
     row, *others = function.parameters

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,9 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
             )
             for name, heads in problem.heads.items()
         }
+
+    def overwrites(self, config: RopeConfig, given: Collection[str]) -> tuple[str, ...]:
+        return tuple(name for name in ("q", "k") if name in given and "inplace" in given)
 
     def work(self, call: RopeCall) -> Work:
         config, problem = call.config, call.problem

@@ -10,7 +10,7 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.rope.config import RopeConfig
-from dispatcher.plugin import DATA_TYPES, Array, Call, TensorSpec, expect_tensor
+from dispatcher.plugin import DATA_TYPES, Array, Call, TensorSpec, expect_tensor, expect_within
 
 Angles: TypeAlias = Literal["base", "inv_freq", "tables"]
 T = TypeVar("T", TensorSpec, Array)
@@ -108,16 +108,10 @@ def check_values(call: RopeCall, inputs: Mapping[str, Any]) -> None:
     if "positions" in call.arguments:
         if call.problem.angles == "tables":
             rows = call.arguments["cos"].shape[0]
-            _expect_within(inputs, "positions", 0, rows - 1, f", for the {rows} rows of cos and sin")
+            expect_within(
+                "positions", inputs["positions"], 0, rows - 1, f"for the {rows} rows of cos and sin"
+            )
         elif call.arguments["positions"].dtype == np.int64:
-            _expect_within(inputs, "positions", -POSITION_LIMIT, POSITION_LIMIT - 1)
+            expect_within("positions", inputs["positions"], -POSITION_LIMIT, POSITION_LIMIT - 1)
     if call.problem.angles == "inv_freq":
-        _expect_within(inputs, "inv_freq", -FREQUENCY_LIMIT, FREQUENCY_LIMIT)
-
-
-def _expect_within(inputs: Mapping[str, Any], name: str, low: int, high: int, why: str = "") -> None:
-    values = inputs[name]
-    outside = ~((values >= low) & (values <= high))
-    if outside.any():
-        index = tuple(np.argwhere(outside)[0].tolist())
-        raise InputError(f"{name}{list(index)} is {values[index]}; expected {low} to {high}{why}")
+        expect_within("inv_freq", inputs["inv_freq"], -FREQUENCY_LIMIT, FREQUENCY_LIMIT)

@@ -10,7 +10,7 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import POSITION_LIMIT, Angles, shape_of
-from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, nearest
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 
 _COUNTS = {"batch": 2, "seqlen": 37, "nhead_q": 6, "nhead_k": 2}
 _SIZES = (*_COUNTS, "angles", "max_position")
@@ -24,9 +24,7 @@ def sample_work(config: RopeConfig, sizes: Mapping[str, Any]) -> Work:
 
 def sample_inputs(config: RopeConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
     """`nhead_k=0` leaves K out. `max_position=0` leaves the positions out; else they reach that far."""
-    for name in sizes:
-        if name not in _SIZES:
-            raise InputError(f"rope has no size {name!r}{nearest(name, _SIZES)}")
+    expect_sizes("rope", sizes, _SIZES)
     angles = sizes.get("angles", "base")
     if angles not in get_args(Angles):
         raise InputError(f"angles is {angles!r}; expected one of {', '.join(get_args(Angles))}")

@@ -47,7 +47,7 @@ def floats(*shape):
         ("dot", {"weight_zero_point": 1.5}, "weight_zero_point is float 1.5; expected an integer"),
         ("dot", {"weight_zero_point": floats(37)}, "expected int32 or int8 or uint8"),
         ("dot", {"input_zero_point": 40000}, "from -32768 to 32768"),
-        ("dot", {"weight_zero_point": np.full(37, -(2**31), np.int32)}, "holds -2147483648"),
+        ("dot", {"weight_zero_point": np.full(37, -(2**31), np.int32)}, "is -2147483648; expected"),
         ("dot", {"out": floats(36)}, "36"),
     ],
 )

@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from dispatcher.errors import InputError
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -25,9 +24,9 @@ from dispatcher.plugin import (
     Variant,
     Work,
     expect_integer,
+    expect_sizes,
     expect_tensor,
     hookimpl,
-    nearest,
     rounding_bound,
 )
 
@@ -81,8 +80,7 @@ class Swiglu(Op[SwigluConfig, Shape]):
 
     def sample_inputs(self, config: SwigluConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         defaults = {"rows": 7, "columns": 1000}
-        for name in sizes.keys() - defaults.keys():
-            raise InputError(f"swiglu has no size {name!r}{nearest(name, defaults)}")
+        expect_sizes(self.name, sizes, defaults)
         shape = [expect_integer(defaults | sizes, name, 0) for name in defaults]
         gate, up = (4 * rng.standard_normal((2, *shape))).astype(DATA_TYPES[config.data_type])
         return {"gate": gate, "up": up}

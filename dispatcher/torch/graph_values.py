@@ -1,0 +1,79 @@
+"""A call as a graph holds it: strings, numbers and tensors. Dispatchers and packed weights go by a key."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+import torch
+
+from dispatcher import Dispatcher, Packed, setup_dispatcher
+from dispatcher.errors import InputError
+from dispatcher.plugin import OpConfig
+
+SIGNATURE = "str config, str names, Tensor[] tensors, SymInt[] integers, float[] floats"
+"""A dispatcher's key, and what `flattened` gives."""
+
+_DISPATCHERS: dict[str, Dispatcher] = {}
+_PACKED: WeakValueDictionary[str, Packed] = WeakValueDictionary()
+_KINDS = (torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat))
+_FLAGS = {"True": True, "False": False}
+
+
+def register_dispatcher(config: OpConfig, target: str | None, variant: str | None) -> str:
+    """The key of a dispatcher. It is JSON where it can be, so that an exported graph runs in any process."""
+    fields = {name: value for name, value in config if value is not None}
+    if any(map(callable, fields.values())):
+        key = f"{config.op} with a function, {uuid4().hex}"
+    else:
+        key = json.dumps({"config": config.model_dump(mode="json"), "target": target, "variant": variant})
+    _DISPATCHERS[key] = setup_dispatcher(config, target, variant)
+    return key
+
+
+def dispatcher_of(key: str) -> Dispatcher:
+    if key not in _DISPATCHERS:
+        if not key.startswith("{"):
+            raise InputError(f"the graph calls {key}; such a config lives only in the process that made it")
+        _DISPATCHERS[key] = setup_dispatcher(**json.loads(key))
+    return _DISPATCHERS[key]
+
+
+def register_packed(packed: Packed) -> None:
+    # On the weight itself, because the compiler can read an attribute but cannot look an object up.
+    key = vars(packed)["_graph_key"] = uuid4().hex
+    _PACKED[key] = packed
+
+
+def flattened(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The names, tensors, integers and floats. Flags and packed weights end the names, as `name=text`."""
+    listed = {name: value for name, value in arguments.items() if not isinstance(value, bool)}
+    groups = [{name: value for name, value in listed.items() if isinstance(value, kind)} for kind in _KINDS]
+    names = [name for group in groups for name in group]
+    for name, value in arguments.items():
+        if isinstance(value, bool):
+            names.append(f"{name}={value}")
+        elif name not in names:
+            if not hasattr(value, "_graph_key"):
+                raise InputError(
+                    f"{name} cannot be part of a PyTorch graph; "
+                    "expected a PyTorch tensor, a Python number, or a weight from Operator.pack"
+                )
+            names.append(f"{name}={value._graph_key}")
+    return " ".join(names), *[list(group.values()) for group in groups]
+
+
+def unflattened(
+    names: str, tensors: Sequence[Any], integers: Sequence[Any], floats: Sequence[Any]
+) -> dict[str, Any]:
+    words, values = names.split(), [*tensors, *integers, *floats]
+    arguments = dict(zip(words, values, strict=False))
+    for word in words[len(values) :]:
+        name, _, text = word.partition("=")
+        arguments[name] = _FLAGS[text] if text in _FLAGS else _PACKED.get(text)
+        if arguments[name] is None:
+            raise InputError(f"{name} is a packed weight that was freed, or made in another process")
+    return arguments
