@@ -1,9 +1,28 @@
-// Hints to AMD's compiler. They change no result, and are nothing elsewhere.
+// Hints to one vendor's compiler. They change no result, and are nothing to the other compilers.
 #pragma once
 
 #include "arch/types.h"
 
 namespace kd {
+
+// Keeps a value in its register. Left to itself, NVIDIA's compiler repeats all the arithmetic behind an
+// address at every use.
+KD_DEVICE int pinned(int value) {
+#if KD_NVIDIA && !KD_EMULATED
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
+// For a pointer into global memory.
+template <class T>
+KD_DEVICE T* pinned(T* pointer) {
+#if KD_NVIDIA && !KD_EMULATED
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+#endif
+  return pointer;
+}
 
 // The opposite of `uniform`: `x` in a vector register, with all that the compiler knew of it forgotten.
 // What follows from it takes no scalar registers and is not hoisted out of a loop, and a mask made by it

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "arch/matrix.h"
-#include "arch/read_once.h"
+#include "arch/streaming.h"
 
 namespace kd::fmha {
 

@@ -4,7 +4,7 @@
 // points stay out of the loop: sum (w - a)(x - b) = sum wx - b sum w - a sum x + K a b.
 // Constants: Element, kVectors, kRows, kDepth, kPrefetchBytes.
 #include "arch/quantized.h"
-#include "arch/read_once.h"
+#include "arch/streaming.h"
 #include "gemv/affine.h"
 
 namespace kd::gemv {

@@ -2,7 +2,7 @@
 // has `codes(slot, quarter, word)` and `factors[slot]` for the rows and quarters that `Thin` gives it.
 #pragma once
 
-#include "arch/read_once.h"
+#include "arch/streaming.h"
 #include "gemv/inputs.h"
 
 namespace kd::gemv {

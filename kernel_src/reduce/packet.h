@@ -75,13 +75,12 @@ struct Span {
   }
 
   // Packets `from` and up, as far as the run has them. All loads are issued before any is waited for.
-  template <Caching kCaching, int N>
+  template <int N>
   KD_DEVICE void read(Packet (&packets)[N], const Run& run, int from) const {
     if (is_wide(run)) {
       KD_UNROLL
       for (int k = 0; k < N; ++k) {
-        if (from + k < run.count)
-          packets[k] = load_streaming<Packet, kCaching>(start + run.position(from + k));
+        if (from + k < run.count) packets[k] = load_streaming<Packet>(start + run.position(from + k));
       }
     } else if (from < run.count) {
       // Repeating the last packet needs no branch, which would hold the next loads back.
@@ -103,7 +102,7 @@ struct Span {
   // The position must be `head()` plus whole packets.
   KD_DEVICE void write(int position, const Packet& packet) const {
     if (kAligned || stride == 1) {
-      store_streaming<Caching(kStoreCaching)>(start + position, packet);
+      store_streaming(start + position, packet);
     } else {
       write_strided(position, packet);
     }

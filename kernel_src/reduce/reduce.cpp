@@ -15,7 +15,6 @@
 //   kBatch                   packets that a thread fetches before it uses any
 //   kExchangeBytes           shared memory that comes before the waiting packets
 //   kAxes                    axes that count the rows
-//   kLoadCaching, kStoreCaching
 #include "reduce/function.h"
 #include "reduce/row.h"
 

@@ -5,7 +5,7 @@
 // rows. The few elements before and after the packets are the edges, which the first slice takes one by one.
 #pragma once
 
-#include "arch/pinned.h"
+#include "arch/hints.h"
 #include "reduce/packet.h"
 #include "reduce/team.h"
 
@@ -145,7 +145,7 @@ class Row {
     KD_UNROLL
     for (int i = 0; i < kTensors; ++i) {
       if constexpr (kInRegisters) {
-        inputs_[i].read<Caching(kLoadCaching)>(held_[i], run_, 0);
+        inputs_[i].read(held_[i], run_, 0);
       } else {
         copy_to_shared(i);
       }
@@ -171,7 +171,7 @@ class Row {
     KD_NO_UNROLL
     for (int batch = 0; batch < run_.count; batch += kCopyBatch) {
       Packet packets[kCopyBatch];
-      span.read<Caching::kNormal>(packets, run_, batch);
+      span.read(packets, run_, batch);
       KD_UNROLL
       for (int k = 0; k < kCopyBatch; ++k) {
         if (batch + k < run_.count) *shared_packet(batch + k, tensor) = packets[k];
@@ -205,7 +205,7 @@ class Row {
     Packet packets[kOperands][kBatch];
     KD_UNROLL
     for (int i = kHeld ? kTensors : 0; i < kOperands; ++i) {
-      if (kReads >> i & 1) inputs_[i].read<Caching::kNormal>(packets[i], run_, batch);
+      if (kReads >> i & 1) inputs_[i].read(packets[i], run_, batch);
     }
     KD_UNROLL
     for (int k = 0; k < kBatch; ++k) {

@@ -30,6 +30,8 @@ _EVERY_STAGE = -1
 _BATCH = 4
 _BLOCKS_PER_UNIT = 4
 _LONG_SLICE_BYTES = 2**16
+_MIN_LANES = 4
+"""Threads for a short row. Fewer keep more loads in flight each; more touch fewer cache lines at once."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,6 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
 
     tiles: tuple[Tile, ...] | None = None
     """In place of the architecture's list. These are used however few the rows are."""
-    min_lanes: int = 4
-    """Threads for a short row. Fewer keep more loads in flight each; more touch fewer cache lines at once."""
-    load_caching: int = 0
-    store_caching: int = 0
     max_threads: int = 2**30
     """In one launch."""
 
@@ -134,7 +132,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             # Slices end on whole lines of the cache.
             return _Split(tile, slices, tile.threads, _ceil_div(packets, slices * 8) * 8)
         needed = 1 << (_ceil_div(packets, per_thread) - 1).bit_length()
-        useful = min(self.min_lanes, 1 << packets.bit_length() - 1)
+        useful = min(_MIN_LANES, 1 << packets.bit_length() - 1)
         return _Split(tile, 1, min(max(needed, useful), tile.threads), packets)
 
     def _kernel(self, call: ReduceCall, tile: Tile, arch: Architecture) -> Kernel:
@@ -165,8 +163,6 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "kBatch": _batch(tile, program),
             "kExchangeBytes": _exchange_bytes(tile, program, arch),
             "kAxes": _AXES,
-            "kLoadCaching": self.load_caching,
-            "kStoreCaching": self.store_caching,
         }
         return Kernel(
             "reduce/reduce.cpp",

@@ -59,11 +59,16 @@ def test_async_copies_as_a_pipeline_of_three_stages(any_target):
     assert_array_equal(out, data[:, ::-1])
 
 
-def test_cache_hints_change_no_byte(any_target):
-    data, out = random_bytes(128, 64), np.zeros((128, 64), np.uint8)
-    body = "using Words = Vec<u32, 4>; const u8* from = p.data + t * 64; u8* to = p.out + t * 64;\n"
-    body += "prefetch_range(from, 64); store(to + 48, read_once(from + 48));\n"
-    for at, hint in ((0, "Caching::kNormal"), (16, "Caching::kEvictFirst"), (32, "Caching::kBypassL1")):
-        body += f"store_streaming<{hint}>(to + {at}, load_streaming<Words, {hint}>(from + {at}));\n"
-    run(any_target, body, includes=["arch/read_once.h", "arch/streaming.h"], data=data, out=out)
+def test_streaming_accesses_change_no_byte(any_target):
+    data, out = random_bytes(128, 48), np.zeros((128, 48), np.uint8)
+    body = """
+      const u8* from = p.data + t * 48;
+      u8* to = p.out + t * 48;
+      prefetch_range(from, 48);
+      store(to, read_once(from));
+      store_streaming(to + 16, load_streaming<Vec<u32, 4>>(from + 16));
+      store_streaming(to + 32, load_streaming<u64>(from + 32));
+      const i32* words = reinterpret_cast<const i32*>(from);
+      for (int i = 10; i < 12; ++i) store(to + 4 * i, read_early(words + i));"""
+    run(any_target, body, includes=["arch/streaming.h"], data=data, out=out)
     assert_array_equal(out, data)
