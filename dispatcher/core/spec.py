@@ -81,6 +81,13 @@ class TensorSpec:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def narrow(self, axis: int, start: int, count: int) -> TensorSpec:
+        """The view of `count` elements along `axis`, from `start` on."""
+        shape = list(self.shape)
+        shape[axis] = count
+        skipped = start * self.strides[axis] * self.dtype.itemsize
+        return replace(self, shape=tuple(shape), offset=self.offset + skipped)
+
     def broadcast_to(self, shape: Sequence[int]) -> TensorSpec:
         """The view with stride 0 along every axis that is added or has one element."""
         own = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))

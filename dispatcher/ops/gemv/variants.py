@@ -251,7 +251,6 @@ def _readable_x(call: GemvCall, builder: PlanBuilder) -> TensorSpec:
     if x.has_aligned_rows() and not padding:
         return x
     staged = builder.scratch((problem.vectors, problem.length + padding), x.dtype, aligned_rows=True)
-    builder.copy(x, replace(staged, shape=x.shape))
-    end = staged.offset + problem.length * x.dtype.itemsize
-    builder.fill(replace(staged, shape=(problem.vectors, padding), offset=end), 0)
+    builder.copy(x, staged.narrow(1, 0, problem.length))
+    builder.fill(staged.narrow(1, problem.length, padding), 0)
     return staged

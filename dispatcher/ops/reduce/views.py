@@ -36,12 +36,7 @@ def pieces(views: Sequence[TensorSpec], max_rows: int) -> Iterator[list[TensorSp
             step = max_rows // rows
             for start in range(0, shape[axis], step):
                 count = min(step, shape[axis] - start)
-                yield from pieces([_narrowed(view, axis, start, count) for view in views], max_rows)
+                yield from pieces([view.narrow(axis, start, count) for view in views], max_rows)
             return
         rows *= shape[axis]
     yield list(views)
-
-
-def _narrowed(view: TensorSpec, axis: int, start: int, count: int) -> TensorSpec:
-    shape = (*view.shape[:axis], count, *view.shape[axis + 1 :])
-    return replace(view, shape=shape, offset=view.offset + start * view.strides[axis] * view.dtype.itemsize)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -197,9 +197,7 @@ def _view_arguments(views: dict[str, TensorSpec], batches: range, tokens: range)
     arguments: dict[str, Any] = {"k": None, "k_out": None, "positions": None}
     arguments |= {"k_strides": (0,) * 4, "k_out_strides": (0,) * 4, "positions_strides": (0, 0)}
     for name, view in views.items():
-        skipped = (batches.start * view.strides[0] + tokens.start * view.strides[1]) * view.dtype.itemsize
-        shape = (len(batches), len(tokens), *view.shape[2:])
-        arguments[name] = replace(view, shape=shape, offset=view.offset + skipped)
+        arguments[name] = view.narrow(0, batches.start, len(batches)).narrow(1, tokens.start, len(tokens))
         arguments[f"{name}_strides"] = view.strides
     return arguments
 
