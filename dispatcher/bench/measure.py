@@ -31,7 +31,7 @@ from dispatcher.errors import UnsupportedError
 
 L2_MULTIPLE, STREAMING_L2_MULTIPLE = 4, 32
 """What the input sets total. Loads that leave the cache first let some lines stay for good."""
-MIN_ROUNDS, MAX_ROUNDS, LONG_ROUNDS = 7, 101, 5
+MIN_ROUNDS, MAX_ROUNDS, LONG_ROUNDS = 7, 101, 11
 _MAX_SETS = 1024
 _GRAPH_SECONDS = 1e-3
 _LAUNCH_SECONDS = 4e-6

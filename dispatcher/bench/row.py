@@ -87,5 +87,6 @@ class Sweep:
 
     key: str
     candidates: Mapping[str, Variant[Any, Any]]
-    """Each is a variant with its choice forced. It takes the place of `Row.ours.variant`."""
+    """Each is a variant with its choice forced. It takes the place of `Row.ours.variant`. The first is
+    what the table holds now."""
     rows: Sequence[Row]

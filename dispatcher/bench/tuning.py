@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from dataclasses import dataclass
 
 from dispatcher.bench.results import Report, RowResult
+
+MARGIN = 0.02
+"""Smaller gains change from run to run, and the table would never settle."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,24 @@ def rankings(report: Report) -> dict[str, list[Standing]]:
     ranked = {}
     for key, rows in report.groups.items():
         standings = [_standing(rows, index) for index, each in enumerate(rows[0].timings) if each.ours]
-        ranked[key] = sorted(standings, key=lambda standing: standing.microseconds or float("inf"))
+        ranked[key] = sorted(standings, key=lambda standing: standing.microseconds or math.inf)
     return ranked
 
 
 def winners(report: Report) -> dict[str, str | None]:
+    """For each key the fastest fit candidate, or the current one if it is within `MARGIN` of that."""
     return {
-        key: next((standing.name for standing in standings if standing.objection is None), None)
+        key: _winner(standings, current=report.groups[key][0].timings[0].name)
         for key, standings in rankings(report).items()
     }
+
+
+def _winner(standings: list[Standing], current: str) -> str | None:
+    times = {each.name: each.microseconds for each in standings if each.microseconds and not each.objection}
+    if not times:
+        return None
+    fastest = next(iter(times))
+    return current if times.get(current, math.inf) <= times[fastest] * (1 + MARGIN) else fastest
 
 
 def _standing(rows: list[RowResult], index: int) -> Standing:

@@ -7,7 +7,7 @@
 //
 // Decoding has one consumer, with kGroupedRows and kCanSplit.
 #include "fmha/epilogue.h"
-#include "fmha/hopper_buffers.h"
+#include "fmha/hopper_producer.h"
 #include "fmha/queries.h"
 
 namespace kd::fmha {
@@ -171,6 +171,7 @@ KD_DEVICE void attend(const Params& p) {
     publish_barriers();
   }
   sync_block();
+  if (kPrefetchTiles > 0 && wave == 1 && elect_lane()) prefetch_first_tiles(p);
   await_previous_launch();
   allow_next_launch();
 

@@ -1,4 +1,4 @@
-// The shared memory of hopper.cpp, and the producer that fills it.
+// The shared memory of hopper.cpp.
 #pragma once
 
 #include "arch/pipeline.h"
@@ -13,7 +13,7 @@ static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize);
 // A tile as the copy engine leaves it: in panels of kPanel columns, each with all the rows.
 template <int kRows, int kColumns, int kPanel = 64>
 struct alignas(1024) Panels {
-  static constexpr int kCount = (kColumns + kPanel - 1) / kPanel, kWidth = kPanel;
+  static constexpr int kCount = (kColumns + kPanel - 1) / kPanel;
   static constexpr int kRowBytes = kPanel * sizeof(Element), kPanelBytes = kRows * kRowBytes;
   char bytes[kCount][kPanelBytes];
 
@@ -22,6 +22,12 @@ struct alignas(1024) Panels {
     KD_UNROLL
     for (int i = 0; i < kCount; ++i)
       copy_box<kCanSplit>(bytes[i], map, barrier, batch, head, row, column + i * kPanel);
+  }
+
+  // Only as far as the L2 cache.
+  static KD_DEVICE void prefetch(const TensorMap& map, int batch, int head, int row, int column) {
+    KD_UNROLL
+    for (int i = 0; i < kCount; ++i) prefetch_box(map, batch, head, row, column + i * kPanel);
   }
 
   // The operand for a sum over columns 16 `step` and the 15 after it.
@@ -82,57 +88,6 @@ struct Shared {
   Ring<kQueryStages, true> query_ring;
   Ring<kStages> key_ring, value_ring;
 };
-static_assert(sizeof(Shared) == kSharedBytes);
-
-KD_DEVICE Job job_of(const Params& p, const Work& work) {
-  const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
-  // The copy engine starts its rows on multiples of 16 bytes.
-  const int end = kColumnMajorV ? ceil_div(keys.end, 8) * 8 : keys.end;
-  const Range share = share_of(p, work, max(ceil_div(end - keys.begin, kBlockN), 0));
-  // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
-  if (share.end == share.begin) return {work, -kBlockN, 1};
-  return {work, end - (share.begin + 1) * kBlockN, share.end - share.begin};
-}
-
-// By one thread. It takes the block's own item, then whichever is next, until none is left.
-KD_DEVICE void produce(const Params& p, Shared& shared) {
-  const Tickets tickets = {p.tickets, p.items};
-  u32 jobs = 0, tiles = 0;
-  for (int item = block_x(); item < p.items;) {
-    Work work;
-    if (find_work(p, item, work)) {
-      const Job job = job_of(p, work);
-      const int q_batch = p.cu_seqlens_q ? 0 : work.batch, q_row = work.q_start + work.first_row;
-      // The maps of packed K and V have a batch for every token that a sequence could start at.
-      const int batch = p.cu_seqlens_k ? work.k_start : work.batch, head = kv_head(p, work);
-      if (kQueryStages == 1 && !kQueriesInRegisters) {
-        KD_UNROLL
-        for (int i = 0; i < QueryTile::kCount; ++i)
-          prefetch_box(p.q_map, q_batch, work.head, q_row, i * QueryTile::kWidth);
-      }
-      KD_NO_UNROLL
-      for (int tile = 0, key = job.first_key; tile < job.tiles; ++tile, ++tiles, key -= kBlockN) {
-        shared.keys[tiles % kStages].load(p.k_map, shared.key_ring.await_empty(tiles), batch, head, key, 0);
-        if (tile == 0) {
-          Barrier& filled = shared.query_ring.await_empty(jobs);
-          shared.jobs[jobs % kQueryStages] = job;
-          if constexpr (kGroupedRows) {
-            filled.arrive();
-          } else {
-            shared.queries[jobs % kQueryStages].load(p.q_map, filled, q_batch, work.head, q_row, 0);
-          }
-          ++jobs;
-        }
-        shared.values[tiles % kStages].load(p.v_map, shared.value_ring.await_empty(tiles), batch, head,
-                                            kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);
-      }
-    }
-    if (p.tickets && item == block_x()) tickets.join();
-    item = grid_x() + (p.tickets ? tickets.draw() : item);
-  }
-  Barrier& filled = shared.query_ring.await_empty(jobs);
-  shared.jobs[jobs % kQueryStages].tiles = 0;
-  filled.arrive();
-}
+static_assert(sizeof(Shared) <= kSharedBytes);
 
 }  // namespace kd::fmha

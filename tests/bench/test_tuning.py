@@ -28,6 +28,18 @@ def test_the_fastest_candidate_with_no_objection_wins():
     assert winners(report) == {"key": "even"}
 
 
+@pytest.mark.parametrize(
+    ("current", "spills", "winner"), [(101, 0, "current"), (103, 0, "other"), (101, 8, "other")]
+)
+def test_the_current_entry_stays_unless_clearly_beaten(current, spills, winner):
+    timings = [
+        Timing("current", True, microseconds=current, spill_bytes=spills),
+        Timing("other", True, microseconds=100),
+    ]
+    report = Report(MACHINE, ["key"], [RowResult("key", "row", "device", 1e6, 0, timings)])
+    assert winners(report) == {"key": winner}
+
+
 def test_one_compile_gives_the_account_and_fills_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("DISPATCHER_CACHE_DIR", str(tmp_path))
     arch = get_architecture("sm_90")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, get_args
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from dispatcher import FmhaKernelConfig
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
-from dispatcher.ops.fmha.variants.candidates import HOPPER, MMA
+from dispatcher.ops.fmha.variants import candidates, tiles
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from dispatcher.plugin import Architecture
@@ -100,6 +101,8 @@ COLUMN_V = [
 PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
 SMALL = Shape(2, 8, 8, 128)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
+TUNING_PREFILL = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
+TUNING_DECODE = [*DECODE, *ODD_DECODE[:2]]
 
 _PAGE = 16
 _SOFTCAP = 50.0
@@ -133,23 +136,26 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    def shapes(kind: str, hdim: int) -> list[Shape]:
-        if kind == "decode":
-            return [replace(shape, hdim=hdim) for shape in DECODE[:2] + ODD_DECODE[:2]]
-        return [shape for shape in PREFILL if shape.hdim == hdim][:4]
-
-    for (kind, hdim), hopper_tiles in HOPPER.items() if "wgmma" in arch.features else ():
-        yield Sweep(
-            f'("{kind}", {hdim})',
-            {_source(tile): HopperVariant((kind, tile)) for tile in hopper_tiles},
-            [shape.row(kind, [shape.cudnn()]) for shape in shapes(kind, hdim)],
-        )
-    for (kind, hdim), tiles in MMA.items() if arch.matrix == "mma" else ():
-        yield Sweep(
-            f'("mma", "{kind}", {hdim})',
-            {f"({_source(tile)},)": PortableVariant("mma", (kind, tile)) for tile in tiles},
-            [shape.row(kind, [shape.flash()]) for shape in shapes(kind, hdim)],
-        )
+    for case, hdim in product(get_args(tiles.Case), tiles.SIZE_CLASSES):
+        kernel: tiles.Shape = "decode" if case == "decode" else "prefill"
+        shapes = [
+            replace(shape, hdim=hdim, causal=case == "causal")
+            for shape in (TUNING_DECODE if case == "decode" else TUNING_PREFILL)
+        ]
+        if "wgmma" in arch.features and (current := tiles.HOPPER.get((case, hdim))):
+            offered = (current, *candidates.HOPPER[kernel, hdim])
+            yield Sweep(
+                f'("{case}", {hdim})',
+                {_source(tile): HopperVariant((kernel, tile)) for tile in offered},
+                [shape.row(case, [shape.cudnn()]) for shape in shapes],
+            )
+        if arch.matrix == "mma":
+            portable = (tiles.portable_entry(arch, case, hdim)[0], *candidates.MMA[kernel, hdim])
+            yield Sweep(
+                f'("mma", "{case}", {hdim})',
+                {f"({_source(tile)},)": PortableVariant("mma", (kernel, tile)) for tile in portable},
+                [shape.row(case, [shape.flash()]) for shape in shapes],
+            )
 
 
 def _source(tile: Any) -> str:

@@ -73,10 +73,10 @@ def test_every_tile_fits_in_shared_memory(name, vlayout):
 
 
 def test_the_sweep_offers_every_shipped_tile():
-    for key, tile in tiles._HOPPER.items():
-        assert tile in candidates.HOPPER[key]
-    for (shape, hdim), offered in candidates.MMA.items():
-        assert tiles._PORTABLE["mma", shape, hdim][0] in offered
+    for (case, hdim), tile in tiles.HOPPER.items():
+        assert tile in candidates.HOPPER[case.replace("causal", "prefill"), hdim]
+    for (unit, case, hdim), entry in tiles.PORTABLE.items():
+        assert unit != "mma" or entry[0] in candidates.MMA[case.replace("causal", "prefill"), hdim]
 
 
 @pytest.mark.parametrize("hdim", [64, 128, 256])
@@ -93,7 +93,7 @@ def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayou
 
 
 def test_a_tile_that_is_too_large_shows_in_the_report():
-    greedy = type(VARIANTS[-1])(("prefill", replace(tiles._HOPPER["prefill", 64], keys=192, stages=2)))
+    greedy = type(VARIANTS[-1])(("prefill", replace(tiles.HOPPER["prefill", 64], keys=192, stages=2)))
     (kernel,) = setup_dispatcher(FmhaKernelConfig(hdim_q=64), variant=greedy).kernels(HOPPER)
     _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
     assert report.spill_bytes > 0

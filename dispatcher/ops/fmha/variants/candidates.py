@@ -1,4 +1,4 @@
-"""The tiles that `dispatcher tune fmha` tries for each entry of the tables in `tiles`."""
+"""The tiles that `dispatcher tune fmha` holds against each entry of the tables in `tiles`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ HOPPER: dict[tuple[Shape, int], tuple[HopperTile, ...]] = {
         HopperTile(192, 128, 4, 2, False, False),
         HopperTile(192, 96, 4, 1, True),
         HopperTile(128, 128, 4, 1, True),
-        HopperTile(128, 192, 4, 1, True),
+        HopperTile(128, 160, 4, 1, True),
     ),
     ("prefill", 128): (
         HopperTile(128, 128, 3, 1, True),
         HopperTile(128, 128, 2, 2),
-        HopperTile(128, 144, 2, 1, True),
-        HopperTile(128, 176, 2, 1),
+        HopperTile(128, 144, 2, 1),
+        HopperTile(128, 96, 4, 1, True),
         HopperTile(192, 64, 4, 2),
     ),
     ("prefill", 256): (
@@ -25,15 +25,24 @@ HOPPER: dict[tuple[Shape, int], tuple[HopperTile, ...]] = {
         HopperTile(128, 48, 3),
     ),
     ("decode", 64): (
-        HopperTile(64, 128, 4, 2, True),
-        HopperTile(64, 128, 3, 2, True),
-        HopperTile(64, 192, 3, 2, True),
+        HopperTile(64, 128, 4, 2, True, True, 2),
+        HopperTile(64, 128, 3, 2, True, True, 2),
+        HopperTile(64, 128, 2, 2, True, True, 2),
+        HopperTile(64, 128, 3, 2, True, True, 4),
+        HopperTile(64, 192, 2, 2, True, True, 2),
+        HopperTile(64, 192, 3, 2, True, True, 2),
     ),
     ("decode", 128): (
-        HopperTile(64, 128, 2, 2, True),
-        HopperTile(64, 128, 3, 2, True),
-        HopperTile(64, 64, 3, 2, True),
-        HopperTile(64, 64, 4, 2, True),
+        HopperTile(64, 64, 4, 2, True, True, 0),
+        HopperTile(64, 64, 4, 2, True, True, 2),
+        HopperTile(64, 64, 3, 2, True, True, 2),
+        HopperTile(64, 64, 3, 2, True, True, 3),
+        HopperTile(64, 64, 2, 2, True, True, 2),
+        HopperTile(64, 64, 2, 2, True, True, 4),
+        HopperTile(64, 128, 2, 2, True, True, 1),
+        HopperTile(64, 128, 2, 2, True, True, 2),
+        HopperTile(64, 96, 2, 2, True, True, 2),
+        HopperTile(64, 32, 4, 2, True, True, 4),
     ),
 }
 

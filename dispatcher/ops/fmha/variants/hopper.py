@@ -84,7 +84,7 @@ class HopperVariant(TiledVariant[HopperTile]):
             "kTakeTurns": tile.take_turns,
             "kValuePanel": panel,
             "kCanSplit": decode,
-            "kPrefetchTiles": 0,
+            "kPrefetchTiles": tile.prefetch,
         }
         k, v = operands.k, operands.v_as_read
         if "cu_seqlens_k" in operands.given:
@@ -103,8 +103,9 @@ class HopperVariant(TiledVariant[HopperTile]):
         interface.add("kd::u64*", tickets=builder.scratch((1,), np.dtype(np.uint64)) if dealt else None)
         interface.add("i32", items=items)
         threads = (tile.rows // _GROUP_ROWS + 1) * _GROUP_THREADS
-        shared = tile.shared_bytes(config.hdim_q, config.hdim_v, by_column)
-        # Decoding takes half the registers, so that the merge can start beside it.
+        # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then
+        # keep a second block of its own away, or that one would leave another multiprocessor idle.
+        shared = max(tile.shared_bytes(config.hdim_q, config.hdim_v, by_column), arch.shared_per_unit // 2)
         return interface.launch(
             "fmha/hopper.cpp", "attention_hopper", min(items, arch.units), threads, shared, 2 if decode else 1
         )

@@ -1,9 +1,10 @@
-"""The tile of each kernel, by architecture and head size. `dispatcher tune fmha` measures the candidates."""
+"""The tile of each kernel, by architecture, head size and mask, as `dispatcher tune fmha` finds it."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from dispatcher.ops.fmha.variants.operands import Operands, padded
@@ -11,6 +12,8 @@ from dispatcher.plugin import Architecture
 
 Shape: TypeAlias = Literal["prefill", "decode"]
 """Many query rows for each KV head, or so few that the keys may be split across blocks."""
+Case: TypeAlias = Literal["prefill", "causal", "decode"]
+"""Prefill under a mask is `"causal"`, and is served as any other where a table has no such entry."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class HopperTile:
     query_stages: int = 1
     queries_in_registers: bool = False
     take_turns: bool = True
+    prefetch: int = 0
+    """As in `Tile`."""
     blocks: ClassVar[int] = 1
 
     def value_panel(self, column_major_v: bool) -> int:
@@ -65,18 +70,21 @@ class HopperTile:
 
 TileT = TypeVar("TileT", Tile, HopperTile)
 
-# By shape and head size. Decoding holds Q in registers, which leaves no room for a head size of 256.
-_HOPPER: dict[tuple[Shape, int], HopperTile] = {
+# By case and head size. Decoding holds Q in registers, which leaves no room for a head size of 256.
+HOPPER: dict[tuple[Case, int], HopperTile] = {
     ("prefill", 64): HopperTile(192, 128, 4, 2),
     ("prefill", 128): HopperTile(128, 128, 3, 1, True),
     ("prefill", 256): HopperTile(128, 64),
-    ("decode", 64): HopperTile(64, 128, 4, 2, True),
-    ("decode", 128): HopperTile(64, 64, 4, 2, True),
+    ("causal", 64): HopperTile(192, 128, 4, 2),
+    ("causal", 128): HopperTile(128, 128, 3, 1, True),
+    ("causal", 256): HopperTile(128, 64),
+    ("decode", 64): HopperTile(64, 128, 4, 2, True, True, 2),
+    ("decode", 128): HopperTile(64, 64, 4, 2, True, True, 2),
 }
 
-# By matrix unit (or generation), shape and head size. Where several are listed, the first whose blocks fit in
+# By matrix unit (or generation), case and head size. Where several are listed, the first whose blocks fit in
 # shared memory counts, else the last. AMD's are chosen by registers and shared memory alone.
-_PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
+PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
     ("mma", "prefill", 64): (Tile(128, 128, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
     ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
     ("mma", "prefill", 256): (
@@ -105,15 +113,18 @@ _PORTABLE: dict[tuple[str, Shape, int], tuple[Tile, ...]] = {
     ("rdna3", "decode", 128): (Tile(64, 32, 4, 1, False),),
 }
 
-_SIZE_CLASSES = (64, 128, 256)
+SIZE_CLASSES = (64, 128, 256)
 _KEYS_WITH_BIAS = 64
 
 
+def portable_entry(arch: Architecture, case: Case, size: int) -> tuple[Tile, ...]:
+    cases: tuple[Case, ...] = (case, "prefill") if case == "causal" else (case,)
+    keys = product((f"{arch.family}{arch.generation}", arch.matrix), cases, [size])
+    return next(PORTABLE[key] for key in keys if key in PORTABLE)
+
+
 def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
-    config, size = operands.config, _size_class(operands)
-    tiles = _PORTABLE.get(
-        (f"{arch.family}{arch.generation}", shape, size), _PORTABLE[arch.matrix, shape, size]
-    )
+    config, tiles = operands.config, portable_entry(arch, _case(operands, shape), _size_class(operands))
     sizes = (config.hdim_q, config.hdim_v, operands.column_major_v)
     room = arch.shared_per_block
     fitting = (tile for tile in tiles if tile.blocks * tile.shared_bytes(arch, *sizes) <= room)
@@ -121,14 +132,18 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
 
 
 def hopper_tile(operands: Operands, shape: Shape) -> HopperTile | None:
-    tile = _HOPPER.get((shape, _size_class(operands)))
+    tile = HOPPER.get((_case(operands, shape), _size_class(operands)))
     return tile and _with_room_for_bias(tile, operands)
 
 
+def _case(operands: Operands, shape: Shape) -> Case:
+    return "causal" if shape == "prefill" and operands.config.mask != "no" else shape
+
+
 def _size_class(operands: Operands) -> int:
-    return next(size for size in _SIZE_CLASSES if size >= max(operands.config.hdim_q, operands.config.hdim_v))
+    return next(size for size in SIZE_CLASSES if size >= max(operands.config.hdim_q, operands.config.hdim_v))
 
 
 def _with_room_for_bias(tile: TileT, operands: Operands) -> TileT:
     """A tile of the bias takes as many registers as the scores do."""
-    return replace(tile, keys=min(tile.keys, _KEYS_WITH_BIAS)) if operands.has_additive_bias else tile
+    return replace(tile, keys=min(tile.keys, _KEYS_WITH_BIAS)) if "bias" in operands.given else tile
