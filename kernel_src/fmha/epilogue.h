@@ -75,7 +75,7 @@ KD_DEVICE void store_part(const Params& p, const Work& work, int first_row, cons
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
     const Softmax::Total total = checked_total(p, work, softmax, slot);
-    if (row.token >= work.seqlen_q) continue;
+    if (!is_real(work, row)) continue;
     const i64 part = offset_of(p.part_strides, work, row) + work.split;
     if (Unit::column(0) == 0) p.part_lse[part] = total.lse;
     Vec<float, Unit::kRun> run;
@@ -93,7 +93,7 @@ KD_DEVICE void store_output(const Params& p, const Work& work, int first_row, co
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
-    const bool valid = row.token < work.seqlen_q;
+    const bool valid = is_real(work, row);
     const Softmax::Total total = checked_total(p, work, softmax, slot);
     store_row(p.out + offset_of(p.out_strides, work, row), p.out_strides[kColumn], valid, output, slot,
               total.reciprocal);

@@ -51,7 +51,7 @@ KD_DEVICE float bias_value(T term) {
   return to_float(term);
 }
 
-// Calls visit(score, element of the bias). Outside the bias, where all is masked, the nearest element serves.
+// Calls visit(score, element of the bias). Outside the bias, where no score counts, one on its edge serves.
 template <int kTiles, class Visit>
 KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_row, int first_key,
                                   Fragment (&strip)[kTiles], Visit visit) {
@@ -59,7 +59,7 @@ KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_r
   const auto row_of = [&](int slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
     return in_global(p.bias) + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
-           min(row.token, p.last_bias_row) * p.bias_strides[kToken];
+           min(u32(row.token), u32(p.last_bias_row)) * p.bias_strides[kToken];
   };
   const bool inside = first_key >= 0 && first_key + kTiles * Unit::kN - 1 <= p.last_bias_key;
   if (inside && p.bias_aligned && first_key % Unit::kRun == 0) {

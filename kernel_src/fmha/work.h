@@ -19,8 +19,8 @@ enum Axis { kBatch, kHead, kToken, kColumn };
 
 struct Work {
   int batch;
-  int head;  // The KV head with kGroupedRows, else the query head.
-  int first_row;
+  int head;               // The KV head with kGroupedRows, else the query head.
+  int first_row;          // Negative for a first tile that is not full: see `rows_ahead`.
   int q_start, seqlen_q;  // A start is the first token in a packed tensor, else 0.
   int k_start, seqlen_k;
   int split;
@@ -46,6 +46,8 @@ KD_DEVICE Row row_at(const Params& p, const Work& work, int row) {
   const int token = token_of(p, row);
   return {token, (work.head - token) * rows_per_token(p) + row};
 }
+
+KD_DEVICE bool is_real(const Work& work, const Row& row) { return u32(row.token) < u32(work.seqlen_q); }
 
 // The offset of a row in Q, the output or the LSE.
 KD_DEVICE i64 offset_of(const i64* strides, const Work& work, const Row& row) {
@@ -92,6 +94,13 @@ KD_DEVICE int first_tile(const Params& p, int sequence) {
   return start * rows_per_token(p) / kBlockM + sequence;
 }
 
+// Under a causal mask the last tile sees the most keys, so the rows that a sequence lacks to fill its tiles
+// had better be missing from the first. They move in steps that can spare a tile of keys.
+KD_DEVICE int rows_ahead(int rows) {
+  constexpr int kStep = 64;
+  return kGroupedRows || kBlockM <= kBlockN ? 0 : (ceil_div(rows, kBlockM) * kBlockM - rows) / kStep * kStep;
+}
+
 // Finds a work item. False for a number that stands for no rows.
 //
 // Heads come in sections whose K and V fit the L2 cache together. Within a section the last tiles, which
@@ -130,7 +139,7 @@ KD_DEVICE bool find_work(const Params& p, int item, Work& work) {
   if (p.seqlens_k)
     work.seqlen_k = clamp(read_index(p.seqlens_k + work.batch * p.seqlens_k_stride), 0, p.seqlen_k);
   if (tile < 0 || tile >= ceil_div(row_count(p, work), kBlockM)) return false;
-  work.first_row = tile * kBlockM;
+  work.first_row = tile * kBlockM - rows_ahead(row_count(p, work));
   return true;
 }
 
