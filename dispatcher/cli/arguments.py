@@ -15,10 +15,9 @@ from dispatcher.cli.tensor_files import TensorFile
 from dispatcher.core.architecture import Architecture
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import parse_document
-from dispatcher.core.lenient import fold, match
 from dispatcher.core.registry import registry
 from dispatcher.core.samples import read_sizes
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import fold, match, nearest
 from dispatcher.errors import InputError
 
 Sizes = Annotated[

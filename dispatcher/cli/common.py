@@ -2,7 +2,8 @@
 
 A command is a function named `command` in a file of its own. It takes `as_json: Json = False`, prints with
 `print_json` or with `say` and `show`, and raises `typer.Exit(FAILED)` when a check fails. For a user's
-mistake it lets an `InputError` go.
+mistake it lets an `InputError` go. All these files are imported at the start, so a command makes its
+slow imports when it runs.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ Targets = Annotated[
     list[str] | None,
     typer.Option("--target", "-t", metavar="TARGET", help="Such as cuda, hip:1 or emu:gfx942. Repeatable."),
 ]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained HTML page.")]
+Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]
 
 
 def read_config(name: str | Path) -> OpConfig:

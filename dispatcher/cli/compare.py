@@ -7,9 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.cli.common import Json
-from dispatcher.cli.reports import Html, Junit, finish
-from dispatcher.validation import compare
+from dispatcher.cli.common import Html, Json, Junit
 
 
 def command(
@@ -19,4 +17,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Hold saved validations from different machines against each other."""
+    from dispatcher.cli.reports import finish
+    from dispatcher.validation import compare
+
     finish(compare(*files, html=html, junit=junit), as_json)

@@ -78,8 +78,8 @@ def command(
 
 
 def _compiler(arch: Architecture) -> Compiler:
-    for _, backend in sorted(registry().backends.items()):
-        if (compiler := backend.compiler(arch)) is not None:
+    for name in registry().ranked_backends():
+        if (compiler := registry().backend(name).compiler(arch)) is not None:
             return compiler
     raise UnsupportedError(f"no backend compiles for {arch.name}; `dispatcher devices` lists broken plugins")
 

@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from dispatcher.cli.common import Json, print_json, say
-from dispatcher.core.backend import Backend, KernelDevice
+from dispatcher.core.backend import BackendStatus, Device, KernelDevice
 from dispatcher.core.output import jsonable
 from dispatcher.core.registry import registry
 
@@ -14,8 +14,7 @@ from dispatcher.core.registry import registry
 def command(as_json: Json = False) -> None:
     """List backends, devices and compilers. For each one missing: why, and the fix."""
     found = registry()
-    ranked = sorted(found.backends.values(), key=lambda backend: (-backend.priority, backend.name))
-    backends = [_survey(backend) for backend in ranked]
+    backends = [_survey(name) for name in found.ranked_backends()]
     if as_json:
         print_json({"backends": backends, "ops": sorted(found.ops), "plugin_failures": found.failures})
         return
@@ -26,32 +25,30 @@ def command(as_json: Json = False) -> None:
         say(f"The plugin {failure.plugin!r} is not loaded: {failure.cause}", "red")
 
 
-def _survey(backend: Backend) -> dict[str, Any]:
-    report: dict[str, Any] = {
-        "name": backend.name,
-        "devices": [],
-        "compilers": [],
-        "problem": None,
-        "fix": None,
-    }
+def _survey(name: str) -> dict[str, Any]:
     try:
-        status = registry().backend(backend.name).status()
-        report |= {"compilers": list(status.compilers), "problem": status.problem, "fix": status.fix}
-        for device in status.devices:
-            runs_kernels = device if isinstance(device, KernelDevice) else None
-            report["devices"].append(
-                {
-                    "target": device.target,
-                    "name": device.name,
-                    "emulated": device.emulated,
-                    "arch": runs_kernels and runs_kernels.arch.name,
-                    "memory_bytes": runs_kernels and runs_kernels.memory_bytes,
-                    "details": jsonable(device.details),
-                }
-            )
+        status = registry().backend(name).status()
+        devices = [_describe(device) for device in status.devices]
     except Exception as error:  # One broken backend must not hide the others.
-        report["problem"] = f"{type(error).__name__}: {error}"
-    return report
+        status, devices = BackendStatus(problem=f"{type(error).__name__}: {error}"), []
+    return {
+        "name": name,
+        "devices": devices,
+        "compilers": list(status.compilers),
+        "problem": status.problem,
+        "fix": status.fix,
+    }
+
+
+def _describe(device: Device) -> dict[str, Any]:
+    return {
+        "target": device.target,
+        "name": device.name,
+        "emulated": device.emulated,
+        "arch": device.arch.name if isinstance(device, KernelDevice) else None,
+        "memory_bytes": device.memory_bytes if isinstance(device, KernelDevice) else None,
+        "details": jsonable(device.details),
+    }
 
 
 def _show(backend: dict[str, Any]) -> None:

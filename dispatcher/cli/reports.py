@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from pathlib import Path
-from typing import Annotated
 
 import typer
 from rich.text import Text
@@ -13,9 +11,6 @@ from dispatcher.cli.common import FAILED, print_json, say, show, table
 from dispatcher.core.output import printable
 from dispatcher.validation import words
 from dispatcher.validation.report import FAULTS, Outcome, Report
-
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained HTML page.")]
-Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]
 
 _MAX_ROWS = 500
 
@@ -39,14 +34,13 @@ def _show_matrix(report: Report) -> None:
             f"Of {len(report.cases)} cases the table has those with a fault; --json and --html have all.",
             "dim",
         )
-    between = ["between"] if len(report.targets) > 1 else []
-    rows = (
-        [printable(case.name), *map(_cell, case.outcomes)]
-        + [Text(words.agreement(case), "red" if case.disagreements else "") for _ in between]
-        for case in cases
-    )
+    several = len(report.targets) > 1
+    rows = []
+    for case in cases:
+        between = [Text(words.agreement(case), "red" if case.disagreements else "")] if several else []
+        rows.append([printable(case.name), *map(_cell, case.outcomes), *between])
     if cases:
-        show(table(["case", *report.targets, *between], rows))
+        show(table(["case", *report.targets, *(["between"] if several else [])], rows))
         say("Each figure is the largest error over its bound: above 1 fails.\n", "dim")
 
 
@@ -80,7 +74,5 @@ def _show_details(report: Report) -> None:
     for note in report.notes:
         say(note, "yellow")
     verdict, style = ("PASSED", "bold green") if report.passed else ("FAILED", "bold red")
-    say(
-        f"{verdict}: {report.summary}{'' if report.seconds is None else f', in {report.seconds:.1f} s'}",
-        style,
-    )
+    took = "" if report.seconds is None else f", in {report.seconds:.1f} s"
+    say(f"{verdict}: {report.summary}{took}", style)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,12 +15,12 @@ from dispatcher.cli.common import FAILED, ConfigArgument, Json, Targets, print_j
 from dispatcher.cli.tensor_files import check_suffix, write_tensors
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.check import expect_mode
-from dispatcher.core.dispatcher import setup_dispatcher
-from dispatcher.core.loading import read_target
+from dispatcher.core.config import OpConfig
+from dispatcher.core.dispatcher import Dispatcher, setup_dispatcher
 from dispatcher.core.output import check_destinations
 from dispatcher.core.result import Result
 from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import get_device
+from dispatcher.core.targets import choose_target, device_for, get_device, read_target
 from dispatcher.errors import InputError, MismatchError
 
 _LISTED_NAMES = 12
@@ -65,52 +65,35 @@ def command(
     if output is not None:
         check_suffix(output)
         check_destinations([output], inputs=[inputs])
-    targets = list(dict.fromkeys(map(read_target, target or ())))
-    for name in targets:
-        get_device(name)  # A wrong last target is told before the first one runs.
+    targets = _targets(loaded, target or ())
     dispatchers = [setup_dispatcher(loaded, name, variant) for name in targets]
-    dispatchers = dispatchers or [setup_dispatcher(loaded, None, variant)]
 
     scalars = name_arguments(loaded, "--set", read_values("--set", operands))
     unused: list[str] = []
     if inputs is None:
         if tensor:
             raise InputError("--tensor names a tensor of the --inputs file, and there is none")
-        devices = [dispatcher._settle(None) for dispatcher in dispatchers]
-        emulators = [each.target for each in devices if isinstance(each, KernelDevice) and each.emulated]
         sizes = parse_sizes(size)
-        if both := sorted(sizes.keys() & scalars.keys()):
-            raise InputError(f"{both[0]} is given by both --size and --set; keep one")
-        arguments = sample_inputs(loaded, sizes, seed or 0, emulators)
-    elif size:
-        raise InputError("--size shapes random inputs; with --inputs the file's tensors have the sizes")
+        _refuse_twice("--size", sizes, scalars)
+        arguments = sample_inputs(loaded, sizes, seed or 0, _emulators(targets))
     else:
+        if size:
+            raise InputError("--size shapes random inputs; with --inputs the file's tensors have the sizes")
         renamed = name_arguments(loaded, "--tensor", read_pairs("--tensor", tensor))
-        if both := sorted(renamed.keys() & scalars.keys()):
-            raise InputError(f"{both[0]} is given by both --tensor and --set; keep one")
+        _refuse_twice("--tensor", renamed, scalars)
         arguments, unused = read_inputs(loaded, inputs, renamed, scalars)
     arguments |= scalars
     if not as_json:
-        say(f"{loaded.op}: {', '.join(_describe(name, value) for name, value in arguments.items())}")
-        if unused:
-            say(
-                f"not used: {', '.join(unused[:_LISTED_NAMES])}{', ...' * (len(unused) > _LISTED_NAMES)}",
-                "dim",
-            )
+        _say_arguments(loaded.op, arguments, unused)
 
     results = []
     for dispatcher in dispatchers:
-        try:
-            # An op that works in place must not change the next target's inputs.
-            result = dispatcher.run(
-                **(_copy(arguments) if targets[1:] else arguments), check=check, seed=seed
-            )
-        except MismatchError as error:
-            result = error.result
-        results.append(result)
+        # An op that works in place must not change the next target's inputs.
+        own = arguments if dispatcher is dispatchers[-1] else _copy(arguments)
+        results.append(_run(dispatcher, own, check, seed))
         if not as_json:
-            say(_line(result), "red" if result.check is not None and not result.check.passed else "")
-    passed = all(result.check is None or result.check.passed for result in results)
+            say(_line(results[-1]), "" if _passed(results[-1]) else "red")
+    passed = all(map(_passed, results))
     if output is not None:
         write_tensors(output, results[0].outputs)
     if as_json:
@@ -125,18 +108,53 @@ def command(
         raise typer.Exit(FAILED)
 
 
+def _targets(config: OpConfig, given: Sequence[str]) -> list[str | None]:
+    """None stands for the best device."""
+    named = dict.fromkeys(map(read_target, given))
+    for name in named:
+        get_device(name)  # A wrong last target is told before the first one runs.
+    return [*named] if named else [choose_target(config.target)]
+
+
+def _emulators(targets: Sequence[str | None]) -> list[str]:
+    devices = [device_for(target) for target in targets]
+    return [device.target for device in devices if isinstance(device, KernelDevice) and device.emulated]
+
+
+def _refuse_twice(option: str, given: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
+    if both := sorted(given.keys() & scalars.keys()):
+        raise InputError(f"{both[0]} is given by both {option} and --set; keep one")
+
+
+def _run(dispatcher: Dispatcher, arguments: Mapping[str, Any], check: str, seed: int | None) -> Result:
+    try:
+        return dispatcher.run(**arguments, check=check, seed=seed)
+    except MismatchError as error:
+        failed: Result = error.result
+        return failed
+
+
+def _passed(result: Result) -> bool:
+    return result.check is None or result.check.passed
+
+
 def _copy(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: np.copy(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
     }
 
 
+def _say_arguments(op: str, arguments: Mapping[str, Any], unused: Sequence[str]) -> None:
+    say(f"{op}: {', '.join(_describe(name, value) for name, value in arguments.items())}")
+    if unused:
+        more = ", ..." if len(unused) > _LISTED_NAMES else ""
+        say(f"not used: {', '.join(unused[:_LISTED_NAMES])}{more}", "dim")
+
+
 def _describe(name: str, value: object) -> str:
-    return (
-        f"{name} {value.dtype.name}{list(value.shape)}"
-        if isinstance(value, np.ndarray)
-        else f"{name}={value}"
-    )
+    if isinstance(value, np.ndarray):
+        return f"{name} {value.dtype.name}{list(value.shape)}"
+    return f"{name}={value}"
 
 
 def _line(result: Result) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from dispatcher.core.dtypes import DATA_TYPES, Array
+from dispatcher.core.limits import host_bytes
 from dispatcher.core.output import whole_file
 from dispatcher.errors import InputError
 
@@ -75,8 +75,8 @@ class TensorFile:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes > stored:
             raise InputError(f"{self.path} is damaged: {name} of shape {shape} has only {stored} bytes")
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if nbytes > memory:
+        memory = host_bytes()
+        if memory is not None and nbytes > memory:
             raise InputError(f"{self.path}: {name} takes {nbytes:,} bytes, and this machine has {memory:,}")
 
     @contextmanager

@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from dispatcher.cli.common import Json, Targets, console, print_json, say
-from dispatcher.cli.reports import Html, Junit, finish
+from dispatcher.cli.common import Html, Json, Junit, Targets, print_json, say
 from dispatcher.core.output import printable
-from dispatcher.validation import Report, validate
-from dispatcher.validation.suite import Suite
 
 
 def command(
@@ -44,35 +40,21 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Run a suite on every target, against the reference and each other."""
+    from dispatcher.cli.progress import CaseProgress
+    from dispatcher.cli.reports import finish
+    from dispatcher.validation import validate
+    from dispatcher.validation.suite import Suite
+
     if only_list:
         names = [found.name for found in Suite(suite, seed, case or ())]
-        print_json({"cases": names}) if as_json else say("\n".join(map(printable, names)))
+        if as_json:
+            print_json({"cases": names})
+        else:
+            say("\n".join(map(printable, names)))
         return
-    terminal = console(stderr=True)
-    columns = (TextColumn("validating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    finished = 0
+    progress = CaseProgress()
     try:
-        with Progress(
-            *columns,
-            console=terminal,
-            transient=True,
-            redirect_stdout=False,
-            disable=not terminal.is_terminal,
-        ) as bar:
-            task = bar.add_task("", total=None)
-
-            def advance(report: Report) -> None:
-                nonlocal finished
-                finished = len(report.cases)
-                bar.update(task, completed=finished, total=report.total)
-                if (
-                    not terminal.is_terminal
-                    and finished * 10 // report.total > max(finished - 1, 0) * 10 // report.total
-                ):
-                    say(
-                        f"{finished} of {report.total} cases", stderr=True
-                    )  # A log gets ten lines, and no bar.
-
+        with progress.bar:
             report = validate(
                 suite,
                 target,
@@ -85,10 +67,10 @@ def command(
                 save=save,
                 html=html,
                 junit=junit,
-                progress=advance,
+                progress=progress.advance,
             )
     except KeyboardInterrupt:
-        if finished and (files := [str(path) for path in (save, html, junit) if path]):
+        if progress.finished and (files := [str(path) for path in (save, html, junit) if path]):
             say(f"The cases that had finished are in {', '.join(files)}.", stderr=True)
         raise
     finish(report, as_json)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,15 +19,15 @@ from dispatcher.core.expect import describe, expect_tensor
 from dispatcher.core.kernel import Kernel
 from dispatcher.core.kernel_binding import KernelBinding, call_on
 from dispatcher.core.limits import refuse_host_excess
-from dispatcher.core.loading import load_config, read_target
+from dispatcher.core.loading import load_config
 from dispatcher.core.op import Call, Op, Variant
 from dispatcher.core.program import load_kernels
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.result import Result, one_or_tuple
 from dispatcher.core.routing import Explanation, Route, explain, route
-from dispatcher.core.spelling import nearest
-from dispatcher.core.targets import default_device, get_device, parse_target
+from dispatcher.core.spelling import match, nearest
+from dispatcher.core.targets import choose_target, device_for, get_device, parse_target
 from dispatcher.core.tensors import probe_all
 from dispatcher.core.tensors.packed import Packed
 from dispatcher.errors import InputError, MismatchError, UnsupportedError
@@ -45,11 +44,7 @@ def setup_dispatcher(
     counts, then `DISPATCHER_TARGET`. `variant` forces one variant. No GPU is touched until the first call.
     """
     loaded = load_config(config)
-    if target is None:
-        target = loaded.target
-    if target is None:
-        target = os.environ.get("DISPATCHER_TARGET", "").strip() or None
-    return Dispatcher(loaded, read_target(target) if isinstance(target, str) else target, variant)
+    return Dispatcher(loaded, choose_target(target, loaded.target), variant)
 
 
 class Dispatcher:
@@ -57,6 +52,7 @@ class Dispatcher:
 
     config: OpConfig
     op: Op[Any, Any]
+    """Its `sample_inputs` makes arguments for a trial."""
 
     def __init__(self, config: OpConfig, target: str | None, variant: str | Variant[Any, Any] | None) -> None:
         self.config = config
@@ -66,14 +62,7 @@ class Dispatcher:
         self._bindings: dict[Any, Binding] = {}
         if target is not None and parse_target(target)[0].priority <= 0:
             get_device(target)  # No GPU, so a wrong name can be told now.
-        named = {known.name: known for known in self._variants}
-        if not (
-            variant is None or isinstance(variant, Variant) or (isinstance(variant, str) and variant in named)
-        ):
-            raise InputError(f"{config.op} has no variant {variant!r}{nearest(variant, named)}")
-        if isinstance(variant, Variant) and variant.op != config.op:
-            raise InputError(f"variant {variant.name} is one of {variant.op}; expected one of {config.op}")
-        self._forced = named[variant] if isinstance(variant, str) else variant
+        self._forced = _forced_variant(config.op, self._variants, variant)
 
     def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
         """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
@@ -85,10 +74,8 @@ class Dispatcher:
             binding = None
         if binding is None or binding.checks_values:
             request = self._request(tensors, operands, out)
-            binding, addresses = (
-                binding or self._bind(request, len(tensors), operands),
-                list(request.pointers),
-            )
+            binding = binding or self._bind(request, len(tensors), operands)
+            addresses = list(request.pointers)
             if binding.checks_values:
                 self._checked_inputs(request)
         outputs, _ = binding.execute(values, addresses)
@@ -119,13 +106,18 @@ class Dispatcher:
         if check != "off":
             report = check_outputs(self.op, call, inputs, _fetch(call, produced), check, seed)
         work = self.op.work_of_values(call, inputs)
-        tflops, gbps = (
-            amount / time_ms if time_ms else math.nan for amount in (work.flops / 1e9, work.bytes / 1e6)
+        result = Result(
+            outputs=dict(zip(call.outputs, produced, strict=True)),
+            time_ms=time_ms,
+            tflops=work.flops / 1e9 / time_ms if time_ms else math.nan,
+            gbps=work.bytes / 1e6 / time_ms if time_ms else math.nan,
+            target=device.target,
+            arch=device.arch.name if isinstance(device, KernelDevice) else None,
+            variant=binding.variant,
+            emulated=device.emulated,
+            check=report,
+            _side_outputs=self.op.side_outputs,
         )
-        arch = device.arch.name if isinstance(device, KernelDevice) else None
-        outputs = dict(zip(call.outputs, produced, strict=True))
-        where = (device.target, arch, binding.variant, device.emulated)
-        result = Result(outputs, time_ms, tflops, gbps, *where, report, self.op.side_outputs)
         if report is not None and not report.passed:
             raise MismatchError(f"{self.op.name} by {binding.variant} on {device.target} {report}", result)
         return result
@@ -154,7 +146,9 @@ class Dispatcher:
         device = self._device(request)
         if isinstance(device, LibraryDevice):
             name, refusal = device.target.partition(":")[0], device.refusal(self.op.name, request.call)
-            return Explanation(device.target, None, *((None, {name: refusal}) if refusal else (name, {})))
+            if refusal is not None:
+                return Explanation(device.target, None, None, {name: refusal})
+            return Explanation(device.target, None, name, {})
         assert isinstance(device, KernelDevice)
         call = call_on(request, device)
         return explain(self._route(call, device.arch), call, device.target, device.arch)
@@ -178,7 +172,7 @@ class Dispatcher:
         given = Tensors(["weight"], [weight])
         if "weight" not in given.layouts or isinstance(weight, Packed):
             raise InputError(f"weight is {describe(weight)}; expected a tensor that is not packed yet")
-        device = self._settle(given.device_of("weight"))
+        device = device_for(self._target, given.device_of("weight"))
         if not isinstance(device, KernelDevice):
             raise UnsupportedError(f"{device.target} takes weights as they are, and packs none")
         raw = np.array(given.on_host("weight"), order="C")
@@ -207,26 +201,10 @@ class Dispatcher:
         return inputs
 
     def _device(self, request: Request) -> Device:
-        device = self._settle(request.home())
+        device = device_for(self._target, request.home())
         if self._forced is not None and not isinstance(device, KernelDevice):
             raise UnsupportedError(f"{device.target} runs whole ops, so not the variant {self._forced.name}")
         return device
-
-    def _settle(self, home: Device | None) -> Device:
-        """Where tensors that live on `home`, or on the host, run."""
-        if self._target is None:
-            return home or default_device()
-        backend, name = parse_target(self._target)
-        if home is None:
-            return backend.device(name)
-        if backend is not parse_target(home.target)[0] or (
-            name is not None and backend.device(name) is not home
-        ):
-            raise InputError(
-                f"the tensors are on {home.target}, but the target is {self._target} "
-                "(from setup_dispatcher, the config or DISPATCHER_TARGET)"
-            )
-        return home
 
     def _route(self, call: Call[Any, Any], arch: Architecture) -> Route:
         return route(self._variants, self._forced, call, arch)
@@ -234,9 +212,8 @@ class Dispatcher:
     def _kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
         self._route(call, arch).require(self.op.name, arch.name)
         variants = self._variants if self._forced is None else [self._forced]
-        return list(
-            {kernel.key: kernel for variant in variants for kernel in variant.kernels(call, arch)}.values()
-        )
+        kernels = {kernel.key: kernel for variant in variants for kernel in variant.kernels(call, arch)}
+        return list(kernels.values())
 
     def _bind(self, request: Request, positional: int, operands: Mapping[str, Any]) -> Binding:
         key: Any = (request.signatures, positional, tuple(operands))
@@ -258,6 +235,22 @@ class Dispatcher:
         if key is not None:
             self._bindings[key] = binding
         return binding
+
+
+def _forced_variant(
+    op: str, known: Sequence[Variant[Any, Any]], given: str | Variant[Any, Any] | None
+) -> Variant[Any, Any] | None:
+    if given is None:
+        return None
+    if isinstance(given, Variant):
+        if given.op != op:
+            raise InputError(f"variant {given.name} is one of {given.op}; expected one of {op}")
+        return given
+    named = {variant.name: variant for variant in known}
+    name = match(given, named) if isinstance(given, str) else None
+    if name is None:
+        raise InputError(f"{op} has no variant {given!r}{nearest(given, named)}")
+    return named[name]
 
 
 def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:

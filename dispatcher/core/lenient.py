@@ -6,27 +6,16 @@ Everything is derived from the model's own annotations, so a plugin's config get
 from __future__ import annotations
 
 import difflib
-import re
 import types
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import SYNONYMS, fold, match, nearest
 
-_SYNONYMS = (
-    {"fp16", "float16", "f16", "half"},
-    {"bf16", "bfloat16"},
-    {"fp32", "float32", "f32", "single"},
-    {"int8", "i8"},
-    {"r", "row", "rowmajor"},
-    {"c", "col", "column", "colmajor", "columnmajor"},
-    {"no", "none", "nomask", "off", "false"},
-)
 _FLOATS = {"fp16", "bf16", "fp32"}
 _AMBIGUOUS = {
     "float": "it is 32 bits in C and PyTorch, and 64 in Python and NumPy",
@@ -34,24 +23,6 @@ _AMBIGUOUS = {
 }
 
 Location = tuple[int | str, ...]
-
-
-def fold(name: object) -> str:
-    """What is left of a name without its letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name))).casefold()
-
-
-def match(name: object, choices: Iterable[str]) -> str | None:
-    """The one choice that `name` spells, if there is just one."""
-    known = list(choices)
-    if isinstance(name, str) and name in known:
-        return name
-    folded = fold(name)
-    found = [choice for choice in known if fold(choice) == folded]
-    if not found:
-        group = next((group for group in _SYNONYMS if folded in group), set())
-        found = [choice for choice in known if fold(choice) in group]
-    return found[0] if len(found) == 1 else None
 
 
 def problem(kind: str, location: Location, message: str, given: object) -> InitErrorDetails:
@@ -152,7 +123,7 @@ def _unknown(value: object, choices: Sequence[str]) -> str:
         return f"{value!r} is ambiguous: {cause}; write one of: {', '.join(choices)}"
     # A misspelt synonym, such as "flaot16", is nearer to the synonym than to the choice it stands for.
     spellings = {
-        word: choice for choice in choices for group in _SYNONYMS if fold(choice) in group for word in group
+        word: choice for choice in choices for group in SYNONYMS if fold(choice) in group for word in group
     }
     typed = str(value).strip()[:60]
     close = difflib.get_close_matches(fold(typed), sorted(spellings), n=1, cutoff=0.75)

@@ -38,12 +38,12 @@ def refuse_device_excess(nbytes: int, device: KernelDevice) -> None:
 
 def refuse_host_excess(nbytes: int) -> None:
     """The system would grant such memory, and kill the process when it is filled."""
-    _refuse_excess(nbytes, "the host", _host_bytes())
+    _refuse_excess(nbytes, "the host", host_bytes())
 
 
 def free_host_bytes() -> int | None:
     """What this process could still fill: less than all where others run, or in a container."""
-    known = [_host_bytes()]
+    known = [host_bytes()]
     for path, pattern, unit in _MEMORY_FILES:
         with suppress(OSError):
             if found := re.search(pattern, Path(path).read_text()):
@@ -59,5 +59,6 @@ def _refuse_excess(nbytes: int, where: str, capacity: int | None) -> None:
 
 
 @cache
-def _host_bytes() -> int | None:
+def host_bytes() -> int | None:
+    """All of the host's memory, where the system tells."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None

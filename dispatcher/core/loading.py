@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dispatcher.architectures import ARCHITECTURES
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import read_document
-from dispatcher.core.lenient import fold, match, problem, retitled
+from dispatcher.core.lenient import problem, retitled
 from dispatcher.core.registry import registry
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import fold, match, nearest
+from dispatcher.core.targets import read_target
 from dispatcher.errors import InputError
 
 
@@ -40,12 +40,6 @@ def load_config(config: object) -> OpConfig:
         f"config is {type(config).__name__} {config!r:.60}; "
         "expected a config model, a dict, or the path of a TOML or JSON file"
     )
-
-
-def read_target(target: str) -> str:
-    """A target in its backend's own spelling. One that is wrong stays so, for its backend to refuse."""
-    backend, colon, device = (part.strip() for part in target.partition(":"))
-    return (match(backend, registry().backends) or backend) + colon + (match(device, ARCHITECTURES) or device)
 
 
 def _from_fields(fields: Mapping[Any, Any]) -> OpConfig:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
@@ -35,11 +35,16 @@ class Registry:
         self.backends: dict[str, Backend] = {}
         self.ops: dict[str, Op[Any, Any]] = {}
         self.failures: list[PluginFailure] = []
+        self.registered: list[object] = []
+        """The plugins from `register_plugin`, which another process would not find by itself."""
+        self._plugins: dict[str, object] = {}
         self._variants: dict[str, Variant[Any, Any]] = {}
         self._providers: dict[str, str] = {}
         self._contested: dict[str, str] = {}
-        self._manager = pluggy.PluginManager(hookspecs.PROJECT)
-        self._manager.add_hookspecs(hookspecs)
+
+    def ranked_backends(self) -> list[str]:
+        """The backends' names, from the highest priority down; equal ones go by name."""
+        return sorted(self.backends, key=lambda name: (-self.backends[name].priority, name))
 
     def backend(self, name: str) -> Backend:
         self._require("backend", name, self.backends)
@@ -61,10 +66,12 @@ class Registry:
         return "".join(f". The plugin {f.plugin!r} failed: {f.cause}" for f in self.failures)
 
     def discover(self) -> None:
-        for point in sorted(
-            entry_points(group=hookspecs.PROJECT), key=lambda point: (point.name, point.value)
-        ):
-            self._try(point.name, point.load)
+        points = sorted(entry_points(group=hookspecs.PROJECT), key=lambda point: (point.name, point.value))
+        for point in points:
+            try:
+                self.add(point.name, point.load(), contest=True)
+            except (Exception, SystemExit) as error:
+                self.failures.append(PluginFailure(point.name, _cause(error)))
 
     def add(self, name: str, plugin: object, contest: bool = False) -> None:
         """Takes all that the plugin offers, or raises and takes nothing.
@@ -74,22 +81,22 @@ class Registry:
         wanted = getattr(plugin, "API_VERSION", hookspecs.API_VERSION)
         if wanted != hookspecs.API_VERSION:
             raise DispatcherError(f"it wants API_VERSION {wanted!r}, and this is {hookspecs.API_VERSION}")
-        if self._manager.has_plugin(name) or self._manager.is_registered(plugin):
-            raise DispatcherError(
-                f"a plugin named {self._manager.get_name(plugin) or name!r} is already registered"
-            )
-        try:
-            self._manager.register(plugin, name)
-            offers = self._offers(plugin)
-            for label in offers:
-                if label in self._providers:
-                    cause = f"the plugins {self._providers[label]!r} and {name!r} both offer the {label}"
-                    if contest:
-                        self._contested[label] = cause
-                    raise DispatcherError(cause)
-        except BaseException:
-            self._manager.unregister(plugin, name)
-            raise
+        for other, known in self._plugins.items():
+            if known is plugin:
+                raise DispatcherError(f"it is already registered, as {other!r}")
+        offers = _offers(plugin)
+        clashes = {
+            label: f"the plugins {self._providers[label]!r} and {name!r} both offer the {label}"
+            for label in offers
+            if label in self._providers
+        }
+        if contest:
+            self._contested |= clashes
+        if clashes:
+            raise DispatcherError("; ".join(clashes.values()))
+        if name in self._plugins:
+            raise DispatcherError(f"a plugin named {name!r} is already registered")
+        self._plugins[name] = plugin
         for label, offer in offers.items():
             self._providers[label] = name
             if isinstance(offer, Backend):
@@ -99,41 +106,39 @@ class Registry:
             else:
                 self._variants[label] = offer
 
-    def _try(self, name: str, load: Callable[[], object]) -> None:
-        try:
-            self.add(name, load(), contest=True)
-        except (Exception, SystemExit) as error:
-            self.failures.append(PluginFailure(name, _cause(error)))
-
-    def _offers(self, plugin: object) -> dict[str, Any]:
-        hooked = {caller.name: caller for caller in self._manager.get_hookcallers(plugin) or ()}
-        for name in hooked.keys() - _HOOKS:
-            raise DispatcherError(f"it has an unknown hook {name!r}{nearest(name, _HOOKS)}")
-        for name in _HOOKS.keys() - hooked:
-            if callable(getattr(plugin, name, None)):
-                raise DispatcherError(f"its {name} lacks the @hookimpl decorator")
-        if not hooked:
-            raise DispatcherError(f"it has no hook; expected a @hookimpl among {', '.join(_HOOKS)}")
-        offers = {}
-        for hook, caller in hooked.items():
-            base = _HOOKS[hook]
-            for implementation in caller.get_hookimpls():
-                for offer in implementation.function() if implementation.plugin is plugin else ():  # type: ignore[attr-defined]
-                    if not isinstance(offer, base):
-                        raise DispatcherError(
-                            f"its {hook} gave {offer!r}; expected {base.__name__} instances"
-                        )
-                    label = _label(offer)
-                    if label in offers:
-                        raise DispatcherError(f"it offers the {label} twice")
-                    offers[label] = offer
-        return offers
-
     def _require(self, kind: str, name: str, known: dict[str, Any]) -> None:
         if f"{kind} {name}" in self._contested:
             raise DispatcherError(self._contested[f"{kind} {name}"])
         if name not in known:
             raise InputError(f"unknown {kind} {name!r}{nearest(name, known)}{self.failure_note()}")
+
+
+def _offers(plugin: object) -> dict[str, Any]:
+    """What its hooks give, by label. A manager of its own keeps one plugin's faults from the others."""
+    manager = pluggy.PluginManager(hookspecs.PROJECT)
+    manager.add_hookspecs(hookspecs)
+    manager.register(plugin)
+    hooked = {caller.name: caller for caller in manager.get_hookcallers(plugin) or ()}
+    for name in hooked.keys() - _HOOKS:
+        raise DispatcherError(f"it has an unknown hook {name!r}{nearest(name, _HOOKS)}")
+    for name in _HOOKS.keys() - hooked:
+        if callable(getattr(plugin, name, None)):
+            raise DispatcherError(f"its {name} lacks the @hookimpl decorator")
+    if not hooked:
+        raise DispatcherError(f"it has no hook; expected a @hookimpl among {', '.join(_HOOKS)}")
+    offers = {}
+    for hook, caller in hooked.items():
+        base = _HOOKS[hook]
+        if not (answers := caller()):
+            raise DispatcherError(f"its {hook} gave None; expected a list")
+        for offer in itertools.chain(*answers):
+            if not isinstance(offer, base):
+                raise DispatcherError(f"its {hook} gave {offer!r}; expected {base.__name__} instances")
+            label = _label(offer)
+            if label in offers:
+                raise DispatcherError(f"it offers the {label} twice")
+            offers[label] = offer
+    return offers
 
 
 def _label(offer: Any) -> str:
@@ -177,3 +182,4 @@ def register_plugin(plugin: object, name: str | None = None) -> None:
             registry().add(name, plugin)
         except Exception as error:
             raise DispatcherError(f"cannot register the plugin {name!r}: {_cause(error)}") from error
+        registry().registered.append(plugin)

@@ -19,7 +19,7 @@ from dispatcher.core.tensors import NUMPY, framework_of, probe_all
 from dispatcher.core.tensors.base import HOST, Framework, Layout, array_at
 from dispatcher.core.tensors.packed import Packed, PackedLayout
 from dispatcher.core.transfer import download
-from dispatcher.errors import InputError
+from dispatcher.errors import DispatcherError, InputError
 
 _SEQUENCES = (tuple, list)
 
@@ -130,6 +130,8 @@ class Request(Tensors):
         arguments = {name: self.described[name] for name in names if name in self.slots}
         problem = op.problem(config, arguments)
         wanted = op.outputs(config, problem)
+        for name in wanted.keys() & arguments.keys():  # The two would be one buffer to the kernels.
+            raise DispatcherError(f"{op.name} calls both an argument and an output {name!r}; rename one")
         if out is not None and given != len(wanted):
             raise InputError(f"out has {given} tensors; expected {len(wanted)}: {', '.join(wanted)}")
         self.written: dict[str, str] = {}

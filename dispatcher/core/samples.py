@@ -45,7 +45,7 @@ def sample_inputs(
 ) -> dict[str, Any]:
     """Makes nothing for a call that exceeds the host's memory, or would take one of `emulators` hours."""
     check_sizes(config, sizes)
-    op = registry().ops[config.op]
+    op = registry().op(config.op)
     try:
         if work := op.sample_work(config, np.random.default_rng(seed), **sizes):
             for emulator in emulators:
@@ -81,8 +81,9 @@ class _NoDraws:
 
 def check_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> None:
     """Raises the op's `InputError` for wrong sizes, without the cost of making the tensors."""
+    op = registry().op(config.op)
     try:
-        registry().ops[config.op].sample_inputs(config, cast(np.random.Generator, _NoDraws()), **sizes)
+        op.sample_inputs(config, cast(np.random.Generator, _NoDraws()), **sizes)
     except InputError as error:
         for name in sizes:
             field = difflib.get_close_matches(name, type(config).model_fields, n=1, cutoff=0.8)

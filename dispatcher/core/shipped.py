@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from dispatcher.core.lenient import match
 from dispatcher.core.resources import CONFIG_DIR
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import match, nearest
 from dispatcher.errors import InputError
 
 SUITE_DIR = CONFIG_DIR / "suites"

@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from functools import cache
 
+from dispatcher.architectures import ARCHITECTURES
 from dispatcher.core.backend import Backend, Device, KernelDevice
+from dispatcher.core.gpus import find_gpus
 from dispatcher.core.registry import Registry, registry
-from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.core.spelling import match
+from dispatcher.errors import InputError
 
 _WITHOUT_GPU = "emu"
+
+
+def read_target(target: str) -> str:
+    """A target in its backend's own spelling. One that is wrong stays so, for its backend to refuse."""
+    backend, colon, device = (part.strip() for part in target.partition(":"))
+    return (match(backend, registry().backends) or backend) + colon + (match(device, ARCHITECTURES) or device)
+
+
+def choose_target(*named: str | None) -> str | None:
+    """The first of the `named` targets that is not None, else `DISPATCHER_TARGET`, if it is set."""
+    for target in (*named, os.environ.get("DISPATCHER_TARGET", "").strip() or None):
+        if target is not None:
+            return read_target(target) if isinstance(target, str) else target  # `parse_target` refuses it.
+    return None
 
 
 def parse_target(target: str) -> tuple[Backend, str | None]:
@@ -27,6 +45,22 @@ def get_device(target: str) -> Device:
     return backend.device(device)
 
 
+def device_for(target: str | None, home: Device | None = None) -> Device:
+    """Where tensors that live on `home`, or else on the host, run."""
+    if target is None:
+        return home or default_device()
+    backend, name = parse_target(target)
+    if home is None:
+        return backend.device(name)
+    same_backend = backend is parse_target(home.target)[0]
+    if not same_backend or (name is not None and backend.device(name) is not home):
+        raise InputError(
+            f"the tensors are on {home.target}, but the target is {target} "
+            "(from setup_dispatcher, the config or DISPATCHER_TARGET)"
+        )
+    return home
+
+
 def default_device() -> Device:
     """The best GPU. With none at all, the emulator and one warning."""
     plugins = registry()
@@ -35,25 +69,12 @@ def default_device() -> Device:
 
 @cache
 def _best_device(plugins: Registry, names: tuple[str, ...]) -> Device:
-    unusable = []
-    for name in sorted(names, key=lambda name: (-plugins.backends[name].priority, name)):
-        if plugins.backends[name].priority <= 0:
-            break
-        backend = plugins.backend(name)
-        try:
-            status = backend.status()
-        except Exception as error:
-            warnings.warn(f"the backend {backend.name!r} failed: {error}", RuntimeWarning, stacklevel=1)
-            continue
-        if status.devices:
-            return status.devices[0]
-        if status.hardware_present:
-            unusable.append(f"{backend.name}: {status.problem}. {status.fix or ''}".strip())
-    if unusable:
-        raise UnsupportedError(
-            f"a GPU is present but unusable. {' '.join(unusable)} "
-            f"To run on the CPU instead, name the target {_WITHOUT_GPU!r}."
-        )
+    """The arguments are the cache's key: a backend that is registered later may be a better one."""
+    gpus = find_gpus(first_only=True)
+    gpus.warn_of_failures()
+    if gpus.devices:
+        return gpus.devices[0]
+    gpus.refuse_unusable(f"name the target {_WITHOUT_GPU!r}")
     device = get_device(_WITHOUT_GPU)
     message = f"no GPU found: running on {device.target}, an emulator. Name a target to silence this."
     warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -63,8 +84,8 @@ def _best_device(plugins: Registry, names: tuple[str, ...]) -> Device:
 @cache
 def device_at(place: tuple[int, int]) -> KernelDevice:
     """The device that holds memory of this DLPack device type and index."""
-    for name, backend in sorted(registry().backends.items()):
-        if place[0] in backend.dlpack_device_types:
+    for name in registry().ranked_backends():
+        if place[0] in registry().backends[name].dlpack_device_types:
             device = registry().backend(name).device(str(place[1]))
             if isinstance(device, KernelDevice):
                 return device

@@ -73,7 +73,9 @@ class Fleet:
             if target not in found
         }
         ordered = [target for target in targets if target in found] or list(found)
-        return Offer(ordered, missing, min(sum(offer.slots for offer in offers if offer.targets), _MAX_SLOTS))
+        slots = sum(offer.slots for offer in offers if offer.targets)
+        notes = dict.fromkeys(note for offer in offers for note in offer.notes)
+        return Offer(ordered, missing, min(slots, _MAX_SLOTS), list(notes))
 
     def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
         """A node gets all the remaining targets that it has, so that it computes the reference once."""

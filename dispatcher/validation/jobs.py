@@ -8,8 +8,7 @@ import math
 import pickle
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,13 @@ from dispatcher.core.backend import Device, KernelDevice
 from dispatcher.core.check import judge
 from dispatcher.core.dispatcher import Dispatcher
 from dispatcher.core.dtypes import Array, is_float
+from dispatcher.core.gpus import find_gpus
 from dispatcher.core.op import Expected, Sample
 from dispatcher.core.output import jsonable
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request
 from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import default_device, parse_target
+from dispatcher.core.targets import parse_target
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.validation.elements import Chooser, Packed, Positions, take
 from dispatcher.validation.heat import heat_map
@@ -53,36 +53,37 @@ class Reference:
                 yield pickle.load(file)
 
 
-def probe(
-    targets: list[str], spread: bool
-) -> tuple[dict[str, list[DeviceRecord]], dict[str, DispatcherError]]:
-    """The devices of each target, and why the other targets have none."""
-    found: dict[str, list[DeviceRecord]] = {}
-    missing: dict[str, DispatcherError] = {}
-    for target in targets or _default_targets(spread):
+@dataclass
+class Probed:
+    """What a search for targets found."""
+
+    devices: dict[str, list[DeviceRecord]] = field(default_factory=dict)
+    missing: dict[str, DispatcherError] = field(default_factory=dict)
+    """Why the other targets have no device."""
+    notes: list[str] = field(default_factory=list)
+
+
+def probe(targets: list[str], spread: bool) -> Probed:
+    """Without targets, every GPU. With `spread`, a bare backend stands for all its GPUs."""
+    found = Probed()
+    if not targets:
+        gpus = find_gpus()
+        gpus.refuse_unusable("name the target 'emu'")
+        found.notes = [f"Left out of the targets: {cause}" for cause in (*gpus.unusable, *gpus.failures)]
+        names = [gpu.target.partition(":")[0] if spread else gpu.target for gpu in gpus.devices]
+        targets = list(dict.fromkeys(names or EMULATED_PAIR))
+    for target in targets:
         try:
             backend, name = parse_target(target)
             devices = [backend.device(name)]
             if spread and name is None and backend.priority > 0:
                 devices = list(backend.status().devices) or devices
-            found[target] = [describe(device) for device in devices]
+            found.devices[target] = [describe(device) for device in devices]
+        except InputError as error:
+            found.missing[target] = InputError(str(error))
         except DispatcherError as error:
-            missing[target] = (InputError if isinstance(error, InputError) else UnsupportedError)(str(error))
-    return found, missing
-
-
-def _default_targets(spread: bool) -> list[str]:
-    gpus = []
-    for backend in sorted(
-        registry().backends.values(), key=lambda backend: (-backend.priority, backend.name)
-    ):
-        # `default_device` tells of a backend that raises here.
-        with suppress(Exception):
-            if backend.priority > 0 and (devices := backend.status().devices):
-                gpus += [backend.name] if spread else [device.target for device in devices]
-    if not gpus:
-        default_device()  # Raises for a GPU that is present but unusable.
-    return gpus or list(EMULATED_PAIR)
+            found.missing[target] = UnsupportedError(str(error))
+    return found
 
 
 def describe(device: Device) -> DeviceRecord:
@@ -168,4 +169,5 @@ def execute(
 
 def _is_suspect(output: Array) -> bool:
     """Whether it holds NaN, infinity, or the set bits of an element that was never written."""
-    return bool(not np.isfinite(output).all() if is_float(output.dtype) else not (~output).all())
+    sound = np.isfinite(output) if is_float(output.dtype) else ~output != 0
+    return not sound.all()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import queue
 import shutil
@@ -51,6 +52,7 @@ class Offer:
     missing: dict[str, DispatcherError]
     slots: int
     """How many cases keep it busy."""
+    notes: list[str]
 
 
 class Machine:
@@ -74,10 +76,11 @@ class Machine:
     def open(self, targets: Sequence[str], spread: bool = False) -> Offer:
         """Finds the targets, or the default ones. With `spread`, a bare backend stands for all its GPUs."""
         with _borrowed(self._host) as worker:
-            found, missing = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
-            if any(device.arch and not device.emulated for devices in found.values() for device in devices):
+            found = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
+            seen = itertools.chain(*found.devices.values())
+            if any(device.arch and not device.emulated for device in seen):
                 worker.stop()  # It may hold a context on each GPU.
-        for target, devices in found.items():
+        for target, devices in found.devices.items():
             if devices[0].emulated:
                 self._emulated[target] = devices[0]
                 continue
@@ -86,7 +89,7 @@ class Machine:
                 self._targets[target].put(device)
                 if device.target not in self._devices:
                     self._devices[device.target] = self._pool(1)
-        return Offer(list(found), missing, len(self._workers))
+        return Offer(list(found.devices), found.missing, len(self._workers), found.notes)
 
     def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
         """Computes the reference once, and holds each target against it. Threads may call it at once."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import itertools
-import os
 import platform
 import shlex
 import time
@@ -15,18 +14,18 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from dispatcher.core.expect import expect_integer, expect_number
-from dispatcher.core.lenient import match
-from dispatcher.core.loading import read_target
 from dispatcher.core.output import Destination, check_destinations, jsonable
-from dispatcher.core.spelling import nearest
+from dispatcher.core.registry import registry
+from dispatcher.core.spelling import match, nearest
+from dispatcher.core.targets import choose_target, read_target
 from dispatcher.errors import InputError
 from dispatcher.validation.elements import Elements, Packed, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
+from dispatcher.validation.pickling import pack
 from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report
 from dispatcher.validation.saved import Header, Record, Writer
 from dispatcher.validation.suite import Case, Suite
-from dispatcher.validation.worker import pack, registered_plugins
 from dispatcher.validation.writing import write_reports
 
 DEFAULT_TIMEOUT = 300.0
@@ -79,12 +78,8 @@ def validate(
     check_destinations([save, html, junit], inputs=[loaded.path])
     if save is not None:
         Writer.check(save)
-    named = (
-        _names("targets", targets)
-        or loaded.targets
-        or _names("", os.environ.get("DISPATCHER_TARGET") or None)
-    )
-    plugins = registered_plugins()
+    named = _names("targets", targets) or loaded.targets or _names("DISPATCHER_TARGET", choose_target())
+    plugins = list(registry().registered)
     settings = Settings(pack(plugins, plugins), mode, timeout or loaded.timeout or DEFAULT_TIMEOUT, workers)
     options = [] if seed is None else [f"--seed={seed}"]
     options += [] if mode == "auto" else [f"--check={mode}"]
@@ -98,6 +93,7 @@ def validate(
         offer = site.open(list(dict.fromkeys(map(read_target, named))))
         for error in offer.missing.values():
             raise error
+        site.notes.extend(offer.notes)
         report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
         writer = None if save is None else stack.enter_context(closing(Writer(save, _header(report))))
 

@@ -16,13 +16,13 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import parse_document, read_document
-from dispatcher.core.lenient import LenientModel, fold, match, retitled
+from dispatcher.core.lenient import LenientModel, retitled
 from dispatcher.core.loading import load_config
 from dispatcher.core.output import jsonable, printable
 from dispatcher.core.registry import registry
 from dispatcher.core.samples import check_sizes, read_sizes
 from dispatcher.core.shipped import SUITE_DIR, find_shipped
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import fold, match, nearest
 from dispatcher.errors import InputError
 
 MAX_CASES = 100_000
@@ -184,7 +184,7 @@ class Suite:
         op = next((match(value, registry().ops) for key, value in base.items() if fold(key) == "op"), None)
         if op is None:
             load_config(base)  # Says what is wrong with it.
-        model_fields = registry().ops[str(op)].config_type.model_fields
+        model_fields = registry().op(str(op)).config_type.model_fields
         swept = read_sizes(entry.sweep)
         axes = {
             match(key, ["seed", "variant", *model_fields]) or key: values for key, values in swept.items()

@@ -68,6 +68,12 @@ def test_closed_output_streams_leave_the_exit_status():
     assert subprocess.run(["sh", "-c", command, sys.executable], check=False).returncode == 2
 
 
+def test_the_start_imports_no_commands_heavy_parts(tmp_path):
+    heavy = ["dispatcher.validation", "jinja2", "msgpack", "ray", "torch"]
+    done = python(tmp_path, "-c", f"import sys, dispatcher.cli; print(sys.modules.keys() & {heavy})")
+    assert done.stdout == "set()\n", done.stderr
+
+
 def test_with_json_an_error_is_json_too(cli):
     assert "did you mean" in json.loads(cli("run", "rope_fp61", "--json").stdout)["error"]
 

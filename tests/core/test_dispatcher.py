@@ -10,12 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dispatcher import InputError, MismatchError, RopeConfig, UnsupportedError, setup_dispatcher
+from dispatcher import (
+    DispatcherError,
+    InputError,
+    MismatchError,
+    RopeConfig,
+    UnsupportedError,
+    setup_dispatcher,
+)
 from dispatcher.core import dispatcher as dispatcher_module
 from dispatcher.core import program
 from dispatcher.core.registry import registry
-from dispatcher.plugin import Variant, get_architecture
-from tests.core.lab import LARGE, Dense, numbers
+from dispatcher.plugin import Output, Variant, get_architecture
+from tests.core.lab import LARGE, Axpy, Dense, numbers
 
 EMU = "emu:sm_80"
 
@@ -39,6 +46,12 @@ def test_wrong_arguments_through_every_door(axpy, tensors, operands, message):
     for call in (add, add.run, add.reference, add.explain, add.prepare):
         with pytest.raises(InputError, match=message):
             call(*tensors, **operands)
+
+
+def test_an_op_whose_output_has_an_arguments_name_is_refused(axpy, monkeypatch):
+    monkeypatch.setattr(Axpy, "outputs", lambda op, config, problem: {"x": Output((6, 10), problem[0].dtype)})
+    with pytest.raises(DispatcherError, match="both an argument and an output 'x'"):
+        axpy(EMU)(numbers())
 
 
 def test_by_position_by_name_and_none(axpy):
@@ -71,7 +84,7 @@ def test_equal_ranks_go_by_name_and_not_by_the_order_of_loading(axpy, monkeypatc
 
 
 def test_a_forced_variant_runs_or_says_why_not(axpy):
-    assert axpy(EMU, "slow").run(numbers()).variant == "slow"
+    assert axpy(EMU, " Slow").run(numbers()).variant == "slow"
     assert axpy(EMU, "slow").explain().losers["dense"] == "slow was asked for"
     assert axpy(EMU, "elsewhere").explain().variant is None
     for call in (axpy(EMU, "elsewhere"), axpy(EMU, "elsewhere").prepare):

@@ -31,7 +31,7 @@ def test_more_than_the_device_has_is_refused_before_any_allocation(axpy, remote,
 
 
 def test_more_than_the_host_has_is_refused(axpy, remote, monkeypatch):
-    monkeypatch.setattr(limits, "_host_bytes", lambda: 2**27)
+    monkeypatch.setattr(limits, "host_bytes", lambda: 2**27)
     for call in (axpy("emu"), axpy("remote"), axpy().reference):
         with pytest.raises(UnsupportedError, match=r"GiB on the host, which has 0\.1 GiB"):
             call(vast(2**13, 2**13))

@@ -38,7 +38,7 @@ def test_the_estimate_is_near_the_work_of_the_real_call(config, sizes):
 
 @pytest.mark.parametrize(("config", "sizes"), CALLS)
 def test_inputs_beyond_the_hosts_memory_are_not_made(config, sizes, monkeypatch):
-    monkeypatch.setattr(limits, "_host_bytes", lambda: 10_000)
+    monkeypatch.setattr(limits, "host_bytes", lambda: 10_000)
     with pytest.raises(InputError, match="do not fit in this machine's memory"):
         sample_inputs(setup_dispatcher(config, "emu").config, sizes, 0)
 
@@ -61,7 +61,7 @@ def test_the_peak_of_making_the_inputs_counts(config, sizes, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    monkeypatch.setattr(limits, "_host_bytes", lambda: int(0.9 * peak))
+    monkeypatch.setattr(limits, "host_bytes", lambda: int(0.9 * peak))
     with pytest.raises(InputError, match="do not fit"):
         sample_inputs(config, sizes, 0)
 

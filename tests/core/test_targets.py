@@ -8,6 +8,7 @@ from dispatcher import InputError, UnsupportedError, setup_dispatcher
 from dispatcher.core import targets
 from dispatcher.core.registry import registry
 from dispatcher.plugin import Backend, BackendStatus
+from dispatcher.validation.jobs import probe
 from tests.core.lab import numbers
 
 
@@ -98,3 +99,21 @@ def test_a_backend_that_raises_is_named_and_passed_over(axpy, remote, machine):
     machine(Gpu("raising", 10, OSError("lost")), Gpu("sound", 1, BackendStatus([remote])))
     with pytest.warns(RuntimeWarning, match="'raising' failed: lost"):
         assert axpy().explain().target == "remote:0"
+
+
+def test_validation_notes_each_gpu_that_it_leaves_out(remote, machine):
+    broken = Gpu("broken", 5, BackendStatus(problem="no driver", hardware_present=True))
+    backend = registry().backend("remote")
+    backend.priority = 1
+    machine(Gpu("raising", 10, OSError("lost")), broken, backend)
+    found = probe([], spread=False)
+    assert list(found.devices) == ["remote:0", "remote:1"] and list(probe([], spread=True).devices) == [
+        "remote"
+    ]
+    assert [note.partition(": ")[2] for note in found.notes] == [
+        "broken: no driver.",
+        "the backend 'raising' failed: lost",
+    ]
+    machine(broken)
+    with pytest.raises(UnsupportedError, match="present but unusable"):
+        probe([], spread=False)

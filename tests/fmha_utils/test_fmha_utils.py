@@ -9,6 +9,7 @@ import pytest
 
 from dispatcher import FmhaKernelConfig as NativeConfig
 from dispatcher import InputError, UnsupportedError, setup_dispatcher
+from dispatcher.core.gpus import Gpus
 from dispatcher.core.targets import get_device
 from dispatcher.fmha_utils import (
     FmhaKernelConfig,
@@ -214,7 +215,7 @@ def test_setup_dispatcher_takes_this_config():
 
 def test_gfx_arch_selects_the_target(monkeypatch):
     monkeypatch.delenv("DISPATCHER_TARGET")
-    monkeypatch.setattr(hardware, "_probe", lambda: ([], []))
+    monkeypatch.setattr(hardware, "_gpus", Gpus)
     assert (detect_gpu_arch(), detect_gpu_arch("gfx950"), FmhaKernelConfig().gfx_arch) == (
         "gfx942",
         "gfx950",
@@ -223,8 +224,13 @@ def test_gfx_arch_selects_the_target(monkeypatch):
     with pytest.warns(RuntimeWarning, match="no sm_80 GPU"):
         assert runner_of(gfx_arch="sm_80").target == "emu:sm_80"
     assert "did you mean" in setup_fmha_dispatcher(config(gfx_arch="gfx924")).error
-    monkeypatch.setattr(hardware, "_probe", lambda: ([], ["cuda: no CuPy. Install it."]))
+    monkeypatch.setattr(hardware, "_gpus", lambda: Gpus(unusable=["cuda: no CuPy. Install it."]))
     assert "present but unusable. cuda: no CuPy" in setup_fmha_dispatcher(config()).error
+
+
+def test_the_target_is_read_as_people_type_it(monkeypatch):
+    monkeypatch.setenv("DISPATCHER_TARGET", " EMU:GFX942")
+    assert runner_of().target == "emu:gfx942"
 
 
 def test_the_detected_gpu_is_the_default(monkeypatch, gpu_target):

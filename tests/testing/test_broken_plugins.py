@@ -30,6 +30,7 @@ BROKEN = {
     "newer": (HOOK + "API_VERSION = 2", "API_VERSION 2"),
     "a_class": (HOOK.replace("Mine()", "Mine"), "expected Backend instances"),
     "nameless": ("del Mine.name\n" + HOOK, "name"),
+    "no_return": (HOOK.replace("return ", ""), "gave None"),
     "empty": ("", "no hook"),
 }
 RUN = """
@@ -75,10 +76,34 @@ def test_an_unknown_target_mentions_the_plugins_that_failed(site):
     assert "unknown backend 'mine'" in done.stderr and "no licence" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["before", "later"])
-def test_a_name_that_two_plugins_offer_is_an_error_whichever_loads_first(tmp_path, name):
-    done = python(install(tmp_path, name, PRELUDE.replace("mine", "emu") + HOOK), "-c", RUN)
-    assert "both offer the backend emu" in done.stderr and repr(name) in done.stderr
+TWO_TAKEN_NAMES = """
+class Other(Mine):
+    name, priority = "cuda", 99
+
+@hookimpl
+def dispatcher_backends(): return [Other(), Mine()]
+"""
+EVERY_DOOR = """
+from dispatcher import DispatcherError, setup_dispatcher
+from dispatcher.fmha_utils import detect_gpu_arch
+from dispatcher.validation.jobs import probe
+
+doors = [lambda: setup_dispatcher({"op": "rope"}, "emu"), lambda: setup_dispatcher({"op": "rope"}).explain()]
+for door in [*doors, detect_gpu_arch, lambda: probe([], False)]:
+    try:
+        door()
+    except DispatcherError as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize("name", ["before", "emu", "later"])
+def test_a_name_that_two_plugins_offer_is_an_error_whichever_loads_first(tmp_path, name, monkeypatch):
+    monkeypatch.delenv("DISPATCHER_TARGET", raising=False)
+    source = PRELUDE.replace("mine", "emu") + TWO_TAKEN_NAMES
+    errors = python(install(tmp_path, name, source), "-c", EVERY_DOOR).stdout.splitlines()
+    assert [error.partition("both offer the backend ")[2] for error in errors] == ["emu", *["cuda"] * 3]
+    assert all(repr(name) in error for error in errors)
 
 
 def test_register_plugin_adds_one_with_no_install_and_refuses_a_taken_name(monkeypatch):

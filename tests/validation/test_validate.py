@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from dispatcher import InputError, register_plugin, validate
+from dispatcher.validation import runner
 from dispatcher.validation.jobs import digest_of
+from dispatcher.validation.machine import Machine, Offer
 from tests.validation.helpers import MARKUP, events, is_running, scale_suite, wait_until
 
 
@@ -185,3 +187,14 @@ def test_a_mistake_is_refused_before_any_case(options, message, log):
     with pytest.raises(InputError, match=message):
         validate(scale_suite(), **{"targets": "lab:good", **options})
     assert not events(log)
+
+
+def test_the_environments_target_as_people_type_it_and_the_notes_on_default_ones(monkeypatch):
+    monkeypatch.setenv("DISPATCHER_TARGET", " LAB:good ")
+    assert validate(scale_suite(), workers=1).targets == ["lab:good"]
+    monkeypatch.setenv("DISPATCHER_TARGET", " ")
+    monkeypatch.setattr(
+        Machine, "open", lambda machine, targets: Offer(["lab:good"], {}, 1, [f"for {targets}"])
+    )
+    monkeypatch.setattr(runner, "_as_finished", lambda *_: ())
+    assert validate(scale_suite()).notes == ["for []"]

@@ -5,7 +5,8 @@ import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-from dispatcher.validation.worker import pack
+from dispatcher.validation.pickling import pack
+from tests.plugins import python
 
 
 def test_a_loose_plugins_code_travels_while_another_thread_packs(monkeypatch):
@@ -26,3 +27,17 @@ def test_a_loose_plugins_code_travels_while_another_thread_packs(monkeypatch):
         packed = pack(module.Config(), [module])
         other.result()
     assert pickle.loads(packed).factor == 3
+
+
+def test_a_module_that_registers_its_plugin_on_import(tmp_path):
+    (tmp_path / "eager.py").write_text(
+        "from dispatcher import register_plugin\n"
+        "from tests.validation import lab\n"
+        "class Plugin:\n"
+        "    dispatcher_ops = staticmethod(lab.dispatcher_ops)\n"
+        "    dispatcher_backends = staticmethod(lab.dispatcher_backends)\n"
+        "register_plugin(Plugin())\n"
+    )
+    code = "import eager, dispatcher; print(dispatcher.validate({'op': 'scale'}, 'lab:good').summary)"
+    done = python(tmp_path, "-c", code)
+    assert done.stdout == "1 passed\n", done.stderr
