@@ -182,7 +182,7 @@ KD_DEVICE void attend(const Params& p) {
   }
   wait_copies<0>();
 
-  if (first_row >= row_count(p, work)) return;
+  if (kCanSplit && first_row >= row_count(p, work)) return;
   KD_UNROLL
   for (int s = 0; s < kStrips; ++s) store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
 }

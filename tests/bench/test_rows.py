@@ -8,6 +8,7 @@ from dispatcher import setup_dispatcher
 from dispatcher.bench.request import Request
 from dispatcher.bench.row import Ours
 from dispatcher.bench.rows import fmha
+from dispatcher.ops.fmha.variants import tiles
 from dispatcher.plugin import get_architecture
 
 
@@ -22,6 +23,12 @@ def test_names_tell_rows_and_contenders_apart(tune):
     for row in rows:
         assert len({each.name for each in row.contenders}) == len(row.contenders)
         assert row.flops or row.bytes or row.clock != "device"
+
+
+def test_the_sweep_starts_from_each_entry_of_the_hopper_table():
+    firsts = {sweep.key: next(iter(sweep.candidates)) for sweep in fmha.sweeps(get_architecture("sm_90"))}
+    for (case, hdim), tile in tiles.HOPPER.items():
+        assert eval(firsts[f'("{case}", {hdim})'], vars(tiles)) == tile
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ class Shape:
     hdim: int = 128
     causal: bool = False
     decode: bool = False
+    bias: bool = False
 
     @property
     def name(self) -> str:
@@ -44,7 +45,10 @@ class Shape:
             return torch.randn(self.batch, heads, length, self.hdim, dtype=torch.bfloat16)
 
         q = draw(self.heads, 1 if self.decode else self.keys)
-        return {"q": q, "k": draw(self.kv_heads, self.keys), "v": draw(self.kv_heads, self.keys)}
+        inputs = {"q": q, "k": draw(self.kv_heads, self.keys), "v": draw(self.kv_heads, self.keys)}
+        if self.bias:
+            inputs["bias"] = torch.randn(self.heads, self.keys, self.keys, dtype=torch.bfloat16)
+        return inputs
 
     def row(self, group: str, peers: Sequence[Peer | Ours], ours: Ours | None = None) -> Row:
         row = Row(group, self.name, ours or self.ours(), self.inputs, peers)
@@ -101,8 +105,13 @@ COLUMN_V = [
 PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
 SMALL = Shape(2, 8, 8, 128)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
-TUNING_PREFILL = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
-TUNING_DECODE = [*DECODE, *ODD_DECODE[:2]]
+_LENGTHS = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
+TUNING = {
+    "prefill": _LENGTHS,
+    "causal": [replace(shape, causal=True) for shape in _LENGTHS],
+    "bias": [Shape(4, 16, 16, 2048, bias=True)],
+    "decode": [*DECODE[:2], *ODD_DECODE[:2]],
+}
 
 _PAGE = 16
 _SOFTCAP = 50.0
@@ -138,23 +147,21 @@ def rows() -> Iterator[Row]:
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
     for case, hdim in product(get_args(tiles.Case), tiles.SIZE_CLASSES):
         kernel: tiles.Shape = "decode" if case == "decode" else "prefill"
-        shapes = [
-            replace(shape, hdim=hdim, causal=case == "causal")
-            for shape in (TUNING_DECODE if case == "decode" else TUNING_PREFILL)
-        ]
-        if "wgmma" in arch.features and (current := tiles.HOPPER.get((case, hdim))):
-            offered = (current, *candidates.HOPPER[kernel, hdim])
+        key = ("prefill" if case == "causal" else case, hdim)
+        shapes = [replace(shape, hdim=hdim) for shape in TUNING[case]]
+        if "wgmma" in arch.features and key in candidates.HOPPER:
+            offered = (tiles.HOPPER[case, hdim], *candidates.HOPPER[key])
             yield Sweep(
                 f'("{case}", {hdim})',
                 {_source(tile): HopperVariant((kernel, tile)) for tile in offered},
-                [shape.row(case, [shape.cudnn()]) for shape in shapes],
+                [shape.row(case, []) for shape in shapes],
             )
-        if arch.matrix == "mma":
-            portable = (tiles.portable_entry(arch, case, hdim)[0], *candidates.MMA[kernel, hdim])
+        if arch.matrix == "mma" and key in candidates.MMA:
+            portable = (tiles.portable_entry(arch, case, hdim)[0], *candidates.MMA[key])
             yield Sweep(
                 f'("mma", "{case}", {hdim})',
                 {f"({_source(tile)},)": PortableVariant("mma", (kernel, tile)) for tile in portable},
-                [shape.row(case, [shape.flash()]) for shape in shapes],
+                [shape.row(case, []) for shape in shapes],
             )
 
 

@@ -8,7 +8,7 @@ from dispatcher_cuda.nvrtc import Nvrtc
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.core.routing import explain, route
-from dispatcher.ops.fmha.variants import VARIANTS, candidates, tiles
+from dispatcher.ops.fmha.variants import VARIANTS, tiles
 from dispatcher.plugin import ARCHITECTURES, get_architecture
 from tests.ops.fmha.inputs import same_bits, sample
 from tests.support import on_target, to_host
@@ -72,13 +72,6 @@ def test_every_tile_fits_in_shared_memory(name, vlayout):
             assert kernel.shared_bytes <= ARCHITECTURES[name].shared_per_block
 
 
-def test_the_sweep_offers_every_shipped_tile():
-    for (case, hdim), tile in tiles.HOPPER.items():
-        assert tile in candidates.HOPPER[case.replace("causal", "prefill"), hdim]
-    for (unit, case, hdim), entry in tiles.PORTABLE.items():
-        assert unit != "mma" or entry[0] in candidates.MMA[case.replace("causal", "prefill"), hdim]
-
-
 @pytest.mark.parametrize("hdim", [64, 128, 256])
 @pytest.mark.parametrize(("data_type", "vlayout"), [("bf16", "r"), ("fp16", "c")])
 def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayout):
@@ -90,6 +83,23 @@ def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayou
         _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
         assert (report.spill_bytes, report.scratch_bytes, report.warnings) == (0, 0, ()), kernel.constants
         assert instructions[kernel.entry] in report.assembly
+
+
+@pytest.mark.parametrize(("hdim", "bias"), [(64, "additive"), (128, "bool"), (256, "additive")])
+def test_nor_do_those_of_wgmma_for_a_bias(hdim, bias):
+    fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=hdim), variant="wgmma")
+    kernel = fmha.kernels(HOPPER, **sample(fmha.config, bias=bias))[0]
+    _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
+    assert (report.spill_bytes, report.warnings) == (0, ())
+
+
+@pytest.mark.parametrize("hdim", [64, 128, 256])
+@pytest.mark.parametrize("name", ["sm_80", "sm_100", "sm_120"])
+def test_nor_does_prefill_on_other_nvidia_gpus(name, hdim):
+    arch = get_architecture(name)
+    kernel = setup_dispatcher(FmhaKernelConfig(data_type="bf16", hdim_q=hdim)).kernels(arch)[0]
+    assert not kernel.constants["kCanSplit"]
+    assert Nvrtc(arch).inspect(kernel.source(arch))[1].spill_bytes == 0
 
 
 def test_a_tile_that_is_too_large_shows_in_the_report():

@@ -1,56 +1,51 @@
-"""The tiles that `dispatcher tune fmha` holds against each entry of the tables in `tiles`."""
+"""The tiles that `dispatcher tune fmha` holds against each entry of the tables in `tiles`.
+
+Those for `"prefill"` serve `"causal"` too.
+"""
 
 from __future__ import annotations
 
-from dispatcher.ops.fmha.variants.tiles import HopperTile, Shape, Tile
+from dispatcher.ops.fmha.variants.tiles import Case, HopperTile, Tile
 
-HOPPER: dict[tuple[Shape, int], tuple[HopperTile, ...]] = {
+HOPPER: dict[tuple[Case, int], tuple[HopperTile, ...]] = {
     ("prefill", 64): (
         HopperTile(192, 128, 4, 2),
-        HopperTile(192, 128, 4, 2, False, False),
         HopperTile(192, 96, 4, 1, True),
         HopperTile(128, 128, 4, 1, True),
-        HopperTile(128, 160, 4, 1, True),
     ),
     ("prefill", 128): (
         HopperTile(128, 128, 3, 1, True),
         HopperTile(128, 128, 2, 2),
-        HopperTile(128, 144, 2, 1),
         HopperTile(128, 96, 4, 1, True),
         HopperTile(192, 64, 4, 2),
     ),
     ("prefill", 256): (
         HopperTile(128, 64),
         HopperTile(128, 80),
-        HopperTile(128, 48, 3),
     ),
+    ("bias", 64): (HopperTile(128, 128, 4, 2), HopperTile(128, 96, 4, 2), HopperTile(192, 64, 4, 2)),
+    ("bias", 128): (HopperTile(128, 64, 3, 1, True), HopperTile(128, 96, 3), HopperTile(128, 80, 3)),
+    ("bias", 256): (HopperTile(128, 48), HopperTile(128, 64), HopperTile(128, 32, 4)),
     ("decode", 64): (
+        HopperTile(64, 128, 2, 2, True, True, 4),
+        HopperTile(64, 128, 2, 2, True, True, 0),
         HopperTile(64, 128, 4, 2, True, True, 2),
-        HopperTile(64, 128, 3, 2, True, True, 2),
-        HopperTile(64, 128, 2, 2, True, True, 2),
-        HopperTile(64, 128, 3, 2, True, True, 4),
         HopperTile(64, 192, 2, 2, True, True, 2),
-        HopperTile(64, 192, 3, 2, True, True, 2),
     ),
     ("decode", 128): (
-        HopperTile(64, 64, 4, 2, True, True, 0),
-        HopperTile(64, 64, 4, 2, True, True, 2),
-        HopperTile(64, 64, 3, 2, True, True, 2),
-        HopperTile(64, 64, 3, 2, True, True, 3),
-        HopperTile(64, 64, 2, 2, True, True, 2),
         HopperTile(64, 64, 2, 2, True, True, 4),
-        HopperTile(64, 128, 2, 2, True, True, 1),
+        HopperTile(64, 64, 2, 2, True, True, 0),
+        HopperTile(64, 64, 4, 2, True, True, 2),
         HopperTile(64, 128, 2, 2, True, True, 2),
-        HopperTile(64, 96, 2, 2, True, True, 2),
-        HopperTile(64, 32, 4, 2, True, True, 4),
     ),
 }
 
-MMA: dict[tuple[Shape, int], tuple[Tile, ...]] = {
+MMA: dict[tuple[Case, int], tuple[Tile, ...]] = {
     ("prefill", 64): (
         Tile(128, 128, 4, 1, False, 2),
+        Tile(128, 112, 4, 1, False, 2),
+        Tile(128, 96, 4, 2, False, 2),
         Tile(128, 64, 4, 2, True, 2),
-        Tile(256, 64, 8, 2, True, 1),
     ),
     ("prefill", 128): (
         Tile(128, 64, 4, 2, False, 2),
@@ -68,11 +63,9 @@ MMA: dict[tuple[Shape, int], tuple[Tile, ...]] = {
         Tile(64, 192, 4, 1, True, 2, 16, 2),
     ),
     ("decode", 128): (
-        Tile(64, 128, 4, 1, True, 2, 16, 2),
         Tile(64, 128, 4, 1, True, 2, 16, 1),
         Tile(64, 128, 4, 1, True, 2, 16, 0),
         Tile(64, 64, 4, 2, True, 2, 16, 3),
-        Tile(64, 64, 4, 1, True, 3, 16, 3),
     ),
     ("decode", 256): (
         Tile(64, 64, 4, 1, False, 2, 16, 2),

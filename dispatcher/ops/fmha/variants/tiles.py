@@ -12,8 +12,8 @@ from dispatcher.plugin import Architecture
 
 Shape: TypeAlias = Literal["prefill", "decode"]
 """Many query rows for each KV head, or so few that the keys may be split across blocks."""
-Case: TypeAlias = Literal["prefill", "causal", "decode"]
-"""Prefill under a mask is `"causal"`, and is served as any other where a table has no such entry."""
+Case: TypeAlias = Literal["prefill", "causal", "bias", "decode"]
+"""The middle two are prefill under a mask and with a bias. Where a table lacks them, `"prefill"` serves."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +78,17 @@ HOPPER: dict[tuple[Case, int], HopperTile] = {
     ("causal", 64): HopperTile(192, 128, 4, 2),
     ("causal", 128): HopperTile(128, 128, 3, 1, True),
     ("causal", 256): HopperTile(128, 64),
-    ("decode", 64): HopperTile(64, 128, 4, 2, True, True, 2),
-    ("decode", 128): HopperTile(64, 64, 4, 2, True, True, 2),
+    ("bias", 64): HopperTile(128, 128, 4, 2),
+    ("bias", 128): HopperTile(128, 64, 3, 1, True),
+    ("bias", 256): HopperTile(128, 32, 4),
+    ("decode", 64): HopperTile(64, 128, 2, 2, True, True, 4),
+    ("decode", 128): HopperTile(64, 64, 2, 2, True, True, 4),
 }
 
 # By matrix unit (or generation), case and head size. Where several are listed, the first whose blocks fit in
 # shared memory counts, else the last. AMD's are chosen by registers and shared memory alone.
 PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
-    ("mma", "prefill", 64): (Tile(128, 128, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
+    ("mma", "prefill", 64): (Tile(128, 112, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
     ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
     ("mma", "prefill", 256): (
         Tile(128, 128, 8, 1, False),
@@ -118,7 +121,7 @@ _KEYS_WITH_BIAS = 64
 
 
 def portable_entry(arch: Architecture, case: Case, size: int) -> tuple[Tile, ...]:
-    cases: tuple[Case, ...] = (case, "prefill") if case == "causal" else (case,)
+    cases: tuple[Case, ...] = (case,) if case == "decode" else (case, "prefill")
     keys = product((f"{arch.family}{arch.generation}", arch.matrix), cases, [size])
     return next(PORTABLE[key] for key in keys if key in PORTABLE)
 
@@ -133,11 +136,15 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
 
 def hopper_tile(operands: Operands, shape: Shape) -> HopperTile | None:
     tile = HOPPER.get((_case(operands, shape), _size_class(operands)))
-    return tile and _with_room_for_bias(tile, operands)
+    return _with_room_for_bias(tile, operands) if tile and shape == "decode" else tile
 
 
 def _case(operands: Operands, shape: Shape) -> Case:
-    return "causal" if shape == "prefill" and operands.config.mask != "no" else shape
+    if shape == "decode":
+        return "decode"
+    if "bias" in operands.given:
+        return "bias"
+    return "prefill" if operands.config.mask == "no" else "causal"
 
 
 def _size_class(operands: Operands) -> int:
