@@ -21,7 +21,7 @@ the op's source writes it, and a candidate is named by the source text of its en
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from dispatcher.plugin import OpConfig, Variant
@@ -79,6 +79,12 @@ class Row:
     @property
     def contenders(self) -> tuple[Peer | Ours, ...]:
         return (self.ours, *self.peers)
+
+
+def first_compile(row: Row) -> Row:
+    """The row that times the compiler on this row's call."""
+    name = f"{row.group}, {row.name}"
+    return replace(row, group="first-compile", name=name, peers=(), flops=0, bytes=0, clock="compile")
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
+from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.gemv import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.packing import TILE_ROWS
@@ -17,6 +17,7 @@ from dispatcher.ops.gemv.tuning import ONE_ROUND, DotTuning, MatrixTuning
 from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture
 
+_GGUF_FORMATS = [name for name in FORMATS if name != "int8"]
 _LARGE = (28672, 8192)
 _SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), _LARGE]
 _UNEVEN_SHAPES = [(11008, 4096), (4096, 11008), (18944, 3584), (6144, 4096)]
@@ -29,16 +30,17 @@ def rows() -> Iterator[Row]:
     yield from (_row("gemv q4_0, other sizes", "q4_0", shape) for shape in _UNEVEN_SHAPES)
     yield from (_row("gemv formats", name, _LARGE) for name in FORMATS if name != "q4_0")
     yield from (_row("gemv int8 x", "int8", shape, integer=True) for shape in [*_SHAPES, _UNEVEN_SHAPES[0]])
-    yield from (_row("gemv raw weights", name, _LARGE, packed=False) for name in FORMATS if name != "int8")
+    yield from (_row("gemv raw weights", name, _LARGE, packed=False) for name in _GGUF_FORMATS)
     yield from (_row("gemv several vectors", "q4_0", _SHAPES[1], vectors) for vectors in (2, 4, 8))
     yield _row("gemv several vectors", "int8", _SHAPES[1], 8, integer=True)
+    yield first_compile(_row("gemv", "q4_0", _SHAPES[0]))
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
     choices = [(8, 1, 1, blocks, 0) for blocks in (2, 3, 4, 5, 6)]
     choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 1), (16, 1, 1, 3, 1)]
     matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
-    for name, vectors in product(list(FORMATS)[1:], VECTORS):
+    for name, vectors in product(_GGUF_FORMATS, VECTORS):
         shapes = _SHAPES[1::2] if vectors == 1 else _SHAPES[:2]
         yield Sweep(f'("{name}", {vectors})', matrix, [_row("gemv", name, at, vectors) for at in shapes])
     for tiles in ONE_ROUND:

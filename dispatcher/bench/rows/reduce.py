@@ -2,56 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
+from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.reduce import ReduceConfig
-from dispatcher.ops.reduce.tiles import Tile, tiles_for
+from dispatcher.ops.reduce.tiles import GLOBAL, PACKET_BYTES, Tile, tiles_for
 from dispatcher.ops.reduce.variant import PortableReduce
-from dispatcher.plugin import Architecture
+from dispatcher.plugin import DATA_TYPES, Architecture
 
 _POWERS_OF_TWO = [(32768, 1024), (16384, 4096), (8192, 16384), (1024, 131072)]
 _SHAPES = {
     "softmax": [*_POWERS_OF_TWO, (20000, 3000), (2048, 50257), (1000, 151936)],
     "rmsnorm": [*_POWERS_OF_TWO, (60000, 576), (12000, 5120), (10000, 11008)],
 }
+_WORKLOADS = [(function, *shape) for function, shapes in _SHAPES.items() for shape in shapes]
+_FEW_LONG_ROWS = ("softmax", 8, 4194304)
+_PACKET_ELEMENTS = PACKET_BYTES // DATA_TYPES["bf16"].itemsize
+_SWEEP_ELEMENTS = 2**26
 _EPS = 1e-6
 _LIGER_LONGEST = 65536
 
 
 def rows() -> Iterator[Row]:
-    return (_row(name, *shape) for name, shapes in _SHAPES.items() for shape in shapes)
+    yield from (_row(*workload) for workload in _WORKLOADS)
+    yield replace(_row(*_FEW_LONG_ROWS), group="softmax, few long rows")
+    yield first_compile(_row("softmax", *_POWERS_OF_TWO[1]))
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    """For each tile that the rows reach, other tiles that hold as much."""
-    smaller = 0
-    for tile in tiles_for(arch):
-        length = 8 * tile.threads * tile.packets * tile.cluster
-        reached = [
-            _row(name, *shape)
-            for name, shapes in _SHAPES.items()
-            for shape in shapes
-            if smaller < shape[1] <= length and not (tile.aligned and shape[1] % 8)
-        ]
-        smaller = max(smaller, length)
-        if reached:
-            candidates = {repr(other): PortableReduce(tiles=(other,)) for other in _neighbours(tile, arch)}
-            yield Sweep(f"up to {length} elements", candidates, reached)
+    """For each tile, others that hold as much."""
+    tiles = [tile for tile in tiles_for(arch) if _fits(tile, arch)]
+    for tile in tiles:
+        key = f"up to {_longest(tile)} elements{', aligned' if tile.aligned else ''}"
+        yield Sweep(key, _candidates(tile, arch), _rows_reaching(tile, tiles))
+    yield Sweep("GLOBAL", _candidates(GLOBAL, arch), [_row(*_FEW_LONG_ROWS)])
+
+
+def _rows_reaching(tile: Tile, tiles: Sequence[Tile]) -> list[Row]:
+    """The benchmark's own, or else one that fills the tile."""
+    if reached := [_row(*workload) for workload in _WORKLOADS if _tile_for(workload[2], tiles) == tile]:
+        return reached
+    length = _longest(tile)
+    if _tile_for(length, tiles) != tile:  # An earlier tile takes the rows of whole packets.
+        length -= 1
+    return [_row("softmax", _SWEEP_ELEMENTS // length, length)]
+
+
+def _tile_for(length: int, tiles: Sequence[Tile]) -> Tile:
+    whole_packets = length % _PACKET_ELEMENTS == 0
+    holding = (tile for tile in tiles if length <= _longest(tile) and (whole_packets or not tile.aligned))
+    return next(holding, GLOBAL)
+
+
+def _longest(tile: Tile) -> int:
+    return _PACKET_ELEMENTS * tile.threads * tile.packets * tile.cluster
+
+
+def _fits(tile: Tile, arch: Architecture) -> bool:
+    """The variant would pass over one that does not, and `GLOBAL` would be timed under its name."""
+    return tile.storage != "shared" or PACKET_BYTES * tile.threads * tile.packets < arch.shared_per_block
+
+
+def _candidates(tile: Tile, arch: Architecture) -> dict[str, PortableReduce]:
+    others = (other for other in _neighbours(tile, arch) if _fits(other, arch))
+    return {repr(other): PortableReduce(tiles=(other,)) for other in others}
 
 
 def _neighbours(tile: Tile, arch: Architecture) -> Iterator[Tile]:
     half = -(-tile.packets // 2)
     yield tile
-    yield replace(tile, storage="shared" if tile.storage == "registers" else "registers")
     yield replace(tile, min_blocks=tile.min_blocks + 1)
     yield replace(tile, threads=tile.threads // 2, packets=2 * tile.packets)
     if tile.threads < 1024:
         yield replace(tile, threads=2 * tile.threads, packets=half, min_blocks=-(-tile.min_blocks // 2))
+    if tile.storage == "global":
+        return
+    yield replace(tile, storage="shared" if tile.storage == "registers" else "registers")
     if "clusters" in arch.features and tile.cluster < 8:
         yield replace(tile, cluster=2 * tile.cluster, packets=half)
 

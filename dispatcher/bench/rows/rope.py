@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
+from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.rope import RopeConfig
 from dispatcher.ops.rope.problem import shape_of
 from dispatcher.ops.rope.variant import PortableRope
@@ -27,13 +27,14 @@ _WORKLOADS: list[tuple[Any, ...]] = [
 
 
 def rows() -> Iterator[Row]:
-    return (_row(*workload) for workload in _WORKLOADS)
+    yield from (_row(*workload) for workload in _WORKLOADS)
+    yield first_compile(_row(*_WORKLOADS[0]))
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
     tiles = product((64, 128, 256), (2, 4, 8, 16))
     candidates = {repr(tile): PortableRope(tile) for tile in tiles}
-    yield Sweep("_TILES[16]", candidates, list(rows()))
+    yield Sweep("_TILES[16]", candidates, [_row(*workload) for workload in _WORKLOADS])
     # Half of these head sizes is a multiple of 8, 4 and 2 bytes, and of no more.
     for access_bytes, hdim in ((8, 72), (4, 100), (2, 90)):
         yield Sweep(f"_TILES[{access_bytes}]", candidates, [_row(4, 4096, 32, 8, hdim, "half", "bshd")])

@@ -1,0 +1,71 @@
+"""The sweeps of RoPE, GEMV and reduce time what they say, and today's choice is in each race."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from dispatcher.bench.rows import gemv, reduce, rope
+from dispatcher.core.registry import registry
+from dispatcher.core.routing import route
+from dispatcher.ops.gemv import tuning
+from dispatcher.ops.gemv.packing import Packing
+from dispatcher.ops.reduce.tiles import GLOBAL, tiles_for
+from dispatcher.ops.rope.variant import _TILES
+from dispatcher.plugin import Call, TensorSpec, get_architecture
+
+SM_90 = get_architecture("sm_90")
+
+
+def call_of(row):
+    """With no memory behind its tensors."""
+    with torch.device("meta"):
+        arguments = row.inputs()
+    for name, value in arguments.items():
+        if torch.is_tensor(value):
+            dtype = np.dtype(str(value.dtype).removeprefix("torch."))
+            arguments[name] = TensorSpec.dense(name, value.shape, dtype)
+    config = row.ours.config
+    if row.ours.pack:
+        weight = arguments["weight"]
+        packing = Packing(config.weight_format, weight.shape[0], arguments["x"].shape[-1])
+        arguments["weight"] = replace(weight, packing=packing)
+    op = registry().op(config.op)
+    problem = op.problem(config, arguments)
+    outputs = op.outputs(config, problem).items()
+    specs = {name: TensorSpec.dense(name, output.shape, output.dtype) for name, output in outputs}
+    return Call(config, problem, arguments, specs)
+
+
+def launches(variant, call, arch):
+    plan = variant.plan(call, arch)
+    assert all(launch.kernel.shared_bytes <= arch.shared_per_block for launch in plan.launches)
+    return tuple((launch.kernel.key, launch.grid) for launch in plan.launches)
+
+
+@pytest.mark.parametrize(
+    ("module", "arch_name"),
+    [(rope, "sm_90"), (gemv, "sm_90"), *((reduce, name) for name in ("sm_90", "sm_86", "gfx942"))],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_candidates_differ_and_one_is_what_runs_today(module, arch_name):
+    arch = get_architecture(arch_name)
+    for sweep in module.sweeps(arch):
+        assert sweep.rows, sweep.key
+        for call in map(call_of, sweep.rows):
+            planned = {launches(candidate, call, arch) for candidate in sweep.candidates.values()}
+            assert len(planned) == len(sweep.candidates), sweep.key
+            today = route(registry().variants(call.config.op), None, call, arch).winner
+            assert launches(today, call, arch) in planned, sweep.key
+
+
+def test_every_entry_of_a_table_is_a_candidate_under_its_key():
+    entries = {f'("{name}", {vectors})': entry for (name, vectors), entry in tuning._PACKED.items()}
+    for name, table in {"ONE_ROUND": tuning.ONE_ROUND, "_DOT": tuning._DOT, "_TILES": _TILES}.items():
+        entries |= {f"{name}[{key}]": entry for key, entry in table.items()}
+    swept = {sweep.key: sweep.candidates for module in (rope, gemv) for sweep in module.sweeps(SM_90)}
+    for key, entry in entries.items():
+        assert repr(entry) in swept[key], key
+    for tile, sweep in zip((*tiles_for(SM_90), GLOBAL), reduce.sweeps(SM_90), strict=True):
+        assert repr(tile) in sweep.candidates
