@@ -21,20 +21,20 @@ class ElementFunction:
 
     function: Callable[..., Any]
     parameters: Mapping[str, Literal["float", "int"]]
-    graph: Graph
-    root: int
+    _graph: Graph
+    _root: int
 
     def cpp(self, name: str) -> str:
         """Its definition under that name, after the `#include` that it needs; for the top level of a file."""
-        constants = {index for index, node in enumerate(self.graph.nodes) if node.op == "constant"}
-        writer = cpp.Writer(self.graph, constants)
-        hoisted, names = writer.hoist([self.root], dict(enumerate(self.parameters)))
-        lines, names = writer.statements([self.root], names)
+        constants = {index for index, node in enumerate(self._graph.nodes) if node.op == "constant"}
+        writer = cpp.Writer(self._graph, constants)
+        hoisted, names = writer.hoist([self._root], dict(enumerate(self.parameters)))
+        lines, names = writer.statements([self._root], names)
         signature = ", ".join(f"{kind} {parameter}" for parameter, kind in self.parameters.items())
-        body = [*hoisted, *lines, f"return {names[self.root]};"]
+        body = [*hoisted, *lines, f"return {names[self._root]};"]
         if cpp.is_long(body):
             body = [*cpp.closure("compute", "", body), "return compute();"]
-        opening = f"KD_DEVICE {writer.type(self.root)} {name}({signature}) {{"
+        opening = f"KD_DEVICE {writer.type(self._root)} {name}({signature}) {{"
         return "\n".join([cpp.INCLUDE, "", opening, *cpp.indented(body), "}\n"])
 
     def evaluate(
@@ -47,18 +47,16 @@ class ElementFunction:
         may come out either way, else 0.
         """
         arguments: dict[str, Any] = {}
-        known = {}
+        known: dict[int, Interval] = {}
         with np.errstate(all="ignore"):
             for (name, kind), value, error in zip(self.parameters.items(), values, errors, strict=True):
                 array = np.asarray(value, np.int64 if kind == "int" else np.float64)
                 exact = kind == "int" or not np.any(error)
-                known[len(arguments)] = (
-                    Interval.point(array) if exact else Interval(array - error, array + error)
-                )
+                known[len(known)] = Interval.point(array) if exact else Interval(array - error, array + error)
                 arguments[name] = numeric.operand(array)
             result = np.asarray(call(self.function, arguments))
-            interval = enclose(self.graph, self.root, known)
-            if self.graph.nodes[self.root].kind == "bool":
+            interval = enclose(self._graph, self._root, known)
+            if self._graph.nodes[self._root].kind == "bool":
                 bound = numeric.floats(interval.low != interval.high)
             else:
                 result = numeric.floats(result)

@@ -8,32 +8,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-
-class _Immutable(np.ndarray[Any, Any]):
-    """An array on which `a += b` makes a new value, as it does in a trace."""
+_IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
-    setattr(_Immutable, f"__i{_name}__", getattr(np.ndarray, f"__{_name}__"))
+class _Operand(np.ndarray[Any, Any]):
+    """An array that behaves as a traced value does.
+
+    `a += b` makes a new value, and a captured `np.float16` or `np.uint8` does not narrow a result.
+    """
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return operand(getattr(ufunc, method)(*map(_widened, inputs), **options))
+
+
+for _name in _IN_PLACE:
+    setattr(_Operand, f"__i{_name}__", getattr(np.ndarray, f"__{_name}__"))
+
+
+def _widened(value: Any) -> NDArray[Any]:
+    array = np.asarray(value)
+    if array.dtype == np.bool_:
+        return array
+    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float64, copy=False)
 
 
 def operand(value: Any) -> Any:
-    """What a user's function may hold: a NumPy scalar, or an array that it cannot change."""
-    array = np.asarray(value)
-    return array.view(_Immutable) if array.ndim else array[()]
+    """What a user's function may hold: a NumPy scalar or an array that it cannot change, in 64 bits."""
+    array = _widened(value)
+    return array.view(_Operand) if array.ndim else array[()]
 
 
 def floats(value: Any) -> NDArray[np.float64]:

@@ -17,9 +17,8 @@ def enclose_row(graph: Graph, root: int, inputs: Sequence[Interval], depth: int)
 
     def rule(index: int, found: Mapping[int, Interval]) -> Interval | None:
         node = graph.nodes[index]
-        if node.op == "partial" or any(
-            arg not in found for arg in node.args[: 1 if node.op == "reduce" else 3]
-        ):
+        operands = node.args[:1] if node.op == "reduce" else node.args
+        if node.op == "partial" or any(arg not in found for arg in operands):
             return None  # Part of a combining function.
         if node.op == "size":
             return Interval.point(np.int64(np.shape(found[node.args[0]].low)[-1]))

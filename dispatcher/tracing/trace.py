@@ -30,14 +30,15 @@ def user_line(frames: Sequence[traceback.FrameSummary]) -> str:
     return ""
 
 
-def definition_line(function: Callable[..., Any]) -> str:
+def _definition_line(function: Callable[..., Any]) -> str:
     code = getattr(function, "__code__", None)
     return user_line([traceback.FrameSummary(code.co_filename, code.co_firstlineno, "")]) if code else ""
 
 
 def refusal(function: Callable[..., Any], place: str, reason: object) -> InputError:
-    place = place or definition_line(function)
-    return InputError(f"cannot trace {name_of(function)}{place and ' at '}{place}: {reason}")
+    place = place or _definition_line(function)
+    at = f" at {place}" if place else ""
+    return InputError(f"cannot trace {name_of(function)}{at}: {reason}")
 
 
 def call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:

@@ -132,7 +132,9 @@ def _power(a: Any, b: Any) -> Traced:
 
 def _repeated_product(base: Traced, count: int) -> Traced:
     if count == 0:
-        return constant(base.graph, 1.0 if base.node.kind == "float" else 1)
+        # Not a plain constant: where the base varies along the row, so must the result.
+        one = 1.0 if base.node.kind == "float" else 1
+        return select(base == 0, one, one)
     if count == 1:
         return base
     root = _repeated_product(base, count // 2)
@@ -223,11 +225,8 @@ class Traced:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Traced:
         # An operator with a NumPy scalar on its left arrives here, the scalar at times as an array.
-        if (
-            ufunc.__name__ in _REFLECTED
-            and method == "__call__"
-            and isinstance(inputs[0], np.generic | np.ndarray)
-        ):
+        is_operator = ufunc.__name__ in _REFLECTED and method == "__call__"
+        if is_operator and isinstance(inputs[0], np.generic | np.ndarray):
             result: Traced = getattr(self, _REFLECTED[ufunc.__name__])(np.asarray(inputs[0])[()])
             return result
         raise _foreign_call("np", ufunc.__name__)

@@ -143,6 +143,20 @@ def test_augmented_assignment_changes_no_other_value():
     assert value.tolist() == [2.5, 3.5] and score == 1
 
 
+@pytest.mark.parametrize(
+    ("function", "want"),
+    [
+        (lambda s: (s > 0) * np.int8(100) * 2, 200),
+        (lambda s: (s > 0) - np.uint8(2), -1),
+        (lambda s: (s > 0) * np.float16(1) / 3, 1 / 3),
+        (lambda s: fn.where(s > 0, np.float32(1), np.float32(2)) / 3, 1 / 3),
+    ],
+)
+def test_a_captured_narrow_number_does_not_narrow_the_reference(function, want):
+    value, _ = trace_element_function(function, {"s": "float"}, "float").evaluate([np.ones(1)], [0])
+    assert value.tolist() == [want]
+
+
 def test_a_changed_body_or_captured_number_changes_the_text():
     def text(number, function=fn.tanh):
         return trace_element_function(lambda s: number * function(s), {"s": "float"}, "float").cpp("f")

@@ -12,6 +12,7 @@ from dispatcher import InputError, fn
 from dispatcher.tracing import trace_element_function
 from dispatcher.tracing.graph import MAX_OPERATIONS, MAX_REDUCTIONS
 from dispatcher.tracing.row import trace_row_function
+from dispatcher.tracing.values import FUNCTIONS
 
 TABLE = np.arange(4.0)
 
@@ -85,6 +86,10 @@ def test_the_error_names_the_line_and_the_remedy(trace, function, advice):
     place, _, reason = str(caught.value).partition("`: ")
     assert f"test_refusals.py:{function.__code__.co_firstlineno}, `(lambda" in place
     assert advice in reason
+
+
+def test_the_advice_lists_all_of_fn():
+    assert sorted(FUNCTIONS.split(", ")) == fn.__all__
 
 
 def test_the_line_is_the_innermost_of_the_users():

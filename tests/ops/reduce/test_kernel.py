@@ -154,6 +154,8 @@ def p_norm(x, p):
         (long_chain, {}, np.ones_like, 3),
         (lambda x: x * fn.sigmoid(x), {}, lambda x: x / (1 + np.exp(-x)), 1),
         (lambda x: fn.sum(x > 1), {}, lambda x: (x > 1).sum(-1), 1),
+        (lambda x: x**0, {}, np.ones_like, 1),
+        (lambda x: sum(fn.mean(x**k) for k in (0, 2)), {}, lambda x: 1 + (x * x).mean(-1), 1),
         (lambda x: fn.size(x) // 2, {}, lambda x: [x.shape[-1] // 2] * 7, 0),
     ],
 )
