@@ -76,18 +76,15 @@ def _form_of(
 ) -> CausalForm | None:
     # A caller that allows no mask at all has laid no pattern of its own over it. A static cache keeps its
     # offset on the device, and has unused keys after the last query.
-    if (
-        not allow_is_causal_skip
-        or not isinstance(q_offset, int)
-        or q_offset + q_length != kv_offset + kv_length
-    ):
+    ends_with_the_keys = isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
+    if not (allow_is_causal_skip and ends_with_the_keys):
         return None
     if local_size is None:
-        if mask_function is not causal_mask_function:
-            return None
-    elif local_size != getattr(config, "sliding_window", None) or getattr(
-        config, "attention_chunk_size", None
-    ):
+        is_known = mask_function is causal_mask_function
+    else:  # A window and a chunk both come as `local_size`.
+        is_chunked = getattr(config, "attention_chunk_size", None)
+        is_known = local_size == getattr(config, "sliding_window", None) and not is_chunked
+    if not is_known:
         return None
     padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     visible = None if padding is None else padding[:, None, None, kv_offset : kv_offset + kv_length].bool()

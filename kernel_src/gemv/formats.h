@@ -34,7 +34,7 @@ struct RawRow {
 
 KD_DEVICE float half_of(u32 word, int which) { return to_float(f16{u16(word >> 16 * which)}); }
 
-// Blocks of 32 weights that start with an f16 scale, and with kHasOffset an f16 offset.
+// Blocks of 32 weights that start with an f16 scale, and with kOffset an f16 offset.
 template <int kBlockBytes, bool kOffset>
 struct SmallBlocks {
   static constexpr int kGroup = 32, kRawBytes = 8 * kBlockBytes, kHalves = kOffset ? 2 : 1;

@@ -71,38 +71,72 @@ def _q6_k_codes(blocks: Array) -> Array:
     return codes
 
 
-INT8 = Format("int8", 1, 1, 8, 1, 0, (), lambda blocks: blocks, lambda _: (np.ones((1, 1)), 0.0))
+INT8 = Format(
+    "int8",
+    block_length=1,
+    block_bytes=1,
+    bits=8,
+    group=1,
+    zero=0,
+    halves=(),
+    codes=lambda blocks: blocks,
+    factors=lambda _: (np.ones((1, 1)), 0.0),
+)
+_Q4_0 = Format(
+    "q4_0",
+    block_length=32,
+    block_bytes=18,
+    bits=4,
+    group=32,
+    zero=8,
+    halves=(0,),
+    codes=lambda blocks: _fields(blocks[:, 2:], 16, 4),
+    factors=lambda blocks: (_half(blocks, 0), 0.0),
+)
+_Q4_1 = Format(
+    "q4_1",
+    block_length=32,
+    block_bytes=20,
+    bits=4,
+    group=32,
+    zero=0,
+    halves=(0, 2),
+    codes=lambda blocks: _fields(blocks[:, 4:], 16, 4),
+    factors=lambda blocks: (_half(blocks, 0), _half(blocks, 2)),
+)
+_Q8_0 = Format(
+    "q8_0",
+    block_length=32,
+    block_bytes=34,
+    bits=8,
+    group=32,
+    zero=0,
+    halves=(0,),
+    codes=lambda blocks: blocks[:, 2:].copy(),
+    factors=lambda blocks: (_half(blocks, 0), 0.0),
+)
+_Q4_K = Format(
+    "q4_k",
+    block_length=256,
+    block_bytes=144,
+    bits=4,
+    group=32,
+    zero=0,
+    halves=(0, 2),
+    codes=lambda blocks: _fields(blocks[:, 16:], 32, 4),
+    factors=_q4_k_factors,
+)
+_Q6_K = Format(
+    "q6_k",
+    block_length=256,
+    block_bytes=210,
+    bits=6,
+    group=16,
+    zero=32,
+    halves=(208,),
+    codes=_q6_k_codes,
+    factors=lambda blocks: (_half(blocks, 208) * blocks[:, 192:208].view(np.int8), 0.0),
+)
 
-FORMATS = {
-    each.name: each
-    for each in (
-        INT8,
-        Format(
-            "q4_0", 32, 18, 4, 32, 8, (0,), lambda b: _fields(b[:, 2:], 16, 4), lambda b: (_half(b, 0), 0.0)
-        ),
-        Format(
-            "q4_1",
-            32,
-            20,
-            4,
-            32,
-            0,
-            (0, 2),
-            lambda b: _fields(b[:, 4:], 16, 4),
-            lambda b: (_half(b, 0), _half(b, 2)),
-        ),
-        Format("q8_0", 32, 34, 8, 32, 0, (0,), lambda b: b[:, 2:].copy(), lambda b: (_half(b, 0), 0.0)),
-        Format("q4_k", 256, 144, 4, 32, 0, (0, 2), lambda b: _fields(b[:, 16:], 32, 4), _q4_k_factors),
-        Format(
-            "q6_k",
-            256,
-            210,
-            6,
-            16,
-            32,
-            (208,),
-            _q6_k_codes,
-            lambda b: (_half(b, 208) * b[:, 192:208].view(np.int8), 0.0),
-        ),
-    )
-}
+FORMATS = {each.name: each for each in (INT8, _Q4_0, _Q4_1, _Q8_0, _Q4_K, _Q6_K)}
+"""The kernels know a format by its place here."""

@@ -14,6 +14,11 @@ from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
 from dispatcher.plugin import DATA_TYPES, Architecture, Array, Expected, Op, Output, Sample, TensorSpec, Work
 
+# What the reference spends on each weight.
+_DECODING_SECONDS = 1e-8
+_INTEGER_PRODUCT_SECONDS = 1e-9
+_FLOAT_PRODUCT_SECONDS = 3e-10
+
 
 class GemvOp(Op[GemvConfig, GemvProblem]):
     name = "gemv"
@@ -33,10 +38,11 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
         problem = call.problem
         weights = problem.rows * problem.length
         weight_bytes = problem.rows * FORMATS[call.config.weight_format].row_bytes(problem.length)
+        product_seconds = _INTEGER_PRODUCT_SECONDS if problem.integer else _FLOAT_PRODUCT_SECONDS
         return Work(
             flops=2 * weights * problem.vectors,
             bytes=weight_bytes + call.arguments["x"].nbytes + call.outputs["y"].nbytes,
-            reference_seconds=weights * (1e-8 + problem.vectors * (1e-9 if problem.integer else 3e-10)),
+            reference_seconds=weights * (_DECODING_SECONDS + problem.vectors * product_seconds),
         )
 
     def expected(

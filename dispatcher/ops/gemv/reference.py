@@ -13,6 +13,7 @@ from dispatcher.ops.gemv.problem import GemvCall
 from dispatcher.plugin import Array, Expected, Sample, rounding_bound
 
 _CHUNK = 2**18
+_UNSAMPLED_VECTORS = 64
 _FLOAT = 2.0**-24
 _SMALLEST = 2.0**-126
 _GROUP_ROUNDINGS = 256
@@ -27,7 +28,7 @@ def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -
         suspects = sample.suspects.get("y", np.zeros((0, 2), np.int64))
         rows = sample.rows(problem.rows, include=suspects[:, -1])
         vectors = sample.rows(problem.vectors, include=suspects[:, 0] if problem.has_vector_axis else ())
-        if problem.vectors <= 64:
+        if problem.vectors <= _UNSAMPLED_VECTORS:
             vectors = np.arange(problem.vectors)
     x = inputs["x"].reshape(problem.vectors, problem.length)
     solve = _integer if problem.integer else _floating
@@ -84,6 +85,5 @@ def _floating(
     # Below float32's normal range, hardware may flush a part of x, or any sum, to zero.
     flushed = 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
     value = x @ weight.T
-    return np.where(np.isfinite(value), value, np.nan), np.expm1(roundings * _FLOAT) * (
-        np.abs(x) @ sizes.T
-    ) + flushed
+    error = np.expm1(roundings * _FLOAT) * (np.abs(x) @ sizes.T) + flushed
+    return np.where(np.isfinite(value), value, np.nan), error

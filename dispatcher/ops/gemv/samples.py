@@ -15,6 +15,8 @@ from dispatcher.ops.gemv.problem import MAX_EXTENT
 from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 
 _TYPES = {"x_type": ("int8", "uint8", "float"), "weight_type": ("int8", "uint8")}
+_AFFINE_DRAW_BYTES = 16
+"""A row's scale and zero point are drawn in 64 bits each, even where K is 0."""
 _SPREAD = {"q4_0": 5, "q4_1": 9, "q8_0": 74, "q4_k": 320, "q6_k": 1400}
 """The root mean square of random weights whose float16 numbers are 1."""
 
@@ -39,6 +41,8 @@ def sample_work(config: GemvConfig, sizes: Mapping[str, Any]) -> Work:
     count, itemsize = math.prod(vectors), DATA_TYPES[config.data_type].itemsize
     x_itemsize = itemsize if format is not INT8 or sizes.get("x_type") == "float" else 1
     nbytes = rows * format.row_bytes(length) + count * (length * x_itemsize + rows * itemsize)
+    if format is INT8:
+        nbytes += rows * _AFFINE_DRAW_BYTES
     return Work(2 * count * rows * length, nbytes, 0)
 
 

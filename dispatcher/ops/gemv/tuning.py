@@ -44,7 +44,7 @@ class DotTuning(NamedTuple):
     """Of each row."""
 
 
-# Packed weights with a 16-bit x, by format and vectors in a pass.
+# Packed weights with a 16-bit x, by format and vectors in a pass. The others are `roomy`, below.
 _PACKED = {
     ("q4_0", 1): (8, 1, 1, 5, 0),
     ("q4_1", 1): (8, 1, 1, 4, 0),
@@ -58,10 +58,12 @@ _PACKED = {
 # One vector and long rows, by the tiles that fall to a multiprocessor. Room for just that many blocks spreads
 # them evenly, and leaves none for a second round.
 ONE_ROUND = {2: (16, 1, 1, 2, 1), 3: (16, 1, 1, 3, 1), 4: (8, 1, 1, 4, 0), 6: (8, 1, 1, 6, 0)}
+# An 8-bit x, by vectors in a pass.
 _DOT = {1: (128, 2, 2, 1, 2048), 2: (128, 4, 2, 1, 2048), 4: (128, 4, 1, 1, 2048), 8: (64, 4, 1, 8, 2048)}
 
 
 def tiles_per_unit(arch: Architecture, rows: int, length: int) -> int:
+    """The key of `ONE_ROUND` for a weight of these sizes, or 0 if it has none."""
     tiles = max(-(-rows // (TILE_ROWS * arch.units)), min(ONE_ROUND))
     return tiles if tiles in ONE_ROUND and length > 8 * UNIT else 0
 
@@ -69,10 +71,9 @@ def tiles_per_unit(arch: Architecture, rows: int, length: int) -> int:
 def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: Regime) -> MatrixTuning:
     single = regime.vectors == 1
     if arch.vendor != "nvidia":
-        return MatrixTuning(
-            256 // arch.wave_size, 1, 2 if packed and single and arch.wave_size == 64 else 1, 1, 0
-        )
-    roomy = MatrixTuning(8, 1, 1, 2, 0)
+        depth = 2 if packed and single and arch.wave_size == 64 else 1
+        return MatrixTuning(waves=256 // arch.wave_size, tiles=1, depth=depth, min_blocks=1, prefetch=0)
+    roomy = MatrixTuning(waves=8, tiles=1, depth=1, min_blocks=2, prefetch=0)
     if config.data_type == "fp32":
         return roomy
     if not packed:
@@ -87,5 +88,5 @@ def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: 
 
 def dot_tuning(arch: Architecture, vectors: int) -> DotTuning:
     if arch.vendor != "nvidia":
-        return DotTuning(128, 4, 2 if vectors <= 2 else 1, 1, 0)
+        return DotTuning(threads=128, rows=4, depth=2 if vectors <= 2 else 1, min_blocks=1, prefetch_bytes=0)
     return DotTuning(*_DOT[vectors])

@@ -91,9 +91,8 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             weight = builder.staged_input(weight, aligned_rows=True)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
-        regime = Regime(
-            vectors, weight.has_aligned_rows(), tiles_per_unit(arch, problem.rows, problem.length)
-        )
+        tiles = tiles_per_unit(arch, problem.rows, problem.length)
+        regime = Regime(vectors, weight.has_aligned_rows(), tiles)
         kernel, block_rows, own = self._design(call, arch, regime)
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
@@ -186,12 +185,12 @@ class DotGemv(_Gemv):
 
     def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
         tuning = self._tuning or dot_tuning(arch, regime.vectors)
+        zero_points = {"weight": "weight_zero_point", "x": "input_zero_point"}
+        # Each sum has a total of 64 bits, and 32 bits from every wave.
+        sums = (tuning.rows + 1) * (regime.vectors + 1)
         own = {
             "x_flip": _flip(call.arguments["x"]),
-            "symmetric": int(
-                _is_centred(call, "weight", "weight_zero_point")
-                and _is_centred(call, "x", "input_zero_point")
-            ),
+            "symmetric": int(all(_is_centred(call, *names) for names in zero_points.items())),
             "aligned_pieces": call.problem.length // 16 if regime.aligned else 0,
         }
         constants: dict[str, Constant] = {
@@ -208,9 +207,7 @@ class DotGemv(_Gemv):
             _PARAMS | dict.fromkeys(own, "i32") | {"x_flip": "u32"} | AFFINE_PARAMS,
             constants,
             min_blocks=tuning.min_blocks,
-            shared_bytes=(tuning.rows + 1)
-            * (regime.vectors + 1)
-            * (8 + 4 * tuning.threads // arch.wave_size),
+            shared_bytes=sums * (8 + 4 * tuning.threads // arch.wave_size),
         )
         return _Design(kernel, tuning.rows, own)
 
@@ -223,7 +220,7 @@ def _flip(tensor: TensorSpec) -> int:
 def _is_centred(call: GemvCall, tensor: str, zero_point: str) -> bool:
     """Whether the zero point is known to be 0, once the bytes are signed."""
     zero = call.arguments.get(zero_point, 0)
-    return not isinstance(zero, TensorSpec) and bool(zero == _flip(call.arguments[tensor]) & 128)
+    return not isinstance(zero, TensorSpec) and bool(zero == (_flip(call.arguments[tensor]) & 128))
 
 
 def _weight_rows(call: GemvCall) -> TensorSpec:

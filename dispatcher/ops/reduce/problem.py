@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from dispatcher.errors import InputError
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
+from dispatcher.tracing.intervals import FLOAT_MAX
 
 OUTPUT = "out"
 
@@ -20,7 +19,6 @@ MAX_CHAIN = 64
 """How many packets of a row, or partial results, one thread may combine. The error bound counts on it."""
 
 _NUMBERS: Any = (Real, DATA_TYPES["bf16"].type)
-_FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -72,6 +70,6 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
 def _scalar(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise InputError(f"{name} is {type(value).__name__} {value!r:.60}; expected a number or a tensor")
-    if not (-_FLOAT_MAX <= value <= _FLOAT_MAX or value in (-math.inf, math.inf)):
+    if not (-FLOAT_MAX <= value <= FLOAT_MAX or value in (-math.inf, math.inf)):
         raise InputError(f"{name} is {value!r:.60}; expected a number within float32's range, or an infinity")
     return float(value)

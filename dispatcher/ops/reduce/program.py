@@ -74,8 +74,15 @@ class _Writer:
             *cpp.indented(self._lines),
             "}\n",
         ]
-        counted = (self._tensors, len(self._operands), len(self._scalars), len(stages), first)
-        return Program("\n".join(text), *counted, self._root in self._varying)
+        return Program(
+            text="\n".join(text),
+            tensors=self._tensors,
+            operands=len(self._operands),
+            scalars=len(self._scalars),
+            stages=len(stages),
+            reductions=first,
+            per_element=self._root in self._varying,
+        )
 
     def _stages(self) -> list[list[int]]:
         stages: list[list[int]] = []
@@ -125,17 +132,15 @@ class _Writer:
 
     def _identity(self, index: int) -> str:
         node = self._graph.nodes[index]
-        return cpp.literal(
-            self._graph.nodes[node.args[1]].number if node.op == "reduce" else IDENTITIES[node.op]
-        )
+        identity = self._graph.nodes[node.args[1]].number if node.op == "reduce" else IDENTITIES[node.op]
+        return cpp.literal(identity)
 
     def _combine(self, index: int) -> list[str]:
         node = self._graph.nodes[index]
         if node.op != "reduce":
             return [f"return {_COMBINE[node.op]};"]
-        lines, (result,) = self._body(
-            node.args[2:], dict(zip(self._graph.partials(index), "ab", strict=True))
-        )
+        left, right = self._graph.partials(index)
+        lines, (result,) = self._body(node.args[2:], {left: "a", right: "b"})
         # Idle threads combine two identities, which a log-sum-exp would turn into NaN.
         identity = self._identity(index)
         return [*lines, f"return (a == {identity}) & (b == {identity}) ? a : {result};"]

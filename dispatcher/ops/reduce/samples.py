@@ -16,21 +16,25 @@ from dispatcher.tracing.row import RowFunction
 _SIZES = {"rows": 19, "length": 1000}
 _USUAL_SCALARS = {"eps": 1e-5, "epsilon": 1e-5}
 _SCALAR = 1.5
+_SCALAR_ANNOTATIONS = (float, int, "float", "int")
+_DRAWS_PER_ROW = 3
 
 
 def sample_work(config: ReduceConfig, sizes: Mapping[str, Any]) -> Work:
     """The rows are drawn as float32, which takes at least the room of the output."""
-    elements = math.prod(expect_integer({**_SIZES, **sizes}, name, 0) for name in _SIZES)
-    return Work(elements, elements * (4 + DATA_TYPES[config.data_type].itemsize), 0)
+    rows, length = _extents(sizes)
+    vectors = len(traced(config).parameters) - 1
+    # Vectors, and the factors of each row, are drawn even where the tensor is empty.
+    drawn = (rows + vectors) * (length + _DRAWS_PER_ROW)
+    return Work(rows * length, drawn * (4 + DATA_TYPES[config.data_type].itemsize), 0)
 
 
 def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter is a scalar if it has a default, is annotated `float` or `int`, or is called `eps`.
+    """A parameter is a scalar if it has a default, is annotated `float` or `int`, or has a usual name.
 
     The others are vectors.
     """
-    expect_sizes("reduce", sizes, _SIZES)
-    rows, length = (expect_integer({**_SIZES, **sizes}, name, 0) for name in _SIZES)
+    rows, length = _extents(sizes)
     function, dtype = traced(config), DATA_TYPES[config.data_type]
     row, *others = function.parameters
     inputs: dict[str, Any] = {row: _rows(rng, rows, length).astype(dtype)}
@@ -40,14 +44,19 @@ def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping
     return inputs
 
 
+def _extents(sizes: Mapping[str, Any]) -> tuple[int, int]:
+    expect_sizes("reduce", sizes, _SIZES)
+    sizes = {**_SIZES, **sizes}
+    return expect_integer(sizes, "rows", 0), expect_integer(sizes, "length", 0)
+
+
 def _scalar(function: RowFunction, name: str) -> float | None:
-    annotated = inspect.signature(function.function).parameters[name].annotation in (
-        float,
-        int,
-        "float",
-        "int",
-    )
-    return function.defaults.get(name, _USUAL_SCALARS.get(name, _SCALAR if annotated else None))
+    if name in function.defaults:
+        return function.defaults[name]
+    if name in _USUAL_SCALARS:
+        return _USUAL_SCALARS[name]
+    annotation = inspect.signature(function.function).parameters[name].annotation
+    return _SCALAR if annotation in _SCALAR_ANNOTATIONS else None
 
 
 def _rows(rng: np.random.Generator, rows: int, length: int) -> Array:

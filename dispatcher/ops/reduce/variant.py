@@ -15,6 +15,7 @@ from dispatcher.ops.reduce.views import merge_rows, pieces
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
+    Constant,
     Kernel,
     Plan,
     PlanBuilder,
@@ -69,7 +70,8 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         problem, program, builder = call.problem, _program(call), PlanBuilder()
         views = _row_views(call, builder)
         vectors = [call.arguments[name] for name in problem.vectors]
-        split = self._split(call, arch, [*views[: None if program.per_element else -1], *vectors])
+        along_rows = views if program.per_element else views[:-1]
+        split = self._split(call, arch, [*along_rows, *vectors])
         kernel = self._kernel(call, split.tile, arch)
         staged = split.tile.storage == "global" and split.slices > 1 and program.stages > 0
         max_rows = max(self.max_threads // (split.slices * split.lanes), 1)
@@ -132,23 +134,22 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             # Slices end on whole lines of the cache.
             return _Split(tile, slices, tile.threads, _ceil_div(packets, slices * 8) * 8)
         needed = 1 << (_ceil_div(packets, per_thread) - 1).bit_length()
-        useful = min(_MIN_LANES, 1 << packets.bit_length() - 1)
+        useful = min(_MIN_LANES, 1 << (packets.bit_length() - 1))
         return _Split(tile, 1, min(max(needed, useful), tile.threads), packets)
 
     def _kernel(self, call: ReduceCall, tile: Tile, arch: Architecture) -> Kernel:
         program = _program(call)
+        counts = ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices")
         params = {
             **{f"input{number}": "const Element*" for number in range(program.operands)},
             "output": "Element*",
             "partials": "float*",
             "strides": f"i64[{(program.operands + 1) * (_AXES + 1)}]",
             **dict.fromkeys(("inner_rows", "middle_rows", "slices"), "Divisor"),
-            **dict.fromkeys(
-                ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices"), "i32"
-            ),
+            **dict.fromkeys(counts, "i32"),
             **{f"scalar{number}": "f32" for number in range(program.scalars)},
         }
-        constants = {
+        constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
             "kOperands": program.operands,
             "kTensors": program.tensors,
@@ -169,7 +170,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "reduce_rows",
             tile.threads,
             params,
-            constants,  # type: ignore[arg-type]
+            constants,
             shared_bytes=_shared_bytes(tile, program, arch),
             min_blocks=tile.min_blocks,
             cluster=tile.cluster,

@@ -14,6 +14,7 @@ from dispatcher.ops.rope.problem import (
     RopeProblem,
     check_values,
     infer_problem,
+    moved_columns,
     output_name,
     shape_of,
 )
@@ -48,10 +49,9 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
     def work(self, call: RopeCall) -> Work:
         config, problem = call.config, call.problem
         rows = problem.batch * problem.seqlen * sum(problem.heads.values())
-        columns = 2 * config.pairs if problem.inplace else config.hdim
         return Work(
             flops=6 * rows * config.pairs,
-            bytes=2 * rows * columns * DATA_TYPES[config.data_type].itemsize,
+            bytes=2 * rows * moved_columns(config, problem) * DATA_TYPES[config.data_type].itemsize,
             reference_seconds=rows * config.hdim * _REFERENCE_SECONDS_PER_ELEMENT,
         )
 

@@ -47,11 +47,14 @@ def token_major(config: RopeConfig, tensor: T) -> T:
 
 
 def shape_of(config: RopeConfig, batch: int, seqlen: int, heads: int) -> tuple[int, ...]:
-    return (
-        (batch, seqlen, heads, config.hdim)
-        if config.layout == "bshd"
-        else (batch, heads, seqlen, config.hdim)
-    )
+    if config.layout == "bshd":
+        return batch, seqlen, heads, config.hdim
+    return batch, heads, seqlen, config.hdim
+
+
+def moved_columns(config: RopeConfig, problem: RopeProblem) -> int:
+    """In place, the columns that do not turn need no copy."""
+    return 2 * config.pairs if problem.inplace else config.hdim
 
 
 def infer_problem(config: RopeConfig, arguments: Mapping[str, Any]) -> RopeProblem:
@@ -77,9 +80,8 @@ def infer_problem(config: RopeConfig, arguments: Mapping[str, Any]) -> RopeProbl
         if shape not in ((seqlen,), (1, seqlen), (batch, seqlen)):
             raise InputError(f"positions has shape {shape}; expected [{seqlen}] or [{batch}, {seqlen}]")
     angles = _angle_source(config, arguments, seqlen if batch else 0)
-    return RopeProblem(
-        batch, seqlen, {name: shape[2] for name, shape in shapes.items()}, angles, bool(inplace)
-    )
+    heads = {name: shape[2] for name, shape in shapes.items()}
+    return RopeProblem(batch, seqlen, heads, angles, bool(inplace))
 
 
 def _angle_source(config: RopeConfig, arguments: Mapping[str, Any], seqlen: int) -> Angles:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.rope.config import RopeConfig
-from dispatcher.ops.rope.problem import RopeCall, RopeProblem, output_name, token_major
+from dispatcher.ops.rope.problem import RopeCall, RopeProblem, moved_columns, token_major
 from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant
 
 _ACCESS_BYTES = 16
@@ -24,19 +24,16 @@ _TILES = {
     2: (128, 16),
 }
 
+_TENSOR_PARAMS = {
+    "": "const Element*",
+    "_out": "Element*",
+    "_strides": "i64[4]",
+    "_out_strides": "i64[4]",
+    "_heads": "i32",
+    "_groups": "Divisor",
+}
 _PARAMS = {
-    **{
-        f"{tensor}{field}": kind
-        for tensor in "qk"
-        for field, kind in (
-            ("", "const Element*"),
-            ("_out", "Element*"),
-            ("_strides", "i64[4]"),
-            ("_out_strides", "i64[4]"),
-            ("_heads", "i32"),
-            ("_groups", "Divisor"),
-        )
-    },
+    **{tensor + suffix: kind for tensor in "qk" for suffix, kind in _TENSOR_PARAMS.items()},
     "chunks": "Divisor",
     "tokens": "Divisor",
     "rotary_chunks": "i32",
@@ -90,11 +87,9 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
 
     def refusal(self, call: RopeCall, arch: Architecture) -> str | None:
         widest = -(-call.config.hdim // 2) * max(call.problem.heads.values())
-        return (
-            f"one token has {widest} pairs; the limit is {self.max_items}"
-            if widest > self.max_items
-            else None
-        )
+        if widest > self.max_items:
+            return f"one token has {widest} pairs; the limit is {self.max_items}"
+        return None
 
     def kernels(self, call: RopeCall, arch: Architecture) -> Iterable[Kernel]:
         return [self._kernel(call, chunk) for chunk in dict.fromkeys((_widest_chunk(call.config), _SCALAR))]
@@ -105,8 +100,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         if not _can_access(call, chunk):
             chunk = _SCALAR
         kernel, (threads, heads_per_thread) = self._kernel(call, chunk), self._shape(config, chunk)
-        columns = 2 * config.pairs if problem.inplace else config.hdim
-        chunks = -(-columns // (2 * chunk.pairs))
+        chunks = -(-moved_columns(config, problem) // (2 * chunk.pairs))
         heads = {name: problem.heads.get(name, 0) for name in "qk"}
         groups = {name: -(-count // heads_per_thread) for name, count in heads.items()}
         views = {name: token_major(config, tensor) for name, tensor in _tensors(call).items()}
@@ -165,10 +159,7 @@ def _widest_chunk(config: RopeConfig) -> _Chunk:
 
 
 def _tensors(call: RopeCall) -> dict[str, TensorSpec]:
-    names = call.problem.heads
-    return {name: call.arguments[name] for name in names} | {
-        output_name(n): call.outputs[output_name(n)] for n in names
-    }
+    return {**{name: call.arguments[name] for name in call.problem.heads}, **call.outputs}
 
 
 def _can_access(call: RopeCall, chunk: _Chunk) -> bool:
