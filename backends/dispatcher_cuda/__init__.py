@@ -3,6 +3,8 @@
 from dispatcher.plugin import Backend, hookimpl
 from dispatcher_cuda.backend import CudaBackend
 
+__all__ = ["dispatcher_backends"]
+
 
 @hookimpl
 def dispatcher_backends() -> list[Backend]:

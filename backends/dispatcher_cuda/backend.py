@@ -31,7 +31,7 @@ def _gpu_present() -> bool:
 
 class CudaBackend(Backend):
     name = "cuda"
-    priority = 10
+    priority = 20
     dlpack_device_types = (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
 
     def __init__(self) -> None:

@@ -27,5 +27,6 @@ class EmuBackend(Backend):
     def device(self, spec: str | None) -> EmulatedDevice:
         arch = get_architecture(_DEFAULT if spec is None else spec)
         if arch.name not in self._devices:
+            # Of two threads that get here, both must return the same device.
             self._devices.setdefault(arch.name, EmulatedDevice(arch, find_toolchain()))
         return self._devices[arch.name]

@@ -46,9 +46,8 @@ class Runtime:
             status = library.kd_emu_launch(machine, job, bytes(params), len(params), inspection)
             while status == Status.PAUSED:  # Python runs its signal handlers here.
                 status = library.kd_emu_resume(machine, is_main_thread)
-            message = (
-                library.kd_emu_message(machine).decode(errors="replace") if status == Status.FAILED else ""
-            )
+            failed = status == Status.FAILED
+            message = library.kd_emu_message(machine).decode(errors="replace") if failed else ""
             if review:
                 review(message)
             if message:
@@ -97,8 +96,15 @@ def _load_library(binary: bytes, mode: int) -> ctypes.CDLL:
     except OSError as error:
         if "undefined symbol" in str(error) or not hasattr(os, "memfd_create"):
             raise LaunchError(f"the emulator cannot load a compiled kernel: {error}") from error
-    # The temporary folder is full or forbids execution. The loader knows a library by its path, so this
-    # descriptor stays open, lest another take its number.
+    # The temporary folder is full or forbids execution.
+    try:
+        return _load_from_memory(binary, mode)
+    except OSError as error:
+        raise LaunchError(f"the emulator cannot load a compiled kernel: {error}") from error
+
+
+def _load_from_memory(binary: bytes, mode: int) -> ctypes.CDLL:
+    # The loader knows a library by its path, so this descriptor stays open, lest another take its number.
     handle = os.memfd_create("dispatcher-emu")
     with os.fdopen(handle, "wb", closefd=False) as memory:
         memory.write(binary)

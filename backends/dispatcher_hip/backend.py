@@ -21,7 +21,7 @@ _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVI
 
 class HipBackend(Backend):
     name = "hip"
-    priority = 90
+    priority = 10  # Below cuda: beside an NVIDIA card, an AMD GPU is often the processor's own graphics.
     dlpack_device_types = (DLPACK_ROCM,)
 
     def __init__(self) -> None:

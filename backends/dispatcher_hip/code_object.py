@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator, Mapping
+import io
+from collections.abc import Mapping
 from typing import Any
 
 import msgpack
@@ -11,21 +11,16 @@ import msgpack
 from dispatcher.errors import CompileError
 from dispatcher.plugin import Resources
 
-_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian.
-_NOTE_SECTION, _EXECUTABLE_FLAG, _METADATA_NOTE = 7, 4, 32
+_METADATA_NOTE = 32
 
 
 def metadata(binary: bytes) -> Mapping[str, Any]:
     """The note, with `amdhsa.target` and `amdhsa.kernels`."""
-    for kind, _, _, data in _sections(binary):
-        at = 0
-        while kind == _NOTE_SECTION and at < len(data):
-            name_size, size, note = struct.unpack_from("<III", data, at)
-            start = at + 12 + name_size + -name_size % 4
-            if note == _METADATA_NOTE:
-                table: Mapping[str, Any] = msgpack.unpackb(data[start : start + size])
+    for section in _elf(binary).iter_sections("SHT_NOTE"):
+        for note in section.iter_notes():
+            if note["n_type"] == _METADATA_NOTE:
+                table: Mapping[str, Any] = msgpack.unpackb(note["n_descdata"])
                 return table
-            at = start + size + -size % 4
     raise CompileError("the code object has no metadata note")
 
 
@@ -39,7 +34,8 @@ def kernel_metadata(binary: bytes, entry: str) -> Mapping[str, Any]:
 
 def machine_code(binary: bytes) -> tuple[int, bytes]:
     """The address and the bytes of the instructions."""
-    return next((address, data) for _, flags, address, data in _sections(binary) if flags & _EXECUTABLE_FLAG)
+    text = _elf(binary).get_section_by_name(".text")
+    return text["sh_addr"], text.data()
 
 
 def resources(binary: bytes, entry: str, assembly: str, log: str) -> Resources:
@@ -56,12 +52,14 @@ def resources(binary: bytes, entry: str, assembly: str, log: str) -> Resources:
     )
 
 
-def _sections(binary: bytes) -> Iterator[tuple[int, int, int, bytes]]:
-    """The type, flags, address and content of each."""
-    if not binary.startswith(_MAGIC):
-        raise CompileError(f"expected a code object in ELF, got one that starts with {binary[:24]!r}")
-    (table,) = struct.unpack_from("<Q", binary, 0x28)
-    stride, count = struct.unpack_from("<HH", binary, 0x3A)
-    for index in range(count):
-        kind, flags, address, offset, size = struct.unpack_from("<4xIQQQQ", binary, table + index * stride)
-        yield kind, flags, address, binary[offset : offset + size]
+def _elf(binary: bytes) -> Any:
+    # Imported late: it is slow to import, and every process that lists the plugins imports this module.
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        return ELFFile(io.BytesIO(binary))
+    except ELFError as error:
+        raise CompileError(
+            f"expected a code object in ELF, got one that starts with {binary[:24]!r}"
+        ) from error

@@ -42,6 +42,13 @@ def test_every_listed_architecture_builds(name):
     assert (note[".wavefront_size"], note[".args"][0][".size"]) == (arch.wave_size, kernel.layout.size)
 
 
+def test_other_bytes_are_no_code_object():
+    with pytest.raises(
+        CompileError, match="expected a code object in ELF, got one that starts with b'__CLANG"
+    ):
+        metadata(b"__CLANG_OFFLOAD_BUNDLE__" + bytes(64))
+
+
 def test_nvidia_is_another_backends_business():
     assert HipBackend().compiler(get_architecture("sm_90")) is None
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from dispatcher_cuda.backend import CudaBackend
 from dispatcher_emu.toolchain import find_toolchain
 from dispatcher_hip import backend
 from dispatcher_hip.libraries import UnavailableError
@@ -19,6 +20,10 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0 and not done.stderr, done.stderr
     return done.stdout
+
+
+def test_an_nvidia_card_comes_before_a_processors_own_amd_graphics():
+    assert CudaBackend.priority > backend.HipBackend.priority > 0
 
 
 def test_importing_the_plugin_touches_nothing():

@@ -117,7 +117,6 @@ def test_the_analysis_sees_a_product_that_goes_through_lds():
 
 @pytest.mark.parametrize(("hdim", "vlayout"), [(64, "r"), (128, "r"), (128, "c"), (256, "r")])
 def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
-
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 72, "seqlen_k": 128}
     for shape, variant in (("prefill", OnOneUnit("mfma")), ("decode", "mfma")):
         fmha = setup_dispatcher({"op": "fmha", "hdim_q": hdim, "vlayout": vlayout}, "emu:gfx942", variant)
