@@ -18,6 +18,6 @@ for target in ("emu:gfx942", "emu:sm_80", "cuda", "hip"):
     except UnsupportedError:
         if target.startswith("emu"):
             raise
-        print(f"{target:<11} no device here; `dispatcher devices` says why")
+        print(f"{target:<11} not usable here; `dispatcher devices` says why")
     else:
         print(f"{result.target:<11} {result.variant:<6} check {result.check}")

@@ -2,13 +2,15 @@
 
 import ctypes
 import mmap
+import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from dispatcher import DispatcherError
+from dispatcher import DispatcherError, UnsupportedError
 from dispatcher.core.registry import registry
 from dispatcher.core.request import Tensors
 from dispatcher.core.spec import ALIGNMENT
@@ -59,6 +61,32 @@ def planted(variant, file, old, new):
         op, name = variant.split("/")
         variant = next(known for known in registry().variants(op) if known.name == name)
     return _Planted(variant, file, old, new)
+
+
+def compiler_or_skip(arch):
+    """The vendor's own compiler, which needs no GPU."""
+    try:
+        return registry().backend("cuda" if arch.vendor == "nvidia" else "hip").compiler(arch)
+    except UnsupportedError as error:
+        pytest.skip(str(error))
+
+
+def compile_cleanly(kernel, arch):
+    """The compiler's account of a kernel that must stay in registers, and take NVRTC under two seconds."""
+    compiler, start = compiler_or_skip(arch), time.process_time()
+    _, resources = compiler.inspect(kernel.source(arch))
+    assert arch.vendor != "nvidia" or time.process_time() - start < 2
+    assert (resources.spill_bytes, resources.scratch_bytes, resources.warnings) == (0, 0, ()), (
+        kernel.constants
+    )
+    return resources
+
+
+def shifted(array, guard=0):
+    """A copy that starts one element into its buffer, with `guard` all around it."""
+    view = np.full(array.size + 32, guard, array.dtype)[1 : 1 + array.size].reshape(array.shape)
+    view[...] = array
+    return view
 
 
 def on_target(array, target):

@@ -5,26 +5,18 @@ import pytest
 from dispatcher_emu import SanitizerError, sanitize
 
 from dispatcher import FmhaKernelConfig, GemvConfig, ReduceConfig, RopeConfig, setup_dispatcher
-from tests.support import planted
+from tests.support import planted, shifted
 
 VENDORS = ["emu:sm_80", "emu:gfx942"]
 FAMILIES = [*VENDORS, "emu:gfx1100", "emu:gfx1201"]
-
-
-def shifted(array):
-    """A copy that starts one element into its buffer."""
-    if not isinstance(array, np.ndarray):
-        return array
-    view = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
-    view[...] = array
-    return view
 
 
 def run_clean(config, target, cases, variant=None, packed=False):
     """Each case as it comes, and the first also with every tensor misaligned. `run` checks the results."""
     op = setup_dispatcher(config, target, variant)
     calls = [op.op.sample_inputs(op.config, np.random.default_rng(0), **sizes) for sizes in cases]
-    calls.append({name: shifted(value) for name, value in calls[0].items()})
+    tensors = {name: value for name, value in calls[0].items() if isinstance(value, np.ndarray)}
+    calls.append(calls[0] | {name: shifted(tensor) for name, tensor in tensors.items()})
     with sanitize() as report:
         for inputs in calls:
             op.run(**inputs | ({"weight": op.pack(inputs["weight"])} if packed else {}))

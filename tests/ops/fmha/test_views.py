@@ -7,13 +7,7 @@ import numpy as np
 import pytest
 
 from tests.ops.fmha.inputs import same_bits, sample
-from tests.support import on_target, to_host
-
-
-def shifted(array):
-    view = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
-    view[...] = array
-    return view
+from tests.support import on_target, shifted, to_host
 
 
 def transposed(array):

@@ -1,13 +1,10 @@
 """The real compilers keep the kernels in registers, and use the instructions that we mean."""
 
-import time
-
 import pytest
 
-from dispatcher import UnsupportedError
-from dispatcher.core.registry import registry
 from dispatcher.plugin import get_architecture
 from tests.ops.gemv.helpers import KINDS, Gemv
+from tests.support import compile_cleanly
 
 INSTRUCTIONS = {
     "sm_90": ("mma.sync", "dp4a"),
@@ -18,10 +15,6 @@ INSTRUCTIONS = {
 
 def inspect_all(arch_name, kind, data_type, packed, vectors):
     arch = get_architecture(arch_name)
-    try:
-        compiler = registry().backend("cuda" if arch.vendor == "nvidia" else "hip").compiler(arch)
-    except UnsupportedError as error:
-        pytest.skip(str(error))
     gemv = Gemv(kind, "emu:sm_80", data_type)
     inputs = gemv.inputs()
     if packed:
@@ -29,10 +22,7 @@ def inspect_all(arch_name, kind, data_type, packed, vectors):
     kernels = [each for each in gemv.dispatcher.kernels(arch, **inputs) if each.entry.startswith("gemv")]
     assert {kernel.constants["kVectors"] for kernel in kernels} == {1, 2, 4, 8}
     for kernel in (each for each in kernels if each.constants["kVectors"] == vectors):
-        start = time.process_time()
-        _, resources = compiler.inspect(kernel.source(arch))
-        assert arch.vendor != "nvidia" or time.process_time() - start < 2
-        assert (resources.spill_bytes, resources.scratch_bytes) == (0, 0), kernel.constants
+        resources = compile_cleanly(kernel, arch)
         assert INSTRUCTIONS[arch_name][kind == "dot"] in resources.assembly
         assert kernel.shared_bytes <= arch.shared_per_block
 

@@ -5,41 +5,30 @@ import time
 import numpy as np
 import pytest
 
-from dispatcher import ReduceConfig, UnsupportedError, fn, setup_dispatcher
-from dispatcher.core.registry import registry
+from dispatcher import ReduceConfig, fn, setup_dispatcher
 from dispatcher.core.request import Request
 from dispatcher.ops.reduce.problem import MAX_CHAIN
 from dispatcher.ops.reduce.variant import PortableReduce
 from dispatcher.plugin import ARCHITECTURES, get_architecture
 from tests.ops.reduce.helpers import long_chain
+from tests.support import compile_cleanly, compiler_or_skip
 
 
-@pytest.fixture(
-    params=[("cuda", "sm_80"), ("cuda", "sm_90"), pytest.param(("hip", "gfx942"), marks=pytest.mark.hiprtc)],
-    ids=str,
-)
-def toolchain(request):
-    backend, arch = request.param[0], get_architecture(request.param[1])
-    try:
-        return arch, registry().backend(backend).compiler(arch)
-    except UnsupportedError as error:
-        pytest.skip(str(error))
+@pytest.fixture(params=["sm_80", "sm_90", pytest.param("gfx942", marks=pytest.mark.hiprtc)])
+def real_arch(request):
+    return get_architecture(request.param)
 
 
-def test_a_long_function_compiles_in_seconds(toolchain):
-    arch, compiler = toolchain
-    start = time.process_time()
-    compiler.compile(setup_dispatcher(ReduceConfig(function=long_chain)).kernels(arch)[0].source(arch))
+def test_a_long_function_compiles_in_seconds(real_arch):
+    compiler, start = compiler_or_skip(real_arch), time.process_time()
+    kernel = setup_dispatcher(ReduceConfig(function=long_chain)).kernels(real_arch)[0]
+    compiler.compile(kernel.source(real_arch))
     assert time.process_time() - start < 6
 
 
-def test_no_spills_and_two_seconds_at_most(toolchain):
-    arch, compiler = toolchain
-    for kernel in setup_dispatcher(ReduceConfig(data_type="bf16", function="layernorm")).kernels(arch):
-        start = time.process_time()
-        _, resources = compiler.inspect(kernel.source(arch))
-        assert arch.vendor != "nvidia" or time.process_time() - start < 2
-        assert (resources.spill_bytes, resources.scratch_bytes, resources.warnings) == (0, 0, ())
+def test_no_spills_and_two_seconds_at_most(real_arch):
+    for kernel in setup_dispatcher(ReduceConfig(data_type="bf16", function="layernorm")).kernels(real_arch):
+        compile_cleanly(kernel, real_arch)
 
 
 @pytest.mark.parametrize("arch", list(ARCHITECTURES.values()), ids=list(ARCHITECTURES))

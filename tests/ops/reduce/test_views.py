@@ -8,17 +8,10 @@ import pytest
 from dispatcher import fn
 from dispatcher.ops.reduce.variant import PortableReduce
 from tests.ops.reduce.helpers import IN_GLOBAL, Reduce, gated, total
-from tests.support import on_target, to_host
+from tests.support import on_target, shifted, to_host
 
 TENSORS = ("x", "weight", "gate", "out")
 GUARD = 1234.0
-
-
-def shifted(array, by=1):
-    buffer = np.full(array.size + 32, GUARD, array.dtype)
-    view = buffer[by : by + array.size].reshape(array.shape)
-    view[...] = array
-    return view
 
 
 def sliced(array):
@@ -26,7 +19,7 @@ def sliced(array):
 
 
 VIEWS = {
-    "shifted": shifted,
+    "shifted": lambda array: shifted(array, GUARD),
     "sliced": sliced,
     "transposed": lambda array: np.asfortranarray(array),
     "reversed": lambda array: np.flip(np.flip(array).copy()),

@@ -9,9 +9,11 @@ from tests.support import planted
 
 CONFIG = RopeConfig(data_type="bf16", hdim=80, rotary_dim=64, style="half")
 
+PAIRING = "first = kHalfSplit ? pair : 2 * pair, second = first + (kHalfSplit ?"
+# None reaches outside an array or a tensor, which on a GPU would end the tests that follow.
 FAULTS = {
     "turned the wrong way": ("rope.cpp", "fma(x, r.cos, -(y * r.sin))", "fma(x, r.cos, y * r.sin)"),
-    "the other style": ("rope.cpp", "first = kHalfSplit ? pair", "first = !kHalfSplit ? pair"),
+    "the other style": ("rope.cpp", PAIRING, PAIRING.replace("kHalfSplit", "!kHalfSplit")),
     "last head unwritten": ("rope.cpp", "heads - group,", "heads - group - 1,"),
     "copied columns turned": ("rope.cpp", "if (chunk < p.rotary_chunks)", "if (true)"),
     "first batch's positions": ("rope.cpp", "position_of(p, batch, token)", "position_of(p, 0, token)"),
@@ -23,10 +25,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:sm_80"])
-def test_planted_fault_is_rejected(emulated, fault):
+def test_planted_fault_is_rejected(target, fault):
     file, old, new = FAULTS[fault]
-    rope = setup_dispatcher(CONFIG, emulated, variant=planted(PortableRope(), f"rope/{file}", old, new))
+    rope = setup_dispatcher(CONFIG, target, variant=planted(PortableRope(), f"rope/{file}", old, new))
     inputs = rope.op.sample_inputs(CONFIG, np.random.default_rng(0))
     for check in ("full", "sample"):
         with pytest.raises(MismatchError):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dispatcher import RopeConfig, setup_dispatcher
 from dispatcher.ops.rope.variant import PortableRope
 from dispatcher.plugin import DATA_TYPES
-from tests.support import on_target, to_host
+from tests.support import on_target, shifted, to_host
 
 HALF = RopeConfig(data_type="bf16", hdim=64, style="half", base=100000)
 INTERLEAVED = RopeConfig(data_type="fp32", hdim=64)
@@ -27,13 +27,6 @@ def placed(inputs, target):
 def assert_same(got, expected):
     for a, b in zip(got, expected, strict=True):
         np.testing.assert_array_equal(to_host(a).astype(np.float32), to_host(b).astype(np.float32))
-
-
-def shifted(array):
-    """A copy that starts one element into its buffer."""
-    view = np.empty(array.size + 1, array.dtype)[1:].reshape(array.shape)
-    view[...] = array
-    return view
 
 
 @pytest.mark.parametrize(
