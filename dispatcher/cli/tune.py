@@ -49,14 +49,15 @@ def _show_ranking(report: Report, key: str) -> None:
     cells = [
         [
             each.name,
-            figure(each.ratio, ".3f"),
+            figure(each.microseconds, ",.1f"),
             " ".join(figure(rate, ".0f") for rate in each.rates),
             figure(each.registers, "d"),
             figure(each.spill_bytes, "d"),
         ]
         for each in standings
     ]
-    show(table([key, "ratio", "TFLOP/s" if rows[0].flops else "GB/s", "registers", "spills"], cells))
+    unit = "TFLOP/s" if rows[0].flops else "GB/s"
+    show(table([key, "mean, us", unit, "registers", "spills"], cells))
     say(f"on {'; '.join(row.name for row in rows)}", "dim")
     for each in standings:
         if each.objection:

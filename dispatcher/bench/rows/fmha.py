@@ -159,7 +159,7 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
         if arch.matrix == "mma" and key in candidates.MMA:
             portable = (tiles.portable_entry(arch, case, hdim)[0], *candidates.MMA[key])
             yield Sweep(
-                f'("mma", "{case}", {hdim})',
+                f'("{arch.family}{arch.generation}", "{case}", {hdim})',
                 {f"({_source(tile)},)": PortableVariant("mma", (kernel, tile)) for tile in portable},
                 [shape.row(case, []) for shape in shapes],
             )

@@ -79,7 +79,7 @@ HOPPER: dict[tuple[Case, int], HopperTile] = {
     ("causal", 128): HopperTile(128, 128, 3, 1, True),
     ("causal", 256): HopperTile(128, 64),
     ("bias", 64): HopperTile(128, 128, 4, 2),
-    ("bias", 128): HopperTile(128, 64, 3, 1, True),
+    ("bias", 128): HopperTile(128, 80, 3),
     ("bias", 256): HopperTile(128, 32, 4),
     ("decode", 64): HopperTile(64, 128, 2, 2, True, True, 4),
     ("decode", 128): HopperTile(64, 64, 2, 2, True, True, 4),
@@ -88,6 +88,8 @@ HOPPER: dict[tuple[Case, int], HopperTile] = {
 # By matrix unit (or generation), case and head size. Where several are listed, the first whose blocks fit in
 # shared memory counts, else the last. AMD's are chosen by registers and shared memory alone.
 PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
+    # Other generations' compilers spill at 128 keys.
+    ("sm90", "prefill", 64): (Tile(128, 128, 4, 1, False, 2),),
     ("mma", "prefill", 64): (Tile(128, 112, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
     ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
     ("mma", "prefill", 256): (
@@ -129,8 +131,8 @@ def portable_entry(arch: Architecture, case: Case, size: int) -> tuple[Tile, ...
 def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
     config, tiles = operands.config, portable_entry(arch, _case(operands, shape), _size_class(operands))
     sizes = (config.hdim_q, config.hdim_v, operands.column_major_v)
-    room = arch.shared_per_block
-    fitting = (tile for tile in tiles if tile.blocks * tile.shared_bytes(arch, *sizes) <= room)
+    room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
+    fitting = (tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, *sizes) + kept) <= room)
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
