@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from dispatcher import setup_dispatcher
 from dispatcher.core.registry import registry
 from tests.core import lab
-from tests.support import LAYER12, gpu_problem
+from tests.support import LAYER12, gpu_problem, lacking
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -68,7 +68,7 @@ def axpy(monkeypatch):
 def shared_data():
     folder = Path(__file__).resolve().parents[2] / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip(f"AMD's layout tables are not in {folder}")
+        lacking("layouts", f"AMD's layout tables are not in {folder}")
     return folder
 
 

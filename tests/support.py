@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import time
 from dataclasses import replace
 from functools import cache
@@ -30,6 +31,14 @@ def gpu_problem(target):
     except DispatcherError as error:
         return str(error)
     return None
+
+
+def lacking(need, reason):
+    """Skips the test, or fails it where .ci/run has provided that need."""
+    __tracebackhide__ = True
+    if need in os.environ.get("DISPATCHER_TEST_PROVIDED", "").split():
+        pytest.fail(f"CI provides the {need}, and yet: {reason}")
+    pytest.skip(reason)
 
 
 class _Planted(Variant):

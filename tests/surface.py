@@ -28,9 +28,9 @@ MODULES = [
 ]
 # Users receive these and never construct them, so the arguments of their constructors are free to change.
 RECEIVED = {
-    "Allocation", "Architecture", "Call", "CaseReport", "Check", "Comparison", "Dispatcher",
-    "ElementFunction", "Explanation", "Location", "Outcome", "Packed", "Report", "Result",
-    "SanitizerError", "SanitizerReport", "SharedAccess",
+    "Allocation", "Architecture", "Call", "CaseReport", "Check", "Comparison", "DeviceRecord", "Dispatcher",
+    "ElementFunction", "Explanation", "FmhaRunner", "HeatMap", "Location", "Outcome", "Packed", "Report",
+    "Result", "SanitizerError", "SanitizerReport", "SharedAccess",
 }  # fmt: skip
 FOREIGN = {"abc", "builtins", "enum", "pydantic", "torch", "typing"}
 OPS = [

@@ -29,7 +29,7 @@ def test_additions_pass_and_other_changes_do_not(later, breaks):
     assert bool(set(describe("f", lambda a, b=1: 0)) - set(describe("f", later))) is breaks
 
 
-@pytest.mark.parametrize("module", [name for name in MODULES if name != "dispatcher.fmha_utils"])
+@pytest.mark.parametrize("module", MODULES)
 def test_public_classes_and_functions_have_docstrings(module):
     ours = {
         path: value

@@ -86,11 +86,9 @@ def read_inputs(
             if argument in given:
                 continue
             wanted = renamed.get(argument, argument)
-            spelt = (
-                [wanted]
-                if wanted in file.names
-                else [name for name in file.names if fold(name) == fold(wanted)]
-            )
+            spelt = [name for name in file.names if fold(name) == fold(wanted)]
+            if wanted in spelt:
+                spelt = [wanted]
             if len(spelt) > 1:
                 raise InputError(
                     f"{path} has {' and '.join(map(repr, spelt))}; choose with --tensor {argument}=NAME"

@@ -84,6 +84,10 @@ def print_json(document: object) -> None:
     print(json.dumps(jsonable(document), indent=2, allow_nan=False), flush=True)
 
 
+def _say_warning(message: object, *_: object, **__: object) -> None:
+    say(f"warning: {message}", "yellow", stderr=True)
+
+
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
     """The command, with errors turned into a message and an exit status."""
 
@@ -91,9 +95,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
     def run(**options: Any) -> None:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: say(
-                    f"warning: {message}", "yellow", stderr=True
-                )
+                warnings.showwarning = _say_warning
                 command(**options)
             return
         except BrokenPipeError:
@@ -109,10 +111,8 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except MemoryError as error:
             status, message = BAD_INPUT, f"the problem does not fit in this machine's memory. {error}"
         except OSError as error:
-            status, message = (
-                BAD_INPUT,
-                f"{error.filename}: {error.strerror}" if error.filename else str(error),
-            )
+            status = BAD_INPUT
+            message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         say(f"error: {message}", "red", stderr=True)
         if options.get("as_json"):
             print_json({"error": message})

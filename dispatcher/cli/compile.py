@@ -119,33 +119,28 @@ def _build(job: _Job, out: Path | None) -> dict[str, Any]:
 def _show(reports: Sequence[dict[str, Any]]) -> None:
     if not reports:
         return
-    rows = []
-    for report in reports:
-        kin = [other["constants"] for other in reports if other["entry"] == report["entry"]]
-        own = [
-            f"{key}={value}"
-            for key, value in report["constants"].items()
-            if any(k.get(key) != value for k in kin)
-        ]
-        private = [
-            Text(str(report[key]), "red" if report[key] else "") for key in ("spill_bytes", "scratch_bytes")
-        ]
-        fit = report["occupancy"]
-        waves = f"{fit.waves_per_simd:g} of {fit.max_waves_per_simd}"
-        label = Text.assemble(report["name"], ("".join(f" {part}" for part in own[:3]), "dim"))
-        rows.append(
-            (
-                label,
-                report["threads"],
-                report["registers"],
-                *private,
-                report["shared_bytes"],
-                waves,
-                fit.limited_by,
-            )
-        )
+    rows = [_row(report, reports) for report in reports]
     show(table(_COLUMNS, rows, f"{reports[0]['arch']}, by {reports[0]['compiler']}"))
     for report in reports:
         for warning in report["warnings"]:
             say(f"{report['name']}: {warning}", "yellow")
     say()
+
+
+def _row(report: dict[str, Any], reports: Sequence[dict[str, Any]]) -> list[object]:
+    kin = [other["constants"] for other in reports if other["entry"] == report["entry"]]
+    distinct = [
+        f" {name}={value}"
+        for name, value in report["constants"].items()
+        if any(constants.get(name) != value for constants in kin)
+    ]
+    fit = report["occupancy"]
+    return [
+        Text.assemble(report["name"], ("".join(distinct[:3]), "dim")),
+        report["threads"],
+        report["registers"],
+        *(Text(str(report[key]), "red" if report[key] else "") for key in ("spill_bytes", "scratch_bytes")),
+        report["shared_bytes"],
+        f"{fit.waves_per_simd:g} of {fit.max_waves_per_simd}",
+        fit.limited_by,
+    ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dispatcher.core.architecture import Architecture
@@ -61,7 +61,8 @@ class Allocation(Protocol):
     """Device memory. It is released, in its stream's order, when the last reference goes."""
 
     @property
-    def ptr(self) -> int: ...
+    def ptr(self) -> int:
+        """The address of its first byte."""
 
 
 Launcher = Callable[[bytes, int], None]
@@ -129,6 +130,7 @@ class KernelDevice(Device):
         self.synchronize(leader)
 
     def is_capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being recorded in a graph, and not run."""
         return False
 
     def encode_tensor_map(self, tensor_map: TensorMap, ptr: int) -> bytes:
@@ -159,7 +161,7 @@ class BackendStatus:
     """What a backend finds on this machine."""
 
     devices: Sequence[Device] = ()
-    compilers: Sequence[str] = field(default_factory=tuple)
+    compilers: Sequence[str] = ()
     problem: str | None = None
     """Why it has no device."""
     fix: str | None = None

@@ -66,6 +66,7 @@ class Check:
         )
 
     def to_json(self) -> dict[str, Any]:
+        """Plain JSON values, with None for NaN and the infinities."""
         return dict(jsonable(self))
 
 

@@ -68,6 +68,7 @@ class Kernel:
 
     @cached_property
     def layout(self) -> ParamsLayout:
+        """Its `size` is the bytes of `Params`. The rest of it is not public."""
         return params_layout(tuple(self.params.items()))
 
     @cached_property
@@ -83,6 +84,7 @@ class Kernel:
         return (self.file, self.entry, sizes, tuple(self.include_dirs), *kinds, *contents)
 
     def source(self, arch: Architecture) -> Source:
+        """The translation unit for `arch`. A header that cannot be found is a `CompileError`."""
         constants = {"kThreads": self.threads, "kMinBlocks": self.min_blocks, **self.constants}
         lines = [
             *(f"#define {name} {value}" for name, value in arch.macros.items()),

@@ -38,22 +38,27 @@ class TensorSpec:
 
     @classmethod
     def dense(cls, buffer: str, shape: Sequence[int], dtype: DType) -> TensorSpec:
+        """Row-major, with no gaps."""
         return cls(buffer, tuple(shape), dense_strides(shape), dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """Of the elements, without any gaps between them."""
         return self.size * self.dtype.itemsize
 
     @property
     def is_dense(self) -> bool:
+        """Whether it is row-major, with no gaps."""
         pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(extent == 1 or stride == dense for extent, stride, dense in pairs)
 
@@ -78,6 +83,7 @@ class TensorSpec:
         return all(extent == 1 or stride * self.dtype.itemsize % alignment == 0 for extent, stride in outer)
 
     def transpose(self, *axes: int) -> TensorSpec:
+        """The view with its axes in that order."""
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from dispatcher import setup_dispatcher
 from dispatcher.core.cache import cache_dir
+from dispatcher.core.output import whole_file
 from dispatcher.core.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, translate
@@ -27,6 +28,8 @@ Folder: TypeAlias = str | os.PathLike[str]
 
 @dataclass
 class FmhaSetupResult:
+    """A config's runner, or the reason that it has none."""
+
     success: bool
     config: FmhaKernelConfig | None = None
     runner: FmhaRunner | None = None
@@ -100,12 +103,14 @@ class FmhaRegistry:
         self._configs: list[FmhaKernelConfig] = []
 
     def register_kernel(self, config: FmhaKernelConfig) -> None:
+        """Adds a config. Nothing is checked or compiled until `build`."""
         self._configs.append(config)
 
     def __len__(self) -> int:
         return len(self._configs)
 
     def build(self, verbose: bool = False, max_workers: int | None = None) -> list[FmhaSetupResult]:
+        """A result for each config, in order."""
         return setup_multiple_fmha_dispatchers(self._configs, verbose=verbose, max_workers=max_workers)
 
 
@@ -140,7 +145,8 @@ def _conclude(
             folder = Path(output_dir) / re.sub(r"[^\w=.-]", "_", config.name)
             folder.mkdir(parents=True, exist_ok=True)
             for file, binary in build.binaries.items():
-                (folder / file).write_bytes(binary)
+                with whole_file(folder / file) as written:
+                    written.write(binary)
     except (*FAILURES, OSError) as error:
         return FmhaSetupResult(False, config, error=reason(error))
     runner = FmhaRunner(config, native, len(build.binaries), str(folder))

@@ -95,18 +95,22 @@ class FmhaKernelConfig:
 
     @property
     def tile(self) -> tuple[int, ...]:
+        """The `tile_*` fields, in order."""
         return (self.tile_m0, self.tile_n0, self.tile_k0, self.tile_n1, self.tile_k1, self.tile_k0max)
 
     @property
     def wave(self) -> tuple[int, ...]:
+        """The `wave_*` fields, in order."""
         return self._by_stage("wave")
 
     @property
     def warp(self) -> tuple[int, ...]:
+        """The `warp_*` fields, in order."""
         return self._by_stage("warp")
 
     @property
     def padding(self) -> tuple[int, ...]:
+        """The `pad_*` fields, in order."""
         return (self.pad_s, self.pad_sk, self.pad_d, self.pad_dv)
 
     @property
@@ -128,6 +132,7 @@ class FmhaKernelConfig:
         return "_".join(map(str, parts))
 
     def to_codegen_json(self) -> str:
+        """A JSON object of `arch`, `signature` and `algorithm`."""
         algorithm = ("pipeline", "tile", "wave", "warp", "padding", "block_per_cu", "num_wave_groups")
         return json.dumps(
             {

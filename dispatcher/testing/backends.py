@@ -45,6 +45,7 @@ class BackendConformance:
 
     @pytest.fixture
     def served(self, target: str, config: Mapping[str, Any]) -> Dispatcher:
+        """The config's dispatcher. The test skips where the backend refuses the config."""
         dispatcher = setup_dispatcher(dict(config), target=target)
         if (explanation := dispatcher.explain()).variant is None:
             pytest.skip(str(explanation))

@@ -35,6 +35,7 @@ class KernelBackendConformance(BackendConformance):
 
     @pytest.fixture
     def device(self, target: str) -> KernelDevice:
+        """The target's device."""
         device = get_device(target)
         assert isinstance(device, KernelDevice)
         return device

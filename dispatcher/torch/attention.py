@@ -13,6 +13,7 @@ from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.torch.custom_op import define, is_plain_eager
 
 DATA_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_AUTOCAST_TYPES = (*DATA_TYPES, torch.float32)
 _MAX_HEAD_SIZE = 256
 
 
@@ -37,6 +38,8 @@ def scaled_dot_product_attention(
     ):
         kinds = ", ".join([type(each).__name__ for each in (query, key, value)])
         raise InputError(f"query, key and value are {kinds}; expected PyTorch tensors")
+    if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
+        raise InputError(f"attn_mask is a {type(attn_mask).__name__}; expected a PyTorch tensor")
     if query.is_nested:
         raise UnsupportedError("query is a nested tensor; for packed sequences use Operator and cu_seqlens_q")
     mask = "top_left" if is_causal else "no"
@@ -60,7 +63,7 @@ def autocast(query: Any, key: Any, value: Any, bias: Any) -> tuple[Any, Any, Any
     dtype = torch.get_autocast_dtype(device)
     if bias is not None and bias.dtype in DATA_TYPES:
         bias = bias.to(dtype)
-    query, key, value = [x.to(dtype) if x.is_floating_point() else x for x in (query, key, value)]
+    query, key, value = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (query, key, value)]
     return query, key, value, bias
 
 
@@ -121,8 +124,6 @@ def _attend_broadcast(
 
 
 def _check_mask(bias: Any, scores: tuple[int, ...]) -> None:
-    if not isinstance(bias, torch.Tensor):
-        raise InputError(f"attn_mask is a {type(bias).__name__}; expected a PyTorch tensor")
     pairs = zip(reversed(bias.shape), reversed(scores), strict=False)
     if bias.ndim > len(scores) or any(got not in (1, wanted) for got, wanted in pairs):
         raise InputError(f"attn_mask has shape {tuple(bias.shape)}; expected one that broadcasts to {scores}")
@@ -148,11 +149,9 @@ def _empty_output(query: Any, key: Any, value: Any, _bias: Any, _mask: str, _sca
             f"query, key and value have shapes {shapes}, whose leading axes differ{hint}"
         ) from None
     shape = (*leading, query.shape[-2], value.shape[-1])
-    return (
-        _token_major_output(query, shape)
-        if len(shape) == 4 and _is_token_major(query)
-        else query.new_empty(shape)
-    )
+    if len(shape) == 4 and _is_token_major(query):
+        return _token_major_output(query, shape)
+    return query.new_empty(shape)
 
 
 def _is_token_major(query: Any) -> bool:

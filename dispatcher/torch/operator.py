@@ -39,15 +39,12 @@ class Operator:
 
     def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
         """Like the dispatcher's hot path."""
-        for value in tensors or operands.values():
+        for value in (*tensors, *operands.values()):
             if isinstance(value, torch.Tensor):
                 if is_plain_eager(value):
                     return self._dispatcher(*tensors, out=out, **operands)
-                break
-        else:
-            if not any(isinstance(value, torch.Tensor) for value in operands.values()):
-                raise InputError("no argument is a PyTorch tensor; for other kinds use setup_dispatcher")
-        return self._traced(tensors, operands, out)
+                return self._traced(tensors, operands, out)
+        raise InputError("no argument is a PyTorch tensor; for other kinds use setup_dispatcher")
 
     def pack(self, weight: Any) -> Packed:
         """Like `Dispatcher.pack`, and compiled code can take the result."""

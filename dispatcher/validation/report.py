@@ -28,6 +28,7 @@ class DeviceRecord:
 
     @property
     def key(self) -> str:
+        """What `Report.devices` and `Outcome.device` call it."""
         return f"{self.target} on {self.host}"
 
 
@@ -46,10 +47,12 @@ class HeatMap:
 
     @property
     def rows(self) -> int:
+        """Of the output."""
         return math.prod(self.shape[:-1])
 
     @property
     def columns(self) -> int:
+        """Of the output."""
         return math.prod(self.shape[-1:])
 
 
@@ -108,10 +111,12 @@ class CaseReport:
 
     @property
     def faults(self) -> list[Outcome]:
+        """The outcomes that fail the run."""
         return [outcome for outcome in self.outcomes if outcome.status in FAULTS]
 
     @property
     def disagreements(self) -> list[Comparison]:
+        """The comparisons that fail the run."""
         return [comparison for comparison in self.comparisons if not comparison.passed]
 
 

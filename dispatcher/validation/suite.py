@@ -209,9 +209,8 @@ class Suite:
             seed = self._document.seed if chosen.seed is None else chosen.seed
             settings = dict(config) | sizes | {"variant": variant, "seed": seed}
             label = ", ".join(f"{axis}={_label(settings[axis])}" for axis in axes)
-            name = " ".join((entry.name or f"{config.op} {position}").split()) + (
-                f" ({label})" if label else ""
-            )
+            title = " ".join((entry.name or f"{config.op} {position}").split())
+            name = f"{title} ({label})" if label else title
             yield name, config, sizes, variant, seed if self._seed is None else self._seed
 
     def _config_fields(self, config: object) -> dict[Any, Any]:
@@ -219,7 +218,9 @@ class Suite:
             return dict(config)
         if isinstance(config, str | os.PathLike):
             beside = self._folder / config
-            config = beside if os.path.isfile(beside) or len(Path(config).parts) > 1 else find_shipped(config)  # noqa: PTH113
+            # Unlike `Path.is_file`, this is False for a name that is too long or holds a NUL.
+            is_path = os.path.isfile(beside) or len(Path(config).parts) > 1  # noqa: PTH113
+            config = beside if is_path else find_shipped(config)
             load_config(config)  # A fault in that file is reported with its name.
             return read_document(config)
         return _set_fields(load_config(config))

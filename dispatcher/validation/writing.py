@@ -37,26 +37,17 @@ def _junit(report: Report) -> ElementTree.Element:
     for case in report.cases:
         for outcome in case.outcomes:
             text = outcome.message + (f"\n{outcome.command}" if outcome.command else "")
-            add(
-                outcome.target,
-                case.name,
-                kinds.get(outcome.status, "error"),
-                text,
-                (outcome.time_ms or 0) / 1000,
-            )
+            seconds = (outcome.time_ms or 0) / 1000
+            add(outcome.target, case.name, kinds.get(outcome.status, "error"), text, seconds)
     for case in report.cases:
         if case.comparisons:
             text = "\n".join(map(disagreement, case.disagreements))
             add("between targets", case.name, "failure" if text else None, text)
     if not report.passed and root.find(".//failure") is None and root.find(".//error") is None:
         add("the run", "is complete and checks something", "error", report.summary)
+    totals = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for element in (root, *suites.values()):
-        for total, tag in {
-            "tests": "testcase",
-            "failures": "failure",
-            "errors": "error",
-            "skipped": "skipped",
-        }.items():
+        for total, tag in totals.items():
             element.set(total, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
     return root

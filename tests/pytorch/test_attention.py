@@ -117,6 +117,10 @@ def test_autocast(one_device):
     q, k, v = normal(*[(1, 2, 9, D)] * 3, device=one_device, dtype=torch.float32)
     with torch.autocast(one_device, torch.bfloat16):
         output = ours(q, k, v)
+        with pytest.raises(InputError, match="float64"):  # Which PyTorch's autocast leaves alone too.
+            ours(q.double(), k.double(), v.double())
+        with pytest.raises(InputError, match="attn_mask is a list"):
+            ours(q, k, v, [True])
     assert_agrees(output, q.bfloat16(), k.bfloat16(), v.bfloat16())
 
 

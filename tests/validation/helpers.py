@@ -4,9 +4,8 @@ import subprocess
 import time
 from pathlib import Path
 
-import pytest
-
 from tests.plugins import ROOT, install
+from tests.support import lacking
 
 MARKUP = "<b id='x'>&amp; [red]$(touch gone)[/] \"; {{7*7}} \x1b[2J]]>"
 
@@ -51,11 +50,11 @@ def without_network(command):
     Its process namespace ends whatever it leaves running.
     """
     if not (shutil.which("unshare") and shutil.which("ip")):
-        pytest.skip("a network namespace needs `unshare` and `ip`")
+        lacking("namespace", "a network namespace needs `unshare` and `ip`")
     for user in ([], ["--map-root-user"]):
         prefix = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
         prefix += ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "-"]
         tried = subprocess.run([*prefix, "true"], capture_output=True, text=True)
         if tried.returncode == 0:
             return [*prefix, *map(str, command)]
-    return pytest.skip(f"cannot make a network namespace: {tried.stderr.strip()}")
+    return lacking("namespace", f"cannot make a network namespace: {tried.stderr.strip()}")

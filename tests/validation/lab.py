@@ -20,8 +20,8 @@ from dispatcher.plugin import (
     OpConfig,
     Output,
     Work,
+    expect_sizes,
     hookimpl,
-    nearest,
 )
 
 BOUND = 1e-3
@@ -64,8 +64,7 @@ class Scale(Op):
 
     def sample_inputs(self, config, rng, **sizes):
         defaults = {"rows": 40, "columns": 24, "mood": "fine"}
-        for name in sizes.keys() - defaults:
-            raise InputError(f"scale has no size {name!r}{nearest(name, defaults)}")
+        expect_sizes(self.name, sizes, defaults)
         rows, columns, mood = (defaults | sizes).values()
         return {"x": rng.integers(-99, 99, (rows, columns)).astype(np.float32), "mood": MOODS.index(mood)}
 

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import ray
 from ray.cluster_utils import Cluster
+from typer.testing import CliRunner
 
 from dispatcher import DispatcherError, validate
+from dispatcher.cli import app
 from tests.validation.helpers import events, is_running, scale_suite, wait_until
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
@@ -25,6 +27,15 @@ def record(name, action):
     except DispatcherError as error:
         report = {"error": str(error)}
     results[name] = {"report": report, "events": events(log)}
+
+
+def record_command(name, status, suite, *options):
+    log.unlink(missing_ok=True)
+    result = CliRunner().invoke(
+        app, ["validate", json.dumps(suite), "--json", *options], catch_exceptions=False
+    )
+    assert result.exit_code == status, result.output
+    results[name] = {"report": json.loads(result.stdout), "events": events(log)}
 
 
 def once_east_is_at_work(action):
@@ -45,7 +56,7 @@ def kill_its_ray_worker(pid):
 
 
 record("dead address", lambda: validate(scale_suite(), "lab:good", ray="127.0.0.1:9"))
-record("no address", lambda: validate(scale_suite(), "lab:good", ray="local"))
+record_command("no address", 2, scale_suite(), "-t", "lab:good", "--ray", "local")
 
 sizes = {"num_cpus": 1, "object_store_memory": 80 * 2**20}
 os.environ["LAB_NODE"] = "west"
@@ -58,7 +69,7 @@ try:
     targets = ["lab:slow", "lab:wrong"]
 
     record("local", lambda: validate(suite, targets, workers=1, save=folder / "local"))
-    record("placed", lambda: validate(suite, ["lab:west", "lab:east", "lab:good"], ray=address))
+    record_command("placed", 0, suite, "-t", "lab:west", "-t", "lab:east", "-t", "lab:good", "--ray", address)
     assert not ray.is_initialized()
     ray.init(address=address, log_to_driver=False)
     record("no node", lambda: validate(suite, "lab:none", ray=address))

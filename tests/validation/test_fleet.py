@@ -11,13 +11,14 @@ import pytest
 
 from dispatcher import UnsupportedError, validate
 from dispatcher.validation import compare
+from tests.support import lacking
 from tests.validation.helpers import lab_environment, scale_suite, without_network
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     if importlib.util.find_spec("ray") is None:
-        pytest.skip("Ray is not installed")
+        lacking("ray", "Ray is not installed")
     folder = tmp_path_factory.mktemp("fleet")
     command = without_network([sys.executable, "-m", "tests.validation.ray_scenario", folder])
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need short paths.
@@ -32,7 +33,7 @@ def runs(folder):
     return json.loads((folder / "results.json").read_text())
 
 
-def test_cases_go_to_the_nodes_that_have_the_target(runs):
+def test_the_command_sends_cases_to_the_nodes_that_have_the_target(runs):
     assert runs["placed"]["report"]["counts"] == {"passed": 48}
     assert all(len(case["comparisons"]) == 3 for case in runs["placed"]["report"]["cases"])
     counts = Counter((event, node) for event, _, node in runs["placed"]["events"])

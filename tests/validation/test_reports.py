@@ -13,6 +13,7 @@ import pytest
 
 from dispatcher import validate
 from dispatcher.validation.suite import Suite
+from tests.support import lacking
 from tests.validation.helpers import MARKUP, scale_suite, without_network
 
 NAME = MARKUP + "<script>document.title = 'ran'</script><img src=x>"
@@ -53,7 +54,7 @@ def folder(tmp_path_factory, lab_plugin):
 
 
 def test_the_page_in_a_browser(folder):
-    browser = shutil.which("chromium") or pytest.skip("Chromium is not installed")
+    browser = shutil.which("chromium") or lacking("browser", "Chromium is not installed")
     (folder / "inspector.html").write_text(INSPECTOR)
     flags = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", "--dump-dom"]
     command = [browser, *flags, f"--user-data-dir={folder / 'profile'}", (folder / "inspector.html").as_uri()]

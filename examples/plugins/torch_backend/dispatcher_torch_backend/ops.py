@@ -59,8 +59,7 @@ def _attention(call: Call[Any, Any], arguments: Mapping[str, Any]) -> list[Any]:
         diagonal = 0 if config.mask == "top_left" else problem.seqlen_k - problem.seqlen_q
         scores = scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(diagonal), -torch.inf)
     lse = scores.logsumexp(-1)
-    weights = scores.softmax(-1).masked_fill(
-        lse.isneginf()[..., None], 0
-    )  # A row that sees no key gives zeros.
+    blind = lse.isneginf()[..., None]  # A row that sees no key gives zeros.
+    weights = scores.softmax(-1).masked_fill(blind, 0)
     out = heads_first(weights @ v)
     return [out, lse] if config.lse else [out]
