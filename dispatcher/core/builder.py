@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from dispatcher.core.dtypes import DType
+from dispatcher.core.expect import describe
 from dispatcher.core.kernel import Kernel
 from dispatcher.core.plan import SCRATCH, Launch, Plan
 from dispatcher.core.spec import ALIGNMENT, TensorSpec, dense_strides
-from dispatcher.errors import UnsupportedError
+from dispatcher.errors import DispatcherError, UnsupportedError
 
 _MAX_RANK = 8
 _THREADS = 256
@@ -56,9 +57,9 @@ class PlanBuilder:
         padded = list(shape)
         if aligned_rows:
             padded[-1] += -padded[-1] % (ALIGNMENT // dtype.itemsize)
-        whole = TensorSpec(SCRATCH, tuple(padded), dense_strides(padded), dtype, offset=self._scratch_bytes)
-        self._scratch_bytes += whole.nbytes + -whole.nbytes % _SCRATCH_ALIGNMENT
-        return replace(whole, shape=tuple(shape))
+        offset, nbytes = self._scratch_bytes, math.prod(padded) * dtype.itemsize
+        self._scratch_bytes += nbytes + -nbytes % _SCRATCH_ALIGNMENT
+        return TensorSpec(SCRATCH, tuple(shape), dense_strides(padded), dtype, offset=offset)
 
     def staged_input(self, tensor: TensorSpec, aligned_rows: bool = False) -> TensorSpec:
         """A copy of `tensor` in scratch memory, made before the launches that follow."""
@@ -74,6 +75,10 @@ class PlanBuilder:
 
     def copy(self, source: TensorSpec, target: TensorSpec) -> None:
         """Copies between any two views of one shape and dtype."""
+        if (source.shape, source.dtype) != (target.shape, target.dtype):
+            raise DispatcherError(
+                f"a plan copies {describe(source)} to {describe(target)}; expected its like"
+            )
         self._move(source, target, None)
 
     def fill(self, target: TensorSpec, value: float | bytes) -> None:

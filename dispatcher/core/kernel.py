@@ -69,19 +69,18 @@ class Kernel:
     @cached_property
     def layout(self) -> ParamsLayout:
         """Its `size` is the bytes of `Params`. The rest of it is not public."""
-        return params_layout(tuple(self.params.items()))
+        return params_layout(tuple(self.params), tuple(self.params.values()))
 
     @cached_property
     def key(self) -> tuple[object, ...]:
         """Equal for kernels that are the same within one process."""
-        tables = (self.params, self.constants, self.headers)
         sizes = (self.threads, self.shared_bytes, self.min_blocks, self.cluster)
+        values = tuple(self.constants.values())
         # To Python 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-        kinds = [
-            value.hex() if isinstance(value, float) else type(value) for value in self.constants.values()
-        ]
-        contents = [part for table in tables for part in (tuple(table), tuple(table.values()))]
-        return (self.file, self.entry, sizes, tuple(self.include_dirs), *kinds, *contents)
+        kinds = tuple([value.hex() if isinstance(value, float) else type(value) for value in values])
+        files = (self.file, tuple(self.include_dirs), tuple(self.headers.items()))
+        params = self.layout.declaration  # One string, whose hash Python remembers.
+        return (self.entry, params, sizes, files, tuple(self.constants), values, kinds)
 
     def source(self, arch: Architecture) -> Source:
         """The translation unit for `arch`. A header that cannot be found is a `CompileError`."""

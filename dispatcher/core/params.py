@@ -97,17 +97,17 @@ class ParamsLayout:
                     f.write(bytearray(self.size), arguments[f.name])
             raise
 
-    @property
+    @cached_property
     def declaration(self) -> str:
         members = "".join(f"  {f.declaration};\n" for f in self.fields)
         return f"struct Params {{\n{members}}};\nstatic_assert(sizeof(Params) == {self.size});"
 
 
 @cache
-def params_layout(params: tuple[tuple[str, str], ...]) -> ParamsLayout:
+def params_layout(names: tuple[str, ...], types: tuple[str, ...]) -> ParamsLayout:
     fields = []
     end, widest = 0, 1
-    for name, text in params:
+    for name, text in zip(names, types, strict=True):
         match = _FIELD.fullmatch(text)
         if not match or not (match["type"] in _TYPES or text.endswith("*")):
             raise CompileError(

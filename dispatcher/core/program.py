@@ -16,7 +16,7 @@ from dispatcher.core.spec import TensorSpec
 from dispatcher.errors import CompileError, UnsupportedError
 
 _POINTER = struct.Struct("<Q")
-_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_GRID_X, _MAX_GRID_Y_Z = 2**31 - 1, 65535
 _REMEMBERED_ADDRESSES = 128
 
 _functions: dict[tuple[KernelDevice, object], Any] = {}
@@ -59,8 +59,8 @@ class _Step:
         if launch.arguments.keys() != kernel.params.keys():
             odd = ", ".join(sorted(launch.arguments.keys() ^ kernel.params.keys()))
             raise CompileError(f"the arguments and the params of the kernel {kernel.entry} differ in: {odd}")
-        too_wide = launch.grid[0] * kernel.threads > device.arch.max_threads_x
-        if too_wide or any(blocks > limit for blocks, limit in zip(launch.grid, _MAX_GRID, strict=True)):
+        x, y, z = launch.grid
+        if x > _MAX_GRID_X or x * kernel.threads > device.arch.max_threads_x or max(y, z) > _MAX_GRID_Y_Z:
             raise UnsupportedError(
                 f"a grid of {launch.grid} blocks is more than {device.arch.name} can launch"
             )

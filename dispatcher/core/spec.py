@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dispatcher.core.dtypes import DType
 
@@ -84,17 +84,21 @@ class TensorSpec:
 
     def transpose(self, *axes: int) -> TensorSpec:
         """The view with its axes in that order."""
-        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        shape = tuple([self.shape[axis] for axis in axes])
+        return self._view(shape, tuple([self.strides[axis] for axis in axes]), self.offset)
 
     def narrow(self, axis: int, start: int, count: int) -> TensorSpec:
         """The view of `count` elements along `axis`, from `start` on."""
         shape = list(self.shape)
         shape[axis] = count
         skipped = start * self.strides[axis] * self.dtype.itemsize
-        return replace(self, shape=tuple(shape), offset=self.offset + skipped)
+        return self._view(tuple(shape), self.strides, self.offset + skipped)
 
     def broadcast_to(self, shape: Sequence[int]) -> TensorSpec:
         """The view with stride 0 along every axis that is added or has one element."""
         own = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - self.ndim) + tuple(own))
+        return self._view(tuple(shape), (0,) * (len(shape) - self.ndim) + tuple(own), self.offset)
+
+    def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> TensorSpec:
+        """Faster than `dataclasses.replace`, and every new shape pays for several."""
+        return TensorSpec(self.buffer, shape, strides, self.dtype, self.misalignment, offset, self.packing)

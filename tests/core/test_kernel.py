@@ -1,14 +1,14 @@
 """What a plugin builds with: kernels, their parameters, and plans."""
 
 import struct
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatcher import CompileError, InputError, UnsupportedError
+from dispatcher import CompileError, DispatcherError, InputError, UnsupportedError
 from dispatcher.core.params import params_layout
 from dispatcher.core.program import launch_once
 from dispatcher.core.request import Tensors
@@ -22,7 +22,7 @@ VALUES = {"a": -1, "b": 0.5, "c": (2, 3), "d": 1, "e": True}
 
 
 def test_parameters_lie_as_c_lays_them_out():
-    layout = params_layout(tuple(PARAMS.items()))
+    layout = Kernel("k.cpp", "k", 32, PARAMS).layout
     assert [field.offset for field in layout.fields] == [0, 8, 16, 24, 40, 64, 192]
     assert layout.template(VALUES) == struct.pack("<i12xf4x2qiII140xI60x", -1, 0.5, 2, 3, 1, 1, 0, 1)
 
@@ -32,12 +32,12 @@ def test_parameters_lie_as_c_lays_them_out():
 )
 def test_a_value_that_does_not_fit_is_named(name, value):
     with pytest.raises(UnsupportedError, match=f"^{name} = .* does not fit"):
-        params_layout(tuple(PARAMS.items())).template(VALUES | {name: value})
+        Kernel("k.cpp", "k", 32, PARAMS).layout.template(VALUES | {name: value})
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_a_divisor_divides_exactly(divisor, number):
-    packed = params_layout((("d", "Divisor[1]"),)).template({"d": [np.int32(divisor)]})
+    packed = params_layout(("d",), ("Divisor[1]",)).template({"d": [np.int32(divisor)]})
     _, multiplier, shift = struct.unpack("<iII", packed)
     assert ((number * multiplier >> 32) + number) >> shift == number // divisor
 
@@ -45,6 +45,20 @@ def test_a_divisor_divides_exactly(divisor, number):
 def test_constants_that_python_calls_equal_make_different_kernels():
     kernels = [kernel("f4", 32, constants={"k": value}) for value in (0, False, 0.0, -0.0)]
     assert len({one.key for one in kernels}) == len({one.source(SM_80).main for one in kernels}) == 4
+
+
+def test_every_field_is_part_of_a_kernels_key(tmp_path):
+    base = Kernel("a.cpp", "a", 32, {"n": "i32"}, {"k": 1})
+    changes = [{"file": "b.cpp"}, {"entry": "b"}, {"headers": {"a.h": ""}}, {"include_dirs": (tmp_path,)}]
+    changes += [{name: 64} for name in ("threads", "shared_bytes", "min_blocks", "cluster")]
+    changes += [
+        {"params": {"m": "i32"}},
+        {"params": {"n": "u32"}},
+        {"constants": {"j": 1}},
+        {"constants": {"k": 2}},
+    ]
+    assert {name for change in changes for name in change} == {field.name for field in fields(Kernel)}
+    assert len({replace(base, **change).key for change in [{}, {}, *changes]}) == 1 + len(changes)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +112,13 @@ def test_copies_between_any_two_views(data, shape):
     }
     launch_once(builder.build(), get_device("emu:sm_80"), buffers, 0)
     assert np.array_equal(target, source) and np.count_nonzero(whole) == source.size
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 6), "f2"), ((3, 5), "f4")])
+def test_a_copy_to_another_shape_or_type_is_refused(shape, dtype):
+    builder = PlanBuilder()
+    with pytest.raises(DispatcherError, match=r"copies a float16 tensor of shape \(3, 5\) to"):
+        builder.copy(builder.scratch((3, 5), np.dtype("f2")), builder.scratch(shape, np.dtype(dtype)))
 
 
 def test_scratch_views_are_aligned_and_apart():
