@@ -4,8 +4,8 @@
 // the last keys to the first, because under a causal mask the largest scores tend to be near the diagonal.
 #include "fmha/epilogue.h"
 #include "fmha/queries.h"
+#include "fmha/skewed_copy.h"
 #include "fmha/sources.h"
-#include "fmha/tile_copy.h"
 
 namespace kd::fmha {
 
@@ -20,6 +20,7 @@ using QueryCopy = TileCopy<kBlockM, kDimQ, kHeadQ>;
 using KeyCopy = TileCopy<kBlockN, kDimQ, kHeadQ>;
 using ValueCopy = TileCopy<kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV,
                            kColumnMajorV ? kBlockN : kHeadV, !kColumnMajorV && !kTransposingLoads>;
+using SkewedValues = SkewedCopy<kDimV, kBlockN, ValueCopy::kStride>;
 
 struct alignas(16) Tiles {
   Element keys[kStages][KeyCopy::kElements];
@@ -95,6 +96,20 @@ KD_DEVICE auto value_tile(const Params& p, const Work& work, int tile) {
   return keys_of<kHeadV, kColumnMajorV>(p, work, p.v, p.v_strides, p.v_aligned, tile * kBlockN);
 }
 
+// Calls act(source) if this tile of V is a skewed one, and tells whether it is.
+template <class Act>
+KD_DEVICE bool if_skewed(const Params& p, const Work& work, int tile, Act act) {
+  if constexpr (kColumnMajorV && kHasAsyncCopy) {
+    if (p.v_aligned) return false;
+    const auto source = value_tile(p, work, pinned(tile));  // Else its address takes registers throughout.
+    if (!SkewedValues::serves(source, tile * kBlockN)) return false;
+    act(source);
+    return true;
+  } else {
+    return false;
+  }
+}
+
 // A block may start while the launch ahead is ending and memory has time to spare. Lengths and pages that it
 // reads this early may be stale, which only wastes the hint.
 KD_DEVICE void prefetch_first_tiles(const Params& p) {
@@ -126,14 +141,15 @@ KD_DEVICE void attend(const Params& p) {
     commit_copies();
   };
   const auto start_values = [&](int tile, int stage) {
-    if (tile >= tiles.begin) value_copy.start(value_tile(p, work, tile), shared.values[stage]);
+    const auto start_skewed = [&](const StridedSource& source) {
+      SkewedValues::start(source, shared.values[stage]);
+    };
+    if (tile >= tiles.begin && !if_skewed(p, work, tile, start_skewed))
+      value_copy.start(value_tile(p, work, tile), shared.values[stage]);
     commit_copies();
   };
-  // Waits for the oldest tile. Once all waves are here, the buffer of the tile before it is free too.
-  const auto await_tile = [] {
-    wait_copies<2 * kStages - 2>();
-    sync_block();
-  };
+  // Waits for the oldest tile. After the barrier that follows, the buffer of the tile before it is free too.
+  const auto await_tile = [] { wait_copies<2 * kStages - 2>(); };
 
   if constexpr (!kQueriesInRegisters) {
     QueryCopy query_copy;
@@ -163,12 +179,16 @@ KD_DEVICE void attend(const Params& p) {
     Scores scores = {};
 
     await_tile();
+    sync_block();
     start_values(tile - (kStages - 1), stage_before);
     if (visible)
       multiply_keys(scores, queries, shared.queries + wave_row * QueryCopy::kStride, shared.keys[stage]);
     value_copy.finish(shared.values[stage_before]);
 
     await_tile();
+    if_skewed(p, work, tile,
+              [&](const StridedSource& source) { SkewedValues::straighten(source, shared.values[stage]); });
+    sync_block();
     start_keys(tile - kStages, stage);
     if (visible) {
       KD_UNROLL

@@ -24,7 +24,12 @@ FORMATS = ("int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k")
 
 GROUPS = {
     "wgmma": ATTENTION,
-    "mma": [*ATTENTION, (CAUSAL, DECODE | {"page_size": 16}), (FMHA | {"hdim_q": 35}, RAGGED)],
+    "mma": [
+        *ATTENTION,
+        (CAUSAL, DECODE | {"page_size": 16}),
+        (FMHA | {"hdim_q": 35}, RAGGED),
+        (FMHA | {"vlayout": "c"}, RAGGED | {"seqlen_k": 393}),
+    ],
     "rope": [
         ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
         for style in ("half", "interleaved")

@@ -52,13 +52,14 @@ def test_attention(target, options):
     [
         ({"hdim_q": 256, "layout": "bshd"}, [heads(33, 67), heads(1, 70)]),
         ({"hdim_q": 32, "mask": "bottom_right"}, [SEQUENCES, SEQUENCES | {"page_size": 3}]),
+        ({"hdim_q": 64, "vlayout": "c"}, [heads(20, 393)]),
         ({"hdim_q": 32}, [DECODING, DECODING | {"page_size": 16, "num_splits": 4}]),
         (
             {"hdim_q": 32, "mask": "top_left", "window_left": 20, "softcap": 9.0},
             [heads(q, k, bias="additive", alibi_slopes=True, sinks=True) for q, k in ((131, 77), (2, 3))],
         ),
     ],
-    ids=["wide", "packed", "cached", "features"],
+    ids=["wide", "packed", "skewed", "cached", "features"],
 )
 def test_attention_beyond_the_plain_call(target, options, cases):
     run_clean(FmhaKernelConfig(**options), target, cases)

@@ -56,6 +56,18 @@ def test_each_of_q_k_and_v_as_a_view(engine, view, seqlen_q):
         assert_close(outputs, expected)
 
 
+@pytest.mark.parametrize("hdim_v", [64, 43])
+def test_column_major_v_whose_rows_start_anywhere(engine, hdim_v):
+    """Each row has another distance from a multiple of 16 bytes, and NaN on both sides."""
+    fmha = engine.setup(vlayout="c", hdim_v=hdim_v)
+    calls = []
+    for sizes in ({"seqlen_q": 70, "seqlen_k": 393}, {"seqlen_q": 1, "seqlen_k": 519, "num_splits": 2}):
+        inputs = sample(fmha.config, batch=1, **sizes)
+        padded = np.pad(inputs["v"], [(0, 0)] * 3 + [(1, 1)], constant_values=np.nan)
+        calls += [inputs, inputs | {"v": padded[..., 1:-1]}]
+    engine.run_each(fmha, calls)
+
+
 @pytest.mark.parametrize("view", VIEWS)
 def test_column_major_v_as_a_view(engine, view):
     fmha = engine.setup(vlayout="c")
