@@ -74,5 +74,6 @@ class Request:
 
 
 def _sweep_row(sweep: Sweep, row: Row) -> Row:
-    first, *others = (replace(row.ours, name=name, variant=each) for name, each in sweep.candidates.items())
+    names = sorted(sweep.candidates, key=lambda name: name != sweep.current)
+    first, *others = (replace(row.ours, name=name, variant=sweep.candidates[name]) for name in names)
     return replace(row, group=sweep.key, ours=first, peers=[*others, *row.peers])

@@ -93,6 +93,7 @@ class Sweep:
 
     key: str
     candidates: Mapping[str, Variant[Any, Any]]
-    """Each is a variant with its choice forced. It takes the place of `Row.ours.variant`. The first is
-    what the table holds now."""
+    """Each is a variant with its choice forced. It takes the place of `Row.ours.variant`."""
     rows: Sequence[Row]
+    current: str | None = None
+    """The candidate that the table holds now, if that is not the first."""

@@ -12,7 +12,7 @@ from dispatcher.core.routing import route
 from dispatcher.ops.gemv import tuning
 from dispatcher.ops.gemv.packing import Packing
 from dispatcher.ops.reduce.tiles import GLOBAL, tiles_for
-from dispatcher.ops.rope.variant import _TILES
+from dispatcher.ops.rope.variant import TILES
 from dispatcher.plugin import Call, TensorSpec, get_architecture
 
 SM_90 = get_architecture("sm_90")
@@ -58,14 +58,15 @@ def test_candidates_differ_and_one_is_what_runs_today(module, arch_name):
             assert len(planned) == len(sweep.candidates), sweep.key
             today = route(registry().variants(call.config.op), None, call, arch).winner
             assert launches(today, call, arch) in planned, sweep.key
+        assert sweep.current in (None, *sweep.candidates)
 
 
-def test_every_entry_of_a_table_is_a_candidate_under_its_key():
-    entries = {f'("{name}", {vectors})': entry for (name, vectors), entry in tuning._PACKED.items()}
-    for name, table in {"ONE_ROUND": tuning.ONE_ROUND, "_DOT": tuning._DOT, "_TILES": _TILES}.items():
+def test_every_entry_of_a_table_is_the_current_candidate_under_its_key():
+    entries = {f'("{name}", {vectors})': entry for (name, vectors), entry in tuning.PACKED.items()}
+    for name, table in {"ONE_ROUND": tuning.ONE_ROUND, "DOT": tuning.DOT, "TILES": TILES}.items():
         entries |= {f"{name}[{key}]": entry for key, entry in table.items()}
-    swept = {sweep.key: sweep.candidates for module in (rope, gemv) for sweep in module.sweeps(SM_90)}
+    swept = {sweep.key: sweep.current for module in (rope, gemv) for sweep in module.sweeps(SM_90)}
     for key, entry in entries.items():
-        assert repr(entry) in swept[key], key
+        assert repr(entry) == swept[key], key
     for tile, sweep in zip((*tiles_for(SM_90), GLOBAL), reduce.sweeps(SM_90), strict=True):
-        assert repr(tile) in sweep.candidates
+        assert repr(tile) == next(iter(sweep.candidates))

@@ -102,6 +102,8 @@ COLUMN_V = [
     Shape(4, 8, 8, 4096, 256),
     ODD_PREFILL[1],
 ]
+UNALIGNED = [ODD_PREFILL[2], ODD_DECODE[0]]
+"""TMA cannot read their column-major V."""
 PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
 SMALL = Shape(2, 8, 8, 128)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
@@ -130,6 +132,7 @@ def rows() -> Iterator[Row]:
         )
     for group, shapes, peer, options, prepare in (
         ("column-v", COLUMN_V, "ours, row-major", {"vlayout": "c"}, _column_major),
+        ("column-v-unaligned", UNALIGNED, "ours, row-major", {"vlayout": "c"}, _column_major),
         ("packed", PACKED, "ours, dense", {}, _packed),
         ("paged", DECODE, "ours, dense", {}, _paged),
     ):

@@ -13,7 +13,7 @@ from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compil
 from dispatcher.ops.gemv import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.packing import TILE_ROWS
-from dispatcher.ops.gemv.tuning import ONE_ROUND, DotTuning, MatrixTuning
+from dispatcher.ops.gemv.tuning import DOT, ONE_ROUND, PACKED, ROOMY, DotTuning, MatrixTuning
 from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture
 
@@ -42,16 +42,17 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
     for name, vectors in product(_GGUF_FORMATS, VECTORS):
         shapes = _SHAPES[1::2] if vectors == 1 else _SHAPES[:2]
-        yield Sweep(f'("{name}", {vectors})', matrix, [_row("gemv", name, at, vectors) for at in shapes])
-    for tiles in ONE_ROUND:
+        swept = [_row("gemv", name, at, vectors) for at in shapes]
+        yield Sweep(f'("{name}", {vectors})', matrix, swept, repr(PACKED.get((name, vectors), ROOMY)))
+    for tiles, current in ONE_ROUND.items():
         n = (tiles * arch.units - arch.units // 4) * TILE_ROWS
-        yield Sweep(f"ONE_ROUND[{tiles}]", matrix, [_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)])
+        swept = [_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)]
+        yield Sweep(f"ONE_ROUND[{tiles}]", matrix, swept, repr(current))
     options = product((64, 128), (2, 4), (1, 2), (1, 8), (0, 2048))
     dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
     for vectors in VECTORS:
-        yield Sweep(
-            f"_DOT[{vectors}]", dot, [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
-        )
+        swept = [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
+        yield Sweep(f"DOT[{vectors}]", dot, swept, repr(DOT[vectors]))
 
 
 def _row(

@@ -12,7 +12,7 @@ import torch
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.rope import RopeConfig
 from dispatcher.ops.rope.problem import shape_of
-from dispatcher.ops.rope.variant import PortableRope
+from dispatcher.ops.rope.variant import TILES, PortableRope
 from dispatcher.plugin import Architecture
 
 # Batch, tokens, query heads, KV heads, head size, style, layout.
@@ -34,10 +34,12 @@ def rows() -> Iterator[Row]:
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
     tiles = product((64, 128, 256), (2, 4, 8, 16))
     candidates = {repr(tile): PortableRope(tile) for tile in tiles}
-    yield Sweep("_TILES[16]", candidates, [_row(*workload) for workload in _WORKLOADS])
+    workloads = {16: _WORKLOADS}
     # Half of these head sizes is a multiple of 8, 4 and 2 bytes, and of no more.
     for access_bytes, hdim in ((8, 72), (4, 100), (2, 90)):
-        yield Sweep(f"_TILES[{access_bytes}]", candidates, [_row(4, 4096, 32, 8, hdim, "half", "bshd")])
+        workloads[access_bytes] = [(4, 4096, 32, 8, hdim, "half", "bshd")]
+    for key, each in workloads.items():
+        yield Sweep(f"TILES[{key}]", candidates, [_row(*workload) for workload in each], repr(TILES[key]))
 
 
 def _row(batch: int, seqlen: int, nhead_q: int, nhead_k: int, hdim: int, style: Any, layout: Any) -> Row:

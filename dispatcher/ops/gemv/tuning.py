@@ -44,8 +44,9 @@ class DotTuning(NamedTuple):
     """Of each row."""
 
 
-# Packed weights with a 16-bit x, by format and vectors in a pass. The others are `roomy`, below.
-_PACKED = {
+# Packed weights with a 16-bit x, by format and vectors in a pass. The others are `ROOMY`.
+ROOMY = (8, 1, 1, 2, 0)
+PACKED = {
     ("q4_0", 1): (8, 1, 1, 5, 0),
     ("q4_1", 1): (8, 1, 1, 4, 0),
     ("q8_0", 1): (8, 1, 1, 4, 0),
@@ -59,7 +60,7 @@ _PACKED = {
 # them evenly, and leaves none for a second round.
 ONE_ROUND = {2: (16, 1, 1, 2, 1), 3: (16, 1, 1, 3, 1), 4: (8, 1, 1, 4, 0), 6: (8, 1, 1, 6, 0)}
 # An 8-bit x, by vectors in a pass.
-_DOT = {1: (128, 2, 2, 1, 2048), 2: (128, 4, 2, 1, 2048), 4: (128, 4, 1, 1, 2048), 8: (64, 4, 1, 8, 2048)}
+DOT = {1: (128, 2, 2, 1, 2048), 2: (128, 4, 2, 1, 2048), 4: (128, 4, 1, 1, 2048), 8: (64, 4, 1, 8, 2048)}
 
 
 def tiles_per_unit(arch: Architecture, rows: int, length: int) -> int:
@@ -73,7 +74,7 @@ def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: 
     if arch.vendor != "nvidia":
         depth = 2 if packed and single and arch.wave_size == 64 else 1
         return MatrixTuning(waves=256 // arch.wave_size, tiles=1, depth=depth, min_blocks=1, prefetch=0)
-    roomy = MatrixTuning(waves=8, tiles=1, depth=1, min_blocks=2, prefetch=0)
+    roomy = MatrixTuning(*ROOMY)
     if config.data_type == "fp32":
         return roomy
     if not packed:
@@ -83,10 +84,10 @@ def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: 
         # The formats with blocks of 256 spill where more than 32 waves share the registers.
         if tuning.waves * tuning.min_blocks <= 32 or not config.weight_format.endswith("k"):
             return tuning
-    return MatrixTuning(*_PACKED.get((config.weight_format, regime.vectors), roomy))
+    return MatrixTuning(*PACKED.get((config.weight_format, regime.vectors), roomy))
 
 
 def dot_tuning(arch: Architecture, vectors: int) -> DotTuning:
     if arch.vendor != "nvidia":
         return DotTuning(threads=128, rows=4, depth=2 if vectors <= 2 else 1, min_blocks=1, prefetch_bytes=0)
-    return DotTuning(*_DOT[vectors])
+    return DotTuning(*DOT[vectors])

@@ -17,7 +17,7 @@ _ACCESS_BYTES = 16
 
 # By the bytes of one access: the threads of a block, and the loads that a thread has under way. Each angle
 # serves all the heads that those loads reach. Measured on an H100.
-_TILES = {
+TILES = {
     16: (128, 4),
     8: (256, 4),
     4: (256, 8),
@@ -81,7 +81,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
     name = "portable"
 
     tile: tuple[int, int] | None = None
-    """In place of the entry of `_TILES`."""
+    """In place of the entry of `TILES`."""
     max_items: int = 2**30
     """Threads for one tensor in one launch. The kernel counts them in 32 bits."""
 
@@ -130,7 +130,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
 
     def _shape(self, config: RopeConfig, chunk: _Chunk) -> tuple[int, int]:
         """The threads of a block, and the heads of a thread."""
-        threads, loads = self.tile or _TILES[chunk.run * DATA_TYPES[config.data_type].itemsize]
+        threads, loads = self.tile or TILES[chunk.run * DATA_TYPES[config.data_type].itemsize]
         return threads, max(loads // chunk.runs, 1)
 
     def _kernel(self, call: RopeCall, chunk: _Chunk) -> Kernel:
