@@ -12,7 +12,7 @@ from dispatcher.bench.request import Request
 from dispatcher.bench.results import Report, RowResult, Timing, summary
 from dispatcher.cli.common import FAILED, Json, Target, print_json, say, show, table
 from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
-from dispatcher.core.output import check_writable, whole_file
+from dispatcher.core.files import check_writable, whole_file
 from dispatcher.errors import InputError, UnsupportedError
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")

@@ -24,10 +24,11 @@ from rich.table import Table
 from rich.text import Text
 
 from dispatcher.core.config import OpConfig
+from dispatcher.core.json_values import jsonable
 from dispatcher.core.lenient import summary
 from dispatcher.core.loading import load_config
-from dispatcher.core.output import jsonable, printable
 from dispatcher.core.shipped import find_shipped
+from dispatcher.core.text import printable
 from dispatcher.errors import CompileError, DispatcherError, LaunchError, MismatchError
 
 FAILED = 1

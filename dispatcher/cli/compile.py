@@ -19,8 +19,8 @@ from dispatcher.core.architecture import Architecture
 from dispatcher.core.backend import Compiler
 from dispatcher.core.cache import cache_key
 from dispatcher.core.dispatcher import Dispatcher
+from dispatcher.core.files import whole_file
 from dispatcher.core.kernel import Kernel
-from dispatcher.core.output import whole_file
 from dispatcher.core.registry import registry
 from dispatcher.core.samples import sample_inputs
 from dispatcher.errors import InputError, UnsupportedError

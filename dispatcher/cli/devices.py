@@ -7,7 +7,7 @@ from typing import Any
 
 from dispatcher.cli.common import Json, print_json, say
 from dispatcher.core.backend import BackendStatus, Device, KernelDevice
-from dispatcher.core.output import jsonable
+from dispatcher.core.json_values import jsonable
 from dispatcher.core.registry import registry
 
 

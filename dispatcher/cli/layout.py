@@ -11,7 +11,7 @@ from dispatcher.cli.arguments import read_architecture
 from dispatcher.cli.common import Json, console, print_json, say
 from dispatcher.cli.lane_pictures import as_svg, as_text, heading
 from dispatcher.cli.lanes import instructions
-from dispatcher.core.output import whole_file
+from dispatcher.core.files import whole_file
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
 

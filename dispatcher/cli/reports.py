@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from dispatcher.cli.common import FAILED, print_json, say, show, table
-from dispatcher.core.output import printable
+from dispatcher.core.text import printable
 from dispatcher.validation import words
 from dispatcher.validation.report import FAULTS, Outcome, Report
 

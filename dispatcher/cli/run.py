@@ -17,7 +17,7 @@ from dispatcher.core.backend import KernelDevice
 from dispatcher.core.check import expect_mode
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dispatcher import Dispatcher, setup_dispatcher
-from dispatcher.core.output import check_destinations
+from dispatcher.core.files import check_destinations
 from dispatcher.core.result import Result
 from dispatcher.core.samples import sample_inputs
 from dispatcher.core.targets import choose_target, device_for, get_device, read_target

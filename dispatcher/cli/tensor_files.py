@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 
 from dispatcher.core.dtypes import DATA_TYPES, Array
+from dispatcher.core.files import whole_file
 from dispatcher.core.limits import host_bytes
-from dispatcher.core.output import whole_file
 from dispatcher.errors import InputError
 
 _EXPECTED = "expected a .safetensors or .npz file"

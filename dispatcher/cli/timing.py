@@ -12,7 +12,8 @@ import typer
 from dispatcher.bench.request import Request
 from dispatcher.bench.results import Machine, Report
 from dispatcher.cli.common import console, say
-from dispatcher.core.output import check_writable, jsonable, whole_file
+from dispatcher.core.files import check_writable, whole_file
+from dispatcher.core.json_values import jsonable
 
 Only = Annotated[
     str | None, typer.Option(metavar="REGEX", help="Run only the rows whose op/group/name has a match.")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dispatcher.cli.common import Html, Json, Junit, Targets, print_json, say
-from dispatcher.core.output import printable
+from dispatcher.core.text import printable
 
 
 def command(

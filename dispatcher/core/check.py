@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 
 from dispatcher.core.dtypes import Array, is_float
+from dispatcher.core.json_values import jsonable
 from dispatcher.core.op import Call, Expected, Op, Sample
-from dispatcher.core.output import jsonable
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dispatcher.core.check import Check
-from dispatcher.core.output import jsonable
+from dispatcher.core.json_values import jsonable
 
 
 def one_or_tuple(values: Sequence[Any]) -> Any:

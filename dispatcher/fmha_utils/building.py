@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from dispatcher import setup_dispatcher
 from dispatcher.core.cache import cache_dir
-from dispatcher.core.output import whole_file
+from dispatcher.core.files import whole_file
 from dispatcher.core.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, translate

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from dispatcher.core.output import Destination, check_destinations
+from dispatcher.core.files import Destination, check_destinations
 from dispatcher.errors import InputError
 from dispatcher.validation.elements import Side, compare_sides
 from dispatcher.validation.report import CaseReport, Outcome, Report

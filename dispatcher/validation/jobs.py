@@ -19,8 +19,8 @@ from dispatcher.core.check import judge
 from dispatcher.core.dispatcher import Dispatcher
 from dispatcher.core.dtypes import Array, is_float
 from dispatcher.core.gpus import find_gpus
+from dispatcher.core.json_values import jsonable
 from dispatcher.core.op import Expected, Sample
-from dispatcher.core.output import jsonable
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request
 from dispatcher.core.samples import sample_inputs

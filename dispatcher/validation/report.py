@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from dispatcher.core.output import jsonable
+from dispatcher.core.json_values import jsonable
 
 Status = Literal["passed", "failed", "error", "crashed", "timeout", "unsupported", "absent"]
 

@@ -14,7 +14,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from dispatcher.core.expect import expect_integer, expect_number
-from dispatcher.core.output import Destination, check_destinations, jsonable
+from dispatcher.core.files import Destination, check_destinations
+from dispatcher.core.json_values import jsonable
 from dispatcher.core.registry import registry
 from dispatcher.core.spelling import match, nearest
 from dispatcher.core.targets import choose_target, read_target

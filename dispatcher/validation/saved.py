@@ -27,7 +27,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from dispatcher.core.dtypes import is_float
-from dispatcher.core.output import check_writable, whole_file
+from dispatcher.core.files import check_writable, whole_file
 from dispatcher.errors import InputError
 from dispatcher.validation.elements import Elements, Packed
 from dispatcher.validation.report import CaseReport, DeviceRecord

@@ -16,13 +16,14 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import parse_document, read_document
+from dispatcher.core.json_values import jsonable
 from dispatcher.core.lenient import LenientModel, retitled
 from dispatcher.core.loading import load_config
-from dispatcher.core.output import jsonable, printable
 from dispatcher.core.registry import registry
 from dispatcher.core.samples import check_sizes, read_sizes
 from dispatcher.core.shipped import SUITE_DIR, find_shipped
 from dispatcher.core.spelling import fold, match, nearest
+from dispatcher.core.text import printable
 from dispatcher.errors import InputError
 
 MAX_CASES = 100_000

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from dispatcher.core.output import Destination, printable, whole_file
+from dispatcher.core.files import Destination, whole_file
+from dispatcher.core.text import printable
 from dispatcher.validation.page import render_page
 from dispatcher.validation.report import Report
 from dispatcher.validation.words import disagreement

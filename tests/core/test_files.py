@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from dispatcher import InputError
-from dispatcher.core.output import whole_file
+from dispatcher.core.files import whole_file
 
 
 @pytest.mark.parametrize(

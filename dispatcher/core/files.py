@@ -1,18 +1,14 @@
-"""Output that can be trusted: whole files, strict JSON, and text that cannot steer a terminal."""
+"""Output files that are written whole or not at all."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
-
-import numpy as np
+from typing import BinaryIO, TypeAlias
 
 from dispatcher.errors import InputError
 
@@ -77,25 +73,3 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 def _is_stream(path: Path) -> bool:
     """A pipe or a device, such as /dev/null, must be written to and never replaced."""
     return path.exists() and not path.is_file() and not path.is_dir()
-
-
-def jsonable(value: object) -> Any:
-    """Plain JSON values for `value`, with None for NaN and the infinities."""
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
-
-
-def printable(text: str, keep: str = "") -> str:
-    """`text` with its control characters, but for those in `keep`, written as escapes."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
