@@ -14,7 +14,8 @@ template <int kRows, int kColumns, int kStride>
 class SkewedCopy {
  public:
   // What is read before and after the tile must be keys too. So the first and the last tile do not qualify.
-  static KD_DEVICE bool serves(const StridedSource& source, int first_key) {
+  template <class Source>
+  static KD_DEVICE bool serves(const Source& source, int first_key) {
     return source.column_stride == 1 && first_key >= kChunk && source.columns >= kColumns + kChunk;
   }
 
