@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dispatcher import FmhaKernelConfig
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
@@ -100,12 +100,13 @@ COLUMN_V = [
     *_both(4, 16, 16, 4096, 128),
     Shape(4, 32, 32, 4096, 64),
     Shape(4, 8, 8, 4096, 256),
-    ODD_PREFILL[1],
+    *ODD_PREFILL[1:3],
 ]
+COLUMN_V_DECODE = [*DECODE[:2], *ODD_DECODE[:2]]
 UNALIGNED = [ODD_PREFILL[2], ODD_DECODE[0]]
 """TMA cannot read their column-major V."""
 PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
-SMALL = Shape(2, 8, 8, 128)
+SMALL, ODD_SMALL = Shape(2, 8, 8, 128), Shape(3, 6, 2, 150, 64, causal=True)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
 _LENGTHS = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
 TUNING = {
@@ -125,14 +126,21 @@ def rows() -> Iterator[Row]:
         yield from (shape.row(group, [shape.cudnn()]) for shape in shapes)
     for group, shapes in (("decode", DECODE), ("decode-odd", ODD_DECODE)):
         yield from (shape.row(group, [shape.cudnn(), shape.flash()]) for shape in shapes)
-    yield SMALL.row("small", [SMALL.cudnn()])
+    yield from (shape.row("small", [shape.cudnn()]) for shape in (SMALL, ODD_SMALL))
     for group, shapes in (("portable", PREFILL), ("portable-odd", ODD_PREFILL[:4])):
         yield from (
             shape.row(group, [shape.flash()], replace(shape.ours(), variant="mma")) for shape in shapes
         )
     for group, shapes, peer, options, prepare in (
         ("column-v", COLUMN_V, "ours, row-major", {"vlayout": "c"}, _column_major),
-        ("column-v-unaligned", UNALIGNED, "ours, row-major", {"vlayout": "c"}, _column_major),
+        ("column-v-decode", COLUMN_V_DECODE, "ours, row-major", {"vlayout": "c"}, _column_major),
+        (
+            "column-v-unaligned",
+            UNALIGNED,
+            "ours, row-major",
+            {"vlayout": "c"},
+            partial(_column_major, multiple=1),
+        ),
         ("packed", PACKED, "ours, dense", {}, _packed),
         ("paged", DECODE, "ours, dense", {}, _paged),
     ):
@@ -172,8 +180,11 @@ def _source(tile: Any) -> str:
     return f"{type(tile).__name__}{astuple(tile)}"
 
 
-def _column_major(q: Any, k: Any, v: Any) -> Arguments:
-    return {"q": q, "k": k, "v": v.transpose(2, 3).contiguous()}
+def _column_major(q: Any, k: Any, v: Any, multiple: int = 8) -> Arguments:
+    """The rows of V are a multiple of so many keys apart."""
+    keys = v.shape[2]
+    padded = pad(v.transpose(2, 3), (0, -keys % multiple)).contiguous()
+    return {"q": q, "k": k, "v": padded[..., :keys]}
 
 
 def _packed(**tensors: Any) -> Arguments:
