@@ -10,7 +10,7 @@ import torch
 
 from dispatcher import Dispatcher, FmhaKernelConfig, setup_dispatcher
 from dispatcher.errors import InputError, UnsupportedError
-from dispatcher.torch.custom_op import define, is_plain_eager
+from dispatcher.torch.custom_op import define, is_plain_eager, refuse_opaque
 
 DATA_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _AUTOCAST_TYPES = (*DATA_TYPES, torch.float32)
@@ -51,8 +51,11 @@ def scaled_dot_product_attention(
         attn_mask = None
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    call = _attend if is_plain_eager(query) else _OP
-    return call(query, key, value, attn_mask, mask, scale, enable_gqa)
+    if is_plain_eager(query):
+        return _attend(query, key, value, attn_mask, mask, scale, enable_gqa)
+    refuse_opaque({"query": query, "key": key, "value": value, "attn_mask": attn_mask})
+    output: torch.Tensor = _OP(query, key, value, attn_mask, mask, scale, enable_gqa)
+    return output
 
 
 def autocast(query: Any, key: Any, value: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
@@ -97,6 +100,7 @@ def _attend_broadcast(
     query: Any, key: Any, value: Any, bias: Any, mask: str, scale: float | None, gqa: bool
 ) -> Any:
     """Any number of leading axes, folded into batch and heads."""
+    refuse_opaque({"query": query, "key": key, "value": value, "attn_mask": bias})
     output = _empty_output(query, key, value, bias, mask, scale, gqa)
     *batch, heads, length, _ = output[None].shape
 

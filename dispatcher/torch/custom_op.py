@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from dispatcher.core.tensors.torch_tensors import redefines, subclass_refusal
 from dispatcher.errors import InputError
 
 _LIBRARY = torch.library.Library("dispatcher", "FRAGMENT")
@@ -45,6 +46,19 @@ def _refuse_gradients(op: str, arguments: Iterable[tuple[str, Any]]) -> None:
                 )
             if forward_ad.unpack_dual(value).tangent is not None:
                 raise InputError(f"{name} carries a forward-mode gradient, which {op} cannot pass on")
+
+
+def refuse_opaque(arguments: Mapping[str, Any]) -> None:
+    """A graph or a view would keep such a subclass's memory, and lose what its `__torch_function__` means.
+
+    One with a `__torch_dispatch__`, as PyTorch's tracers have, is handed the custom op and decides itself.
+    """
+    for name, value in arguments.items():
+        kind = type(value)
+        if kind in _PLAIN_TENSORS or not isinstance(value, torch.Tensor):
+            continue
+        if redefines(kind, "__torch_function__", torch) and not redefines(kind, "__torch_dispatch__", torch):
+            raise InputError(f"{name} {subclass_refusal(kind)}")
 
 
 def is_plain_eager(tensor: Any) -> bool:

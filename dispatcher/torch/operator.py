@@ -10,7 +10,7 @@ import torch
 from dispatcher import Dispatcher, Packed
 from dispatcher.core.loading import load_config
 from dispatcher.errors import InputError
-from dispatcher.torch.custom_op import is_plain_eager
+from dispatcher.torch.custom_op import is_plain_eager, refuse_opaque
 from dispatcher.torch.graph_ops import FRESH, FRESH_OUTPUTS, custom_ops
 from dispatcher.torch.graph_values import dispatcher_of, flattened, register_dispatcher, register_packed
 
@@ -60,6 +60,7 @@ class Operator:
 
     def _traced(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Any:
         arguments = self._named(tensors, operands)
+        refuse_opaque(arguments)
         given = [name for name, value in arguments.items() if value is not False]
         overwritten = self._dispatcher.op.overwrites(self._dispatcher.config, given)
         if not any(overwritten):
@@ -101,6 +102,8 @@ class Operator:
 
 
 def _copied(outputs: Sequence[Any], out: Sequence[Any]) -> list[Any]:
+    for each in out:
+        refuse_opaque({"out": each})
     given = [(each.shape, each.dtype) if isinstance(each, torch.Tensor) else None for each in out]
     if given != [(each.shape, each.dtype) for each in outputs]:
         raise InputError("out does not have the outputs' count, shapes and dtypes")

@@ -15,7 +15,7 @@ from dispatcher.core.tensors.cupy_arrays import CupyFramework
 from dispatcher.core.tensors.dlpack import DLPackFramework
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 from dispatcher.core.tensors.packed import Packed, PackedFramework
-from dispatcher.core.tensors.torch_tensors import TorchFramework
+from dispatcher.core.tensors.torch_tensors import OpaqueTorchFramework, TorchFramework, redefines
 from dispatcher.errors import InputError
 
 NUMPY = NumpyFramework()
@@ -32,6 +32,8 @@ def framework_of(kind: type) -> Framework | None:
     if kind is Packed:
         return _PACKED
     if torch is not None and issubclass(kind, torch.Tensor):
+        if any(redefines(kind, hook, torch) for hook in ("__torch_function__", "__torch_dispatch__")):
+            return OpaqueTorchFramework(torch)
         return _torch_framework(torch)
     if cupy is not None and issubclass(kind, cupy.ndarray):
         return _cupy_framework(cupy)

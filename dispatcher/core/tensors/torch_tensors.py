@@ -23,6 +23,29 @@ def numpy_dtype(name: str, dtype: Any) -> DType:
     return known
 
 
+def redefines(kind: type, hook: str, torch: Any) -> bool:
+    """Whether a subclass of `torch.Tensor` has a `__torch_function__` or `__torch_dispatch__` of its own."""
+    for base in kind.__mro__:
+        if base is torch.Tensor or base is torch.nn.Parameter:
+            break
+        if hook in base.__dict__:
+            return base.__dict__[hook] is not torch._C._disabled_torch_function_impl
+    return False
+
+
+def subclass_refusal(kind: type) -> str:
+    """For a class that `redefines` a hook. It reads on from the argument's name."""
+    if kind.__name__ == "CausalBias":
+        return (
+            "is a CausalBias, whose memory does not hold the mask; leave it out, and give the config "
+            'mask="bottom_right" for causal_lower_right, or mask="top_left" for causal_upper_left'
+        )
+    return (
+        f"is a {kind.__name__}, which redefines PyTorch's operations, so its memory may not hold its value; "
+        "expected a plain tensor. If it does hold it, pass tensor.as_subclass(torch.Tensor)"
+    )
+
+
 class TorchFramework(Framework):
     knows_streams = True
 
@@ -90,3 +113,10 @@ class TorchFramework(Framework):
         if not output.is_inference():
             self._torch.autograd.graph.increment_version(output)  # Autograd may have saved the old values.
         return output
+
+
+class OpaqueTorchFramework(TorchFramework):
+    """For the subclasses whose memory may not be their value. Chosen by type, so others pay nothing."""
+
+    def probe(self, tensor: Any) -> tuple[Any, int, Any]:
+        raise InputError(subclass_refusal(type(tensor)))
