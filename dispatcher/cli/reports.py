@@ -47,7 +47,9 @@ def _show_matrix(report: Report) -> None:
 def _cell(outcome: Outcome) -> Text:
     style = "green" if outcome.status == "passed" else "bold red" if outcome.status in FAULTS else "yellow"
     time = "" if outcome.time_ms is None else f", {outcome.time_ms:.3g} ms"
-    return Text.assemble((outcome.status, style), f" {words.figure(outcome.max_ratio)}{time}".rstrip())
+    unbounded = f", {outcome.unbounded} with no bound" if outcome.unbounded else ""
+    figures = f" {words.figure(outcome.max_ratio)}{time}{unbounded}"
+    return Text.assemble((outcome.status, style), figures.rstrip())
 
 
 def _show_details(report: Report) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +21,15 @@ from dispatcher.errors import InputError
 POISON = b"\xff"
 """Every byte of an output before `run` launches: a NaN in each floating-point type."""
 
+NO_BOUND = (
+    "no element has a finite error bound, so any output would pass; on these inputs a float32 kernel may "
+    "overflow, divide by zero or cancel every digit, or an input is not finite"
+)
+
 _MODES = ("auto", "full", "sample", "off")
 _FULL_SECONDS = 1.0
 _SUSPECTS = 16
+_COMPARED, _UNBOUNDED = 1, 2  # An element's state; 0 where the reference has not been.
 
 _Worst = tuple[str | None, tuple[int, ...] | None, float, float, float]
 
@@ -33,10 +40,11 @@ class Check:
 
     passed: bool
     max_abs: float
+    """The largest error, the `unbounded` elements' included. NaN in place of a number is infinitely far."""
     max_ratio: float
     """The largest error over its bound; above 1 the check fails."""
     coverage: float
-    """The share of the elements that were compared, from 0 to 1."""
+    """The share of the elements that were compared, from 0 to 1. The `unbounded` ones were not."""
     worst_output: str | None
     worst_index: tuple[int, ...] | None
     worst_value: float
@@ -47,16 +55,22 @@ class Check:
     mode: str = "full"
     seed: int | None = None
     """Of a sample; passing it as `seed=` draws the same one."""
+    unbounded: int = 0
+    """How many elements, of the whole output or of the sample, have an infinite bound: any value passes."""
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __str__(self) -> str:
-        scope = (
-            "every element"
-            if self.mode == "full"
-            else f"{self.coverage:.2%} of the elements, seed {self.seed}"
-        )
+        scope = f"{self.coverage:.2%} of the elements"
+        if self.mode == "sample":
+            scope += f", seed {self.seed}"
+        elif not self.unbounded:
+            scope = "every element"
+        if self.unbounded:
+            scope += f"; {self.unbounded} have no finite bound, and were not compared"
+        if self.passed and not self.coverage:
+            return f"nothing was compared: errors of up to {self.max_abs:.3g} went unjudged ({scope})"
         if self.passed:
             return f"passed: at most {self.max_ratio:.2f} of the bound, {self.max_abs:.3g} absolute ({scope})"
         worst = f"{self.worst_output}{list(self.worst_index or ())}"
@@ -89,10 +103,15 @@ def check_outputs(
     if mode == "full" or (
         mode == "auto" and op.work_of_values(call, inputs).reference_seconds <= _FULL_SECONDS
     ):
-        return judge(outputs, op.expected(call, inputs, None))
-    seed = secrets.randbits(32) if seed is None else int(seed)
-    sample = Sample(np.random.default_rng(seed), {name: _suspects(array) for name, array in outputs.items()})
-    return judge(outputs, op.expected(call, inputs, sample), "sample", seed, sample.suspects)
+        check = judge(outputs, op.expected(call, inputs, None))
+    else:
+        seed = secrets.randbits(32) if seed is None else int(seed)
+        suspects = {name: _suspects(array) for name, array in outputs.items()}
+        sample = Sample(np.random.default_rng(seed), suspects)
+        check = judge(outputs, op.expected(call, inputs, sample), "sample", seed, suspects)
+    if not check.coverage:
+        warnings.warn(f"{op.name} was not checked: {NO_BOUND}", RuntimeWarning, stacklevel=3)
+    return check
 
 
 def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
@@ -106,12 +125,12 @@ def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
         if odd.any():
             there, want, bound = wide[odd], value[odd], np.broadcast_to(expected.bound, got.shape)[odd]
             same = (there == want) | (np.isnan(there) & np.isnan(want))
+            free = _is_unbounded(want, bound)
             if is_float(got.dtype):  # A result beyond the type's range rounds to infinity.
                 largest = float(ml_dtypes.finfo(got.dtype).max)
-                same |= np.isinf(there) & (np.sign(there) * want + bound > largest)
-            same |= np.isinf(bound) & np.isfinite(want) & ~_is_poison(got[odd])
+                same |= np.isinf(there) & (np.sign(there) * want + np.where(free, 0, bound) > largest)
             error[odd] = np.where(same, 0, np.nan_to_num(error[odd], nan=np.inf, posinf=np.inf))
-            ratio[odd] = np.where(same, 0, np.inf)
+            ratio[odd] = np.where(same | (free & ~_is_poison(got[odd])), 0, np.inf)
     return error, ratio
 
 
@@ -123,7 +142,7 @@ def judge(
     suspects: Mapping[str, Array] | None = None,
 ) -> Check:
     """The verdict on `outputs`, by name, given parts of their reference, which must cover the `suspects`."""
-    compared = {name: np.zeros(array.shape, bool) for name, array in outputs.items()}
+    states = {name: np.zeros(array.shape, np.uint8) for name, array in outputs.items()}
     max_abs, max_ratio, failures = 0.0, -1.0, 0
     worst: _Worst = (None, None, math.nan, math.nan, math.nan)
     for part in parts:
@@ -131,8 +150,11 @@ def judge(
         got = np.asarray(output[part.index])
         if not got.size:
             continue
-        compared[part.output][part.index] = True
         error, ratio = error_ratio(got, part)
+        state: Array | int = _COMPARED
+        if np.isinf(part.bound).any():  # Even then, an element that was never written fails.
+            state = np.where(_is_unbounded(part.value, part.bound) & (ratio == 0), _UNBOUNDED, _COMPARED)
+        states[part.output][part.index] = state
         max_abs = max(max_abs, float(error.max()))
         failures += int(np.count_nonzero(ratio > 1))
         at = np.unravel_index(ratio.argmax(), ratio.shape)
@@ -144,14 +166,23 @@ def judge(
                 float(np.broadcast_to(array, got.shape)[at]) for array in (part.value, part.bound)
             )
             worst = (part.output, index, float(got[at]), value, bound)
-    total = sum(mask.size for mask in compared.values())
-    coverage = sum(int(np.count_nonzero(mask)) for mask in compared.values()) / total if total else 1.0
-    if coverage == 0 or (mode == "full" and coverage < 1):
-        raise RuntimeError(f"the op's reference covers {coverage:.2%} of its outputs in a {mode} check")
+    total = sum(array.size for array in states.values())
+    seen = sum(int(np.count_nonzero(array)) for array in states.values())
+    if seen < total and (mode == "full" or not seen):
+        raise RuntimeError(f"the op's reference covers {seen / total:.2%} of its outputs in a {mode} check")
     for name, indices in (suspects or {}).items():
-        if not failures and not all(compared[name][tuple(index)] for index in indices):
+        if not failures and not all(states[name][tuple(index)] for index in indices):
             raise RuntimeError(f"the op's sampled reference leaves out a NaN or an infinity in {name}")
-    return Check(not failures, max_abs, max(max_ratio, 0.0), coverage, *worst, failures, mode, seed)
+    unbounded = sum(int(np.count_nonzero(array == _UNBOUNDED)) for array in states.values())
+    coverage = (seen - unbounded) / total if total else 1.0
+    max_ratio = max(max_ratio, 0.0)
+    return Check(not failures, max_abs, max_ratio, coverage, *worst, failures, mode, seed, unbounded)
+
+
+def _is_unbounded(value: Array, bound: Array) -> Array:
+    """A reference that is not finite must be met exactly, whatever its bound."""
+    unbounded: Array = np.isinf(bound) & np.isfinite(value)
+    return unbounded
 
 
 def _is_poison(array: Array) -> Array:

@@ -54,7 +54,10 @@ class Work:
 
 @dataclass(frozen=True)
 class Expected:
-    """A part of the reference: `output[index]` must be within `bound` of `value`, both float64."""
+    """A part of the reference: `output[index]` must be within `bound` of `value`, both float64.
+
+    An infinite bound on a finite value passes anything, and the element counts as not compared.
+    """
 
     output: str
     index: tuple[Any, ...]

@@ -121,7 +121,7 @@ class Side:
 
 
 def compare_sides(first: Side, second: Side) -> Comparison:
-    """Over the elements that both have kept."""
+    """Over the elements that both have kept. Those with an infinite bound may differ, and do not count."""
     count, max_abs, max_ratio = 0, 0.0, 0.0
     worst_output = worst_index = None
     for name, positions in first.positions.items():
@@ -136,7 +136,9 @@ def compare_sides(first: Side, second: Side) -> Comparison:
             others = second.values[name].unpack()[right].astype(np.float64)
             bound = positions.bound.unpack()[left].astype(np.float64) + other.bound.unpack()[right]
         error, ratio = error_ratio(values, Expected(name, (), others, bound))
-        count += len(common)
+        bounded = ~np.isinf(bound)
+        ratio[~bounded] = 0
+        count += int(np.count_nonzero(bounded))
         max_abs = max(max_abs, float(error.max()))
         if ratio.max() > max_ratio:
             max_ratio, worst_output = float(ratio.max()), name

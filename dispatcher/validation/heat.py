@@ -30,6 +30,7 @@ def heat_map(outputs: Mapping[str, Array], parts: Iterable[Expected], check: Che
     for part in parts:
         if part.output == name:
             ratio = error_ratio(np.asarray(output[part.index]), part)[1]
+            ratio[np.isinf(part.bound) & (ratio == 0)] = -1  # Not checked.
             mark(flat_indices(output.shape, part.index).ravel(), ratio.ravel())
     # The worst element may lie outside a sample.
     mark(flat_indices(output.shape, check.worst_index or ()).ravel(), check.max_ratio)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.backend import Device, KernelDevice
-from dispatcher.core.check import judge
+from dispatcher.core.check import NO_BOUND, judge
 from dispatcher.core.dispatcher import Dispatcher
 from dispatcher.core.dtypes import Array, is_float
 from dispatcher.core.gpus import find_gpus
@@ -146,10 +146,17 @@ def execute(
     if not any(output.size for output in outputs.values()):
         raise UnsupportedError("the outputs are empty, so there is nothing to check")
     check = judge(outputs, reference.parts(), reference.mode, case.seed)
-    if check.passed and check.coverage < 1 and any(map(_is_suspect, outputs.values())):
+    if (
+        check.passed
+        and check.mode == "sample"
+        and check.coverage < 1
+        and any(map(_is_suspect, outputs.values()))
+    ):
         # The shared sample could not know these rows, so they need a reference of their own.
         inputs = sample_inputs(case.config, case.sizes, case.seed)
         check = dispatcher.verify(tuple(outputs.values()), **inputs, check="sample", seed=case.seed)
+    if check.passed and not check.coverage:
+        raise UnsupportedError(f"there is nothing to check: {NO_BOUND}")
     outcome = Outcome(
         target,
         "passed" if check.passed else "failed",
@@ -163,6 +170,7 @@ def execute(
         check.worst_output,
         check.worst_index,
         None if check.passed else heat_map(outputs, reference.parts(), check),
+        unbounded=check.unbounded,
     )
     return outcome, take(outputs, reference.positions)
 

@@ -77,6 +77,8 @@ class Outcome:
     heat_map: HeatMap | None = None
     command: str | None = None
     """For a fault, the shell command that reproduces it."""
+    unbounded: int | None = None
+    """How many elements have no finite bound, and were not compared."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,16 @@ def test_one_element(got, value, bound, passes):
         assert check.passed is bool(check) is passes and (check.max_ratio <= 1) is passes
 
 
+@pytest.mark.parametrize(
+    ("got", "value", "max_abs"), [(3, 1, 2), (nan, 1, inf), (-inf, 1, inf), (inf, 1, inf), (inf, 1e6, 0)]
+)
+def test_an_element_with_no_bound_passes_but_is_not_compared(got, value, max_abs):
+    part = Expected("out", (...,), np.array([value, 0, 0, -inf]), np.array([inf, 1, 0, inf]))
+    check = judge({"out": np.array([got, 0, 0, -inf], np.float16)}, [part, part])
+    assert (check.passed, check.coverage, check.unbounded, check.max_abs) == (True, 0.75, 1, max_abs)
+    assert str(check).endswith("(75.00% of the elements; 1 have no finite bound, and were not compared)")
+
+
 def test_the_worst_element_is_the_furthest_out_for_its_own_bound():
     got = np.array([[0, 0], [8, 0], [0, 3]], np.float32)
     parts = [

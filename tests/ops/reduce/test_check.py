@@ -108,3 +108,23 @@ def test_the_bound_on_random_functions_admits_float32_and_little_more():
         assert reduce.verify(with_numpy(source, arguments, np.float32), **arguments).passed, source
         caught += not reduce.verify(want + 1e-3 * (1 + np.abs(want)), **arguments).passed
     assert caught > 190
+
+
+def one_pass_layernorm(x):
+    mean = fn.mean(x)
+    return (x - mean) * fn.rsqrt(fn.mean(x * x) - mean * mean + 1e-5)
+
+
+@pytest.mark.parametrize("check", ["full", "sample"])
+def test_a_check_that_can_bound_nothing_warns_and_rejects_no_kernel(check):
+    norm = setup_dispatcher(ReduceConfig(data_type="fp32", function=one_pass_layernorm), "emu")
+    x = np.random.default_rng(0).standard_normal((4, 512), np.float32) + 3000
+    with pytest.warns(RuntimeWarning, match="reduce was not checked") as caught:
+        checks = [norm.run(x, check=check).check, norm.verify(np.full_like(x, np.nan), x, check=check)]
+    assert [warning.filename for warning in caught] == [__file__] * 2
+    for each in checks:
+        assert (each.passed, each.coverage, each.unbounded) == (True, 0, x.size)
+        assert str(each).startswith("nothing was compared")
+    assert checks[1].max_abs == np.inf
+    x[0] -= 3000
+    assert norm.run(x, check=check).check.coverage == 0.25
