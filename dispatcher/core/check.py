@@ -14,7 +14,7 @@ import numpy as np
 
 from dispatcher.core.dtypes import Array, is_float
 from dispatcher.core.json_values import jsonable
-from dispatcher.core.op import Call, Expected, Op, Sample
+from dispatcher.core.op import Call, Expected, Op, Sample, Work
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
 
@@ -97,12 +97,11 @@ def check_outputs(
     call: Call[Any, Any],
     inputs: Mapping[str, Any],
     outputs: Mapping[str, Array],
+    work: Work,
     mode: str,
     seed: int | None,
 ) -> Check:
-    if mode == "full" or (
-        mode == "auto" and op.work_of_values(call, inputs).reference_seconds <= _FULL_SECONDS
-    ):
+    if mode == "full" or (mode == "auto" and work.reference_seconds <= _FULL_SECONDS):
         check = judge(outputs, op.expected(call, inputs, None))
     else:
         seed = secrets.randbits(32) if seed is None else int(seed)
@@ -173,7 +172,8 @@ def judge(
     for name, indices in (suspects or {}).items():
         if not failures and not all(states[name][tuple(index)] for index in indices):
             raise RuntimeError(f"the op's sampled reference leaves out a NaN or an infinity in {name}")
-    unbounded = sum(int(np.count_nonzero(array == _UNBOUNDED)) for array in states.values())
+    marked = (array for array in states.values() if array.max(initial=0) == _UNBOUNDED)
+    unbounded = sum(int(np.count_nonzero(array == _UNBOUNDED)) for array in marked)
     coverage = (seen - unbounded) / total if total else 1.0
     max_ratio = max(max_ratio, 0.0)
     return Check(not failures, max_abs, max_ratio, coverage, *worst, failures, mode, seed, unbounded)

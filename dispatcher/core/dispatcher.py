@@ -18,9 +18,9 @@ from dispatcher.core.dtypes import DType
 from dispatcher.core.expect import describe, expect_tensor
 from dispatcher.core.kernel import Kernel
 from dispatcher.core.kernel_binding import KernelBinding, call_on
-from dispatcher.core.limits import refuse_host_excess
+from dispatcher.core.limits import refuse_host_excess, refuse_hours, refuse_reference_excess
 from dispatcher.core.loading import load_config
-from dispatcher.core.op import Call, Op, Variant
+from dispatcher.core.op import Call, Op, Variant, Work
 from dispatcher.core.program import load_kernels
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request, Tensors, flatten
@@ -74,10 +74,14 @@ class Dispatcher:
             binding = None
         if binding is None or binding.checks_values:
             request = self._request(tensors, operands, out)
-            binding = binding or self._bind(request, len(tensors), operands)
+            device = self._device(request) if binding is None else binding.device
+            inputs = self._checked_inputs(request) if request.from_host else None
+            if _emulates_kernels(device):
+                call = request.call
+                work = self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
+                refuse_hours(work, device.target)
+            binding = binding or self._bind(request, device, len(tensors), operands)
             addresses = list(request.pointers)
-            if binding.checks_values:
-                self._checked_inputs(request)
         outputs, _ = binding.execute(values, addresses)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -97,15 +101,19 @@ class Dispatcher:
                 "run() waits for the device, so it cannot be captured; call the dispatcher itself"
             )
         inputs = self._checked_inputs(request)
-        binding = self._bind(request, len(tensors), operands)
+        work = self.op.work_of_values(call, inputs)
+        if _emulates_kernels(device):
+            refuse_hours(work, device.target)
+        if check != "off":
+            refuse_reference_excess(work)
+        binding = self._bind(request, device, len(tensors), operands)
         for spec in call.outputs.values():
             if spec.buffer in inputs and check != "off":
                 inputs.snapshot(spec.buffer)
         produced, time_ms = binding.execute(list(request.values), list(request.pointers), measure=True)
         report = None
         if check != "off":
-            report = check_outputs(self.op, call, inputs, _fetch(call, produced), check, seed)
-        work = self.op.work_of_values(call, inputs)
+            report = check_outputs(self.op, call, inputs, _fetch(call, produced), work, check, seed)
         result = Result(
             outputs=dict(zip(call.outputs, produced, strict=True)),
             time_ms=time_ms,
@@ -126,8 +134,9 @@ class Dispatcher:
         """The answer in float64, as NumPy arrays."""
         request = self._request(tensors, operands)
         refuse_host_excess(8 * sum(spec.size for spec in request.call.outputs.values()))
+        inputs, _ = self._for_reference(request)
         answers = {name: np.zeros(spec.shape) for name, spec in request.call.outputs.items()}
-        for part in self.op.expected(request.call, self._checked_inputs(request), None):
+        for part in self.op.expected(request.call, inputs, None):
             answers[part.output][part.index] = part.value
         return one_or_tuple(list(answers.values()))
 
@@ -138,7 +147,8 @@ class Dispatcher:
         expect_mode(check, seed, allow_off=False)
         request = self._request(tensors, operands)
         outputs = _fetch(request.call, flatten((), {}, output))
-        return check_outputs(self.op, request.call, self._checked_inputs(request), outputs, check, seed)
+        inputs, work = self._for_reference(request)
+        return check_outputs(self.op, request.call, inputs, outputs, work, check, seed)
 
     def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
         """What that call would run, and why each other candidate lost; bare, a typical call."""
@@ -200,6 +210,12 @@ class Dispatcher:
         self.op.check_values(request.call, inputs)
         return inputs
 
+    def _for_reference(self, request: Request) -> tuple[HostInputs, Work]:
+        inputs = self._checked_inputs(request)
+        work = self.op.work_of_values(request.call, inputs)
+        refuse_reference_excess(work)
+        return inputs, work
+
     def _device(self, request: Request) -> Device:
         device = device_for(self._target, request.home())
         if self._forced is not None and not isinstance(device, KernelDevice):
@@ -215,7 +231,9 @@ class Dispatcher:
         kernels = {kernel.key: kernel for variant in variants for kernel in variant.kernels(call, arch)}
         return list(kernels.values())
 
-    def _bind(self, request: Request, positional: int, operands: Mapping[str, Any]) -> Binding:
+    def _bind(
+        self, request: Request, device: Device, positional: int, operands: Mapping[str, Any]
+    ) -> Binding:
         key: Any = (request.signatures, positional, tuple(operands))
         try:
             binding = self._bindings.get(key)
@@ -223,7 +241,6 @@ class Dispatcher:
             key = binding = None
         if binding is not None:
             return binding
-        device = self._device(request)
         if isinstance(device, LibraryDevice):
             binding = LibraryBinding(self.op, request, device)
         else:
@@ -235,6 +252,10 @@ class Dispatcher:
         if key is not None:
             self._bindings[key] = binding
         return binding
+
+
+def _emulates_kernels(device: Device) -> bool:
+    return device.emulated and isinstance(device, KernelDevice)
 
 
 def _forced_variant(

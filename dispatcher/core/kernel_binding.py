@@ -12,7 +12,7 @@ from dispatcher.core.backend import Device, KernelDevice
 from dispatcher.core.binding import Binding
 from dispatcher.core.builder import PlanBuilder
 from dispatcher.core.check import POISON
-from dispatcher.core.limits import refuse_device_excess, refuse_hours
+from dispatcher.core.limits import refuse_device_excess
 from dispatcher.core.op import Call, Op, Variant
 from dispatcher.core.plan import SCRATCH
 from dispatcher.core.program import Program, launch_once
@@ -52,8 +52,6 @@ class KernelBinding(Binding):
     def __init__(
         self, op: Op[Any, Any], request: Request, device: KernelDevice, variant: Variant[Any, Any]
     ) -> None:
-        if device.emulated:
-            refuse_hours(op.work(request.call), device.target)
         super().__init__(op, request, device)
         self.variant = variant.name
         self._device = device

@@ -13,19 +13,36 @@ from dispatcher.core.op import Work
 from dispatcher.core.tensors.base import HOST
 from dispatcher.errors import UnsupportedError
 
-# Generous rates for one core, so that only what would truly take hours is refused.
-_EMULATED_FLOPS, _EMULATED_BYTES, _EMULATED_SECONDS = 5e9, 2e9, 3600
+# For an op that gives no estimate of its own: the best that one core does with any built-in kernel.
+_EMULATED_FLOPS, _EMULATED_BYTES = 1.1e9, 5e8
+_EMULATED_SECONDS = 3600
+_TRIFLING_BYTES = 2**26
 _MEMORY_FILES = (
     ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
     ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+    ("/proc/self/limits", r"Max address space\s+(\d+)", 1),
 )
 
 
 def refuse_hours(work: Work, emulator: str) -> None:
-    seconds = work.flops / _EMULATED_FLOPS + work.bytes / _EMULATED_BYTES
+    seconds = work.emulator_seconds
+    if seconds is None:
+        seconds = max(work.flops / _EMULATED_FLOPS, work.bytes / _EMULATED_BYTES)
     if seconds > _EMULATED_SECONDS:
         raise UnsupportedError(
-            f"this call would take {emulator} {seconds / 3600:.1f} hours or more; use a GPU or smaller sizes"
+            f"this call would take {emulator} about {seconds / 3600:.1f} hours; use a GPU or smaller sizes"
+        )
+
+
+def refuse_reference_excess(work: Work) -> None:
+    """Even a sample computes whole rows, in float64 and with their bounds."""
+    if work.working_bytes < _TRIFLING_BYTES:  # Not worth asking the system.
+        return
+    free = free_host_bytes()
+    if free is not None and work.working_bytes > free:
+        raise UnsupportedError(
+            f"the reference of this call needs about {work.working_bytes / 2**30:.1f} GiB on the host, and "
+            f'{free / 2**30:.1f} GiB are free; use shorter rows, or run with check="off"'
         )
 
 
@@ -42,7 +59,7 @@ def refuse_host_excess(nbytes: int) -> None:
 
 
 def free_host_bytes() -> int | None:
-    """What this process could still fill: less than all where others run, or in a container."""
+    """What this process could still fill: less than all where others run, or under a limit."""
     known = [host_bytes()]
     for path, pattern, unit in _MEMORY_FILES:
         with suppress(OSError):

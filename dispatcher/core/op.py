@@ -44,12 +44,16 @@ class Call(Generic[ConfigT, ProblemT]):
 
 @dataclass(frozen=True)
 class Work:
-    """What a call must do at the least. It gives the rates, and chooses a full or a sampled check."""
+    """What a call must do at the least, which gives the rates, and estimates of what it costs the host."""
 
     flops: float
     bytes: float
     reference_seconds: float
-    """A rough estimate for the whole reference on one core."""
+    """For the whole reference on one core. It chooses a full or a sampled check."""
+    emulator_seconds: float | None = None
+    """For the kernels on the emulator. With None it is guessed from `flops` and `bytes`."""
+    working_bytes: float = 0
+    """The host memory that the reference holds at once beside the tensors, where that grows with the call."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,8 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     def sample_work(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> Work | None:
         """Roughly the work of that sample call, without making it, so that vast sizes are refused at once.
 
-        `bytes` is the memory that it needs, and `reference_seconds` is not used. None if the op cannot tell.
+        `bytes` is the size of its tensors, which may be held twice. `working_bytes` also covers what drawing
+        them takes beyond that, and `reference_seconds` is not used. None if the op cannot tell.
         """
         return None
 

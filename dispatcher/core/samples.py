@@ -50,7 +50,7 @@ def sample_inputs(
         if work := op.sample_work(config, np.random.default_rng(seed), **sizes):
             for emulator in emulators:
                 refuse_hours(work, emulator)
-            _expect_room(work.bytes)
+            _expect_room(_WORKING_COPIES * work.bytes + work.working_bytes)
         return op.sample_inputs(config, np.random.default_rng(seed), **sizes)
     except (MemoryError, ValueError) as error:
         # NumPy has a ValueError for a size beyond the address space.
@@ -61,8 +61,8 @@ def sample_inputs(
         raise
 
 
-def _expect_room(nbytes: float) -> None:
-    needed, free = _WORKING_COPIES * nbytes, free_host_bytes()
+def _expect_room(needed: float) -> None:
+    free = free_host_bytes()
     if free is not None and needed > free:
         raise InputError(
             f"these sizes do not fit in this machine's memory: making and checking the tensors takes "

@@ -44,7 +44,7 @@ def zipped(name, data):
 def test_hours_on_the_emulator_are_refused_before_any_input_is_made(cli, words):
     result = cli("run", *words.split(), *EMU)
     assert (result.exit_code, result.stdout) == (2, "")
-    assert "hours or more" in result.stderr
+    assert "hours; use a GPU" in result.stderr
 
 
 def test_numbers_and_architectures_as_people_type_them():

@@ -19,7 +19,7 @@ def vast(*shape, dtype=np.float32):
 def test_what_would_take_the_emulator_hours_is_refused_at_once():
     fmha, x = setup_dispatcher(FmhaKernelConfig(hdim_q=128), "emu"), vast(4, 32, 32768, 128, dtype=np.float16)
     for call in (fmha, fmha.run):
-        with pytest.raises(UnsupportedError, match=r"would take emu:gfx942 [\d.]+ hours or more"):
+        with pytest.raises(UnsupportedError, match=r"would take emu:gfx942 about [\d.]+ hours"):
             call(x, x, x)
     assert fmha.explain(x, x, x).variant == "mfma"
 

@@ -30,10 +30,8 @@ def test_the_estimate_is_near_the_work_of_the_real_call(config, sizes):
     real = op.work_of_values(Request(op, config, (), inputs, None).call, inputs)
     estimate = op.sample_work(config, np.random.default_rng(0), **sizes)
     assert estimate.bytes == pytest.approx(real.bytes, rel=0.1)
-    if op.name == "reduce":
-        assert 0 < estimate.flops <= real.flops
-    else:
-        assert estimate.flops == pytest.approx(real.flops, rel=0.05)
+    assert estimate.flops == pytest.approx(real.flops, rel=0.05)
+    assert estimate.emulator_seconds == pytest.approx(real.emulator_seconds, rel=0.05)
 
 
 @pytest.mark.parametrize(("config", "sizes"), CALLS)
@@ -92,4 +90,4 @@ def test_validation_calls_a_case_of_hours_unsupported_and_makes_no_inputs():
     )
     (outcome,) = report.cases[0].outcomes
     assert (outcome.status, report.cases[0].digest) == ("unsupported", None)
-    assert "hours or more" in outcome.message
+    assert "hours; use a GPU" in outcome.message

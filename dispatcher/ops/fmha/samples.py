@@ -17,11 +17,14 @@ import numpy as np
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.sequences import key_range, starts
 from dispatcher.ops.fmha.sizes import PASSED_ON, Sizes, read_sizes
+from dispatcher.ops.fmha.work import emulator_seconds, working_bytes
 from dispatcher.plugin import DATA_TYPES, Array, DType, Work
 
 _LEVELS = 4096
 _CHUNK_ELEMENTS = 2**20
 _COUNTED = 256
+_INDEX_BYTES = 32
+"""Of the 64-bit indices that drawing needs for each token."""
 
 
 def sample_inputs(
@@ -64,20 +67,23 @@ def sample_work(config: FmhaKernelConfig, rng: np.random.Generator, given: Mappi
     """The visible pairs are counted in evenly spaced rows of evenly spaced sequences."""
     sizes = read_sizes(config, rng, given)
     lengths, both_sizes = sizes.lengths, config.hdim_q + config.hdim_v
-    batch, pairs = lengths.q.size, 0.0
+    batch, pairs, seen = lengths.q.size, 0.0, 0.0
     if batch:
         seqlen_q, seqlen_k = (each[:: max(batch // _COUNTED, 1), None] for each in (lengths.q, lengths.k))
         rows = seqlen_q * (2 * np.arange(_COUNTED) + 1) // (2 * _COUNTED)
         first, end = key_range(config, rows, seqlen_q, seqlen_k)
         pairs = batch * sizes.nhead_q * float(((end - first) * seqlen_q).mean())
+        seen = batch * sizes.nhead_k * float(((end[:, -1:] - first[:, :1]) * (seqlen_q > 0)).mean())
     keys = int(lengths.k.sum()) if sizes.packed and not sizes.cached else batch * sizes.room
-    nbytes = (
-        (int(lengths.q.sum()) * sizes.nhead_q + keys * sizes.nhead_k) * both_sizes * config.dtype.itemsize
-    )
+    tokens = int(lengths.q.sum())
+    queries = tokens * sizes.nhead_q
+    nbytes = (queries + keys * sizes.nhead_k) * both_sizes * config.dtype.itemsize
     if sizes.bias is not None:
         itemsize = {"bool": 1, "float32": 4}.get(sizes.bias, config.dtype.itemsize)
         nbytes += batch * sizes.nhead_q * sizes.seqlen_q * sizes.room * itemsize
-    return Work(2 * pairs * both_sizes, nbytes, 0)
+    seconds = emulator_seconds(config, pairs, queries, seen, batch * sizes.nhead_k)
+    working = working_bytes(config, lengths, sizes.nhead_q, sizes.nhead_k) + _INDEX_BYTES * (tokens + keys)
+    return Work(2 * pairs * both_sizes, nbytes, 0, seconds, working)
 
 
 def _uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -18,6 +18,8 @@ FLAGS = ("packed", "alibi_slopes", "sinks")
 PASSED_ON = ("scale", "num_splits", "max_seqlen_q", "max_seqlen_k")
 NAMES = (*COUNTS, "seqlens_q", "seqlens_k", "page_size", "bias", *FLAGS, *PASSED_ON)
 BIAS_KINDS = ("additive", "float32", "bool")
+MAX_BATCH = 2**24
+"""The lengths are drawn before the memory of the call can be estimated."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Sizes:
 def read_sizes(config: FmhaKernelConfig, rng: np.random.Generator, given: Mapping[str, Any]) -> Sizes:
     expect_sizes("attention", given, NAMES)
     counts = {name: expect_integer(given, name, 0) for name in COUNTS if given.get(name) is not None}
+    if "batch" in counts:
+        expect_integer(counts, "batch", 0, MAX_BATCH)
+    given = {name: bool(value) if isinstance(value, np.bool_) else value for name, value in given.items()}
     given = {name: value for name, value in given.items() if value is not None and value is not False}
     for name in FLAGS:
         if given.get(name, True) is not True:

@@ -1,4 +1,4 @@
-"""The least work that an attention call needs."""
+"""The least work that an attention call needs, and what it costs the host. The rates are measured."""
 
 from __future__ import annotations
 
@@ -7,15 +7,41 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
 from dispatcher.ops.fmha.sequences import Lengths, key_range
 from dispatcher.plugin import Array, Work
+
+MIN_BLOCK_ROWS = 32
+"""Of the reference. With fewer, the matrix products wait for memory."""
+SECONDS_PER_BLOCK = 5e-4
 
 
 def reference_seconds(problem: FmhaProblem, pairs: Any, rows: Any) -> Any:
     """The reference's time on one core, for so many query-key pairs and so many rows of Q and of K."""
     both_sizes = problem.hdim_q + problem.hdim_v
-    return pairs * (4e-8 + both_sizes * 1.5e-10) + rows * both_sizes * 1.5e-8
+    return pairs * (8e-8 + both_sizes * 5e-10) + rows * both_sizes * 2.5e-8
+
+
+def emulator_seconds(
+    config: FmhaKernelConfig, pairs: float, queries: float, keys: float, heads: int
+) -> float:
+    """For so many visible pairs, rows of Q, rows of K, and KV heads in all sequences.
+
+    Whole tiles are computed: a query meets keys beyond its range, and a key meets at least 16 queries.
+    """
+    computed = max(pairs + 100 * queries, 16 * keys, 1000 * min(heads, queries))
+    return computed * (6e-8 + (config.hdim_q + config.hdim_v) * 1.7e-9)
+
+
+def working_bytes(config: FmhaKernelConfig, lengths: Lengths, nhead_q: int, nhead_k: int) -> int:
+    """The reference holds one head's K and V several times in float64, and a block of rows of scores."""
+    rows = int(lengths.q.max(initial=0)) * nhead_q // max(nhead_k, 1)
+    if not rows:
+        return 0
+    per_score = 64 if config.score_mod is None and config.mask_mod is None else 224
+    per_key = 24 * (config.hdim_q + config.hdim_v) + per_score * min(rows, MIN_BLOCK_ROWS)
+    return per_key * int(lengths.k.max(initial=0)) + 40 * rows + 100 * lengths.q.size * nhead_k
 
 
 def even_lengths(call: FmhaCall) -> Lengths:
@@ -34,9 +60,8 @@ def count_work(call: FmhaCall, lengths: Lengths) -> Work:
     """Counts the pairs and keys that the mask, the window and the lengths leave visible."""
     config, problem = call.config, call.problem
     pairs = keys = 0
-    for (seqlen_q, seqlen_k), count in Counter(
-        zip(lengths.q.tolist(), lengths.k.tolist(), strict=True)
-    ).items():
+    shapes = Counter(zip(lengths.q.tolist(), lengths.k.tolist(), strict=True))
+    for (seqlen_q, seqlen_k), count in shapes.items():
         if seqlen_q:
             first, end = key_range(config, np.arange(seqlen_q), seqlen_q, seqlen_k)
             pairs += count * problem.nhead_q * int((end - first).sum())
@@ -48,5 +73,11 @@ def count_work(call: FmhaCall, lengths: Lengths) -> Work:
     if (bias := call.arguments.get("bias")) is not None:
         stored = np.prod([size for size, stride in zip(bias.shape, bias.strides, strict=True) if stride])
         moved += min(int(stored), pairs) * bias.dtype.itemsize
-    rows = keys + problem.nhead_q * int(lengths.q.sum())
-    return Work(flops, moved, reference_seconds(problem, pairs, rows))
+    queries = problem.nhead_q * int(lengths.q.sum())
+    return Work(
+        flops,
+        moved,
+        reference_seconds(problem, pairs, keys + queries) + len(shapes) * SECONDS_PER_BLOCK,
+        emulator_seconds(config, pairs, queries, keys, problem.batch * problem.nhead_k),
+        working_bytes(config, lengths, problem.nhead_q, problem.nhead_k),
+    )

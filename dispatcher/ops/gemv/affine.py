@@ -60,9 +60,11 @@ def check_zero_points(arguments: Mapping[str, Any], inputs: Mapping[str, Any]) -
             expect_within(name, inputs[name], -ZERO_POINT_LIMIT, ZERO_POINT_LIMIT)
 
 
-def affine_values(inputs: Mapping[str, Any], name: str, count: int) -> Array:
-    """float64 [count]."""
-    return np.broadcast_to(np.asarray(inputs.get(name, AFFINE[name])).astype(np.float64).reshape(-1), count)
+def affine_values(inputs: Mapping[str, Any], name: str, chosen: Array) -> Array:
+    """float64 [chosen, 1], for some rows or vectors."""
+    values = np.asarray(inputs.get(name, AFFINE[name])).reshape(-1)
+    picked: Array = values[chosen if values.size > 1 else np.zeros_like(chosen), None]
+    return picked.astype(np.float64)
 
 
 def affine_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

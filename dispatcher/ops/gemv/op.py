@@ -12,12 +12,8 @@ from dispatcher.ops.gemv.affine import AFFINE, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
+from dispatcher.ops.gemv.work import count_work
 from dispatcher.plugin import DATA_TYPES, Architecture, Array, Expected, Op, Output, Sample, TensorSpec, Work
-
-# What the reference spends on each weight.
-_DECODING_SECONDS = 1e-8
-_INTEGER_PRODUCT_SECONDS = 1e-9
-_FLOAT_PRODUCT_SECONDS = 3e-10
 
 
 class GemvOp(Op[GemvConfig, GemvProblem]):
@@ -36,14 +32,9 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
 
     def work(self, call: GemvCall) -> Work:
         problem = call.problem
-        weights = problem.rows * problem.length
         weight_bytes = problem.rows * FORMATS[call.config.weight_format].row_bytes(problem.length)
-        product_seconds = _INTEGER_PRODUCT_SECONDS if problem.integer else _FLOAT_PRODUCT_SECONDS
-        return Work(
-            flops=2 * weights * problem.vectors,
-            bytes=weight_bytes + call.arguments["x"].nbytes + call.outputs["y"].nbytes,
-            reference_seconds=weights * (_DECODING_SECONDS + problem.vectors * product_seconds),
-        )
+        nbytes = weight_bytes + call.arguments["x"].nbytes + call.outputs["y"].nbytes
+        return count_work(problem.rows, problem.length, problem.vectors, problem.integer, nbytes)
 
     def expected(
         self, call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None

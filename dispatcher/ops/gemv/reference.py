@@ -10,6 +10,7 @@ import numpy as np
 from dispatcher.ops.gemv.affine import affine_values
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.problem import GemvCall
+from dispatcher.ops.gemv.work import MIN_CHUNK_VECTORS
 from dispatcher.plugin import Array, Expected, Sample, rounding_bound
 
 _CHUNK = 2**18
@@ -33,7 +34,7 @@ def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -
     x = inputs["x"].reshape(problem.vectors, problem.length)
     solve = _integer if problem.integer else _floating
     step = max(_CHUNK // max(problem.length, 512), 1)
-    for some_vectors in _chunks(vectors, 8 * step):
+    for some_vectors in _chunks(vectors, MIN_CHUNK_VECTORS * step):
         some_x = x[some_vectors].astype(np.int64 if problem.integer else np.float64)
         for some_rows in _chunks(rows, step):
             with np.errstate(invalid="ignore", over="ignore"):
@@ -53,17 +54,10 @@ def _integer(
     call: GemvCall, inputs: Mapping[str, Any], rows: Array, vectors: Array, x: Array
 ) -> tuple[Array, Array]:
     """The sum is exact. The scales are applied in float64, and the result passes through float32."""
-    problem = call.problem
-
-    def per_row(name: str) -> Array:
-        return affine_values(inputs, name, problem.rows)[rows][:, None]
-
-    def per_vector(name: str) -> Array:
-        return affine_values(inputs, name, problem.vectors)[vectors][:, None]
-
-    weight = inputs["weight"][rows] - per_row("weight_zero_point").astype(np.int64)
-    sums = (x - per_vector("input_zero_point").astype(np.int64)) @ weight.T
-    value = per_vector("input_scale") * per_row("weight_scale").T * sums
+    weight = inputs["weight"][rows] - affine_values(inputs, "weight_zero_point", rows).astype(np.int64)
+    sums = (x - affine_values(inputs, "input_zero_point", vectors).astype(np.int64)) @ weight.T
+    scales = affine_values(inputs, "input_scale", vectors) * affine_values(inputs, "weight_scale", rows).T
+    value = scales * sums
     return value, np.abs(value) * (2.0**-50 + (0 if call.config.data_type == "fp32" else _FLOAT))
 
 
@@ -74,8 +68,8 @@ def _floating(
     problem, format = call.problem, FORMATS[call.config.weight_format]
     raw = inputs["weight"][rows]
     if format is INT8:
-        scale = affine_values(inputs, "weight_scale", problem.rows)[rows][:, None]
-        zero = affine_values(inputs, "weight_zero_point", problem.rows)[rows][:, None]
+        scale = affine_values(inputs, "weight_scale", rows)
+        zero = affine_values(inputs, "weight_zero_point", rows)
         # The kernel takes the zero point apart, and unsigned bytes as signed ones.
         middle = 128.0 if raw.dtype == np.uint8 else 0.0
         weight, sizes = (raw - zero) * scale, (np.abs(raw - middle) + np.abs(zero - middle)) * np.abs(scale)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from dispatcher.errors import InputError
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import MAX_EXTENT
+from dispatcher.ops.gemv.work import count_work
 from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 
 _TYPES = {"x_type": ("int8", "uint8", "float"), "weight_type": ("int8", "uint8")}
@@ -39,11 +41,14 @@ def sample_work(config: GemvConfig, sizes: Mapping[str, Any]) -> Work:
     format = FORMATS[config.weight_format]
     rows, length, vectors = _extents(format, sizes)
     count, itemsize = math.prod(vectors), DATA_TYPES[config.data_type].itemsize
-    x_itemsize = itemsize if format is not INT8 or sizes.get("x_type") == "float" else 1
+    integer = format is INT8 and sizes.get("x_type") != "float"
+    x_itemsize = 1 if integer else itemsize
     nbytes = rows * format.row_bytes(length) + count * (length * x_itemsize + rows * itemsize)
     if format is INT8:
         nbytes += rows * _AFFINE_DRAW_BYTES
-    return Work(2 * count * rows * length, nbytes, 0)
+    work = count_work(rows, length, count, integer, nbytes)
+    float32_x = 0 if integer else 4 * count * length
+    return replace(work, working_bytes=max(work.working_bytes, float32_x))
 
 
 def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:

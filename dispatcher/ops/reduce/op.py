@@ -10,10 +10,8 @@ import numpy as np
 from dispatcher.ops.reduce import reference, samples
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import OUTPUT, ReduceCall, ReduceProblem, infer_problem
+from dispatcher.ops.reduce.work import count_work
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
-
-_REFERENCE_SECONDS_PER_OPERATION = 2.5e-8
-_COMBINING_COST = 8
 
 
 class ReduceOp(Op[ReduceConfig, ReduceProblem]):
@@ -33,19 +31,10 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         return {OUTPUT: Output(shape, DATA_TYPES[config.data_type])}
 
     def work(self, call: ReduceCall) -> Work:
-        problem, function = call.problem, traced(call.config)
-        graph, operands = function.graph, problem.tensors + problem.vectors
-        varying = function.varying(operands)
-        nodes = [graph.nodes[index] for index in graph.needed([function.root])]
-        operations = sum(node.op != "size" and not varying.isdisjoint(node.args) for node in nodes)
-        combining = sum(len(graph.needed(node.args[2:])) for node in nodes if node.op == "reduce")
-        elements = problem.rows * problem.length
-        cost = 1 + operations + _COMBINING_COST * combining
-        return Work(
-            flops=elements * operations,
-            bytes=sum(call.arguments[name].nbytes for name in operands) + call.outputs[OUTPUT].nbytes,
-            reference_seconds=elements * cost * _REFERENCE_SECONDS_PER_OPERATION,
-        )
+        problem = call.problem
+        operands = problem.tensors + problem.vectors
+        nbytes = sum(call.arguments[name].nbytes for name in operands) + call.outputs[OUTPUT].nbytes
+        return count_work(traced(call.config), operands, problem.rows, problem.length, nbytes)
 
     def expected(
         self, call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None

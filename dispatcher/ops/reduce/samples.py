@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.reduce.config import ReduceConfig, traced
+from dispatcher.ops.reduce.work import count_work
 from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 from dispatcher.tracing.row import RowFunction
 
@@ -23,10 +24,13 @@ _DRAWS_PER_ROW = 3
 def sample_work(config: ReduceConfig, sizes: Mapping[str, Any]) -> Work:
     """The rows are drawn as float32, which takes at least the room of the output."""
     rows, length = _extents(sizes)
-    vectors = len(traced(config).parameters) - 1
+    function = traced(config)
+    row, *others = function.parameters
+    vectors = [name for name in others if _scalar(function, name) is None]
     # Vectors, and the factors of each row, are drawn even where the tensor is empty.
-    drawn = (rows + vectors) * (length + _DRAWS_PER_ROW)
-    return Work(rows * length, drawn * (4 + DATA_TYPES[config.data_type].itemsize), 0)
+    drawn = (rows + len(vectors)) * (length + _DRAWS_PER_ROW)
+    nbytes = drawn * (4 + DATA_TYPES[config.data_type].itemsize)
+    return count_work(function, [row, *vectors], rows, length, nbytes)
 
 
 def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:

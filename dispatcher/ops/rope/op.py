@@ -18,9 +18,8 @@ from dispatcher.ops.rope.problem import (
     output_name,
     shape_of,
 )
+from dispatcher.ops.rope.work import count_work
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
-
-_REFERENCE_SECONDS_PER_ELEMENT = 4e-8
 
 
 class RopeOp(Op[RopeConfig, RopeProblem]):
@@ -48,12 +47,9 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
 
     def work(self, call: RopeCall) -> Work:
         config, problem = call.config, call.problem
-        rows = problem.batch * problem.seqlen * sum(problem.heads.values())
-        return Work(
-            flops=6 * rows * config.pairs,
-            bytes=2 * rows * moved_columns(config, problem) * DATA_TYPES[config.data_type].itemsize,
-            reference_seconds=rows * config.hdim * _REFERENCE_SECONDS_PER_ELEMENT,
-        )
+        tokens, heads = problem.batch * problem.seqlen, problem.heads.values()
+        row_bytes = moved_columns(config, problem) * DATA_TYPES[config.data_type].itemsize
+        return count_work(config, tokens, heads, 2 * tokens * sum(heads) * row_bytes)
 
     def expected(
         self, call: RopeCall, inputs: Mapping[str, Any], sample: Sample | None

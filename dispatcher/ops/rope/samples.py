@@ -10,6 +10,7 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import POSITION_LIMIT, Angles, shape_of
+from dispatcher.ops.rope.work import count_work
 from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
 
 _COUNTS = {"batch": 2, "seqlen": 37, "nhead_q": 6, "nhead_k": 2}
@@ -51,7 +52,7 @@ def sample_work(config: RopeConfig, sizes: Mapping[str, Any]) -> Work:
     tensor_bytes = 2 * rows * config.hdim * DATA_TYPES[config.data_type].itemsize
     # Positions are drawn in 64 bits, and the two tables come from as many float64 numbers.
     angle_bytes = 8 * (tokens + 2 * read.table_rows * config.pairs)
-    return Work(6 * rows * config.pairs, tensor_bytes + angle_bytes, 0)
+    return count_work(config, tokens, (read.nhead_q, read.nhead_k), tensor_bytes + angle_bytes)
 
 
 def sample_inputs(config: RopeConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,17 +9,14 @@ from typing import TypeAlias
 import numpy as np
 
 from dispatcher.ops.fmha.reference.tensors import Heads, Rows, Tensors
-from dispatcher.ops.fmha.work import reference_seconds
+from dispatcher.ops.fmha.work import MIN_BLOCK_ROWS, SECONDS_PER_BLOCK, reference_seconds
 from dispatcher.plugin import Array, Sample
 
 BLOCK_ELEMENTS = 2**16
 """Of the arrays of one block, which then stay in the processor's cache."""
-MIN_BLOCK_ROWS = 32
-"""With fewer, the matrix products wait for memory."""
-SAMPLE_SECONDS = 0.7
+SAMPLE_SECONDS = 1.0
 SAMPLE_ROWS = 96
 """For each KV head, about."""
-_SECONDS_PER_BLOCK = 5e-4
 
 Selection: TypeAlias = Iterator[tuple[Heads, Iterator[Rows]]]
 # Here a KV head is the number `b * nhead_k + h`, and its rows are `i * group + member of the group`.
@@ -68,7 +65,7 @@ def _draw_heads(tensors: Tensors, sample: Sample) -> Array:
     rows = np.minimum(tensors.lengths.q[live // problem.nhead_k] * tensors.group, SAMPLE_ROWS)
     seconds = reference_seconds(problem, rows * keys, rows + keys)
     # Sequences of unequal lengths share no block.
-    seconds += _SECONDS_PER_BLOCK * bool(np.ptp(tensors.lengths.q) or np.ptp(tensors.lengths.k))
+    seconds += SECONDS_PER_BLOCK * bool(np.ptp(tensors.lengths.q) or np.ptp(tensors.lengths.k))
     always = [0, live.size - 1, int(keys.argmax()), int(sample.rng.integers(live.size))]
     order = np.concatenate([np.unique(always), sample.rng.permutation(live.size)])
     count = max(np.searchsorted(np.cumsum(seconds[order]), SAMPLE_SECONDS), len(set(always)))
