@@ -7,8 +7,9 @@ namespace kd::fmha {
 
 KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
-  // The copy engine starts its rows on multiples of 16 bytes.
-  const int end = kColumnMajorV ? ceil_div(keys.end, 8) * 8 : keys.end;
+  // The copy engine starts its rows on multiples of 16 bytes. Decoding is faster on whole cache lines.
+  constexpr int kMultiple = !kColumnMajorV ? 1 : kCanSplit ? 64 : 8;
+  const int end = ceil_div(keys.end, kMultiple) * kMultiple;
   const Range share = share_of(p, work, max(ceil_div(end - keys.begin, kBlockN), 0));
   // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
   if (share.end == share.begin) return {work, -kBlockN, 1};

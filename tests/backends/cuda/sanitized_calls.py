@@ -4,6 +4,7 @@ import sys
 
 from dispatcher import setup_dispatcher
 from dispatcher.core.samples import sample_inputs
+from tests.ops.fmha.engine import NeverIdle
 from tests.support import planted
 
 FMHA = {"op": "fmha", "lse": True}
@@ -52,7 +53,7 @@ def main(group, fault=()):
     import cupy
 
     cupy.cuda.set_allocator(None)  # A stray access would land unseen in the pool's memory.
-    variant = planted(*fault) if fault else group if "mma" in group else None
+    variant = planted(*fault) if fault else {"wgmma": NeverIdle(), "mma": "mma"}.get(group)
     for config, sizes in GROUPS[group]:
         print(config, sizes, flush=True)
         op = setup_dispatcher(config, "cuda", variant)

@@ -7,6 +7,7 @@ from hypothesis import Phase, settings
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.core.targets import get_device
+from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from tests.conftest import BOTH_VENDORS, GPU
 from tests.support import on_target, to_host
@@ -17,6 +18,13 @@ class OnOneUnit(PortableVariant):
 
     def plan(self, call, arch):
         return super().plan(call, replace(arch, units=1))
+
+
+class NeverIdle(HopperVariant):
+    """The same for `wgmma`, which still runs on all multiprocessors."""
+
+    def suits_decode(self, operands, arch, prefill):
+        return super().suits_decode(operands, replace(arch, units=1), prefill)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Engine:
     def setup(self, **fields):
         """The defaults are those of most tests, so that few distinct kernels are compiled."""
         config = FmhaKernelConfig(**{"hdim_q": 64, "lse": True} | fields)
-        return setup_dispatcher(config, self.target, self.variant or self.portable)
+        return setup_dispatcher(config, self.target, NeverIdle() if self.variant else self.portable)
 
     def place(self, inputs):
         return {name: on_target(value, self.target) for name, value in inputs.items()}

@@ -43,6 +43,23 @@ def test_shapes_choose_the_variant_and_the_split(q, k, variant, splits):
     assert (chosen.variant, chosen.notes["splits"]) == (variant, splits)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [((2, 11, 380, 128), "decode"), ((2, 11, 390, 128), "prefill"), ((2, 8, 128, 256), "prefill")],
+)
+def test_a_small_call_takes_the_smaller_tile_while_one_round_holds_it(sizes, shape):
+    chosen = on_hopper(tensor(*sizes), tensor(*sizes), fields={"hdim_q": sizes[-1]})
+    assert (chosen.variant, chosen.notes["shape"]) == ("wgmma", shape)
+
+
+@pytest.mark.parametrize(("hdim", "vlayout"), [(64, "r"), (128, "c")])
+def test_small_calls_as_they_are_routed(gpu_target, hdim, vlayout):
+    fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=hdim, vlayout=vlayout, mask="bottom_right"), gpu_target)
+    for seqlen_q, seqlen_k in ((150, 152), (333, 200), (70, 1000)):
+        inputs = sample(fmha.config, nhead_q=6, nhead_k=2, seqlen_q=seqlen_q, seqlen_k=seqlen_k)
+        assert fmha.run(**inputs, check="full").check.passed
+
+
 def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
     x = np.zeros((2, 4, 256, 128), np.float16)
     shifted = np.zeros(x.size + 1, np.float16)[1:].reshape(x.shape)

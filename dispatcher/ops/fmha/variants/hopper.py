@@ -42,7 +42,7 @@ class HopperVariant(TiledVariant[HopperTile]):
         """Above the portable kernel's 0, unless the call wants a tile for decoding and there is none."""
         operands = Operands(call)
         tiles = self.tiles(operands, arch)
-        return -1 if "decode" not in tiles and self.suits_decode(operands, arch, tiles["prefill"]) else 1
+        return -1 if "decode" not in tiles and _needs_decode(operands, arch, tiles["prefill"]) else 1
 
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
         if not {"wgmma", "tma"} <= arch.features:
@@ -58,11 +58,9 @@ class HopperVariant(TiledVariant[HopperTile]):
         return hopper_tile(operands, shape)
 
     def suits_decode(self, operands: Operands, arch: Architecture, prefill: HopperTile) -> bool:
-        queries = operands.typical_queries
-        few_items = 2 * operands.item_count(prefill.rows, grouped=False) <= arch.units
-        return queries * min(operands.group, 2) <= _GROUP_ROWS or (
-            few_items and operands.typical_keys > _FEW_KEYS
-        )
+        """Also where each of the smaller tiles gets a multiprocessor of its own."""
+        one_round = operands.item_count(_GROUP_ROWS, grouped=True) <= arch.units
+        return one_round or _needs_decode(operands, arch, prefill)
 
     def attention(
         self,
@@ -109,6 +107,12 @@ class HopperVariant(TiledVariant[HopperTile]):
         return interface.launch(
             "fmha/hopper.cpp", "attention_hopper", min(items, arch.units), threads, shared, 2 if decode else 1
         )
+
+
+def _needs_decode(operands: Operands, arch: Architecture, prefill: HopperTile) -> bool:
+    few_rows = operands.typical_queries * min(operands.group, 2) <= _GROUP_ROWS
+    few_items = 2 * operands.item_count(prefill.rows, grouped=False) <= arch.units
+    return few_rows or (few_items and operands.typical_keys > _FEW_KEYS)
 
 
 def _suits_tma(tensor: TensorSpec) -> bool:

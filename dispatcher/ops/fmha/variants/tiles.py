@@ -120,6 +120,8 @@ PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
 
 SIZE_CLASSES = (64, 128, 256)
 _KEYS_WITH_BIAS = 64
+_KEYS_BY_COLUMN = 128
+"""In decoding. Memory is slower on shorter runs of a row of column-major V."""
 
 
 def portable_entry(arch: Architecture, case: Case, size: int) -> tuple[Tile, ...]:
@@ -138,7 +140,11 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
 
 def hopper_tile(operands: Operands, shape: Shape) -> HopperTile | None:
     tile = HOPPER.get((_case(operands, shape), _size_class(operands)))
-    return _with_room_for_bias(tile, operands) if tile and shape == "decode" else tile
+    if tile is None or shape == "prefill":
+        return tile
+    if operands.column_major_v and tile.keys < _KEYS_BY_COLUMN:
+        tile = replace(tile, keys=_KEYS_BY_COLUMN, prefetch=tile.prefetch * tile.keys // _KEYS_BY_COLUMN)
+    return _with_room_for_bias(tile, operands)
 
 
 def _case(operands: Operands, shape: Shape) -> Case:
