@@ -20,6 +20,11 @@ def embedded(array, before=64, gap=0):
     return view if array.ndim == 2 else view[0], buffer
 
 
+def inside(buffer, shape):
+    """Where `embedded` put an array of that shape, by default."""
+    return buffer[64:-64].reshape(shape)
+
+
 def tensors(inputs):
     return [name for name, value in inputs.items() if isinstance(value, np.ndarray)]
 
@@ -30,16 +35,19 @@ def test_guards_stay_untouched(target, kind):
     for k in (96, 576) if gemv.block < 256 else (256, 768):
         inputs = gemv.inputs(n=3, k=k)
         want = gemv.run(inputs)
-        guarded = {name: embedded(inputs[name])[0] for name in tensors(inputs)}
+        guarded = {name: embedded(inputs[name])[1] for name in tensors(inputs)}
         for packed in (False, True):
             buffer = on_target(embedded(np.zeros_like(want))[1], target)
-            placed = inputs | {name: on_target(value, target) for name, value in guarded.items()}
+            whole = {name: on_target(value.copy(), target) for name, value in guarded.items()}
+            placed = inputs | {name: inside(whole[name], inputs[name].shape) for name in whole}
             if packed:
                 placed["weight"] = gemv.dispatcher.pack(placed["weight"])
             gemv.dispatcher.run(**placed, out=buffer[64:67])
             written = to_host(buffer)
             np.testing.assert_allclose(written[64:67].astype(float), want.astype(float), rtol=2**-7)
             assert (np.delete(written, [64, 65, 66]).view(np.uint8) == GUARD).all()
+            for name, before in guarded.items():
+                assert to_host(whole[name]).tobytes() == before.tobytes(), name
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -112,3 +120,8 @@ def test_empty_sizes(target, kind, packed):
     assert gemv.run(gemv.inputs(n=0), packed).shape == (0,)
     assert gemv.run(gemv.inputs(m=0), packed).shape == (0, 37)
     assert gemv.run(gemv.inputs(k=0, m=2), packed).tolist() == [[0] * 37] * 2
+    for sizes in ({"n": 0}, {"m": 0}):
+        inputs = gemv.inputs(**sizes)
+        if packed:
+            inputs["weight"] = gemv.dispatcher.pack(inputs["weight"])
+        assert gemv.dispatcher.explain(**inputs).launches == ()

@@ -256,6 +256,7 @@ def test_empty(target, sizes):
     inputs = sample(rope, **sizes)
     q, k = rope.run(**inputs).output
     assert (q.shape, k.shape) == (inputs["q"].shape, inputs["k"].shape)
+    assert bool(rope.explain(**inputs).launches) == bool(k.size)  # With no heads in Q, K still turns.
 
 
 def test_hot_path_gives_nan_outside_the_tables(target, monkeypatch):
