@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.dtypes import Array, DType
+from dispatcher.core.dtypes import DATA_TYPES, Array, DType
 from dispatcher.core.spec import TensorSpec
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import InputError
+
+_REAL_TYPES: Any = (Real, DATA_TYPES["bf16"].type)
+"""NumPy's own scalars are `Real`, and bfloat16 is not."""
 
 
 def describe(value: object) -> str:
@@ -46,7 +49,7 @@ def expect_tensor(
 def expect_number(arguments: Mapping[str, Any], name: str) -> float:
     """The finite number `name`."""
     value = arguments[name]
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if isinstance(value, _REAL_TYPES) and not isinstance(value, bool):
         with suppress(OverflowError):  # An integer beyond float64.
             if math.isfinite(value):
                 return float(value)

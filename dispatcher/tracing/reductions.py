@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from dispatcher.tracing import numeric
 from dispatcher.tracing.graph import Graph, Node, Untraceable
 from dispatcher.tracing.trace import user_line
-from dispatcher.tracing.values import Traced, constant, convert, lift
+from dispatcher.tracing.values import REAL_TYPES, Traced, constant, convert, lift
 
 IDENTITIES = {"sum": 0.0, "max_of": -math.inf, "min_of": math.inf}
 _BUILTIN_FOR = {"add": "sum", "max": "max_of", "min": "min_of"}
@@ -55,7 +54,7 @@ def builtin(op: str, x: Traced) -> Traced:
 def custom(x: Traced, combine: Callable[[Any, Any], Any], identity: Any) -> Traced:
     graph = x.graph
     _require_row(graph)
-    if not isinstance(identity, Real) or math.isnan(identity):
+    if not isinstance(identity, REAL_TYPES) or math.isnan(identity):
         raise Untraceable(f"the identity is {identity!r:.60}; expected a number")
     first = len(graph.nodes)
     a, b = (Traced(graph, Node("partial", "float", data=first + side)) for side in (0, 1))

@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from dispatcher.tracing import numeric, row_bounds
 from dispatcher.tracing.graph import REDUCTIONS, Graph
 from dispatcher.tracing.intervals import Interval
 from dispatcher.tracing.trace import call, refusal, trace
+from dispatcher.tracing.values import REAL_TYPES
 
 MAX_PARAMETERS = 16
 
@@ -79,7 +79,7 @@ def trace_row_function(function: Callable[..., Any]) -> RowFunction:
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise refusal(function, "", f"it takes {parameter}; name each parameter")
         if default is not parameter.empty and position:
-            if isinstance(default, bool) or not isinstance(default, Real) or math.isnan(default):
+            if isinstance(default, bool) or not isinstance(default, REAL_TYPES) or math.isnan(default):
                 raise refusal(
                     function, "", f"{name} defaults to {default!r:.60}; give it a number, or nothing"
                 )

@@ -21,6 +21,7 @@ _CAPTURED = (
     "Pass it as an argument (to attention, as `bias`), or compute its values in the function"
 )
 _MAX_UNROLLED_POWER = 64
+REAL_TYPES: Any = (Real, ml_dtypes.bfloat16)
 
 
 def constant(graph: Graph, value: Any) -> Traced:
@@ -30,7 +31,7 @@ def constant(graph: Graph, value: Any) -> Traced:
         if not -(2**63) < int(value) < 2**63:
             raise Untraceable("an integer does not fit 64 bits; write it as a float")
         return Traced(graph, Node("constant", "int", data=repr(int(value))))
-    if isinstance(value, Real | ml_dtypes.bfloat16):
+    if isinstance(value, REAL_TYPES):
         return Traced(graph, Node("constant", "float", data=repr(float(value))))
     if hasattr(value, "shape") or hasattr(value, "__dlpack__") or isinstance(value, list | tuple):
         raise Untraceable(_CAPTURED)

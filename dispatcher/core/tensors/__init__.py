@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.core.dtypes import DATA_TYPES
 from dispatcher.core.spec import ALIGNMENT
 from dispatcher.core.tensors.base import Framework
 from dispatcher.core.tensors.cupy_arrays import CupyFramework
@@ -53,7 +54,8 @@ class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
         if framework := framework_of(kind):
             self[kind] = framework.probe
         else:
-            self[kind] = _probe_float if issubclass(kind, float | np.floating) else _probe_plain
+            floating = issubclass(kind, float | np.floating) or kind is DATA_TYPES["bf16"].type
+            self[kind] = _probe_float if floating else _probe_plain
         return self[kind]
 
 

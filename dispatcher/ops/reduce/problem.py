@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
 from dispatcher.tracing.intervals import FLOAT_MAX
+from dispatcher.tracing.values import REAL_TYPES
 
 OUTPUT = "out"
 
 MAX_CHAIN = 64
 """How many packets of a row, or partial results, one thread may combine. The error bound counts on it."""
-
-_NUMBERS: Any = (Real, DATA_TYPES["bf16"].type)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,10 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
 
 
 def _scalar(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
+    if isinstance(value, bool) or not isinstance(value, REAL_TYPES):
         raise InputError(f"{name} is {type(value).__name__} {value!r:.60}; expected a number or a tensor")
+    if isinstance(value, np.generic):
+        value = float(value)  # NumPy would compare in the scalar's own type, where the limit overflows.
     if not (-FLOAT_MAX <= value <= FLOAT_MAX or value in (-math.inf, math.inf)):
         raise InputError(f"{name} is {value!r:.60}; expected a number within float32's range, or an infinity")
     return float(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from dispatcher.plugin import OpConfig
@@ -32,7 +33,7 @@ class RopeConfig(OpConfig):
     @field_validator("base", mode="before")
     @classmethod
     def _refuse_bool(cls, base: object) -> object:
-        if isinstance(base, bool):
+        if isinstance(base, bool | np.bool_):
             raise ValueError(f"base is {base}; expected a number")
         return base
 
