@@ -125,6 +125,13 @@ def test_whatever_routing_chooses(target):
         assert fmha.run(**sample(fmha.config, **sizes), check="full").check.passed
 
 
+@pytest.mark.parametrize(("hdim", "bias"), [(64, "float32"), (128, "bool"), (256, "additive")])
+@pytest.mark.parametrize("vlayout", ["r", "c"])
+def test_the_tiles_for_a_bias(gpu, hdim, bias, vlayout):
+    fmha = gpu.setup(hdim_q=hdim, vlayout=vlayout, mask="bottom_right")
+    gpu.run_each(fmha, [sample(fmha.config, **sizes, bias=bias) for sizes in (LARGE[1], SMALL[2])])
+
+
 def test_a_long_sequence(gpu):
     fmha = gpu.setup(**MATRIX[5])
     gpu.run(fmha, sample(fmha.config, batch=1, nhead_q=4, nhead_k=2, seqlen_q=9000), check="sample")
