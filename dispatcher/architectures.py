@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from dispatcher.core.architecture import Architecture
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import match, nearest
 from dispatcher.errors import InputError
 
 KIB = 1024
@@ -92,15 +92,16 @@ ARCHITECTURES: dict[str, Architecture] = {
 
 
 def get_architecture(name: str) -> Architecture:
-    """The architecture of that name, such as `sm_90` or `gfx942`."""
-    if name not in ARCHITECTURES:
+    """The architecture of that name, such as `sm_90` or `gfx942`, in any letter case."""
+    known = match(name, ARCHITECTURES)
+    if known is None:
         raise InputError(f"unknown architecture {name!r}{nearest(name, ARCHITECTURES)}")
-    return ARCHITECTURES[name]
+    return ARCHITECTURES[known]
 
 
 def architecture_of_device(name: str) -> Architecture:
     """Like `get_architecture`, but a real NVIDIA GPU that is not listed gets its smallest kin's limits."""
-    match = re.fullmatch(r"sm_(\d+)", name)
-    if name not in ARCHITECTURES and match and int(match[1]) >= 80:
-        return replace(ARCHITECTURES["sm_86"], name=name, generation=int(match[1]))
+    number = re.fullmatch(r"sm_(\d+)", name)
+    if name not in ARCHITECTURES and number and int(number[1]) >= 80:
+        return replace(ARCHITECTURES["sm_86"], name=name, generation=int(number[1]))
     return get_architecture(name)

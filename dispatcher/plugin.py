@@ -17,7 +17,14 @@ from dispatcher.core.builder import PlanBuilder, copy_kernel
 from dispatcher.core.cache import compile_cached
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dtypes import DATA_TYPES, Array, DType, cpp_type, is_float, rounding_bound, unit_roundoff
-from dispatcher.core.expect import expect_integer, expect_number, expect_sizes, expect_tensor, expect_within
+from dispatcher.core.expect import (
+    expect_choice,
+    expect_integer,
+    expect_number,
+    expect_sizes,
+    expect_tensor,
+    expect_within,
+)
 from dispatcher.core.hookspecs import API_VERSION, hookimpl
 from dispatcher.core.kernel import Constant, Kernel, Source
 from dispatcher.core.op import Call, Expected, Op, Output, Sample, Variant, Work
@@ -30,7 +37,7 @@ __all__ = [
     "BackendStatus", "Call", "Compiler", "Constant", "DType", "Device", "Expected", "Kernel", "KernelDevice",
     "Launch", "Launcher", "LibraryDevice", "Op", "OpConfig", "Output", "Plan", "PlanBuilder", "Resources",
     "Sample", "Source", "TensorMap", "TensorSpec", "Variant", "Work", "architecture_of_device",
-    "compile_cached", "copy_kernel", "cpp_type", "expect_integer", "expect_number", "expect_sizes",
-    "expect_tensor", "expect_within", "get_architecture", "hookimpl", "is_float", "nearest", "rounding_bound",
-    "unit_roundoff",
+    "compile_cached", "copy_kernel", "cpp_type", "expect_choice", "expect_integer", "expect_number",
+    "expect_sizes", "expect_tensor", "expect_within", "get_architecture", "hookimpl", "is_float", "nearest",
+    "rounding_bound", "unit_roundoff",
 ]  # fmt: skip

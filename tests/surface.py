@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 from pydantic import BaseModel
 
-from dispatcher.cli import app
+from dispatcher.cli.app import app
 from dispatcher.core import hookspecs
 from dispatcher.core.registry import registry
 from dispatcher.plugin import ARCHITECTURES

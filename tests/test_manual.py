@@ -1,22 +1,65 @@
-"""Runs the Python in the README, the docs and examples/."""
+"""Runs the Python, the commands and the TOML in the README, the docs and examples/."""
 
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
+import typer
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from dispatcher.cli.app import app
+from dispatcher.core.loading import load_config
+from dispatcher.validation.suite import Suite
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+SHELL = re.compile(r"^( *)```(?:sh|bash|shell|console)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+TOML = re.compile(r"^( *)```toml\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+# These need a GPU, a vendor's compiler, a cluster, or more time than a page is worth.
+NOT_RUN = ("bench", "tune", "compile", "validate")
 LINK = re.compile(r"\]\((?!\w+:|#)([^)#\s]+)")
 
 
 def name_of(path):
     return str(path.relative_to(ROOT))
+
+
+def blocks(pattern):
+    return [
+        (page, textwrap.dedent(block[2])) for page in PAGES for block in pattern.finditer(page.read_text())
+    ]
+
+
+def commands():
+    for page, block in blocks(SHELL):
+        for line in block.replace("\\\n", " ").splitlines():
+            if found := re.search(r"(?:^|[ /])dispatcher (.*)", line.partition("#")[0]):
+                yield pytest.param(shlex.split(found[1]), id=f"{page.name}: {found[1].strip()}")
+
+
+@pytest.fixture
+def readers_folder(tmp_path, monkeypatch):
+    """Holds the files that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISPATCHER_TARGET", "emu:gfx942")
+    shutil.copy(ROOT / "configs/fmha_causal.toml", "attention.toml")
+    shutil.copy(ROOT / "configs/rope_fp16.toml", "rope.toml")
+    Path("my_suite.toml").write_text(TOML.search((ROOT / "docs/validation.md").read_text())[2])
+    config = load_config("attention.toml")
+    tensors = np.random.default_rng(0).standard_normal((3, 1, 2, 300, config.hdim_q)).astype(config.dtype)
+    save_file(dict(zip(["query", "k", "v"], tensors, strict=True)), "layer.safetensors")
+    for name in ("h100.validation", "emu.validation"):
+        shutil.copy(ROOT / "tests/validation/data/h100-v1.validation", name)
 
 
 def run_script(script, folder):
@@ -42,6 +85,30 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name_of)
 def test_an_example_runs(example, tmp_path):
     run_script(example, tmp_path)
+
+
+@pytest.mark.parametrize("words", list(commands()))
+def test_a_command_runs_or_at_least_parses(words, readers_folder):
+    name, *arguments = words
+    if name not in NOT_RUN and not re.search(r"\b(cuda|hip)\b", " ".join(arguments)):
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return
+    options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    if "suite" in options:
+        assert len(Suite(options["suite"], select=options["case"] or ()))
+    if "config" in options:
+        load_config(options["config"])
+
+
+@pytest.mark.parametrize("text", [pytest.param(text, id=page.name) for page, text in blocks(TOML)])
+def test_a_toml_block_loads(text, readers_folder):
+    fields = tomllib.loads(text)
+    if "project" in fields:
+        assert fields["project"]["entry-points"]["dispatcher"]
+    else:
+        Path("block.toml").write_text(text)
+        assert len(Suite("block.toml"))  # A config is a suite of one case.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -77,7 +77,7 @@ def _find(chosen: str) -> Toolchain:
     if sys.platform == "win32":
         raise UnsupportedError("the emulator needs Linux or macOS; on Windows, use WSL")
     for label, command in _candidates(chosen):
-        with suppress(OSError), _workspace() as folder:
+        with _workspace() as folder, suppress(OSError):
             status, text = _run([*command, "-std=c++17", "-dM", "-E", "-x", "c++", "-"], folder, _PROBE)
             macros = dict(re.findall(r'^#define (\w+) "?(.*?)"?$', text, re.MULTILINE))
             if not status and "__VERSION__" in macros:

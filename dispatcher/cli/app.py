@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-import io
-import signal
-import sys
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+import dispatcher
 from dispatcher.cli import bench, cache, compare, compile, devices, layout, run, tune, validate
 from dispatcher.cli.common import guarded
+
+
+class _Command(TyperCommand):
+    """Refuses a repeated option that takes one value, of which the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or option.is_flag):
+                ctx.fail(f"{option.opts[0]} is given {count} times, and takes one value.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     name="dispatcher",
@@ -24,13 +35,14 @@ app = typer.Typer(
 for _module in (devices, run, compile, validate, compare, bench, tune, layout):
     # Without a short_help of its own, the list of commands cuts a summary off.
     _summary = (_module.command.__doc__ or "").partition("\n")[0]
-    app.command(_module.__name__.rpartition(".")[2], short_help=_summary)(guarded(_module.command))
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(_name, cls=_Command, short_help=_summary)(guarded(_module.command))
 app.add_typer(cache.command, name="cache")
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"kernel-dispatcher {importlib.metadata.version('kernel-dispatcher')}")
+        print(f"kernel-dispatcher {dispatcher.__version__}")
         raise typer.Exit
 
 
@@ -44,15 +56,3 @@ def _root(
 
     Exit status: 0 fine, 1 a check failed, 2 bad usage or input.
     """
-
-
-def main() -> None:
-    """The entry point."""
-    # A CI runner's SIGTERM gets the same clean-up as Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # Closed by the shell.
-            setattr(sys, name, io.StringIO())
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="dispatcher")

@@ -6,36 +6,22 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from dispatcher.architectures import ARCHITECTURES, get_architecture
 from dispatcher.cli.tensor_files import TensorFile
-from dispatcher.core.architecture import Architecture
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import parse_document
 from dispatcher.core.registry import registry
-from dispatcher.core.samples import read_sizes
+from dispatcher.core.sizes import read_sizes
 from dispatcher.core.spelling import fold, match, nearest
 from dispatcher.errors import InputError
-
-Sizes = Annotated[
-    list[str] | None,
-    typer.Option("--size", metavar="NAME=VALUE", help="A size of the sample inputs. Repeatable."),
-]
 
 _LISTED_NAMES = 40
 _LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
-def read_architecture(name: str) -> Architecture:
-    """In the spellings that a target allows, such as `SM90`."""
-    return get_architecture(match(name, ARCHITECTURES) or name.strip())
-
-
-def parse_sizes(pairs: Sequence[str] | None) -> dict[str, Any]:
-    return read_sizes(read_values("--size", pairs))
+def parse_sizes(config: OpConfig, pairs: Sequence[str] | None) -> dict[str, Any]:
+    return read_sizes(config, read_values("--size", pairs))
 
 
 def read_pairs(option: str, pairs: Sequence[str] | None) -> dict[str, str]:
@@ -68,6 +54,8 @@ def name_arguments(config: OpConfig, option: str, values: Mapping[str, Any]) -> 
     for given, value in values.items():
         name = match(given, known)
         if name is None:
+            if field := match(given, type(config).model_fields):
+                raise InputError(f"{option}: {field} is a field of the config; set it in the config's file")
             raise InputError(f"{option}: {config.op} has no argument {given!r}{nearest(given, known)}")
         if name in named:
             raise InputError(f"{option} got {name} twice")

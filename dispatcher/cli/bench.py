@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import importlib.util
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dispatcher.bench.request import Request
-from dispatcher.bench.results import Report, RowResult, Timing, summary
-from dispatcher.cli.common import FAILED, Json, Target, print_json, say, show, table
+from dispatcher.cli import FAILED
+from dispatcher.cli.common import Json, Target, print_json, say, show, table
 from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
 from dispatcher.core.files import check_writable, whole_file
 from dispatcher.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from dispatcher.bench.results import Report, RowResult, Timing
 
 _IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -31,6 +33,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Time our kernels beside other libraries' on a GPU, and check every timed output."""
+    from dispatcher.bench.request import Request
+    from dispatcher.bench.results import Report
+
     request = Request(op, only, skip, seconds=seconds, target=target)
     if plot:
         if plot.suffix.lower() not in _IMAGE_SUFFIXES:
@@ -85,6 +90,8 @@ def _time(row: RowResult, timing: Timing) -> str:
 
 
 def _show_summary(report: Report) -> None:
+    from dispatcher.bench.results import summary
+
     cells = [
         [
             group,

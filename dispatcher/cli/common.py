@@ -1,9 +1,9 @@
 """What the commands share: options, output, and the way from an error to an exit status.
 
 A command is a function named `command` in a file of its own. It takes `as_json: Json = False`, prints with
-`print_json` or with `say` and `show`, and raises `typer.Exit(FAILED)` when a check fails. For a user's
+`print_json` or with `say` and `show`, and ends with `conclude` if it checks something. For a user's
 mistake it lets an `InputError` go. All these files are imported at the start, so a command makes its
-slow imports when it runs.
+slow imports (NumPy, pydantic, and so most of the core) when it runs. That keeps `--help` quick.
 """
 
 from __future__ import annotations
@@ -12,28 +12,21 @@ import functools
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
 from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dispatcher.core.config import OpConfig
-from dispatcher.core.json_values import jsonable
-from dispatcher.core.lenient import summary
-from dispatcher.core.loading import load_config
-from dispatcher.core.shipped import find_shipped
+from dispatcher.cli import BAD_INPUT, FAILED, INTERRUPTED
+from dispatcher.core.files import explain_os_error
 from dispatcher.core.text import printable
-from dispatcher.errors import CompileError, DispatcherError, LaunchError, MismatchError
-
-FAILED = 1
-BAD_INPUT = 2
-INTERRUPTED = 130
+from dispatcher.errors import CompileError, DispatcherError, InputError, LaunchError, MismatchError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 ConfigArgument = Annotated[
@@ -46,13 +39,12 @@ Targets = Annotated[
     list[str] | None,
     typer.Option("--target", "-t", metavar="TARGET", help="Such as cuda, hip:1 or emu:gfx942. Repeatable."),
 ]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=VALUE", help="A size of the sample inputs. Repeatable."),
+]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained HTML page.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]
-
-
-def read_config(name: str | Path) -> OpConfig:
-    """The config that a `ConfigArgument` names."""
-    return load_config(find_shipped(name))
 
 
 def console(stderr: bool = False) -> Console:
@@ -63,11 +55,13 @@ def console(stderr: bool = False) -> Console:
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:
     """Prints text that the terminal alone may wrap, so that a path or a command can be copied."""
-    console(stderr).print(Text(printable(text, keep="\n"), style), soft_wrap=True)
+    with _printing(stderr):
+        console(stderr).print(Text(printable(text, keep="\n"), style), soft_wrap=True)
 
 
-def show(renderable: RenderableType) -> None:
-    console().print(renderable)
+def show(renderable: RenderableType, soft_wrap: bool = False) -> None:
+    with _printing():
+        console().print(renderable, soft_wrap=soft_wrap)
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
@@ -82,7 +76,30 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str |
 
 def print_json(document: object) -> None:
     """Strict JSON: NaN and infinities become null."""
-    print(json.dumps(jsonable(document), indent=2, allow_nan=False), flush=True)
+    from dispatcher.core.json_values import jsonable
+
+    with _printing():
+        print(json.dumps(jsonable(document), indent=2, allow_nan=False), flush=True)
+
+
+@contextmanager
+def _printing(stderr: bool = False) -> Iterator[None]:
+    """A full standard error stops no work, since there is nowhere to tell of it."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        if not stderr:
+            raise InputError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def conclude(failed: bool, mistakes: Sequence[str] = ()) -> None:
+    """Ends a command that has printed its result. No mistake hides a failed check."""
+    for mistake in mistakes:
+        say(f"error: {mistake}", "red", stderr=True)
+    if failed or mistakes:
+        raise typer.Exit(FAILED if failed else BAD_INPUT)
 
 
 def _say_warning(message: object, *_: object, **__: object) -> None:
@@ -105,18 +122,24 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
             status, message = INTERRUPTED, "interrupted"
         except (MismatchError, CompileError, LaunchError) as error:
             status, message = FAILED, str(error)
-        except ValidationError as error:
-            status, message = BAD_INPUT, summary(error)
         except DispatcherError as error:
             status, message = BAD_INPUT, str(error)
         except MemoryError as error:
             status, message = BAD_INPUT, f"the problem does not fit in this machine's memory. {error}"
         except OSError as error:
-            status = BAD_INPUT
-            message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            status, message = BAD_INPUT, explain_os_error(error)
+        except ValueError as error:
+            from pydantic import ValidationError
+
+            from dispatcher.core.lenient import summary
+
+            if not isinstance(error, ValidationError):
+                raise
+            status, message = BAD_INPUT, summary(error)
         say(f"error: {message}", "red", stderr=True)
         if options.get("as_json"):
-            print_json({"error": message})
+            with suppress(InputError):
+                print_json({"error": message})
         raise typer.Exit(status)
 
     return run

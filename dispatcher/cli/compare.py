@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dispatcher.cli.common import Html, Json, Junit
+from dispatcher.errors import InputError
 
 
 def command(
@@ -17,7 +19,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Hold saved validations from different machines against each other."""
-    from dispatcher.cli.reports import finish
+    from dispatcher.cli.reports import report_on
     from dispatcher.validation import compare
 
-    finish(compare(*files, html=html, junit=junit), as_json)
+    for first, second in itertools.combinations(files, 2):
+        if first.is_file() and second.is_file() and first.samefile(second):
+            raise InputError(f"{first} and {second} are one file, which would agree with itself")
+    report_on(lambda: compare(*files, html=html, junit=junit), as_json)

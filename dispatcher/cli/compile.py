@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
-from dispatcher.cli.arguments import Sizes, parse_sizes, read_architecture
-from dispatcher.cli.common import ConfigArgument, Json, print_json, read_config, say, show, table
-from dispatcher.cli.occupancy import occupancy
-from dispatcher.core.architecture import Architecture
-from dispatcher.core.backend import Compiler
-from dispatcher.core.cache import cache_key
-from dispatcher.core.dispatcher import Dispatcher
-from dispatcher.core.files import whole_file
-from dispatcher.core.kernel import Kernel
-from dispatcher.core.registry import registry
-from dispatcher.core.samples import sample_inputs
-from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.architectures import ARCHITECTURES, get_architecture
+from dispatcher.cli.common import ConfigArgument, Json, Sizes, print_json, say, show, table
+from dispatcher.core.spelling import match
 
 _COLUMNS = ("kernel", "threads", "registers", "spills", "scratch", "shared", "waves/SIMD", "limited by")
-
-
-@dataclass(frozen=True)
-class _Job:
-    arch: Architecture
-    compiler: Compiler
-    kernel: Kernel
 
 
 def command(
@@ -50,23 +31,21 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Build a config's kernels with no GPU, and report registers, spills, shared memory and occupancy."""
-    names = (name for given in (*arch, *(more or ())) for name in given.split(","))
-    architectures = list({each.name: each for each in map(read_architecture, names)}.values())
-    dispatcher = Dispatcher(read_config(config), None, variant)
-    inputs = sample_inputs(dispatcher.config, parse_sizes(size), 0)
-    jobs = []
-    for each in architectures:
-        compiler = _compiler(each)
-        jobs += [_Job(each, compiler, kernel) for kernel in dispatcher.kernels(each, **inputs)]
-    if out is not None:
-        if out.exists() and not out.is_dir():
-            raise InputError(f"--out {out} is a file; expected a folder")
-        out.mkdir(parents=True, exist_ok=True)
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        reports = list(pool.map(lambda job: _build(job, out), jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    from dispatcher.cli.arguments import parse_sizes
+    from dispatcher.cli.compiling import build_all
+    from dispatcher.core.dispatcher import Dispatcher
+    from dispatcher.core.loading import load_config
+    from dispatcher.core.samples import sample_inputs
+
+    words = [config, *(more or ())]
+    # After `--arch A B`, the parser cannot know which word is the config.
+    config = next((word for word in words if not _is_architectures(word)), config)
+    words.remove(config)
+    names = (name for given in (*arch, *words) for name in given.split(","))
+    architectures = list({each.name: each for each in map(get_architecture, names)}.values())
+    dispatcher = Dispatcher(load_config(config), None, variant)
+    inputs = sample_inputs(dispatcher.config, parse_sizes(dispatcher.config, size), 0)
+    reports = build_all(dispatcher, inputs, architectures, out)
     if as_json:
         print_json({"op": dispatcher.op.name, "kernels": reports})
         return
@@ -77,43 +56,8 @@ def command(
         say(f"Wrote {len(reports)} kernels under {out}")
 
 
-def _compiler(arch: Architecture) -> Compiler:
-    for name in registry().ranked_backends():
-        if (compiler := registry().backend(name).compiler(arch)) is not None:
-            return compiler
-    raise UnsupportedError(f"no backend compiles for {arch.name}; `dispatcher devices` lists broken plugins")
-
-
-def _build(job: _Job, out: Path | None) -> dict[str, Any]:
-    kernel, source = job.kernel, job.kernel.source(job.arch)
-    binary, resources = job.compiler.inspect(source)
-    name = f"{kernel.entry}-{cache_key(job.compiler, source)[:6]}"
-    files = {}
-    if out is not None:
-        folder = out / job.arch.name / name
-        files = {
-            "source": source.write(folder / "source"),
-            "binary": folder / f"{kernel.entry}{job.compiler.binary_suffix}",
-            "assembly": folder / f"{kernel.entry}{resources.assembly_suffix}",
-        }
-        for kind, content in (("binary", binary), ("assembly", resources.assembly.encode())):
-            with whole_file(files[kind]) as file:
-                file.write(content)
-    return {
-        "arch": job.arch.name,
-        "compiler": job.compiler.name,
-        "name": name,
-        "entry": kernel.entry,
-        "constants": kernel.constants,
-        "threads": kernel.threads,
-        "registers": resources.registers,
-        "spill_bytes": resources.spill_bytes,
-        "scratch_bytes": resources.scratch_bytes,
-        "shared_bytes": kernel.shared_bytes + resources.static_shared_bytes,
-        "occupancy": occupancy(job.arch, kernel, resources),
-        "warnings": resources.warnings,
-        "files": files,
-    }
+def _is_architectures(word: str) -> bool:
+    return all(match(name, ARCHITECTURES) for name in word.split(",")) and not Path(word).is_file()
 
 
 def _show(reports: Sequence[dict[str, Any]]) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dispatcher.cli.common import Json, print_json, say
-from dispatcher.core.backend import BackendStatus, Device, KernelDevice
-from dispatcher.core.json_values import jsonable
-from dispatcher.core.registry import registry
+
+if TYPE_CHECKING:
+    from dispatcher.core.backend import Device
 
 
 def command(as_json: Json = False) -> None:
     """List backends, devices and compilers. For each one missing: why, and the fix."""
+    from dispatcher.core.registry import registry
+
     found = registry()
     backends = [_survey(name) for name in found.ranked_backends()]
     if as_json:
@@ -26,6 +28,9 @@ def command(as_json: Json = False) -> None:
 
 
 def _survey(name: str) -> dict[str, Any]:
+    from dispatcher.core.backend import BackendStatus
+    from dispatcher.core.registry import registry
+
     try:
         status = registry().backend(name).status()
         devices = [_describe(device) for device in status.devices]
@@ -41,6 +46,9 @@ def _survey(name: str) -> dict[str, Any]:
 
 
 def _describe(device: Device) -> dict[str, Any]:
+    from dispatcher.core.backend import KernelDevice
+    from dispatcher.core.json_values import jsonable
+
     return {
         "target": device.target,
         "name": device.name,

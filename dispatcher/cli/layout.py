@@ -7,12 +7,10 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.cli.arguments import read_architecture
-from dispatcher.cli.common import Json, console, print_json, say
-from dispatcher.cli.lane_pictures import as_svg, as_text, heading
-from dispatcher.cli.lanes import instructions
+from dispatcher.architectures import get_architecture
+from dispatcher.cli.common import Json, console, print_json, say, show
 from dispatcher.core.files import whole_file
-from dispatcher.core.spelling import nearest
+from dispatcher.core.spelling import fold, nearest
 from dispatcher.errors import InputError
 
 
@@ -28,14 +26,19 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Draw which lane holds which element of A, B and C, plain and with A and B swapped."""
-    arch = read_architecture(name)
+    from dispatcher.cli.lane_pictures import as_svg, as_text, heading
+    from dispatcher.cli.lanes import instructions
+
+    arch = get_architecture(name)
     known = instructions(arch)
-    chosen = [instruction for instruction in known if shape in (None, instruction.shape)]
+    chosen = [instruction for instruction in known if shape is None or fold(shape) == instruction.shape]
     if not chosen:
         raise InputError(f"--shape: {arch.name} has no {shape!r}{nearest(shape, (i.shape for i in known))}")
     if not 0 <= lane < arch.wave_size:
         raise InputError(f"--lane is {lane}; expected 0 to {arch.wave_size - 1} on {arch.name}")
     if svg is not None:
+        if svg.suffix.lower() not in ("", ".svg"):
+            raise InputError(f"--svg is {svg}, but the picture is an SVG; expected a name that ends in .svg")
         with whole_file(svg) as file:
             file.write(as_svg(chosen, lane, arch.name).encode())
     if as_json:
@@ -49,10 +52,9 @@ def command(
     elif svg is not None:
         say(f"Wrote {svg}")
     else:
-        screen = console()
         say(f"{arch.name}: C[i][j] += A[i][k] * B[k][j]. Each number is the lane that holds the element.")
         for instruction in chosen:
             for form, product in instruction.forms.items():
                 say(f"\n{heading(instruction, form)}", "bold")
-                for line in as_text(product, lane, screen.width):
-                    screen.print(line, soft_wrap=True)
+                for line in as_text(product, lane, console().width):
+                    show(line, soft_wrap=True)

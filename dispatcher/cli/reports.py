@@ -3,27 +3,50 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable
 
-import typer
 from rich.text import Text
 
-from dispatcher.cli.common import FAILED, print_json, say, show, table
+from dispatcher.cli.common import conclude, print_json, say, show, table
 from dispatcher.core.text import printable
 from dispatcher.validation import words
 from dispatcher.validation.report import FAULTS, Outcome, Report
+from dispatcher.validation.writing import UnwrittenError
 
 _MAX_ROWS = 500
+_MAX_MISTAKES = 10
 
 
-def finish(report: Report, as_json: bool) -> None:
-    """Prints the report, and ends with the status that it stands for."""
+def report_on(work: Callable[[], Report], as_json: bool) -> None:
+    """Prints the report that `work` makes, and ends with the status that it stands for."""
+    try:
+        report, unwritten = work(), []
+    except UnwrittenError as error:
+        report, unwritten = error.report, [str(error)]
+    mistakes = _invalid_cases(report) + unwritten
     if as_json:
-        print_json(report.to_json())
+        print_json(report.to_json() | ({"error": "\n".join(mistakes)} if mistakes else {}))
     else:
         _show_matrix(report)
         _show_details(report)
-    if not report.passed:
-        raise typer.Exit(FAILED)
+    if "invalid" in report.counts:
+        faults = any(status in FAULTS and status != "invalid" for status in report.counts)
+        conclude(faults or any(case.disagreements for case in report.cases), mistakes)
+    else:
+        conclude(not report.passed, mistakes)
+
+
+def _invalid_cases(report: Report) -> list[str]:
+    causes = {
+        case.name: outcome.message
+        for case in report.cases
+        for outcome in case.outcomes
+        if outcome.status == "invalid"
+    }
+    lines = [f"case {name!r}: {cause}" for name, cause in causes.items()]
+    if len(lines) > _MAX_MISTAKES:
+        lines[_MAX_MISTAKES:] = [f"{len(lines) - _MAX_MISTAKES} more cases are invalid"]
+    return lines
 
 
 def _show_matrix(report: Report) -> None:

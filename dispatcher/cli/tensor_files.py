@@ -52,6 +52,7 @@ class TensorFile:
         """The tensor, in this machine's byte order."""
         with self._reading():
             if self._archive is None:
+                self._check_dtype(name, self._tensors.get_slice(name).get_dtype())
                 array: Array = self._tensors.get_tensor(name)
             else:
                 member = self._archive.getinfo(f"{name}.npy")
@@ -62,6 +63,13 @@ class TensorFile:
         if array.dtype == np.dtype("V2"):  # What numpy.savez makes of bfloat16.
             return array.view(DATA_TYPES["bf16"])
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def _check_dtype(self, name: str, stored: str) -> None:
+        if stored.startswith(("F8", "F6", "F4")):
+            raise InputError(
+                f"{self.path}: {name} has dtype {stored}; floats of 8 bits or fewer are not supported. "
+                "Convert it to the config's data_type."
+            )
 
     def _check_header(self, name: str, file: IO[bytes], stored: int) -> None:
         """NumPy would allocate whatever a header claims, before it reads any data."""

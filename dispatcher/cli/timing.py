@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dispatcher.bench.request import Request
-from dispatcher.bench.results import Machine, Report
 from dispatcher.cli.common import console, say
 from dispatcher.core.files import check_writable, whole_file
-from dispatcher.core.json_values import jsonable
+
+if TYPE_CHECKING:
+    from dispatcher.bench.request import Request
+    from dispatcher.bench.results import Machine, Report
 
 Only = Annotated[
     str | None, typer.Option(metavar="REGEX", help="Run only the rows whose op/group/name has a match.")
@@ -37,6 +38,7 @@ def run_request(
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     from dispatcher.bench.runner import run
+    from dispatcher.core.json_values import jsonable
 
     if save:
         check_writable(save)

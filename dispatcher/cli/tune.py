@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dispatcher.bench.request import Request
-from dispatcher.bench.results import Report
-from dispatcher.bench.tuning import rankings, winners
-from dispatcher.cli.common import FAILED, Json, Target, print_json, say, show, table
+from dispatcher.cli import FAILED
+from dispatcher.cli.common import Json, Target, print_json, say, show, table
 from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
+
+if TYPE_CHECKING:
+    from dispatcher.bench.results import Report
 
 
 def command(
@@ -24,6 +25,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Compile, check and time every candidate for an op's tuning table, and print the winners."""
+    from dispatcher.bench.request import Request
+    from dispatcher.bench.tuning import winners
+
     request = Request(op, only, skip, tune=True, seconds=seconds, target=target)
     report = run_request(request, save, _to_json, None if as_json else _show_ranking)
     best = winners(report)
@@ -39,11 +43,15 @@ def command(
 
 
 def _to_json(report: Report) -> dict[str, Any]:
+    from dispatcher.bench.tuning import rankings, winners
+
     ranked = {key: [asdict(each) for each in standings] for key, standings in rankings(report).items()}
     return report.to_json() | {"groups": ranked, "table": winners(report)}
 
 
 def _show_ranking(report: Report, key: str) -> None:
+    from dispatcher.bench.tuning import rankings
+
     rows = report.groups[key]
     standings = rankings(report)[key]
     cells = [

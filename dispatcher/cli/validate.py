@@ -9,12 +9,13 @@ import typer
 
 from dispatcher.cli.common import Html, Json, Junit, Targets, print_json, say
 from dispatcher.core.text import printable
+from dispatcher.errors import InputError
 
 
 def command(
     suite: Annotated[
         str,
-        typer.Argument(metavar="SUITE", help="A suite or config file, or a shipped suite: quick, thorough."),
+        typer.Argument(metavar="SUITE", help="A suite or config: a file, or a shipped one such as thorough."),
     ] = "quick",
     target: Targets = None,
     case: Annotated[
@@ -26,7 +27,9 @@ def command(
     junit: Junit = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster's nodes.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Replace the suite's seeds.")] = None,
-    check: Annotated[str, typer.Option(metavar="MODE", help="auto, full or sample.")] = "auto",
+    check: Annotated[
+        str | None, typer.Option(metavar="MODE", help="auto (the default), full or sample.")
+    ] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="For one case on one target. Default: 300.")
     ] = None,
@@ -40,27 +43,34 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Run a suite on every target, against the reference and each other."""
-    from dispatcher.cli.progress import CaseProgress
-    from dispatcher.cli.reports import finish
-    from dispatcher.validation import validate
-    from dispatcher.validation.suite import Suite
-
     if only_list:
-        names = [found.name for found in Suite(suite, seed, case or ())]
-        if as_json:
-            print_json({"cases": names})
-        else:
-            say("\n".join(map(printable, names)))
+        for_a_run: dict[str, object] = {
+            "target": target or None,
+            "save": save,
+            "html": html,
+            "junit": junit,
+            "ray": ray,
+        }
+        for_a_run |= {"seed": seed, "check": check, "timeout": timeout, "workers": workers}
+        if idle := [f"--{name}" for name, value in for_a_run.items() if value is not None]:
+            raise InputError(f"--list runs nothing, so it has no use for {', '.join(idle)}")
+        _list(suite, case or [], as_json)
         return
+
+    from dispatcher.cli.progress import CaseProgress
+    from dispatcher.cli.reports import report_on
+    from dispatcher.validation import Report, validate
+
     progress = CaseProgress()
-    try:
+
+    def work() -> Report:
         with progress.bar:
-            report = validate(
+            return validate(
                 suite,
                 target,
                 cases=case or (),
                 seed=seed,
-                check=check,
+                check="auto" if check is None else check,
                 timeout=timeout,
                 workers=workers,
                 ray=ray,
@@ -69,8 +79,20 @@ def command(
                 junit=junit,
                 progress=progress.advance,
             )
+
+    try:
+        report_on(work, as_json)
     except KeyboardInterrupt:
         if progress.finished and (files := [str(path) for path in (save, html, junit) if path]):
             say(f"The cases that had finished are in {', '.join(files)}.", stderr=True)
         raise
-    finish(report, as_json)
+
+
+def _list(suite: str, select: list[str], as_json: bool) -> None:
+    from dispatcher.validation.suite import Suite
+
+    names = Suite(suite, select=select).names
+    if as_json:
+        print_json({"cases": names})
+    else:
+        say("\n".join(map(printable, names)))

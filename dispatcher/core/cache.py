@@ -16,11 +16,16 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
-from dispatcher.core.backend import Compiler
-from dispatcher.core.kernel import Source
+from dispatcher.core.files import NO_ROOM, explain_os_error
+from dispatcher.errors import CompileError, DispatcherError, InputError
+
+if TYPE_CHECKING:
+    from dispatcher.core.backend import Compiler
+    from dispatcher.core.kernel import Source
 
 MAX_BYTES = 2**30
 """Above this size the entries that were used longest ago go."""
@@ -40,7 +45,15 @@ class CacheInfo:
 
 def cache_dir() -> Path:
     chosen = os.environ.get("DISPATCHER_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("kernel-dispatcher")
+    if not chosen:
+        return platformdirs.user_cache_path("kernel-dispatcher")
+    try:
+        return Path(chosen).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"DISPATCHER_CACHE_DIR is {chosen!r}, but {Path(chosen).parts[0]} is no user's home; "
+            "write ~/FOLDER, or a whole path"
+        ) from None
 
 
 def cache_key(compiler: Compiler, source: Source) -> str:
@@ -52,11 +65,11 @@ def compile_cached(compiler: Compiler, source: Source) -> bytes:
     """The binary from the cache, or else freshly compiled and stored."""
     folder = _private_folder()
     if folder is None:
-        return compiler.compile(source)
+        return _compile(compiler, source)
     path = folder / (cache_key(compiler, source) + _ENTRY)
     binary = _read(path)
     if binary is None:
-        binary = compiler.compile(source)
+        binary = _compile(compiler, source)
         try:
             _write(path, binary)
             _evict()
@@ -76,6 +89,18 @@ def clear_cache() -> CacheInfo:
     for path, _ in _files(_ENTRY) + _files(_PARTIAL):
         path.unlink(missing_ok=True)
     return before
+
+
+def _compile(compiler: Compiler, source: Source) -> bytes:
+    """A full temporary folder is no fault of the kernel, whether we or the compiler's process met it."""
+    try:
+        return compiler.compile(source)
+    except (OSError, CompileError) as error:
+        for code in NO_ROOM:
+            if os.strerror(code) in str(error):
+                full = OSError(code, os.strerror(code), tempfile.gettempdir())
+                raise DispatcherError(explain_os_error(full)) from error
+        raise
 
 
 def _entries_dir() -> Path:

@@ -38,13 +38,13 @@ _REMEMBERED_SIGNATURES = 512
 def setup_dispatcher(
     config: Any, target: str | None = None, variant: str | Variant[Any, Any] | None = None
 ) -> Dispatcher:
-    """A dispatcher for `config`: a model, a dict, or the path of a TOML or JSON file.
+    """A dispatcher for `config`: a model, a dict, the path of a TOML or JSON file, or a shipped name.
 
     `target` is `backend[:device]`, such as `cuda:1` or `emu:gfx942`; without one, the config's `target`
     counts, then `DISPATCHER_TARGET`. `variant` forces one variant. No GPU is touched until the first call.
     """
     loaded = load_config(config)
-    return Dispatcher(loaded, choose_target(target, loaded.target), variant)
+    return Dispatcher(loaded, choose_target(target, loaded.target, config), variant)
 
 
 class Dispatcher:

@@ -19,6 +19,16 @@ _REAL_TYPES: Any = (Real, DATA_TYPES["bf16"].type)
 """NumPy's own scalars are `Real`, and bfloat16 is not."""
 
 
+class SpellingError(InputError):
+    """The argument `name`, or with `of_value` its value, is none of `choices`. It may still spell one."""
+
+    def __init__(
+        self, message: str, name: str = "", choices: Iterable[str] = (), of_value: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.name, self.choices, self.of_value = name, tuple(choices), of_value
+
+
 def describe(value: object) -> str:
     if isinstance(value, TensorSpec):
         return f"a {value.dtype.name} tensor of shape {value.shape}"
@@ -64,6 +74,14 @@ def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int 
     return int(value)
 
 
+def expect_choice(arguments: Mapping[str, Any], name: str, choices: Sequence[str]) -> str:
+    """The word `name`, one of `choices`. A size that is checked so may be typed in the usual spellings."""
+    value = arguments[name]
+    if isinstance(value, str) and value in choices:
+        return value
+    raise SpellingError(f"{name} is {value!r:.60}{nearest(value, choices)}", name, choices, of_value=True)
+
+
 def expect_within(
     name: str, values: Array, low: float, high: float, meaning: str = "", *, where: Array | bool = True
 ) -> None:
@@ -82,4 +100,4 @@ def expect_sizes(op: str, sizes: Iterable[str], known: Collection[str]) -> None:
     """That `Op.sample_inputs` was given no size but the `known` ones. The error calls the op `op`."""
     for name in sizes:
         if name not in known:
-            raise InputError(f"{op} has no size {name!r}{nearest(name, known)}")
+            raise SpellingError(f"{op} has no size {name!r}{nearest(name, known)}", name, known)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import BinaryIO, TypeAlias
 from dispatcher.errors import InputError
 
 Destination: TypeAlias = str | os.PathLike[str] | None
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -48,11 +52,26 @@ def check_destinations(outputs: Iterable[Destination], inputs: Iterable[Destinat
 @contextmanager
 def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Writes aside, then renames: an error or Ctrl-C leaves the old file as it was."""
-    check_writable(path)
-    if _is_stream(Path(path)):
-        with Path(path).open("wb") as stream:
-            yield stream
-        return
+    try:
+        check_writable(path)
+        with Path(path).open("wb") if _is_stream(Path(path)) else _replacing(path) as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from None
+
+
+def explain_os_error(error: OSError) -> str:
+    """The cause with its file. For want of room in the temporary folder, also the fix."""
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    # A failed write names no file. Outputs go through `whole_file`, which leaves the temporary ones.
+    folder = tempfile.tempdir
+    if error.errno in NO_ROOM and folder and str(error.filename or folder).startswith(folder):
+        return f"cannot write to the temporary folder {folder}: {error.strerror}. Make room, or set TMPDIR."
+    return cause
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -63,8 +82,6 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with suppress(FileNotFoundError):
             shutil.copymode(final, partial)
         partial.replace(final)
-    except OSError as error:
-        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
             partial.unlink()

@@ -112,7 +112,10 @@ def _read_value(value: Any, annotation: Any) -> Any:
             return chosen
         if not any(kind in (str, int, float, bool) for kind in kinds):
             raise PydanticCustomError("literal_error", "{message}", {"message": _unknown(value, choices)})
-    if isinstance(value, bool) and kinds and all(kind in (int, float) for kind in kinds):
+    if kinds == [int] and isinstance(value, str) and "." in value:
+        message = "Input should be a whole number with no point"  # "4.000" is 4 to some, and 4000 to others.
+        raise PydanticCustomError("int_parsing", "{message}", {"message": message})
+    if isinstance(value, bool | np.bool_) and kinds and all(kind in (int, float) for kind in kinds):
         raise PydanticCustomError("number_type", "Input should be a number")  # pydantic would read 0 or 1.
     return value.strip() if isinstance(value, str) else value
 

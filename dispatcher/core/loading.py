@@ -12,13 +12,14 @@ from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import read_document
 from dispatcher.core.lenient import problem, retitled
 from dispatcher.core.registry import registry
+from dispatcher.core.shipped import find_shipped
 from dispatcher.core.spelling import fold, match, nearest
 from dispatcher.core.targets import read_target
 from dispatcher.errors import InputError
 
 
 def load_config(config: object) -> OpConfig:
-    """From a model, a dict, a TOML or JSON file's path, or an object with `as_dispatcher_config()`.
+    """From a model, a dict, a file's path, a shipped name, or an object with `as_dispatcher_config()`.
 
     Wrong fields are pydantic's `ValidationError`, titled with the file. A file that cannot be parsed is an
     `InputError`.
@@ -31,11 +32,12 @@ def load_config(config: object) -> OpConfig:
     if isinstance(config, Mapping):
         return _from_fields(config)
     if isinstance(config, str | os.PathLike):
-        fields = read_document(config)
+        path = find_shipped(config) if isinstance(config, str) else config
+        fields = read_document(path)
         try:
             return _from_fields(fields)
         except ValidationError as error:
-            raise retitled(error, os.fspath(config)) from None
+            raise retitled(error, os.fspath(path)) from None
     raise InputError(
         f"config is {type(config).__name__} {config!r:.60}; "
         "expected a config model, a dict, or the path of a TOML or JSON file"

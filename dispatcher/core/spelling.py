@@ -6,12 +6,14 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 SYNONYMS = (
     {"fp16", "float16", "f16", "half"},
     {"bf16", "bfloat16"},
     {"fp32", "float32", "f32", "single"},
     {"int8", "i8"},
+    {"uint8", "u8"},
     {"r", "row", "rowmajor"},
     {"c", "col", "column", "colmajor", "columnmajor"},
     {"no", "none", "nomask", "off", "false"},
@@ -20,7 +22,12 @@ SYNONYMS = (
 
 def fold(name: object) -> str:
     """What is left of a name without its letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name))).casefold()
+    return _fold(str(name))
+
+
+@lru_cache(maxsize=1024)  # A sweep asks for the same few names in every case.
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def match(name: object, choices: Iterable[str]) -> str | None:

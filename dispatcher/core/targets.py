@@ -6,11 +6,11 @@ import os
 import warnings
 from functools import cache
 
-from dispatcher.architectures import ARCHITECTURES
+from dispatcher.architectures import ARCHITECTURES, get_architecture
 from dispatcher.core.backend import Backend, Device, KernelDevice
 from dispatcher.core.gpus import find_gpus
 from dispatcher.core.registry import Registry, registry
-from dispatcher.core.spelling import match
+from dispatcher.core.spelling import fold, match
 from dispatcher.errors import InputError
 
 _WITHOUT_GPU = "emu"
@@ -22,12 +22,30 @@ def read_target(target: str) -> str:
     return (match(backend, registry().backends) or backend) + colon + (match(device, ARCHITECTURES) or device)
 
 
-def choose_target(*named: str | None) -> str | None:
-    """The first of the `named` targets that is not None, else `DISPATCHER_TARGET`, if it is set."""
-    for target in (*named, os.environ.get("DISPATCHER_TARGET", "").strip() or None):
-        if target is not None:
-            return read_target(target) if isinstance(target, str) else target  # `parse_target` refuses it.
-    return None
+def choose_target(given: str | None = None, configured: str | None = None, file: object = None) -> str | None:
+    """The target that was `given`, else a config's, else `DISPATCHER_TARGET`, if it is set.
+
+    `file` is what the config was loaded from. An error names it, if it is a path.
+    """
+    if given is not None:
+        return read_target(given) if isinstance(given, str) else given  # `parse_target` refuses it.
+    if configured is not None:
+        source = os.fspath(file) if isinstance(file, str | os.PathLike) else "config"
+        return expect_target(configured, f"{source}: target")
+    variable = os.environ.get("DISPATCHER_TARGET", "").strip()
+    return expect_target(variable, "DISPATCHER_TARGET") if variable else None
+
+
+def expect_target(target: str, origin: str) -> str:
+    """Like `read_target`, but refuses what is wrong on any machine, and says where that was written."""
+    target = read_target(target)
+    try:
+        backend, device = parse_target(target)
+        if backend.name == _WITHOUT_GPU and device is not None:
+            get_architecture(device)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+    return target
 
 
 def parse_target(target: str) -> tuple[Backend, str | None]:
@@ -37,7 +55,21 @@ def parse_target(target: str) -> tuple[Backend, str | None]:
     backend, colon, device = (part.strip() for part in target.partition(":"))
     if colon and not device:
         raise InputError(f"target {target!r} names no device after its colon")
+    if backend not in registry().backends and (hint := _hint(backend)):
+        raise InputError(f"unknown backend {backend!r}; {hint}")
     return registry().backend(backend), device or None
+
+
+def _hint(name: str) -> str | None:
+    """For what people write in a backend's place."""
+    if arch := match(name, ARCHITECTURES):
+        card = "cuda" if ARCHITECTURES[arch].vendor == "nvidia" else "hip"
+        return f"that is an architecture: write 'emu:{arch}' to emulate it, or {card!r} for a GPU"
+    if fold(name) in ("cpu", "host"):
+        return "the CPU runs kernels in the emulator: write 'emu', or one such as 'emu:gfx942'"
+    if fold(name) in ("gpu", "nvidia", "amd", "rocm"):
+        return "write 'cuda' for an NVIDIA GPU, or 'hip' for an AMD one"
+    return None
 
 
 def get_device(target: str) -> Device:

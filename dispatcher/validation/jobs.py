@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import math
 import pickle
@@ -83,6 +84,9 @@ def probe(targets: list[str], spread: bool) -> Probed:
             found.missing[target] = InputError(str(error))
         except DispatcherError as error:
             found.missing[target] = UnsupportedError(str(error))
+    for (first, one), (second, other) in itertools.combinations(found.devices.items(), 2):
+        if one == other and len(one) == 1:
+            found.notes.append(f"{first} and {second} are one device, which is not compared with itself.")
     return found
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from dispatcher.errors import DispatcherError, UnsupportedError
+from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.validation import jobs
 from dispatcher.validation.elements import Packed, Positions
 from dispatcher.validation.process import Worker, WorkerLostError
@@ -104,7 +104,7 @@ class Machine:
                     )
             except DispatcherError as error:
                 message = f"while making the inputs and the reference: {error}"
-                status = _status(error)
+                status = "invalid" if isinstance(error, InputError) else _status(error)
                 return [Findings(outcomes={target: Outcome(target, status, message) for target in targets})]
             found = Findings(reference.digest, reference.positions)
             for target in targets:

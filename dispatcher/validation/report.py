@@ -9,9 +9,9 @@ from typing import Any, Literal, get_args
 
 from dispatcher.core.json_values import jsonable
 
-Status = Literal["passed", "failed", "error", "crashed", "timeout", "unsupported", "absent"]
+Status = Literal["passed", "failed", "error", "crashed", "timeout", "invalid", "unsupported", "absent"]
 
-FAULTS = ("failed", "error", "crashed", "timeout")
+FAULTS = ("failed", "error", "crashed", "timeout", "invalid")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,11 @@ class HeatMap:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """One case on one target. `failed` is a wrong output; `absent` is a case that a saved file lacks."""
+    """One case on one target.
+
+    `failed` is a wrong output, and `invalid` a mistake in the case itself. `absent` is a case that is meant
+    for another target, or that a saved file lacks.
+    """
 
     target: str
     status: Status

@@ -7,6 +7,7 @@ import itertools
 import platform
 import shlex
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
@@ -27,7 +28,7 @@ from dispatcher.validation.pickling import pack
 from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report
 from dispatcher.validation.saved import Header, Record, Writer
 from dispatcher.validation.suite import Case, Suite
-from dispatcher.validation.writing import write_reports
+from dispatcher.validation.writing import UnwrittenError, write_reports
 
 DEFAULT_TIMEOUT = 300.0
 _CHECKS = ("auto", "full", "sample")
@@ -51,6 +52,7 @@ def validate(
     """Runs every case on every target, and holds the outputs against the reference and against each other.
 
     A wrong output, a crash or a hang is an outcome in the report, and is not raised: look at `report.passed`.
+    A file that cannot be written is an `InputError` at the end, whose `report` is the whole report.
 
     Args:
         suite: A shipped suite's name, a path, a dict with a file's fields, a config, or a list of configs.
@@ -79,7 +81,8 @@ def validate(
     check_destinations([save, html, junit], inputs=[loaded.path])
     if save is not None:
         Writer.check(save)
-    named = _names("targets", targets) or loaded.targets or _names("DISPATCHER_TARGET", choose_target())
+    given = _names("targets", targets)
+    named = given or loaded.targets or _names("DISPATCHER_TARGET", choose_target())
     plugins = list(registry().registered)
     settings = Settings(pack(plugins, plugins), mode, timeout or loaded.timeout or DEFAULT_TIMEOUT, workers)
     options = [] if seed is None else [f"--seed={seed}"]
@@ -97,26 +100,36 @@ def validate(
         site.notes.extend(offer.notes)
         report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
         writer = None if save is None else stack.enter_context(closing(Writer(save, _header(report))))
+        unsaved: list[str] = []
 
         def run(case: Case) -> Record:
-            found = site.run(pack(case, plugins), report.targets)
+            own = loaded.targets_of(case, report.targets, replaced=bool(given))
+            found = site.run(pack(case, plugins), own) if own else [Findings()]
             return _record(case, report.targets, found, loaded, options)
 
-        def finish() -> None:
+        def finish(stopped_by: type[BaseException] | None, *_: object) -> None:
             report.cases.sort(key=lambda case: case.number)
             report.seconds = time.monotonic() - start
-            if report.cases:
-                write_reports(report, html, junit)
+            try:
+                if report.cases:
+                    write_reports(report, html, junit, unsaved)
+            except UnwrittenError as error:
+                if stopped_by is None:
+                    raise
+                warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
-        stack.callback(finish)
+        stack.push(finish)
         threads = stack.enter_context(ThreadPoolExecutor(offer.slots))
         stack.callback(site.abort)  # First to run on the way out, or the threads would finish their cases.
         if progress is not None:
             progress(report)
         for record in _as_finished(threads, run, iter(loaded), offer.slots):
             new = {key: device for key, device in record.devices.items() if key not in report.devices}
-            if writer is not None:
-                writer.add(replace(record, devices=new))
+            if writer is not None and not unsaved:
+                try:
+                    writer.add(replace(record, devices=new))
+                except InputError as error:
+                    unsaved.append(str(error))
             report.devices |= new
             report.cases.append(record.case)
             if progress is not None:
@@ -150,7 +163,7 @@ def _record(
     case: Case, targets: list[str], found: list[Findings], suite: Suite, options: list[str]
 ) -> Record:
     first = next((findings for findings in found if findings.digest), found[0])
-    outcomes: dict[str, Outcome] = {}
+    outcomes = {target: Outcome(target, "absent", "the case is for another target") for target in targets}
     values: dict[str, dict[str, Packed]] = {}
     for findings in found:
         if findings.digest in (None, first.digest) and _same_places(findings, first):
@@ -164,6 +177,11 @@ def _record(
             command = shlex.join(["dispatcher", "validate", *arguments, f"--target={target}", *options])
             outcomes[target] = replace(outcome, command=command)
     sides = [Side(target, first.positions, values[target]) for target in targets if target in values]
+    pairs = [
+        pair
+        for pair in itertools.combinations(sides, 2)
+        if outcomes[pair[0].label].device != outcomes[pair[1].label].device
+    ]
     report = CaseReport(
         number=case.number,
         name=case.name,
@@ -176,7 +194,7 @@ def _record(
         seed=case.seed,
         digest=first.digest,
         outcomes=tuple(outcomes[target] for target in targets),
-        comparisons=tuple(itertools.starmap(compare_sides, itertools.combinations(sides, 2))),
+        comparisons=tuple(itertools.starmap(compare_sides, pairs)),
     )
     devices = {key: device for findings in found for key, device in findings.devices.items()}
     return Record(report, devices, Elements(first.positions, values))

@@ -7,8 +7,9 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +18,14 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from dispatcher.core.config import OpConfig
 from dispatcher.core.documents import parse_document, read_document
 from dispatcher.core.json_values import jsonable
-from dispatcher.core.lenient import LenientModel, retitled
+from dispatcher.core.lenient import LenientModel, problem, retitled
 from dispatcher.core.loading import load_config
 from dispatcher.core.registry import registry
-from dispatcher.core.samples import check_sizes, read_sizes
+from dispatcher.core.resources import CONFIG_DIR
 from dispatcher.core.shipped import SUITE_DIR, find_shipped
+from dispatcher.core.sizes import read_sizes, tidy_names
 from dispatcher.core.spelling import fold, match, nearest
+from dispatcher.core.targets import expect_target, read_target
 from dispatcher.core.text import printable
 from dispatcher.errors import InputError
 
@@ -40,6 +43,8 @@ class Case:
     sizes: dict[str, Any]
     variant: str | None
     seed: int
+    named_for_target: bool = False
+    """Whether its config's target is swept, and so a part of its name."""
 
 
 def _respelt(data: Any, names: Mapping[str, str]) -> Any:
@@ -103,7 +108,7 @@ class Suite:
         try:
             self._document = Document.model_validate(fields)
         except ValidationError as error:
-            raise retitled(error, self._title) from None
+            raise self._located(error) from None
         self.name = self._document.name or Path(self._title).stem
         self.timeout = self._document.timeout
         self._seed = seed
@@ -113,30 +118,44 @@ class Suite:
             raise InputError(
                 f"{self._title} has more cases than the limit of {MAX_CASES:,}; shorten its sweeps"
             )
-        self._selected: set[str] | None = None
-        names: dict[str, None] = {}
-        targets = dict.fromkeys(self._document.targets)
-        for case in self._expand(check=True):
-            if case.name in names:
+        homes: dict[str, str | None] = {}
+        for case in self._expand():
+            if case.name in homes:
                 raise InputError(f"{self._title}: two cases are named {case.name!r}; give each its own name")
-            names[case.name] = None
-            if case.config.target is not None:
-                targets[case.config.target] = None
-        self.targets = list(targets)
+            homes[case.name] = case.config.target
+        self.names = list(homes)
         if select:
-            self._selected = {name for pattern in select for name in self._matching(pattern, list(names))}
-        self._count = len(self._selected or names)
+            selected = {name for pattern in select for name in self._matching(pattern, self.names)}
+            self.names = [name for name in self.names if name in selected]
+        self._homes = {name: homes[name] for name in self.names}
+        self._targets = [read_target(target) for target in self._document.targets]
 
     def __len__(self) -> int:
-        return self._count
+        return len(self.names)
 
     def __iter__(self) -> Iterator[Case]:
-        return (case for case in self._expand() if self._selected is None or case.name in self._selected)
+        return (case for case in self._expand() if case.name in self._homes)
+
+    @property
+    def targets(self) -> list[str]:
+        """Those that the suite and its cases' configs name."""
+        origins = dict.fromkeys(self._targets if None in self._homes.values() else (), "targets")
+        for name, target in self._homes.items():
+            if target is not None:
+                origins.setdefault(target, f"case {name!r}: target")
+        return [expect_target(target, f"{self._title}: {origin}") for target, origin in origins.items()]
+
+    def targets_of(self, case: Case, targets: Sequence[str], replaced: bool) -> list[str]:
+        """Which of a run's `targets` the case is for. They may have `replaced` those that the suite names."""
+        if replaced and not case.named_for_target:
+            return list(targets)
+        own = self._targets if case.config.target is None else [case.config.target]
+        return [target for target in targets if target in own or not own]
 
     def arguments(self, case: Case) -> list[str] | None:
         """What tells `dispatcher validate` to run that case alone. None where its config holds code."""
         if self.path is not None and self.path.is_file():
-            shipped = self.path.parent == SUITE_DIR and not Path(self.path.stem).is_file()
+            shipped = self.path.parent in (SUITE_DIR, CONFIG_DIR) and not Path(self.path.stem).is_file()
             where = self.path.stem if shipped else os.fspath(self.path.absolute())
             return [where, f"--case={printable(case.name)}"]
         entry = {
@@ -162,57 +181,72 @@ class Suite:
             raise InputError(f"{self._title} has no case {pattern!r}{nearest(pattern, entries)}")
         return found
 
-    def _expand(self, check: bool = False) -> Iterator[Case]:
+    def _located(self, error: ValidationError) -> ValidationError:
+        """The problems of the first table that has any. People count cases from 1, and pydantic from 0."""
+        lines = error.errors()
+        table = lines[0]["loc"][:2]
+        if len(table) < 2 or table[0] != "case":
+            others = [line for line in lines if line["loc"][:1] != ("case",) or len(line["loc"]) == 1]
+            title, found = self._title, [(line["loc"], line) for line in others]
+        else:
+            title = f"{self._title}: case {int(table[1]) + 1}"
+            found = [(line["loc"][2:], line) for line in lines if line["loc"][:2] == table]
+        problems = [problem(line["type"], place, line["msg"], line["input"]) for place, line in found]
+        return ValidationError.from_exception_data(title, problems)
+
+    def _expand(self) -> Iterator[Case]:
         numbers = itertools.count()
         for position, entry in enumerate(self._document.case, 1):
             where = f"{self._title}: case {position if entry.name is None else repr(entry.name[:60])}"
             try:
-                for name, config, sizes, variant, seed in self._points(entry, position):
-                    if len(name) > MAX_NAME_LENGTH:
-                        raise InputError(f"its name is longer than the limit of {MAX_NAME_LENGTH} characters")
-                    if check:
-                        check_sizes(config, sizes)
-                    yield Case(next(numbers), name, config, sizes, variant, seed)
+                yield from self._cases(entry, position, numbers)
             except ValidationError as error:
                 raise retitled(error, where) from None
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
 
-    def _points(
-        self, entry: Entry, position: int
-    ) -> Iterator[tuple[str, OpConfig, dict[str, Any], str | None, int]]:
+    def _cases(self, entry: Entry, position: int, numbers: Iterator[int]) -> Iterator[Case]:
         base = self._config_fields(entry.config)
         op = next((match(value, registry().ops) for key, value in base.items() if fold(key) == "op"), None)
         if op is None:
             load_config(base)  # Says what is wrong with it.
         model_fields = registry().op(str(op)).config_type.model_fields
-        swept = read_sizes(entry.sweep)
-        axes = {
-            match(key, ["seed", "variant", *model_fields]) or key: values for key, values in swept.items()
-        }
-        fixed_sizes = read_sizes(entry.sizes)
-        fixed = {fold(key) for key in (*base, *fixed_sizes, *entry.model_fields_set)}
-        for axis in axes:
-            if fold(axis) in fixed and (axis not in model_fields or isinstance(entry.config, Mapping)):
-                raise InputError(f"{axis} is both fixed and swept; keep one")
+        axes = _axes(entry, base, model_fields)
         base = {key: value for key, value in base.items() if match(key, axes) is None}
-        for values in itertools.product(*axes.values()):
-            point = dict(zip(axes, values, strict=True))
-            config = load_config(base | {key: value for key, value in point.items() if key in model_fields})
-            chosen = Entry(
-                config=None, variant=point.get("variant", entry.variant), seed=point.get("seed", entry.seed)
-            )
-            others = {
-                key: value for key, value in point.items() if key not in (*model_fields, "seed", "variant")
-            }
-            sizes = fixed_sizes | read_sizes(others)
+        fixed_sizes = tidy_names(entry.sizes)
+        config_axes = [axis for axis in axes if axis in model_fields]
+        size_axes = [axis for axis in axes if axis not in (*model_fields, "seed", "variant")]
+
+        # A large sweep repeats few configs many times. The keys are places along the axes.
+        @lru_cache(maxsize=1024)
+        def config_at(*places: int) -> OpConfig:
+            return load_config(base | {a: axes[a][i] for a, i in zip(config_axes, places, strict=True)})
+
+        for places in itertools.product(*(range(len(values)) for values in axes.values())):
+            place = dict(zip(axes, places, strict=True))
+            point = {axis: axes[axis][index] for axis, index in place.items()}
+            config = config_at(*(place[axis] for axis in config_axes))
+            sizes = read_sizes(config, fixed_sizes | {axis: point[axis] for axis in size_axes})
+            chosen = entry
+            if "variant" in axes or "seed" in axes:
+                chosen = Entry(
+                    config=None,
+                    variant=point.get("variant", entry.variant),
+                    seed=point.get("seed", entry.seed),
+                )
             variant = _variant(config.op, chosen.variant)
             seed = self._document.seed if chosen.seed is None else chosen.seed
-            settings = dict(config) | sizes | {"variant": variant, "seed": seed}
-            label = ", ".join(f"{axis}={_label(settings[axis])}" for axis in axes)
+
+            spelt = dict(zip(size_axes, list(sizes)[len(fixed_sizes) :], strict=True))
+            settings = vars(config) | sizes | {"variant": variant, "seed": seed}
+            swept = [spelt.get(axis, axis) for axis in axes]
+            label = ", ".join(f"{axis}={_label(settings[axis])}" for axis in swept)
             title = " ".join((entry.name or f"{config.op} {position}").split())
             name = f"{title} ({label})" if label else title
-            yield name, config, sizes, variant, seed if self._seed is None else self._seed
+            if len(name) > MAX_NAME_LENGTH:
+                raise InputError(f"its name is longer than the limit of {MAX_NAME_LENGTH} characters")
+            seed = seed if self._seed is None else self._seed
+            yield Case(next(numbers), name, config, sizes, variant, seed, "target" in axes)
 
     def _config_fields(self, config: object) -> dict[Any, Any]:
         if isinstance(config, Mapping):
@@ -232,7 +266,7 @@ def _read(source: object) -> tuple[Mapping[Any, Any], Path | None]:
     if isinstance(source, str) and source.lstrip().startswith("{") and not os.path.lexists(source):
         return parse_document(os.fsencode(source), "the suite"), None
     if isinstance(source, str | os.PathLike):
-        path = find_shipped(source, SUITE_DIR)
+        path = find_shipped(source, (SUITE_DIR, CONFIG_DIR))
         return read_document(path), path
     if isinstance(source, Mapping):
         return source, None
@@ -257,6 +291,20 @@ def _set_fields(config: OpConfig) -> dict[str, Any]:
     return {name: value for name, value in config if name == "op" or name in config.model_fields_set}
 
 
+def _axes(entry: Entry, config: Mapping[Any, Any], model_fields: Collection[str]) -> dict[str, list[Any]]:
+    """The sweep's lists. Config fields, `seed` and `variant` get their own spelling."""
+    axes: dict[str, list[Any]] = {}
+    fixed = {fold(key) for key in (*config, *entry.sizes, *entry.model_fields_set)}
+    for key, values in tidy_names(entry.sweep).items():
+        axis = match(key, ["seed", "variant", *model_fields]) or key
+        if axis in axes:
+            raise InputError(f"{axis} is given twice; keep one")
+        if fold(axis) in fixed and (axis not in model_fields or isinstance(entry.config, Mapping)):
+            raise InputError(f"{axis} is both fixed and swept; keep one")
+        axes[axis] = values
+    return axes
+
+
 def _sweep_size(entry: Entry) -> int:
     return math.prod(len(values) for values in entry.sweep.values())
 
@@ -272,5 +320,7 @@ def _variant(op: str, name: str | None) -> str | None:
 
 
 def _label(value: object) -> str:
+    if type(value) is int:
+        return str(value)
     value = getattr(value, "__name__", value)
     return value if isinstance(value, str) else json.dumps(jsonable(value), separators=(",", ":"))

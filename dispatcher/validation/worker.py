@@ -10,6 +10,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
+from dispatcher.core.files import NO_ROOM, explain_os_error
 from dispatcher.errors import DispatcherError, InputError, LaunchError, UnsupportedError
 from dispatcher.validation.pickling import register_packed
 
@@ -50,4 +51,6 @@ def _portable(error: Exception) -> DispatcherError:
             return kind(str(error))
     if isinstance(error, MemoryError):
         return UnsupportedError(f"it does not fit in this machine's memory. {error}")
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        return LaunchError(explain_os_error(error))
     return LaunchError(f"{type(error).__name__}: {error}")

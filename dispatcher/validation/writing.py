@@ -2,22 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
 from dispatcher.core.files import Destination, whole_file
 from dispatcher.core.text import printable
+from dispatcher.errors import InputError
 from dispatcher.validation.page import render_page
 from dispatcher.validation.report import Report
 from dispatcher.validation.words import disagreement
 
 
-def write_reports(report: Report, html: Destination, junit: Destination) -> None:
-    if html is not None:
-        with whole_file(html) as file:
-            file.writelines(piece.encode(errors="backslashreplace") for piece in render_page(report))
-    if junit is not None:
-        with whole_file(junit) as file:
-            ElementTree.ElementTree(_junit(report)).write(file, encoding="utf-8", xml_declaration=True)
+class UnwrittenError(InputError):
+    """The work is done, and `report` is whole, but a file of it could not be written."""
+
+    report: Report
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.report)
+
+
+def write_reports(report: Report, html: Destination, junit: Destination, causes: Sequence[str] = ()) -> None:
+    """Writes each file that can be written. `causes` say why earlier files of this report were not."""
+    causes = list(causes)
+    for path, write in ((html, _write_page), (junit, _write_junit)):
+        if path is not None:
+            try:
+                with whole_file(path) as file:
+                    write(report, file)
+            except InputError as error:
+                causes.append(str(error))
+    if causes:
+        raise UnwrittenError("\n".join(causes), report)
+
+
+def _write_page(report: Report, file: BinaryIO) -> None:
+    file.writelines(piece.encode(errors="backslashreplace") for piece in render_page(report))
+
+
+def _write_junit(report: Report, file: BinaryIO) -> None:
+    ElementTree.ElementTree(_junit(report)).write(file, encoding="utf-8", xml_declaration=True)
 
 
 def _junit(report: Report) -> ElementTree.Element:

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from dispatcher.bench import runner
-from dispatcher.cli import app
+from dispatcher.cli.app import app
 from tests.bench.fakes import FakeRequest
 
 
@@ -19,8 +19,7 @@ def invoke(*arguments):
 
 @pytest.fixture
 def faked(monkeypatch):
-    monkeypatch.setattr("dispatcher.cli.bench.Request", FakeRequest)
-    monkeypatch.setattr("dispatcher.cli.tune.Request", FakeRequest)
+    monkeypatch.setattr("dispatcher.bench.request.Request", FakeRequest)
     monkeypatch.setattr(runner, "Patience", partial(runner.Patience, awaiting_device=3))
     return lambda *arguments: invoke(*arguments, "--seconds", 1e-6)
 

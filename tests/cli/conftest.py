@@ -1,7 +1,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from dispatcher.cli import app
+from dispatcher.cli.app import app
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import resource
+import signal
 import subprocess
 import sys
 
@@ -52,6 +54,20 @@ RUN = ["run", "rope_fp16", "-t", "emu:gfx942"]
         (["validate", "{"], "not valid JSON"),
         (["validate", "--timeout", "soon"], "--timeout"),
         (["validate", "--save", "/dev/null"], "not a regular file"),
+        (["validate", "--list", "--html", "l.html", "--seed", "0"], "no use for --html, --seed"),
+        (["validate", "--list", "-t", "emu", "--check", "auto"], "no use for --target, --check"),
+        (["validate", '{"targets": ["cpu"], "case": {"config": "rope_fp16"}}'], "suite: targets: unknown"),
+        (["validate", '{"op": "rope", "target": "emu:x"}'], "case 'rope 1': target: unknown architecture"),
+        (["compare", __file__, __file__], "are one file"),
+        ([*RUN, "--output", "a.npz", "--output", "b.npz"], "--output is given 2 times"),
+        (["validate", "--seed=1", "--seed", "2"], "--seed is given 2 times"),
+        (["bench", "-t", "cuda", "--target", "hip"], "--target is given 2 times"),
+        (["layout", "gfx942", "--svg", "picture.png"], "ends in .svg"),
+        (["run", "rope_fp16", "-t", "GFX942"], "'emu:gfx942' to emulate it, or 'hip'"),
+        (["run", "rope_fp16", "-t", "cpu"], "write 'emu'"),
+        (["run", "rope_fp16", "-t", "gpu"], "write 'cuda'"),
+        ([*RUN, "--size", "hdim=64"], "hdim is no size, but a field of the config"),
+        ([*RUN, "--set", "style=half"], "style is a field of the config"),
         (["compare", "one"], "at least two"),
         (["compare", "one", "two"], "cannot read one"),
     ],
@@ -68,10 +84,71 @@ def test_closed_output_streams_leave_the_exit_status():
     assert subprocess.run(["sh", "-c", command, sys.executable], check=False).returncode == 2
 
 
-def test_the_start_imports_no_commands_heavy_parts(tmp_path):
-    heavy = ["dispatcher.validation", "jinja2", "msgpack", "ray", "torch"]
-    done = python(tmp_path, "-c", f"import sys, dispatcher.cli; print(sys.modules.keys() & {heavy})")
-    assert done.stdout == "set()\n", done.stderr
+def test_the_help_and_the_version_import_nothing_heavy(tmp_path):
+    heavy = ["numpy", "ml_dtypes", "pluggy", "jinja2", "msgpack", "ray", "torch"]
+    script = (
+        "import sys; from dispatcher.cli.app import app\n"
+        "for words in (['--version'], ['--help'], ['run', '--help'], ['cache', 'info']):\n"
+        "    app(words, standalone_mode=False)\n"
+        f"print(sys.modules.keys() & {heavy})"
+    )
+    done = python(tmp_path, "-c", script)
+    assert done.stdout.endswith("\nset()\n"), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("module", "number"), [("typer", signal.SIGINT), ("numpy", signal.SIGTERM)])
+def test_a_signal_during_the_imports_exits_130(tmp_path, module, number):
+    (tmp_path / f"{module}.py").write_text(f"import signal; signal.raise_signal({int(number)})")
+    # A shell's background job starts with Ctrl-C ignored.
+    script = "import signal; signal.signal(2, signal.SIG_DFL); from dispatcher.cli import main; main()"
+    done = python(tmp_path, "-c", script, "devices")
+    assert (done.returncode, done.stderr) == (130, "error: interrupted\n")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("words", ["cache info --json", "cache info", "--help"])
+def test_a_full_standard_output_exits_2(words, unbuffered):
+    command = ["sh", "-c", f'"$0" -m dispatcher {words} >/dev/full', sys.executable]
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert re.fullmatch("error: cannot write .*output: No space left on device\n", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("DISPATCHER_CACHE_DIR", "~no-such-user/x", ["cache", "info"]),
+        ("DISPATCHER_TARGET", "foo", ["run", "rope_fp16"]),
+        ("DISPATCHER_TARGET", "emu:foo", ["validate"]),
+    ],
+)
+def test_a_wrong_variable_is_named(cli, monkeypatch, variable, value, words):
+    monkeypatch.setenv(variable, value)
+    result = cli(*words)
+    assert result.exit_code == 2
+    assert result.stderr.startswith(f"error: {variable}")
+
+
+def test_a_config_file_is_suggested_and_named(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.toml").write_text('op = "rope"\ntarget = "foo"')
+    assert "did you mean 'my.toml'" in cli("run", "my").stderr
+    assert "my.toml: target: unknown backend 'foo'" in cli("run", "my.toml").stderr
+    assert cli("run", "my.toml", "-t", "emu").exit_code == 0
+
+
+def test_a_float8_tensor_is_not_called_damaged(cli, tmp_path):
+    header = json.dumps({"q": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    (tmp_path / "in").write_bytes(len(header).to_bytes(8, "little") + header + bytes(2))
+    assert "q has dtype F8_E4M3" in cli(*RUN, "--inputs", tmp_path / "in").stderr
+
+
+def test_flags_as_people_type_them(cli):
+    assert cli(*RUN, "--size", "SeqLen=3", "--size", "NHeadK=1").exit_code == 0
+    assert cli("layout", "GFX942", "--shape", "16X16X16", "--json").stdout.count("16x16x16") == 2
+    result = cli("compile", "--arch", "gfx942", "gfx90a", "rope_fp16", "--variant", "none")
+    assert "rope has no variant 'none'" in result.stderr
 
 
 def test_with_json_an_error_is_json_too(cli):
@@ -131,7 +208,7 @@ def test_past_a_limit_the_refusal_takes_little_time_and_memory(tmp_path):
     for name, (text, _) in files.items():
         (tmp_path / name).write_text(text)
     script = (
-        "import sys; from dispatcher.cli import app\n"
+        "import sys; from dispatcher.cli.app import app\n"
         "for name in sys.argv[1:]:\n"
         "    print('status', app(['validate', name], standalone_mode=False), file=sys.stderr)"
     )

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save, save_file
 
 from dispatcher import InputError, RopeConfig, setup_dispatcher
-from dispatcher.cli.arguments import read_architecture, read_values
+from dispatcher.cli.arguments import read_values
 from dispatcher.cli.tensor_files import TensorFile, write_tensors
+from dispatcher.plugin import get_architecture
 from tests.support import LAYER12
 
 EMU = ("--target", "emu:gfx942")
@@ -50,7 +51,7 @@ def test_hours_on_the_emulator_are_refused_before_any_input_is_made(cli, words):
 def test_numbers_and_architectures_as_people_type_them():
     values = read_values("--set", ["a=.5", "b=-2.", "c=.1e-3", "d=1e-6", "e=.", "f=3"])
     assert values == {"a": 0.5, "b": -2.0, "c": 1e-4, "d": 1e-6, "e": ".", "f": 3}
-    assert [read_architecture(name).name for name in (" SM90", "GFX90A")] == ["sm_90", "gfx90a"]
+    assert [get_architecture(name).name for name in (" SM90", "GFX90A")] == ["sm_90", "gfx90a"]
 
 
 def test_random_inputs_on_several_targets(cli, rope):

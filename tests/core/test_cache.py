@@ -4,12 +4,14 @@ import errno
 import hashlib
 import os
 import stat
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from dispatcher import CompileError, ReduceConfig, fn, setup_dispatcher
+from dispatcher import CompileError, DispatcherError, ReduceConfig, fn, setup_dispatcher
 from dispatcher.core import cache
 from dispatcher.plugin import Compiler, Kernel, Source, compile_cached, get_architecture
 
@@ -163,3 +165,15 @@ def test_the_entries_used_longest_ago_go_and_so_do_abandoned_writes(compiler, fo
         "busy.partial"
     ]
     assert cache.clear_cache().entries == 3 and [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), CompileError(f"as: {os.strerror(errno.EDQUOT)}")],
+)
+def test_a_full_temporary_folder_is_named_with_the_fix(compiler, error):
+    compiler.compile = Mock(side_effect=error)
+    with pytest.raises(DispatcherError, match="set TMPDIR") as caught:
+        compile_cached(compiler, SOURCE)
+    assert tempfile.gettempdir() in str(caught.value)
+    assert not isinstance(caught.value, CompileError)

@@ -176,7 +176,7 @@ def test_a_file_that_cannot_be_parsed(tmp_path, data, message):
 
 @pytest.mark.parametrize("source", [None, 3, FmhaKernelConfig, "no/such.toml", ".", "nul\x00"])
 def test_something_else_is_an_input_error(source):
-    with pytest.raises(InputError, match=r"expected a config model|cannot read"):
+    with pytest.raises(InputError, match=r"expected a config model|cannot read|neither a file"):
         load_config(source)
 
 
@@ -234,3 +234,13 @@ def test_a_fuzzed_file_is_read_or_refused(tmp_path, text, at, dropped, inserted)
         assert "config.toml" in str(error)
     else:
         assert load_config(config.model_dump()) == config
+
+
+def test_a_shipped_config_is_found_by_its_name():
+    assert load_config("Reduce-Softmax").function == "softmax"
+
+
+@pytest.mark.parametrize("fields", [{"window_left": "4.000"}, {"hdim_q": np.True_}, {"softcap": np.True_}])
+def test_what_only_looks_like_a_number_is_refused(fields):
+    with pytest.raises(ValidationError, match="number"):
+        load_config({"op": "fmha", "mask": "causal", **fields})

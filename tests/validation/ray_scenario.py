@@ -12,7 +12,7 @@ from ray.cluster_utils import Cluster
 from typer.testing import CliRunner
 
 from dispatcher import DispatcherError, validate
-from dispatcher.cli import app
+from dispatcher.cli.app import app
 from tests.validation.helpers import events, is_running, scale_suite, wait_until
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []

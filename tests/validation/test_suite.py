@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from dispatcher import FmhaKernelConfig, InputError, ReduceConfig, fn, validate
 from dispatcher.core.lenient import summary
+from dispatcher.core.loading import load_config
 from dispatcher.validation.suite import Suite
 
 CLEAN = """
@@ -52,6 +53,43 @@ def test_a_suite_as_typed_equals_the_clean_one(tmp_path, encoding):
     assert list(suite_of(tmp_path, TYPED.replace("\n", "\r\n"), encoding)) == list(suite_of(tmp_path, CLEAN))
 
 
+@pytest.mark.parametrize(
+    ("op", "typed", "clean"),
+    [
+        ("fmha", {"scale": "0.5"}, {"scale": 0.5}),
+        ("fmha", {"scale": " 1E-1"}, {"scale": 0.1}),
+        ("fmha", {"Bias": "FP32"}, {"bias": "float32"}),
+        ("fmha", {"SeqLenQ": 3, "NHeadK": "1"}, {"seqlen_q": 3, "nhead_k": 1}),
+        ("fmha", {"seqlens_k": ["1", 2]}, {"seqlens_k": [1, 2]}),
+        ("gemv", {"XType": "i8", "weight-type": "U8"}, {"x_type": "int8", "weight_type": "uint8"}),
+        ("rope", {"angles": "Inv-Freq"}, {"angles": "inv_freq"}),
+    ],
+)
+def test_sizes_as_typed_equal_the_clean_ones_fixed_or_swept(op, typed, clean):
+    def cases(sizes):
+        sweep = {name: [value] for name, value in sizes.items()}
+        return list(Suite([{"config": {"op": op}, "sizes": sizes}, {"config": {"op": op}, "sweep": sweep}]))
+
+    assert cases(typed) == cases(clean)
+    assert [case.sizes for case in cases(typed)] == [clean, clean]
+
+
+def test_a_large_sweep_reads_each_of_its_configs_once(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(
+        "dispatcher.validation.suite.load_config", lambda it: loaded.append(it) or load_config(it)
+    )
+    sweep = {"seqlen_q": list(range(100)), "hdim_q": [32, 64]}
+    assert len(Suite([{"config": {"op": "fmha"}, "sweep": sweep}]).names) == 200
+    assert len(loaded) == 2
+
+
+def test_a_shipped_config_is_a_suite_of_one_case():
+    suite = Suite("rope_fp16")
+    (case,) = suite
+    assert suite.arguments(case) == ["rope_fp16", "--case=rope 1"]
+
+
 def test_a_config_file_is_found_beside_the_suite_and_can_be_swept(tmp_path):
     (tmp_path / "base.json").write_text(
         '{"op": "fmha", "hdim_q": 64, "mask": "causal", "target": "EMU:SM_80"}'
@@ -76,10 +114,13 @@ def test_cases_are_selected_by_name_or_pattern(tmp_path, select, count):
         ("sweep", "swep", "did you mean 'sweep'"),
         ("hdim_q", "hdim_k", "case 'Mixed': hdim_k: unknown field; did you mean 'hdim_"),
         ('"bf16"', '"bf61"', "did you mean 'bf16'"),
-        ("seqlen_k", "seqlenk", "did you mean 'seqlen_k'"),
+        ("seqlen_k", "seqlne_k", "did you mean 'seqlen_k'"),
+        ("batch = 1", "hdim_v = 1", "hdim_v is no size, but a field of the config"),
+        ("batch = 1", "nhead_q = 1, NHeadQ = 1", "nhead_q is given twice"),
+        ("[1, 65]", "[]", "case 1: sweep.seqlen_k: List should have at least 1 item"),
+        ("seed = 3", "seed = -3\n[[case]]", "suite.toml: seed: Input should be greater"),
         ("data_type", "data_typ", "did you mean 'data_type', a field of the config"),
         ("[1, 65]", "[1, -65]", "seqlen_k is int -65"),
-        ("[1, 65]", "[]", "at least 1 item"),
         ("[1, 65]", "65", "valid list"),
         ("[1, 65]", "[1, 1]", "two cases are named"),
         ("batch", "seqlen_k", "seqlen_k is both fixed and swept"),

@@ -1,6 +1,9 @@
 import importlib.util
+import itertools
 import json
+import re
 import shlex
+import shutil
 import sys
 import tracemalloc
 from collections import Counter
@@ -9,7 +12,7 @@ import numpy as np
 import pytest
 
 from dispatcher import InputError, register_plugin, validate
-from dispatcher.validation import runner
+from dispatcher.validation import compare, runner
 from dispatcher.validation.jobs import digest_of
 from dispatcher.validation.machine import Machine, Offer
 from tests.validation.helpers import MARKUP, events, is_running, scale_suite, wait_until
@@ -133,7 +136,10 @@ def test_ten_times_the_cases_keep_no_tensors():
         tracemalloc.stop()
     assert report.passed
     # One case's outputs and bounds are 196 kB, and its report is about 3.
-    assert min(held[-5:]) - min(held[15:20]) < 180 * 6000
+    # The largest step is left out: the interpreter's table of interned names may grow, once, by megabytes.
+    floors = [min(held[start : start + 5]) for start in range(15, 200, 20)]
+    steps = sorted(after - before for before, after in itertools.pairwise(floors))
+    assert sum(steps[:-1]) < 160 * 6000
 
 
 def test_a_plugin_that_no_import_would_find_reaches_the_workers(tmp_path, monkeypatch):
@@ -198,3 +204,101 @@ def test_the_environments_target_as_people_type_it_and_the_notes_on_default_ones
     )
     monkeypatch.setattr(runner, "_as_finished", lambda *_: ())
     assert validate(scale_suite()).notes == ["for []"]
+
+
+def test_a_mistake_that_shows_only_in_a_whole_call_exits_2_and_loses_no_result(cli, tmp_path):
+    mistakes = {
+        "causal": ({"mask": "causal"}, {"seqlen_q": 3, "seqlen_k": 5}, "bottom_right"),
+        "splits": ({}, {"num_splits": 0}, "num_splits is"),
+        "word": ({}, {"scale": "x"}, "scale is"),
+        "hint": ({}, {"max_seqlen_q": 3}, "max_seqlen_q"),
+        "paged": ({"vlayout": "c"}, {"page_size": 4}, "vlayout"),
+        "vast": ({}, {"seqlen_k": 2**30, "nhead_k": 1000}, "memory"),
+    }
+    cases = [
+        {"name": name, "config": {"op": "fmha", **config}, "sizes": sizes}
+        for name, (config, sizes, _) in mistakes.items()
+    ]
+    suite = json.dumps({"case": cases + scale_suite()["case"]})
+    files = ["--save", tmp_path / "saved", "--html", tmp_path / "page", "--junit", tmp_path / "junit"]
+    result = cli("validate", suite, "-t", "lab:good", "--workers", 1, *files)
+    assert result.exit_code == 2
+    assert "1 passed, 6 invalid" in result.stdout
+    for name, (*_, cause) in mistakes.items():
+        assert re.search(f"error: case '{name}': .*{cause}", result.stderr)
+    assert 'errors="6"' in (tmp_path / "junit").read_text()
+    assert compare(tmp_path / "saved", tmp_path / "saved").counts == {"passed": 2, "invalid": 12}
+
+
+def test_neither_a_mistake_nor_a_full_disk_hides_a_failed_check(cli):
+    suite = {"case": [{"config": {"op": "fmha"}, "sizes": {"num_splits": 0}}, *scale_suite()["case"]]}
+    result = cli("validate", json.dumps(suite), "-t", "lab:wrong", "--workers", 1, "--junit", "/dev/full")
+    assert result.exit_code == 1
+    assert "1 failed, 1 invalid" in result.stdout
+
+
+def test_a_report_that_cannot_be_written_costs_only_that_file(cli, tmp_path):
+    files = ["--html", "/dev/full", "--junit", tmp_path / "junit"]
+    result = cli("validate", json.dumps(scale_suite()), "-t", "lab:good", "--save", tmp_path / "a", *files)
+    assert result.exit_code == 2
+    assert "PASSED: 1 passed" in result.stdout
+    assert "cannot write /dev/full: No space" in result.stderr
+    assert 'tests="1"' in (tmp_path / "junit").read_text()
+
+    shutil.copy(tmp_path / "a", tmp_path / "b")
+    result = cli("compare", tmp_path / "a", tmp_path / "b", "--json", *files)
+    document = json.loads(result.stdout)
+    assert (result.exit_code, document["passed"]) == (2, True)
+    assert "/dev/full" in document["error"]
+    assert 'tests="3"' in (tmp_path / "junit").read_text()
+
+
+def test_a_save_that_fails_stops_no_case(tmp_path):
+    (tmp_path / "gone").mkdir()
+    with pytest.raises(InputError, match="there is no folder") as caught:
+        validate(
+            scale_suite(sweep={"seed": [1, 2, 3]}),
+            "lab:good",
+            workers=1,
+            save=tmp_path / "gone" / "saved",
+            junit=tmp_path / "junit",
+            progress=lambda _: shutil.rmtree(tmp_path / "gone", ignore_errors=True),
+        )
+    assert caught.value.report.passed
+    assert 'tests="3"' in (tmp_path / "junit").read_text()
+
+
+@pytest.mark.parametrize(("target", "status"), [("lab:good", 2), ("lab:wrong", 1)])
+def test_run_keeps_its_verdict_when_the_output_cannot_be_written(cli, tmp_path, target, status):
+    (tmp_path / "scale.toml").write_text('op = "scale"')
+    (tmp_path / "o.npz").symlink_to("/dev/full")
+    result = cli("run", tmp_path / "scale.toml", "-t", target, "--output", tmp_path / "o.npz", "--json")
+    document = json.loads(result.stdout)
+    assert (result.exit_code, document["passed"], document["output"]) == (status, status == 2, None)
+    assert "No space" in document["error"]
+
+
+def test_a_case_runs_where_its_config_says():
+    suite = {
+        "targets": ["lab:picky"],
+        "case": [
+            {"config": {"op": "scale"}},
+            {"config": {"op": "scale", "target": "lab:close"}},
+            {"config": {"op": "scale"}, "sweep": {"target": ["lab:good", "LAB:close"]}},
+        ],
+    }
+
+    def places(report):
+        assert report.passed
+        return [[each.target for each in case.outcomes if each.status != "absent"] for case in report.cases]
+
+    good, close, picky = ["lab:good"], ["lab:close"], ["lab:picky"]
+    assert places(validate(suite, workers=1)) == [picky, close, good, close]
+    assert places(validate(suite, good + picky, workers=1)) == [good + picky, good + picky, good, []]
+
+
+def test_a_device_is_not_compared_with_itself():
+    report = validate(scale_suite(), ["lab", "lab:card", "lab:good"], workers=1)
+    pairs = [(pair.first, pair.second) for pair in report.cases[0].comparisons]
+    assert pairs == [("lab", "lab:good"), ("lab:card", "lab:good")]
+    assert report.notes == ["lab and lab:card are one device, which is not compared with itself."]

@@ -11,7 +11,7 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.sequences import Lengths
-from dispatcher.plugin import Array, expect_integer, expect_sizes, nearest
+from dispatcher.plugin import Array, expect_choice, expect_integer, expect_sizes
 
 COUNTS = ("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k")
 FLAGS = ("packed", "alibi_slopes", "sinks")
@@ -52,8 +52,8 @@ def read_sizes(config: FmhaKernelConfig, rng: np.random.Generator, given: Mappin
         if given.get(name, True) is not True:
             raise InputError(f"{name} is {given[name]!r:.60}; expected true or false")
     bias = "additive" if given.get("bias") is True else given.get("bias")
-    if bias is not None and bias not in BIAS_KINDS:
-        raise InputError(f"bias is {bias!r:.60}{nearest(bias, BIAS_KINDS)}")
+    if bias is not None:
+        expect_choice({"bias": bias}, "bias", BIAS_KINDS)
 
     listed = {
         name: _listed(given, name) for name in ("seqlens_q", "seqlens_k") if given.get(name, True) is not True

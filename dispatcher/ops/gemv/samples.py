@@ -14,7 +14,7 @@ from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import MAX_EXTENT
 from dispatcher.ops.gemv.work import count_work
-from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_choice, expect_integer, expect_sizes
 
 _TYPES = {"x_type": ("int8", "uint8", "float"), "weight_type": ("int8", "uint8")}
 _AFFINE_DRAW_BYTES = 16
@@ -27,9 +27,9 @@ def _extents(format: Format, sizes: Mapping[str, Any]) -> tuple[int, int, list[i
     """N, K, and the axes of x before K."""
     known = ["n", "k", "m", *(_TYPES if format is INT8 else ())]
     expect_sizes(f"gemv in {format.name}", sizes, known)
-    for name, value in sizes.items():
-        if name in _TYPES and value not in _TYPES[name]:
-            raise InputError(f"{name} is {value!r}; expected one of {', '.join(_TYPES[name])}")
+    for name, choices in _TYPES.items():
+        if name in sizes:
+            expect_choice(sizes, name, choices)
     sizes = {"n": 37, "k": 768 if format.block_length == 256 else 576, **sizes}
     rows, length, *vectors = (expect_integer(sizes, name, 0, MAX_EXTENT) for name in "nkm" if name in sizes)
     if length % format.block_length:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from dispatcher.errors import InputError
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import POSITION_LIMIT, Angles, shape_of
 from dispatcher.ops.rope.work import count_work
-from dispatcher.plugin import DATA_TYPES, Array, Work, expect_integer, expect_sizes
+from dispatcher.plugin import DATA_TYPES, Array, Work, expect_choice, expect_integer, expect_sizes
 
 _COUNTS = {"batch": 2, "seqlen": 37, "nhead_q": 6, "nhead_k": 2}
 
@@ -36,8 +35,7 @@ class _Sizes(NamedTuple):
 def _read(sizes: Mapping[str, Any]) -> _Sizes:
     expect_sizes("rope", sizes, _Sizes._fields)
     angles = sizes.get("angles", "base")
-    if angles not in get_args(Angles):
-        raise InputError(f"angles is {angles!r}; expected one of {', '.join(get_args(Angles))}")
+    expect_choice({"angles": angles}, "angles", get_args(Angles))
     # Far positions show an angle that lost its precision.
     sizes = {**_COUNTS, "max_position": 255 if angles == "tables" else 2**24 - 1, **sizes}
     batch, seqlen, nhead_q, nhead_k = (expect_integer(sizes, name, 0) for name in _COUNTS)

@@ -41,7 +41,7 @@ def test_importing_the_plugin_touches_nothing():
 def test_devices_names_what_is_missing_and_the_fix(prelude, problem, fix, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "libamdhip64.so").touch()
-    code = f"import sys; {prelude}; from dispatcher.cli import app; app(['devices'])"
+    code = f"import sys; {prelude}; from dispatcher.cli.app import app; app(['devices'])"
     printed = " ".join(run_python(code, ROCM_PATH=str(tmp_path)).split())
     assert problem in printed and fix in printed
 

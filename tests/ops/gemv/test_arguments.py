@@ -89,7 +89,7 @@ def test_bad_configs(fields):
     [
         ("q4_k", {"k": 576}, "k is 576; expected a multiple of 256"),
         ("q4_0", {"x_type": "int8"}, "has no size 'x_type'"),
-        ("dot", {"x_type": "int4"}, "expected one of int8, uint8, float"),
+        ("dot", {"x_type": "int4"}, "expected one of: int8, uint8, float"),
         ("dot", {"n": -1}, "n is int -1"),
     ],
 )
