@@ -130,6 +130,7 @@ def test_a_float_bias_as_a_mask(engine, hidden):
 def unchecked(monkeypatch):
     """The hot path as it is for device tensors, whose values it never reads, with the sanitizer on."""
     monkeypatch.setattr(FmhaOp, "check_values", lambda *_: None)
+    monkeypatch.setattr(FmhaOp, "work_of_values", lambda op, call, _: op.work(call))
     monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")
 
 
