@@ -202,7 +202,8 @@ KD_DEVICE void attend(const Params& p) {
   }
   wait_copies<0>();
 
-  if (kCanSplit && first_row >= row_count(p, work)) return;
+  // This only saves time. With more strips there are no registers left for it.
+  if (kStrips == 1 && first_row >= row_count(p, work)) return;
   KD_UNROLL
   for (int s = 0; s < kStrips; ++s) store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
 }
