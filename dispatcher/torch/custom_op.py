@@ -12,7 +12,8 @@ from dispatcher.core.tensors.torch_tensors import redefines, subclass_refusal
 from dispatcher.errors import InputError
 
 _LIBRARY = torch.library.Library("dispatcher", "FRAGMENT")
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# Under torch.compile a module's buffer is of the last type.
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
