@@ -142,7 +142,7 @@ def test_the_lowest_declared_versions(wheel, tmp_path):
         "run rope_fp16 -t emu --output q.safetensors",
         "run rope_fp16 -t emu --check sample --json",
         "validate --case *rope* -t emu --save saved --html page.html --junit junit.xml",
-        "validate rope_fp16 -t emu:sm_80 --save other",
+        "validate --case *rope* -t emu:sm_80 --save other",
         "compare saved other",
         "compile fmha_causal --arch sm_80 --arch sm_90",
         "layout gfx942",
