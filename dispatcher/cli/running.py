@@ -11,12 +11,11 @@ import numpy as np
 
 from dispatcher.cli.arguments import name_arguments, parse_sizes, read_inputs, read_pairs, read_values
 from dispatcher.cli.common import say
-from dispatcher.core.backend import KernelDevice
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dispatcher import Dispatcher
 from dispatcher.core.result import Result
 from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import choose_target, device_for, get_device, read_target
+from dispatcher.core.targets import choose_target, device_for, emulates_kernels, get_device, read_target
 from dispatcher.errors import InputError, MismatchError
 
 _LISTED_NAMES = 12
@@ -59,7 +58,7 @@ def _scalars(config: OpConfig, operands: Sequence[str] | None) -> dict[str, Any]
 
 def _emulators(targets: Sequence[str | None]) -> list[str]:
     devices = [device_for(target) for target in targets]
-    return [device.target for device in devices if isinstance(device, KernelDevice) and device.emulated]
+    return [device.target for device in devices if emulates_kernels(device)]
 
 
 def _refuse_twice(option: str, given: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:

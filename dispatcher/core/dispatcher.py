@@ -25,9 +25,8 @@ from dispatcher.core.program import load_kernels
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.result import Result, one_or_tuple
-from dispatcher.core.routing import Explanation, Route, explain, route
-from dispatcher.core.spelling import match, nearest
-from dispatcher.core.targets import choose_target, device_for, get_device, parse_target
+from dispatcher.core.routing import Explanation, Route, explain, route, variant_named
+from dispatcher.core.targets import choose_target, device_for, emulates_kernels, get_device, parse_target
 from dispatcher.core.tensors import probe_all
 from dispatcher.core.tensors.packed import Packed
 from dispatcher.errors import InputError, MismatchError, UnsupportedError
@@ -76,7 +75,7 @@ class Dispatcher:
             request = self._request(tensors, operands, out)
             device = self._device(request) if binding is None else binding.device
             inputs = self._checked_inputs(request) if request.from_host else None
-            if _emulates_kernels(device):
+            if emulates_kernels(device):
                 call = request.call
                 work = self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
                 refuse_hours(work, device.target)
@@ -102,7 +101,7 @@ class Dispatcher:
             )
         inputs = self._checked_inputs(request)
         work = self.op.work_of_values(call, inputs)
-        if _emulates_kernels(device):
+        if emulates_kernels(device):
             refuse_hours(work, device.target)
         if check != "off":
             refuse_reference_excess(work)
@@ -254,10 +253,6 @@ class Dispatcher:
         return binding
 
 
-def _emulates_kernels(device: Device) -> bool:
-    return device.emulated and isinstance(device, KernelDevice)
-
-
 def _forced_variant(
     op: str, known: Sequence[Variant[Any, Any]], given: str | Variant[Any, Any] | None
 ) -> Variant[Any, Any] | None:
@@ -267,11 +262,7 @@ def _forced_variant(
         if given.op != op:
             raise InputError(f"variant {given.name} is one of {given.op}; expected one of {op}")
         return given
-    named = {variant.name: variant for variant in known}
-    name = match(given, named) if isinstance(given, str) else None
-    if name is None:
-        raise InputError(f"{op} has no variant {given!r}{nearest(given, named)}")
-    return named[name]
+    return variant_named(op, known, given)
 
 
 def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 from dispatcher.core.architecture import Architecture
 from dispatcher.core.op import Call, Variant
 from dispatcher.core.plan import Plan
-from dispatcher.errors import UnsupportedError
+from dispatcher.core.spelling import match, nearest
+from dispatcher.errors import InputError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -88,3 +89,11 @@ def explain(chosen: Route, call: Call[Any, Any], target: str, arch: Architecture
     return Explanation(
         target, arch.name, chosen.winner.name, chosen.losers, launches, plan.scratch_bytes, plan.notes
     )
+
+
+def variant_named(op: str, known: Sequence[Variant[Any, Any]], given: str) -> Variant[Any, Any]:
+    named = {variant.name: variant for variant in known}
+    name = match(given, named) if isinstance(given, str) else None
+    if name is None:
+        raise InputError(f"{op} has no variant {given!r}{nearest(given, named)}")
+    return named[name]

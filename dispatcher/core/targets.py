@@ -122,3 +122,8 @@ def device_at(place: tuple[int, int]) -> KernelDevice:
             if isinstance(device, KernelDevice):
                 return device
     raise InputError(f"no backend serves tensors of DLPack device type {place[0]}")
+
+
+def emulates_kernels(device: Device) -> bool:
+    """A backend that runs whole ops on the CPU counts as emulated too, but is not slow in that way."""
+    return device.emulated and isinstance(device, KernelDevice)

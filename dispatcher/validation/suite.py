@@ -22,6 +22,7 @@ from dispatcher.core.lenient import LenientModel, problem, retitled
 from dispatcher.core.loading import load_config
 from dispatcher.core.registry import registry
 from dispatcher.core.resources import CONFIG_DIR
+from dispatcher.core.routing import variant_named
 from dispatcher.core.shipped import SUITE_DIR, find_shipped
 from dispatcher.core.sizes import read_sizes, tidy_names
 from dispatcher.core.spelling import fold, match, nearest
@@ -310,13 +311,7 @@ def _sweep_size(entry: Entry) -> int:
 
 
 def _variant(op: str, name: str | None) -> str | None:
-    if name is None:
-        return None
-    known = [variant.name for variant in registry().variants(op)]
-    chosen = match(name, known)
-    if chosen is None:
-        raise InputError(f"{op} has no variant {name!r}{nearest(name, known)}")
-    return chosen
+    return None if name is None else variant_named(op, registry().variants(op), name).name
 
 
 def _label(value: object) -> str:
