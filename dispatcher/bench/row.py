@@ -95,5 +95,5 @@ class Sweep:
     candidates: Mapping[str, Variant[Any, Any]]
     """Each is a variant with its choice forced. It takes the place of `Row.ours.variant`."""
     rows: Sequence[Row]
-    current: str | None = None
-    """The candidate that the table holds now, if that is not the first."""
+    current: str
+    """The candidate that the table holds now."""

@@ -39,6 +39,17 @@ struct alignas(8) Barrier {
 
 KD_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// Orders this thread's stores to shared memory before what the copy engine or wgmma does there after the next
+// barrier.
+KD_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The opposite of `load_matrices<false>`.
+KD_DEVICE void store_matrices(void* row, const Vec<u32, 4>& m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 // True in exactly one lane. Unlike a test of the lane's index, it lets the compiler keep scalar registers.
 KD_DEVICE bool elect_lane() {
   u32 elected;

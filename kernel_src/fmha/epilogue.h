@@ -1,4 +1,6 @@
 // Normalises a strip of the output and stores it, with its LSE.
+//
+// With kByClass, number 8 i + j of every 64 sums belongs to column 8 j + i: see hopper_staging.h.
 #pragma once
 
 #include "fmha/softmax.h"
@@ -25,14 +27,32 @@ KD_DEVICE void transpose_in_quad(Vec<u32, 4>& words) {
   }
 }
 
+// The column of the sum that is `step` beyond this lane's first.
+template <bool kByClass>
+KD_DEVICE int output_column(int step) {
+  return kByClass ? (Unit::column(0) + step % 8) * 8 + step / 64 * 64 + step % 64 / 8
+                  : Unit::column(0) + step;
+}
+
 // All lanes must call it, even those whose row is not `valid`.
-template <int kTiles>
+template <bool kByClass, int kTiles>
 KD_DEVICE void store_row(Element* row, i64 stride, bool valid, Fragment (&output)[kTiles], int slot,
                          float factor) {
   const auto word = [&](int tile, int e) {
     return pack2<Element>(output[tile][e] * factor, output[tile][e + 1] * factor);
   };
-  if constexpr (kWideStores && Unit::kRun == 2) {
+  if constexpr (kWideStores && kByClass) {
+    KD_UNROLL
+    for (int run = 0; run < kTiles / 2; ++run) {
+      const int first = run / 2 * 4, e = 2 * slot + run % 2,
+                column = output_column<true>(first * Unit::kN + run % 2);
+      Vec<u32, 4> words;
+      KD_UNROLL
+      for (int i = 0; i < 4; ++i)
+        words[i] = pack2<Element>(output[first + i][e] * factor, output[first + i][e + 4] * factor);
+      if (valid && (kHeadV == kTiles * Unit::kN || column < kHeadV)) store(row + column, words);
+    }
+  } else if constexpr (kWideStores && Unit::kRun == 2) {
     // A lane's runs are 4 bytes, which would write half sectors. Its quad has 64 bytes in two fragments.
     KD_UNROLL
     for (int tile = 0; tile < kTiles; tile += 2) {
@@ -55,7 +75,7 @@ KD_DEVICE void store_row(Element* row, i64 stride, bool valid, Fragment (&output
     }
   } else {
     for_each_in_row(output, slot, [&](float& value, int step) {
-      const int column = Unit::column(0) + step;
+      const int column = output_column<kByClass>(step);
       if (valid && column < kHeadV)
         row[column * (kWideStores ? 1 : stride)] = from_float<Element>(value * factor);
     });
@@ -69,8 +89,10 @@ KD_DEVICE Softmax::Total checked_total(const Params& p, const Work& work, const 
   return p.square_only && work.seqlen_q != work.seqlen_k ? Softmax::Total{nan, nan} : total;
 }
 
+template <bool kByClass, int kTiles>
 KD_DEVICE void store_part(const Params& p, const Work& work, int first_row, const Softmax& softmax,
-                          OutputStrip& output) {
+                          Fragment (&output)[kTiles]) {
+  constexpr int kRun = kByClass ? 1 : Unit::kRun;
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
@@ -78,25 +100,27 @@ KD_DEVICE void store_part(const Params& p, const Work& work, int first_row, cons
     if (!is_real(work, row)) continue;
     const i64 part = offset_of(p.part_strides, work, row) + work.split;
     if (Unit::column(0) == 0) p.part_lse[part] = total.lse;
-    Vec<float, Unit::kRun> run;
+    Vec<float, kRun> run;
     for_each_in_row(output, slot, [&](float& value, int step) {
-      run[step % Unit::kRun] = value * total.reciprocal;
-      if ((step + 1) % Unit::kRun == 0)
-        store(p.parts + part * kDimV + Unit::column(0) + step + 1 - Unit::kRun, run);
+      const int column = output_column<kByClass>(step + 1 - kRun);
+      run[step % kRun] = value * total.reciprocal;
+      if ((step + 1) % kRun == 0 && (kTiles == kOutputTiles || column < kDimV))
+        store(p.parts + part * kDimV + column, run);
     });
   }
 }
 
+template <bool kByClass = false, int kTiles>
 KD_DEVICE void store_output(const Params& p, const Work& work, int first_row, const Softmax& softmax,
-                            OutputStrip& output) {
-  if (kCanSplit && p.splits.value > 1) return store_part(p, work, first_row, softmax, output);
+                            Fragment (&output)[kTiles]) {
+  if (kCanSplit && p.splits.value > 1) return store_part<kByClass>(p, work, first_row, softmax, output);
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
     const bool valid = is_real(work, row);
     const Softmax::Total total = checked_total(p, work, softmax, slot);
-    store_row(p.out + offset_of(p.out_strides, work, row), p.out_strides[kColumn], valid, output, slot,
-              total.reciprocal);
+    store_row<kByClass>(p.out + offset_of(p.out_strides, work, row), p.out_strides[kColumn], valid, output,
+                        slot, total.reciprocal);
     if (p.lse && valid && Unit::column(0) == 0) p.lse[offset_of(p.lse_strides, work, row)] = total.lse;
   }
 }

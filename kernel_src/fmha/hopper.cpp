@@ -2,7 +2,7 @@
 //
 // A producer loads tiles with the copy engine, and consumer warpgroups of 64 rows each compute. A consumer
 // starts the scores of one tile together with the output of the tile before it, and runs the softmax while
-// the latter is under way. That overlap goes on from one job into the next. With kTakeTurns the consumers
+// the latter is under way. That overlap goes on from one job into the next. The consumers
 // start their products in turn, so that one's softmax hides behind the others' products.
 //
 // Decoding has one consumer, with kGroupedRows and kCanSplit.
@@ -13,9 +13,7 @@
 namespace kd::fmha {
 
 constexpr int kKeyTiles = kBlockN / 16, kQuerySteps = (kHeadQ + 15) / 16;
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
-constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kConsumers == 2 ? 240 : 232;
-static_assert(kMinBlocks == (kConsumers == 1 ? 2 : 1), "these counts add up to what the block starts with");
+constexpr int kSumTiles = kStagedV ? ValueTile::kCount * 4 : kOutputTiles;
 
 class Consumer {
  public:
@@ -33,7 +31,7 @@ class Consumer {
 
     while (true) {
       KD_UNROLL
-      for (int i = 0; i < kOutputTiles; ++i) output[i] = {};
+      for (int i = 0; i < kSumTiles; ++i) output[i] = {};
       while (job.tiles > 0) {
         start_scores();
         start_output();
@@ -48,7 +46,7 @@ class Consumer {
       if (!take_job()) {
         start_output();
         finish_output(tiles - 1);
-        return store_output(p, ended, ended.first_row + wave_row, ended_softmax, output);
+        return store_output<kStagedV>(p, ended, ended.first_row + wave_row, ended_softmax, output);
       }
       start_scores();
       start_output();
@@ -57,18 +55,17 @@ class Consumer {
       softmax.update(p, scores);
       finish_output(tiles - 2);
       to_operands(scores, weights);
-      store_output(p, ended, ended.first_row + wave_row, ended_softmax, output);
+      store_output<kStagedV>(p, ended, ended.first_row + wave_row, ended_softmax, output);
       sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
     }
   }
 
  private:
   KD_DEVICE void await_turn() const {
-    if (kTakeTurns && kConsumers > 1) wait_at(1 + group, 2 * kWarpgroupSize);
+    if (kConsumers > 1) wait_at(1 + group, 2 * kWarpgroupSize);
   }
   KD_DEVICE void pass_turn() const {
-    if (kTakeTurns && kConsumers > 1)
-      signal(1 + (group + 1 < kConsumers ? group + 1 : 0), 2 * kWarpgroupSize);
+    if (kConsumers > 1) signal(1 + (group + 1 < kConsumers ? group + 1 : 0), 2 * kWarpgroupSize);
   }
 
   KD_DEVICE bool take_job() {
@@ -122,7 +119,7 @@ class Consumer {
     shared.key_ring.release(tiles++);
     if (--job.tiles == 0 && !kQueriesInRegisters) shared.query_ring.release(jobs);
     make_scores(p, job.work, job.work.first_row + wave_row, job.first_key, unmasked, scores);
-    job.first_key -= kBlockN;
+    job.first_key -= key_step(p);
   }
 
   // For the last tile whose scores are finished.
@@ -134,7 +131,7 @@ class Consumer {
     begin_products();
     KD_UNROLL
     for (int step = 0; step < kKeyTiles; ++step) {
-      WarpgroupMatrix<kOutputTiles>::multiply<Element, !kColumnMajorV, true>(
+      WarpgroupMatrix<kSumTiles>::multiply<Element, !kColumnMajorV, true>(
           output, weights[step], kColumnMajorV ? values.across(step) : values.down(step));
     }
     commit_products();
@@ -155,11 +152,13 @@ class Consumer {
   Softmax softmax;
   Unit::A queries[kDimQ / 16], weights[kKeyTiles];
   Fragment scores[kKeyTiles];
-  OutputStrip output;
+  Fragment output[kSumTiles];
 };
 
+// A template, like all that touches the staging buffers, because most kernels have none.
+template <class Buffers = Shared>
 KD_DEVICE void attend(const Params& p) {
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  Buffers& shared = *reinterpret_cast<Buffers*>(shared_memory());
   const int wave = uniform(wave_id());
   if (wave == 0 && elect_lane()) {
     prefetch_map(p.k_map);
@@ -168,16 +167,21 @@ KD_DEVICE void attend(const Params& p) {
     shared.query_ring.init();
     shared.key_ring.init();
     shared.value_ring.init();
+    if constexpr (kStagedV) shared.staging.ring.init();
     publish_barriers();
   }
   sync_block();
-  if (kPrefetchTiles > 0 && wave == 1 && elect_lane()) prefetch_first_tiles(p);
+  if (kPrefetchTiles > 0 && wave == 1 && (kPaged || elect_lane())) prefetch_first_tiles(p);
   await_previous_launch();
   allow_next_launch();
 
   if (wave < 4) {
     shrink_registers<kProducerRegisters>();
-    if (wave == 0 && elect_lane()) produce(p, shared);
+    if (wave == 0) {
+      if (kPaged || elect_lane()) produce(p, shared);
+    } else if constexpr (kStagedV) {
+      move_values(p, shared, shared.staging, wave - 1);
+    }
   } else {
     grow_registers<kConsumerRegisters>();
     Consumer(p, shared, wave - 4).run();

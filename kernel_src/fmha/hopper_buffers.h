@@ -10,6 +10,17 @@ namespace kd::fmha {
 constexpr int kConsumers = kBlockM / 64, kConsumerWaves = kConsumers * kWarpgroupSize / kWaveSize;
 static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize);
 
+constexpr bool kStagedV = kStagingBuffers > 0;
+
+// The consumers share what the producer's warpgroup leaves of the registers that the block starts with.
+constexpr int kProducerRegisters = kConsumers == 3                                            ? 32
+                                   : kStagedV && kConsumers == 2 && kBlockN > 64 && !kHasBias ? 40
+                                                                                              : 24;
+constexpr int kStartRegisters = 65536 / kMinBlocks / kThreads / 8 * 8;
+constexpr int kConsumerRegisters =
+    (kStartRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+static_assert(kConsumerRegisters < 256);
+
 // A tile as the copy engine leaves it: in panels of kPanel columns, each with all the rows.
 template <int kRows, int kColumns, int kPanel = 64>
 struct alignas(1024) Panels {
@@ -17,11 +28,20 @@ struct alignas(1024) Panels {
   static constexpr int kRowBytes = kPanel * sizeof(Element), kPanelBytes = kRows * kRowBytes;
   char bytes[kCount][kPanelBytes];
 
-  KD_DEVICE void load(const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column) {
-    barrier.arrive_and_expect(sizeof(bytes));
+  // Copies a box of the map into each panel, from the tile's row `to_row` on.
+  template <bool kReadOnce = kCanSplit>
+  KD_DEVICE void copy(const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column,
+                      int to_row) {
     KD_UNROLL
     for (int i = 0; i < kCount; ++i)
-      copy_box<kCanSplit>(bytes[i], map, barrier, batch, head, row, column + i * kPanel);
+      copy_box<kReadOnce>(bytes[i] + to_row * kRowBytes, map, barrier, batch, head, row, column + i * kPanel);
+  }
+
+  // The whole tile.
+  template <bool kReadOnce = kCanSplit>
+  KD_DEVICE void load(const TensorMap& map, Barrier& barrier, int batch, int head, int row, int column) {
+    barrier.arrive_and_expect(sizeof(bytes));
+    copy<kReadOnce>(map, barrier, batch, head, row, column, 0);
   }
 
   // Only as far as the L2 cache.
@@ -49,15 +69,15 @@ using ValueTile = Panels<kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlock
 
 // Guards kSlots buffers that are used in turn; use number `n` is of buffer n % kSlots. A wave's
 // products end together, so one lane releases their operands; what lanes read themselves, kEachLane releases.
-template <int kSlots, bool kEachLane = false>
+template <int kSlots, bool kEachLane = false, int kWriters = 1, int kReaderWaves = kConsumerWaves>
 struct Ring {
   Barrier filled[kSlots], emptied[kSlots];
 
   KD_DEVICE void init() {
     KD_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(1);
-      emptied[slot].init(kConsumerWaves * (kEachLane ? kWaveSize : 1));
+      filled[slot].init(kWriters);
+      emptied[slot].init(kReaderWaves * (kEachLane ? kWaveSize : 1));
     }
   }
   // For the producer. Gives the barrier at which to announce the contents.
@@ -65,7 +85,7 @@ struct Ring {
     emptied[n % kSlots].wait(~(n / kSlots) & 1);
     return filled[n % kSlots];
   }
-  // For whole consumer waves.
+  // For whole waves of readers.
   KD_DEVICE void await_filled(u32 n) { filled[n % kSlots].wait(n / kSlots & 1); }
   KD_DEVICE void release(u32 n) {
     if (kEachLane || elect_lane()) emptied[n % kSlots].arrive();
@@ -80,14 +100,30 @@ struct Job {
   int tiles;      // 0 after the last job.
 };
 
+// See hopper_staging.h. A buffer has 8 strips of 8 rows.
+constexpr int kMovers = 3;
+using Strips = Element[8][8][kBlockN + 8];
+
+template <int kBuffers>
+struct Staging {
+  static constexpr int kSlots = kBuffers;
+  alignas(128) Strips buffers[kSlots];
+  int first_keys[kSlots];
+  Ring<kSlots, true, 1, kMovers> ring;
+};
+template <>
+struct Staging<0> {};
+
 struct Shared {
   QueryTile queries[kQueryStages];
   KeyTile keys[kStages];
   ValueTile values[kStages];
+  Staging<kStagingBuffers> staging;
   Job jobs[kQueryStages];  // They travel with the queries.
   Ring<kQueryStages, true> query_ring;
-  Ring<kStages> key_ring, value_ring;
+  Ring<kStages> key_ring;
+  Ring<kStages, false, kStagedV ? kMovers * kWaveSize : 1> value_ring;
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+static_assert(sizeof(Shared) == kSharedBytes - kUnusedSharedBytes);
 
 }  // namespace kd::fmha

@@ -1,19 +1,29 @@
-// The producer of hopper.cpp: one thread that finds the block's jobs and loads their tiles.
+// The producer of hopper.cpp finds the block's jobs and loads their tiles. It is one thread, or with kPaged a
+// wave.
 #pragma once
 
-#include "fmha/hopper_buffers.h"
+#include "fmha/hopper_pages.h"
+#include "fmha/hopper_staging.h"
 
 namespace kd::fmha {
+
+KD_DEVICE bool is_leader() { return !kPaged || elect_lane(); }
+
+// The splits of column-major V take its tiles in turn, so that together they read long runs of each row.
+constexpr bool kInterleaved = kCanSplit && (kColumnMajorV || kStagedV);
+
+// From one of a job's tiles to the next.
+KD_DEVICE int key_step(const Params& p) { return kBlockN * (kInterleaved ? p.splits.value : 1); }
 
 KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
   // The copy engine starts its rows on multiples of 16 bytes. Decoding is faster on whole cache lines.
-  constexpr int kMultiple = !kColumnMajorV ? 1 : kCanSplit ? 64 : 8;
-  const int end = ceil_div(keys.end, kMultiple) * kMultiple;
+  const int multiple = kPaged ? p.piece_keys : !kColumnMajorV ? 1 : kCanSplit ? 64 : 8;
+  const int end = (keys.end + multiple - 1) & -multiple;
   const Range share = share_of(p, work, max(ceil_div(end - keys.begin, kBlockN), 0));
   // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
   if (share.end == share.begin) return {work, -kBlockN, 1};
-  return {work, end - (share.begin + 1) * kBlockN, share.end - share.begin};
+  return {work, end - ((kInterleaved ? work.split : share.begin) + 1) * kBlockN, share.end - share.begin};
 }
 
 // The maps of packed K and V have a batch for every token that a sequence could start at.
@@ -27,48 +37,95 @@ KD_DEVICE void prefetch_first_tiles(const Params& p) {
   Work work;
   if (!find_work(p, block_x(), work)) return;
   const Job job = job_of(p, work);
-  const int batch = key_batch(p, work), head = kv_head(p, work);
-  for (int tile = 0, key = job.first_key; tile < min(job.tiles, kPrefetchTiles); ++tile, key -= kBlockN) {
-    KeyTile::prefetch(p.k_map, batch, head, key, 0);
-    ValueTile::prefetch(p.v_map, batch, head, kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);
+  const int batch = key_batch(p, work), head = kv_head(p, work), tiles = min(job.tiles, kPrefetchTiles);
+  if constexpr (kPaged) {
+    for (int row = piece_start(p); row < tiles * kBlockN; row += kWaveSize * p.piece_keys) {
+      const Piece piece =
+          piece_at<true>(p, work, job.first_key - row / kBlockN * key_step(p) + row % kBlockN);
+      KeyTile::prefetch(p.k_map, piece.page, head, piece.row, 0);
+      ValueTile::prefetch(p.v_map, piece.page, head, piece.row, 0);
+    }
+  } else {
+    for (int tile = 0, key = job.first_key; tile < tiles; ++tile, key -= key_step(p)) {
+      KeyTile::prefetch(p.k_map, batch, head, key, 0);
+      if constexpr (kStagedV) {
+        prefetch_strips(p, batch, head, key);
+      } else {
+        ValueTile::prefetch(p.v_map, batch, head, kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);
+      }
+    }
   }
 }
 
+KD_DEVICE int query_batch(const Params& p, const Work& work) { return p.cu_seqlens_q ? 0 : work.batch; }
+
+// Hands job number `n` to the consumers, with its queries.
+KD_DEVICE void publish_job(const Params& p, Shared& shared, const Job& job, u32 n) {
+  Barrier& filled = shared.query_ring.await_empty(n);
+  if (kPaged) sync_wave();  // No lane is still waiting for the buffer's last phase.
+  if (!is_leader()) return;
+  shared.jobs[n % kQueryStages] = job;
+  if (kGroupedRows || job.tiles == 0) return filled.arrive();
+  const Work& work = job.work;
+  shared.queries[n % kQueryStages].load(p.q_map, filled, query_batch(p, work), work.head,
+                                        work.q_start + work.first_row, 0);
+}
+
+// `jobs` and `tiles` count those that the block has loaded.
+template <class Buffers>
+KD_DEVICE void load_job(const Params& p, Buffers& shared, const Job& job, u32& jobs, u32& tiles) {
+  const Work& work = job.work;
+  const int batch = key_batch(p, work), head = kv_head(p, work);
+  if (kQueryStages == 1 && !kQueriesInRegisters && is_leader())  // Their only buffer is free late.
+    QueryTile::prefetch(p.q_map, query_batch(p, work), work.head, work.q_start + work.first_row, 0);
+  Piece next = kPaged ? own_piece(p, work, job.first_key) : Piece{};  // Looked up a tile ahead.
+  KD_NO_UNROLL
+  for (int tile = 0, key = job.first_key; tile < job.tiles; ++tile, ++tiles, key -= key_step(p)) {
+    KeyTile& keys = shared.keys[tiles % kStages];
+    ValueTile& values = shared.values[tiles % kStages];
+    const Piece piece = next;
+    if (kPaged && tile + 1 < job.tiles) next = own_piece(p, work, key - key_step(p));
+    if constexpr (kPaged) {
+      load_pieces(p, p.k_map, keys, shared.key_ring.await_empty(tiles), head, piece);
+    } else {
+      keys.load(p.k_map, shared.key_ring.await_empty(tiles), batch, head, key, 0);
+    }
+    if (tile == 0) publish_job(p, shared, job, jobs);
+    if constexpr (kPaged) {
+      const int spare = key + kBlockN - work.seqlen_k;
+      load_pieces(p, p.v_map, values, shared.value_ring.await_empty(tiles), head, piece, spare);
+    } else if constexpr (kStagedV) {
+      stage_values(p, shared.staging, tiles, batch, head, key);
+    } else {
+      Barrier& filled = shared.value_ring.await_empty(tiles);
+      const int row = kColumnMajorV ? 0 : key, column = kColumnMajorV ? key : 0;
+      if (kCanSplit && kColumnMajorV && !p.v_on_lines) {  // The next tile needs the rest of a cache line.
+        values.load<false>(p.v_map, filled, batch, head, row, column);
+      } else {
+        values.load(p.v_map, filled, batch, head, row, column);
+      }
+    }
+  }
+  ++jobs;
+}
+
 // It takes the block's own item, then whichever is next, until none is left.
-KD_DEVICE void produce(const Params& p, Shared& shared) {
+template <class Buffers>
+KD_DEVICE void produce(const Params& p, Buffers& shared) {
   const Tickets tickets = {p.tickets, p.items};
   u32 jobs = 0, tiles = 0;
   for (int item = block_x(); item < p.items;) {
     Work work;
-    if (find_work(p, item, work)) {
-      const Job job = job_of(p, work);
-      const int q_batch = p.cu_seqlens_q ? 0 : work.batch, q_row = work.q_start + work.first_row;
-      const int batch = key_batch(p, work), head = kv_head(p, work);
-      if (kQueryStages == 1 && !kQueriesInRegisters)
-        QueryTile::prefetch(p.q_map, q_batch, work.head, q_row, 0);
-      KD_NO_UNROLL
-      for (int tile = 0, key = job.first_key; tile < job.tiles; ++tile, ++tiles, key -= kBlockN) {
-        shared.keys[tiles % kStages].load(p.k_map, shared.key_ring.await_empty(tiles), batch, head, key, 0);
-        if (tile == 0) {
-          Barrier& filled = shared.query_ring.await_empty(jobs);
-          shared.jobs[jobs % kQueryStages] = job;
-          if constexpr (kGroupedRows) {
-            filled.arrive();
-          } else {
-            shared.queries[jobs % kQueryStages].load(p.q_map, filled, q_batch, work.head, q_row, 0);
-          }
-          ++jobs;
-        }
-        shared.values[tiles % kStages].load(p.v_map, shared.value_ring.await_empty(tiles), batch, head,
-                                            kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);
-      }
+    if (find_work(p, item, work)) load_job(p, shared, job_of(p, work), jobs, tiles);
+    if (p.tickets && (!kPaged || lane_id() == 0)) {
+      if (item == block_x()) tickets.join();
+      item = tickets.draw();
     }
-    if (p.tickets && item == block_x()) tickets.join();
-    item = grid_x() + (p.tickets ? tickets.draw() : item);
+    if (kPaged) sync_wave();
+    item = grid_x() + (kPaged ? uniform(item) : item);
   }
-  Barrier& filled = shared.query_ring.await_empty(jobs);
-  shared.jobs[jobs % kQueryStages].tiles = 0;
-  filled.arrive();
+  publish_job(p, shared, {}, jobs);
+  if constexpr (kStagedV) end_staging(shared.staging, tiles);
 }
 
 }  // namespace kd::fmha

@@ -55,9 +55,9 @@ struct Softmax {
 
   // The same, with the probabilities as operands. It needs more registers, but spares the search for the
   // maxima: it trusts the tops, and starts again only where a sum shows that one was too low.
-  template <int kTiles>
+  template <int kTiles, int kSumTiles>
   KD_DEVICE void update_hopefully(const Params& p, Fragment (&strip)[kTiles], Unit::A (&weights)[kTiles],
-                                  Fragment (&output)[kDimV / Unit::kN]) {
+                                  Fragment (&output)[kSumTiles]) {
     Fragment hoped[kTiles];
     float added[Unit::kRows];
     bool outgrown = false;

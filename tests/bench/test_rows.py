@@ -26,9 +26,9 @@ def test_names_tell_rows_and_contenders_apart(tune):
 
 
 def test_the_sweep_starts_from_each_entry_of_the_hopper_table():
-    firsts = {sweep.key: next(iter(sweep.candidates)) for sweep in fmha.sweeps(get_architecture("sm_90"))}
+    current = {sweep.key: sweep.current for sweep in fmha.sweeps(get_architecture("sm_90"))}
     for (case, hdim), tile in tiles.HOPPER.items():
-        assert eval(firsts[f'("{case}", {hdim})'], vars(tiles)) == tile
+        assert eval(current[f'("{case}", {hdim})'], vars(tiles)) == tile
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def reference(ours, inputs):
     return setup_dispatcher(ours.config, target="emu").reference(**arguments(ours, inputs))
 
 
-@pytest.mark.parametrize("group", ["column-v", "packed", "paged"])
+@pytest.mark.parametrize("group", ["column-v", "column-v-unaligned", "packed", "paged"])
 def test_both_forms_of_our_call_are_the_same_attention(tiny_rows, group):
     row = next(row for row in tiny_rows if row.group == group)
     inputs = row.inputs()

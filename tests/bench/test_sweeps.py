@@ -58,7 +58,7 @@ def test_candidates_differ_and_one_is_what_runs_today(module, arch_name):
             assert len(planned) == len(sweep.candidates), sweep.key
             today = route(registry().variants(call.config.op), None, call, arch).winner
             assert launches(today, call, arch) in planned, sweep.key
-        assert sweep.current in (None, *sweep.candidates)
+        assert sweep.current in sweep.candidates
 
 
 def test_every_entry_of_a_table_is_the_current_candidate_under_its_key():
@@ -69,4 +69,4 @@ def test_every_entry_of_a_table_is_the_current_candidate_under_its_key():
     for key, entry in entries.items():
         assert repr(entry) == swept[key], key
     for tile, sweep in zip((*tiles_for(SM_90), GLOBAL), reduce.sweeps(SM_90), strict=True):
-        assert repr(tile) == next(iter(sweep.candidates))
+        assert repr(tile) == sweep.current

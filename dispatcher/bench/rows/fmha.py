@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dispatcher import FmhaKernelConfig
-from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep
+from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.fmha.variants import candidates, tiles
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
@@ -103,8 +103,9 @@ COLUMN_V = [
     *ODD_PREFILL[1:3],
 ]
 COLUMN_V_DECODE = [*DECODE[:2], *ODD_DECODE[:2]]
-UNALIGNED = [ODD_PREFILL[2], ODD_DECODE[0]]
-"""TMA cannot read their column-major V."""
+UNALIGNED = [ODD_PREFILL[2], Shape(3, 20, 20, 3001), ODD_PREFILL[3], ODD_PREFILL[5]]
+"""The rows of their column-major V do not start on multiples of 16 bytes."""
+UNALIGNED_DECODE = [ODD_DECODE[0], ODD_DECODE[2]]
 PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
 SMALL, ODD_SMALL = Shape(2, 8, 8, 128), Shape(3, 6, 2, 150, 64, causal=True)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
@@ -114,6 +115,10 @@ TUNING = {
     "causal": [replace(shape, causal=True) for shape in _LENGTHS],
     "bias": [Shape(4, 16, 16, 2048, bias=True)],
     "decode": [*DECODE[:2], *ODD_DECODE[:2]],
+    "paged decode": DECODE[:2],
+    "column decode": COLUMN_V_DECODE,
+    "staged": UNALIGNED[:2],
+    "staged decode": UNALIGNED_DECODE,
 }
 
 _PAGE = 16
@@ -131,60 +136,73 @@ def rows() -> Iterator[Row]:
         yield from (
             shape.row(group, [shape.flash()], replace(shape.ours(), variant="mma")) for shape in shapes
         )
-    for group, shapes, peer, options, prepare in (
-        ("column-v", COLUMN_V, "ours, row-major", {"vlayout": "c"}, _column_major),
-        ("column-v-decode", COLUMN_V_DECODE, "ours, row-major", {"vlayout": "c"}, _column_major),
-        (
-            "column-v-unaligned",
-            UNALIGNED,
-            "ours, row-major",
-            {"vlayout": "c"},
-            partial(_column_major, multiple=1),
-        ),
-        ("packed", PACKED, "ours, dense", {}, _packed),
-        ("paged", DECODE, "ours, dense", {}, _paged),
+    for group, shapes, storage in (
+        ("column-v", COLUMN_V, "column"),
+        ("column-v-decode", COLUMN_V_DECODE, "column"),
+        ("column-v-unaligned", UNALIGNED, "staged"),
+        ("column-v-unaligned-decode", UNALIGNED_DECODE, "staged"),
+        ("packed", PACKED, "packed"),
+        ("paged", DECODE, "paged"),
+        ("paged-prefill", [MODIFIED], "paged"),
     ):
+        peer = "ours, row-major" if group.startswith("column") else "ours, dense"
         for shape in shapes:
-            ours = replace(shape.ours(**options), prepare=prepare)
-            yield shape.row(group, [replace(shape.ours(), name=peer)], ours)
+            yield shape.row(group, [replace(shape.ours(), name=peer)], _stored_as(storage, shape))
     yield from _modified_rows()
     default = Peer("PyTorch", lambda q, k, v: scaled_dot_product_attention(q, k, v))
     yield Row("host", SMALL.name, SMALL.ours(), SMALL.inputs, [default], clock="host")
     for name, variant in (("routed", None), ("portable", "mma")):
         ours = replace(MODIFIED.ours(), variant=variant)
-        yield Row("first-compile", f"{MODIFIED.name}, {name}", ours, MODIFIED.inputs, clock="compile")
+        yield first_compile(MODIFIED.row(name, [], ours))
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
+    for (case, hdim), tile in tiles.HOPPER.items() if "wgmma" in arch.features else ():
+        offered = (tile, *candidates.HOPPER["prefill" if case == "causal" else case, hdim])
+        variants = {_source(each): HopperVariant((_kernel(case), each)) for each in offered}
+        yield Sweep(f'("{case}", {hdim})', variants, _tuning_rows(case, hdim), _source(tile))
     for case, hdim in product(get_args(tiles.Case), tiles.SIZE_CLASSES):
-        kernel: tiles.Shape = "decode" if case == "decode" else "prefill"
         key = ("prefill" if case == "causal" else case, hdim)
-        shapes = [replace(shape, hdim=hdim) for shape in TUNING[case]]
-        if "wgmma" in arch.features and key in candidates.HOPPER:
-            offered = (tiles.HOPPER[case, hdim], *candidates.HOPPER[key])
-            yield Sweep(
-                f'("{case}", {hdim})',
-                {_source(tile): HopperVariant((kernel, tile)) for tile in offered},
-                [shape.row(case, []) for shape in shapes],
-            )
         if arch.matrix == "mma" and key in candidates.MMA:
             portable = (tiles.portable_entry(arch, case, hdim)[0], *candidates.MMA[key])
             yield Sweep(
                 f'("{arch.family}{arch.generation}", "{case}", {hdim})',
-                {f"({_source(tile)},)": PortableVariant("mma", (kernel, tile)) for tile in portable},
-                [shape.row(case, []) for shape in shapes],
+                {f"({_source(each)},)": PortableVariant("mma", (_kernel(case), each)) for each in portable},
+                _tuning_rows(case, hdim),
+                f"({_source(portable[0])},)",
             )
+
+
+def _kernel(case: tiles.HopperCase) -> tiles.Shape:
+    return "decode" if case.endswith("decode") else "prefill"
+
+
+def _tuning_rows(case: tiles.HopperCase, hdim: int) -> list[Row]:
+    shapes = [replace(shape, hdim=hdim) for shape in TUNING[case]]
+    return [shape.row(case, [], _stored_as(case.split()[0], shape)) for shape in shapes]
+
+
+def _stored_as(storage: str, shape: Shape) -> Ours:
+    """Our call with K and V in that storage. Any other word stands for dense and row-major."""
+    if storage in ("column", "staged"):
+        return replace(shape.ours(vlayout="c"), prepare=_padded_columns if storage == "column" else _columns)
+    if storage in ("packed", "paged"):
+        return replace(shape.ours(), prepare=_packed if storage == "packed" else _paged)
+    return shape.ours()
 
 
 def _source(tile: Any) -> str:
     return f"{type(tile).__name__}{astuple(tile)}"
 
 
-def _column_major(q: Any, k: Any, v: Any, multiple: int = 8) -> Arguments:
-    """The rows of V are a multiple of so many keys apart."""
+def _columns(q: Any, k: Any, v: Any) -> Arguments:
+    return {"q": q, "k": k, "v": v.transpose(2, 3).contiguous()}
+
+
+def _padded_columns(q: Any, k: Any, v: Any) -> Arguments:
+    """The rows of V are a multiple of 16 bytes apart."""
     keys = v.shape[2]
-    padded = pad(v.transpose(2, 3), (0, -keys % multiple)).contiguous()
-    return {"q": q, "k": k, "v": padded[..., :keys]}
+    return {"q": q, "k": k, "v": pad(v.transpose(2, 3), (0, -keys % 8)).contiguous()[..., :keys]}
 
 
 def _packed(**tensors: Any) -> Arguments:

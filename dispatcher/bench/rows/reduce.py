@@ -38,8 +38,8 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     tiles = [tile for tile in tiles_for(arch) if _fits(tile, arch)]
     for tile in tiles:
         key = f"up to {_longest(tile)} elements{', aligned' if tile.aligned else ''}"
-        yield Sweep(key, _candidates(tile, arch), _rows_reaching(tile, tiles))
-    yield Sweep("GLOBAL", _candidates(GLOBAL, arch), [_row(*_FEW_LONG_ROWS)])
+        yield Sweep(key, _candidates(tile, arch), _rows_reaching(tile, tiles), repr(tile))
+    yield Sweep("GLOBAL", _candidates(GLOBAL, arch), [_row(*_FEW_LONG_ROWS)], repr(GLOBAL))
 
 
 def _rows_reaching(tile: Tile, tiles: Sequence[Tile]) -> list[Row]:

@@ -20,17 +20,18 @@ ATTENTION = [
     (CAUSAL, PACKED),
     (FMHA | {"hdim_q": 64, "vlayout": "c"}, RAGGED | {"bias": "bool"}),
     (FMHA | {"hdim_q": 256}, RAGGED),
+    (CAUSAL, DECODE | {"page_size": 16}),
+    (FMHA | {"vlayout": "c"}, RAGGED | {"seqlen_k": 393}),
 ]
 FORMATS = ("int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k")
 
 GROUPS = {
-    "wgmma": ATTENTION,
-    "mma": [
+    "wgmma": [
         *ATTENTION,
-        (CAUSAL, DECODE | {"page_size": 16}),
-        (FMHA | {"hdim_q": 35}, RAGGED),
-        (FMHA | {"vlayout": "c"}, RAGGED | {"seqlen_k": 393}),
+        (CAUSAL, RAGGED | {"page_size": 16}),
+        (CAUSAL | {"vlayout": "c"}, DECODE),
     ],
+    "mma": [*ATTENTION, (FMHA | {"hdim_q": 35}, RAGGED)],
     "rope": [
         ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
         for style in ("half", "interleaved")

@@ -41,4 +41,6 @@ class _Wrong(PortableRope):
 
 def sweeps(arch):
     candidates = {"Crashing()": _Crashing(), "Wrong()": _Wrong(), "Good()": PortableRope()}
-    yield Sweep('("key", 1)', candidates, [row("", name, peer("peer", 2)) for name in ("one", "two")])
+    yield Sweep(
+        '("key", 1)', candidates, [row("", name, peer("peer", 2)) for name in ("one", "two")], "Crashing()"
+    )

@@ -64,14 +64,17 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
     x = np.zeros((2, 4, 256, 128), np.float16)
     shifted = np.zeros(x.size + 1, np.float16)[1:].reshape(x.shape)
     wide = tensor(2, 4, 256, 256)
-    lengths, by_column = np.int32([9, 256]), {"vlayout": "c"}
+    lengths, by_column = np.int32([9, 250]), {"vlayout": "c"}
     for chosen, reason in [
         (on_hopper(shifted, x), "TMA cannot read q"),
         (on_hopper(x, x[:, :, ::-1]), "TMA cannot read k"),
-        (on_hopper(x, x[:, :, :99], np.zeros((2, 4, 128, 99), np.float16), by_column), "TMA cannot read v"),
-        (on_hopper(x, x, x.swapaxes(2, 3).copy(), by_column, seqlens_k=lengths), "seqlens_k"),
+        (on_hopper(x, x, shifted.reshape(2, 4, 128, 256), by_column), "TMA cannot read v"),
         (
-            on_hopper(x, x.swapaxes(1, 2), block_table=np.int32([[0], [1]]), seqlens_k=lengths),
+            on_hopper(x, x[:, :, :99], np.zeros((2, 4, 100, 99), np.float16), by_column | {"hdim_v": 100}),
+            "groups of 8",
+        ),
+        (
+            on_hopper(x, x.swapaxes(1, 2)[:, :250], block_table=np.int32([[0], [1]]), seqlens_k=lengths),
             "block_table",
         ),
         (on_hopper(wide, wide, fields={"hdim_q": 256}, num_splits=2), "split"),
@@ -79,6 +82,32 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
     ]:
         assert chosen.variant == "mma"
         assert reason in chosen.losers["wgmma"]
+
+
+@pytest.mark.parametrize("seqlen_q", [1, 4096])
+def test_wgmma_reads_column_major_v_of_any_length_in_place_with_a_prepared_kernel(seqlen_q):
+    fmha = setup_dispatcher(FmhaKernelConfig(vlayout="c"))
+    prepared = {kernel.key for kernel in fmha.kernels(HOPPER)}
+    for keys, operands, staged in [
+        (96, {}, False),
+        (99, {}, True),
+        (96, {"seqlens_k": np.int32([9, 96])}, True),
+    ]:
+        tensors = (
+            tensor(2, 8, seqlen_q, 128),
+            tensor(2, 8, keys, 128),
+            np.zeros((2, 8, 128, keys), np.float16),
+        )
+        call = fmha._request(tensors, operands).call
+        winner = route(VARIANTS, None, call, HOPPER).winner
+        plan = winner.plan(call, HOPPER)
+        (launch,) = plan.launches
+        assert (winner.name, plan.notes["v"]) == (
+            "wgmma",
+            "column-major, staged" if staged else "column-major",
+        )
+        assert launch.arguments["v_map"].tensor.buffer == "v"
+        assert launch.kernel.key in prepared
 
 
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith("sm_")])
@@ -108,6 +137,14 @@ def test_nor_do_those_of_wgmma_for_a_bias(hdim, bias):
     kernel = fmha.kernels(HOPPER, **sample(fmha.config, bias=bias))[0]
     _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
     assert (report.spill_bytes, report.warnings) == (0, ())
+
+
+@pytest.mark.parametrize("hdim", [64, 128, 256])
+def test_nor_do_those_of_wgmma_for_pages(hdim):
+    fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=hdim), variant="wgmma")
+    for kernel in fmha.kernels(HOPPER, **sample(fmha.config, page_size=16)):
+        _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
+        assert (report.spill_bytes, report.warnings) == (0, ()), kernel.constants
 
 
 @pytest.mark.parametrize("hdim", [64, 128, 256])

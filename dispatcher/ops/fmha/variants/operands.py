@@ -142,6 +142,7 @@ class Operands:
             "kBlockN": block_n,
             "kMatrixSize": matrix_size,
             "kGroupedRows": grouped,
+            "kPaged": self.paged,
             "kColumnMajorV": self.column_major_v,
             "kWideStores": self.out.has_aligned_rows() and config.hdim_v % 8 == 0,
         }
@@ -174,6 +175,9 @@ class Operands:
         interface.add("i32", batch=problem.batch, seqlen_q=problem.seqlen_q, seqlen_k=problem.seqlen_k)
         for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k"):
             interface.add_tensor("const kd::i32*", name, given.get(name), 1)
+        interface.add_tensor("const kd::i32*", "block_table", given.get("block_table"), 2)
+        interface.add("Divisor", page_size=self.k.shape[2] if self.paged else 1)
+        interface.add("i32", last_page=self.k.shape[0] - 1)
         left = MAX_LENGTH if config.window_left is None else config.window_left
         right = MAX_LENGTH if config.mask == "no" else config.window_right or 0
         interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))

@@ -48,15 +48,12 @@ class PortableVariant(TiledVariant[Tile]):
             "kStages": tile.stages,
             "kQueriesInRegisters": tile.queries_in_registers,
             "kCanSplit": shape == "decode",
-            "kPaged": operands.paged,
             "kPrefetchTiles": tile.prefetch if "tma" in arch.features else 0,
         }
         interface.add_tensor("const Element*", "k", k, 4)
         interface.add_tensor("const Element*", "v", operands.v, 4)
         interface.add("i32", k_aligned=k.has_aligned_rows(), v_aligned=operands.v_as_read.has_aligned_rows())
-        interface.add_tensor("const kd::i32*", "block_table", operands.given.get("block_table"), 2)
-        interface.add("Divisor", page_size=k.shape[2] if operands.paged else 1)
-        interface.add("i32", last_page=k.shape[0] - 1, resident_blocks=arch.units * tile.blocks)
+        interface.add("i32", resident_blocks=arch.units * tile.blocks)
         blocks = operands.item_count(tile.rows, grouped=True) * split.count
         shared = tile.shared_bytes(arch, config.hdim_q, config.hdim_v, operands.column_major_v)
         return interface.launch(

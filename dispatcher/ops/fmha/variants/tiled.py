@@ -51,6 +51,9 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         found = {shape: self.table_tile(operands, arch, shape) for shape in get_args(Shape)}
         return {shape: tile for shape, tile in found.items() if tile}
 
+    def tiles_of_any_size(self, operands: Operands, arch: Architecture) -> list[tuple[Shape, TileT]]:
+        return list(self.tiles(operands, arch).items())
+
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         operands = Operands(call)
         return self.lasting_refusal(operands, arch) or operands.size_refusal()
@@ -70,15 +73,16 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         for launch in launches:
             builder.launch(launch.kernel, launch.grid, launch.arguments, launch.early_start)
         order = "column" if operands.column_major_v else "row"
+        staged = ", staged" if tile.staging_buffers else ""
         return builder.build(
-            shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major"
+            shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major{staged}"
         )
 
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
         operands = Operands(call)
         if self.lasting_refusal(operands, arch):
             return []
-        tiles = self.tiles(operands, arch)
-        launches = [self.attention(operands, arch, *entry, Split(), PlanBuilder()) for entry in tiles.items()]
-        launches += [Split().merge(operands)] if "decode" in tiles else []
+        tiles = self.tiles_of_any_size(operands, arch)
+        launches = [self.attention(operands, arch, *entry, Split(), PlanBuilder()) for entry in tiles]
+        launches += [Split().merge(operands)] if "decode" in dict(tiles) else []
         return [launch.kernel for launch in launches]

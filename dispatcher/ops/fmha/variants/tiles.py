@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, Literal, TypeAlias, TypeVar
@@ -14,6 +13,8 @@ Shape: TypeAlias = Literal["prefill", "decode"]
 """Many query rows for each KV head, or so few that the keys may be split across blocks."""
 Case: TypeAlias = Literal["prefill", "causal", "bias", "decode"]
 """The middle two are prefill under a mask and with a bias. Where a table lacks them, `"prefill"` serves."""
+HopperCase: TypeAlias = Case | Literal["staged", "paged decode", "column decode", "staged decode"]
+"""Column-major V is read as TMA leaves it, or is staged; staged prefill has one tile for every mask."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Tile:
     """The side of the matrix instruction's result."""
     prefetch: int = 0
     """Tiles of keys that a block asks the L2 cache for while the launch ahead is ending."""
+    staging_buffers: ClassVar[int] = 0
 
     def shared_bytes(self, arch: Architecture, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
         """The size of `Tiles` in portable.cpp."""
@@ -51,27 +53,25 @@ class HopperTile:
     stages: int = 2
     query_stages: int = 1
     queries_in_registers: bool = False
-    take_turns: bool = True
     prefetch: int = 0
     """As in `Tile`."""
+    staging_buffers: int = 0
+    """With any, V passes through so many buffers, each the size of 64 columns: see hopper_staging.h."""
     blocks: ClassVar[int] = 1
-
-    def value_panel(self, column_major_v: bool) -> int:
-        """The elements in a row of the boxes that V is loaded in."""
-        return math.gcd(self.keys, 64) if column_major_v else 64
 
     def shared_bytes(self, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
         """The size of `Shared` in hopper_buffers.h."""
         dim_q = hdim_q + -hdim_q % 64
-        dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
+        dim_v = padded(hdim_v) if column_major_v and not self.staging_buffers else hdim_v + -hdim_v % 64
         queries = self.rows * dim_q if self.rows > 64 else 8 * 64
-        return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v)) + 1024
+        staging = self.staging_buffers * 64 * (self.keys + 8)
+        return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v) + staging) + 1024
 
 
 TileT = TypeVar("TileT", Tile, HopperTile)
 
 # By case and head size. Decoding holds Q in registers, which leaves no room for a head size of 256.
-HOPPER: dict[tuple[Case, int], HopperTile] = {
+HOPPER: dict[tuple[HopperCase, int], HopperTile] = {
     ("prefill", 64): HopperTile(192, 128, 4, 2),
     ("prefill", 128): HopperTile(128, 128, 3, 1, True),
     ("prefill", 256): HopperTile(128, 64),
@@ -81,8 +81,17 @@ HOPPER: dict[tuple[Case, int], HopperTile] = {
     ("bias", 64): HopperTile(128, 128, 4, 2),
     ("bias", 128): HopperTile(128, 80, 3),
     ("bias", 256): HopperTile(128, 32, 4),
-    ("decode", 64): HopperTile(64, 128, 2, 2, True, True, 4),
-    ("decode", 128): HopperTile(64, 64, 2, 2, True, True, 4),
+    ("decode", 64): HopperTile(64, 128, 2, 2, True, 4),
+    ("decode", 128): HopperTile(64, 64, 2, 2, True, 4),
+    ("paged decode", 64): HopperTile(64, 128, 3, 2, True, 1),
+    ("paged decode", 128): HopperTile(64, 64, 3, 2, True, 1),
+    ("column decode", 64): HopperTile(64, 128, 2, 2, True, 4),
+    ("column decode", 128): HopperTile(64, 128, 2, 2, True, 2),
+    ("staged", 64): HopperTile(192, 128, 3, 2, False, 0, 3),
+    ("staged", 128): HopperTile(128, 128, 2, 1, True, 0, 3),
+    ("staged", 256): HopperTile(128, 64, 2, 1, False, 0, 3),
+    ("staged decode", 64): HopperTile(64, 128, 2, 2, True, 2, 2),
+    ("staged decode", 128): HopperTile(64, 128, 2, 2, True, 1, 2),
 }
 
 # By matrix unit (or generation), case and head size. Where several are listed, the first whose blocks fit in
@@ -120,8 +129,8 @@ PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
 
 SIZE_CLASSES = (64, 128, 256)
 _KEYS_WITH_BIAS = 64
-_KEYS_BY_COLUMN = 128
-"""In decoding. Memory is slower on shorter runs of a row of column-major V."""
+_STAGED_KEYS_WITH_BIAS = {64: 96, 128: 80, 256: 48}
+"""Staging takes at least 48."""
 
 
 def portable_entry(arch: Architecture, case: Case, size: int) -> tuple[Tile, ...]:
@@ -138,13 +147,21 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
-def hopper_tile(operands: Operands, shape: Shape) -> HopperTile | None:
-    tile = HOPPER.get((_case(operands, shape), _size_class(operands)))
-    if tile is None or shape == "prefill":
-        return tile
-    if operands.column_major_v and tile.keys < _KEYS_BY_COLUMN:
-        tile = replace(tile, keys=_KEYS_BY_COLUMN, prefetch=tile.prefetch * tile.keys // _KEYS_BY_COLUMN)
-    return _with_room_for_bias(tile, operands)
+def hopper_tile(operands: Operands, shape: Shape, staged: bool) -> HopperTile | None:
+    case, size = _case(operands, shape), _size_class(operands)
+    if case == "decode":
+        tile = HOPPER.get((_decode_case(operands, staged), size))
+        return tile and _with_room_for_bias(tile, operands)
+    if staged and case == "bias":
+        tile = HOPPER[case, size]
+        return replace(tile, keys=_STAGED_KEYS_WITH_BIAS[size], stages=2, staging_buffers=3)
+    return HOPPER["staged" if staged else case, size]
+
+
+def _decode_case(operands: Operands, staged: bool) -> HopperCase:
+    if operands.column_major_v:
+        return "staged decode" if staged else "column decode"
+    return "paged decode" if operands.paged else "decode"
 
 
 def _case(operands: Operands, shape: Shape) -> Case:
