@@ -177,8 +177,10 @@ KD_DEVICE void attend(const Params& p) {
 
   if (wave < 4) {
     shrink_registers<kProducerRegisters>();
-    if (wave == 0) {
-      if (kPaged || elect_lane()) produce(p, shared);
+    if constexpr (kPaged) {
+      produce(p, shared, wave);
+    } else if (wave == 0) {
+      if (elect_lane()) produce(p, shared, 0);
     } else if constexpr (kStagedV) {
       move_values(p, shared, shared.staging, wave - 1);
     }

@@ -11,6 +11,7 @@ constexpr int kConsumers = kBlockM / 64, kConsumerWaves = kConsumers * kWarpgrou
 static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize);
 
 constexpr bool kStagedV = kStagingBuffers > 0;
+constexpr int kProducerWaves = kPaged ? 4 : 1;
 
 // The consumers share what the producer's warpgroup leaves of the registers that the block starts with.
 constexpr int kProducerRegisters = kConsumers == 3                                            ? 32
@@ -120,9 +121,10 @@ struct Shared {
   ValueTile values[kStages];
   Staging<kStagingBuffers> staging;
   Job jobs[kQueryStages];  // They travel with the queries.
+  int tickets[2];          // From the producer's wave that draws them to the others.
   Ring<kQueryStages, true> query_ring;
-  Ring<kStages> key_ring;
-  Ring<kStages, false, kStagedV ? kMovers * kWaveSize : 1> value_ring;
+  Ring<kStages, false, kProducerWaves> key_ring;
+  Ring<kStages, false, kStagedV ? kMovers * kWaveSize : kProducerWaves> value_ring;
 };
 static_assert(sizeof(Shared) == kSharedBytes - kUnusedSharedBytes);
 

@@ -1,5 +1,5 @@
-// A paged cache in hopper.cpp. A tile is made of pieces, each `piece_keys` keys of one page, and each lane of
-// a wave looks up one.
+// A paged cache in hopper.cpp. A tile is made of pieces, each `piece_keys` keys of one page. Each lane looks
+// up one, and the producer's waves copy them in turn: one wave alone would start them too slowly.
 #pragma once
 
 #include "fmha/hopper_buffers.h"
@@ -31,22 +31,23 @@ KD_DEVICE Piece own_piece(const Params& p, const Work& work, int first_key) {
 // The last `spare` rows of the tile are beyond the sequence, and become zeros. The rest of a page may hold
 // NaN, which the mask takes out of the scores, but not out of the product with V.
 template <class Tile>
-KD_DEVICE void load_pieces(const Params& p, const TensorMap& map, Tile& tile, Barrier& filled, int head,
-                           const Piece& own, int spare = 0) {
+KD_DEVICE void load_pieces(const Params& p, int wave, const TensorMap& map, Tile& tile, Barrier& filled,
+                           int head, const Piece& own, int spare = 0) {
   sync_wave();  // No lane is still waiting for the buffer's last phase.
-  if (elect_lane()) filled.arrive_and_expect(sizeof(Tile));
+  if (elect_lane()) filled.arrive_and_expect(wave == 0 ? sizeof(Tile) : 0);
+  const auto piece_of = [&](int lane) { return Piece{shuffle(own.page, lane), shuffle(own.row, lane)}; };
+  const int whole = spare > 0 ? kBlockN - p.piece_keys : kBlockN;
   KD_NO_UNROLL
-  for (int lane = 0, row = 0; row < kBlockN; ++lane, row += p.piece_keys) {
-    const Piece piece = {shuffle(own.page, lane), shuffle(own.row, lane)};
-    if (row + p.piece_keys <= kBlockN - spare) {
-      if (elect_lane()) tile.copy(map, filled, piece.page, head, piece.row, 0, row);
-    } else {
-      KD_NO_UNROLL
-      for (int i = 0; i < p.piece_keys; ++i) {
-        const int page = row + i < kBlockN - spare ? piece.page : kNoPage;
-        if (elect_lane()) tile.copy(p.v_row_map, filled, page, head, piece.row + i, 0, row + i);
-      }
-    }
+  for (int lane = wave; lane * p.piece_keys < whole; lane += kProducerWaves) {
+    const Piece piece = piece_of(lane);
+    if (elect_lane()) tile.copy(map, filled, piece.page, head, piece.row, 0, lane * p.piece_keys);
+  }
+  if (spare <= 0) return;
+  const Piece last = piece_of(whole / p.piece_keys);
+  KD_NO_UNROLL
+  for (int i = wave; i < p.piece_keys; i += kProducerWaves) {
+    const int page = i < p.piece_keys - spare ? last.page : kNoPage;
+    if (elect_lane()) tile.copy(p.v_row_map, filled, page, head, last.row + i, 0, whole + i);
   }
 }
 

@@ -1,5 +1,5 @@
 // The producer of hopper.cpp finds the block's jobs and loads their tiles. It is one thread, or with kPaged a
-// wave.
+// warpgroup.
 #pragma once
 
 #include "fmha/hopper_pages.h"
@@ -7,7 +7,8 @@
 
 namespace kd::fmha {
 
-KD_DEVICE bool is_leader() { return !kPaged || elect_lane(); }
+// The thread that does what only one may.
+KD_DEVICE bool is_leader(int wave) { return !kPaged || (wave == 0 && elect_lane()); }
 
 // The splits of column-major V take its tiles in turn, so that together they read long runs of each row.
 constexpr bool kInterleaved = kCanSplit && (kColumnMajorV || kStagedV);
@@ -60,10 +61,11 @@ KD_DEVICE void prefetch_first_tiles(const Params& p) {
 KD_DEVICE int query_batch(const Params& p, const Work& work) { return p.cu_seqlens_q ? 0 : work.batch; }
 
 // Hands job number `n` to the consumers, with its queries.
-KD_DEVICE void publish_job(const Params& p, Shared& shared, const Job& job, u32 n) {
+KD_DEVICE void publish_job(const Params& p, Shared& shared, int wave, const Job& job, u32 n) {
+  if (wave > 0) return;
   Barrier& filled = shared.query_ring.await_empty(n);
   if (kPaged) sync_wave();  // No lane is still waiting for the buffer's last phase.
-  if (!is_leader()) return;
+  if (!is_leader(wave)) return;
   shared.jobs[n % kQueryStages] = job;
   if (kGroupedRows || job.tiles == 0) return filled.arrive();
   const Work& work = job.work;
@@ -73,10 +75,10 @@ KD_DEVICE void publish_job(const Params& p, Shared& shared, const Job& job, u32 
 
 // `jobs` and `tiles` count those that the block has loaded.
 template <class Buffers>
-KD_DEVICE void load_job(const Params& p, Buffers& shared, const Job& job, u32& jobs, u32& tiles) {
+KD_DEVICE void load_job(const Params& p, Buffers& shared, int wave, const Job& job, u32& jobs, u32& tiles) {
   const Work& work = job.work;
   const int batch = key_batch(p, work), head = kv_head(p, work);
-  if (kQueryStages == 1 && !kQueriesInRegisters && is_leader())  // Their only buffer is free late.
+  if (kQueryStages == 1 && !kQueriesInRegisters && is_leader(wave))  // Their only buffer is free late.
     QueryTile::prefetch(p.q_map, query_batch(p, work), work.head, work.q_start + work.first_row, 0);
   Piece next = kPaged ? own_piece(p, work, job.first_key) : Piece{};  // Looked up a tile ahead.
   KD_NO_UNROLL
@@ -86,14 +88,14 @@ KD_DEVICE void load_job(const Params& p, Buffers& shared, const Job& job, u32& j
     const Piece piece = next;
     if (kPaged && tile + 1 < job.tiles) next = own_piece(p, work, key - key_step(p));
     if constexpr (kPaged) {
-      load_pieces(p, p.k_map, keys, shared.key_ring.await_empty(tiles), head, piece);
+      load_pieces(p, wave, p.k_map, keys, shared.key_ring.await_empty(tiles), head, piece);
     } else {
       keys.load(p.k_map, shared.key_ring.await_empty(tiles), batch, head, key, 0);
     }
-    if (tile == 0) publish_job(p, shared, job, jobs);
+    if (tile == 0) publish_job(p, shared, wave, job, jobs);
     if constexpr (kPaged) {
       const int spare = key + kBlockN - work.seqlen_k;
-      load_pieces(p, p.v_map, values, shared.value_ring.await_empty(tiles), head, piece, spare);
+      load_pieces(p, wave, p.v_map, values, shared.value_ring.await_empty(tiles), head, piece, spare);
     } else if constexpr (kStagedV) {
       stage_values(p, shared.staging, tiles, batch, head, key);
     } else {
@@ -109,22 +111,32 @@ KD_DEVICE void load_job(const Params& p, Buffers& shared, const Job& job, u32& j
   ++jobs;
 }
 
+// The ticket of the block's turn number `turn`.
+KD_DEVICE int draw_ticket(const Params& p, Shared& shared, int wave, u32 turn) {
+  const Tickets tickets = {p.tickets, p.items};
+  int ticket = 0;
+  if (is_leader(wave)) {
+    if (turn == 0) tickets.join();
+    ticket = tickets.draw();
+    if (kPaged) shared.tickets[turn % 2] = ticket;
+  }
+  if (!kPaged) return ticket;
+  sync_wave();
+  wait_at(1 + kConsumers, kWarpgroupSize);
+  return uniform(shared.tickets[turn % 2]);
+}
+
 // It takes the block's own item, then whichever is next, until none is left.
 template <class Buffers>
-KD_DEVICE void produce(const Params& p, Buffers& shared) {
-  const Tickets tickets = {p.tickets, p.items};
-  u32 jobs = 0, tiles = 0;
+KD_DEVICE void produce(const Params& p, Buffers& shared, int wave) {
+  u32 jobs = 0, tiles = 0, turn = 0;
   for (int item = block_x(); item < p.items;) {
     Work work;
-    if (find_work(p, item, work)) load_job(p, shared, job_of(p, work), jobs, tiles);
-    if (p.tickets && (!kPaged || lane_id() == 0)) {
-      if (item == block_x()) tickets.join();
-      item = tickets.draw();
-    }
-    if (kPaged) sync_wave();
-    item = grid_x() + (kPaged ? uniform(item) : item);
+    if (find_work(p, item, work)) load_job(p, shared, wave, job_of(p, work), jobs, tiles);
+    item = grid_x() + (p.tickets ? draw_ticket(p, shared, wave, turn++) : item);
+    if (kPaged) sync_wave();  // Else the compiler takes the loop for divergent.
   }
-  publish_job(p, shared, {}, jobs);
+  publish_job(p, shared, wave, {}, jobs);
   if constexpr (kStagedV) end_staging(shared.staging, tiles);
 }
 

@@ -28,7 +28,7 @@ FORMATS = ("int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k")
 GROUPS = {
     "wgmma": [
         *ATTENTION,
-        (CAUSAL, RAGGED | {"page_size": 16}),
+        (CAUSAL, MANY_JOBS | {"page_size": 16}),
         (CAUSAL | {"vlayout": "c"}, DECODE),
     ],
     "mma": [*ATTENTION, (FMHA | {"hdim_q": 35}, RAGGED)],

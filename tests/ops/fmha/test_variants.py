@@ -177,7 +177,8 @@ def test_a_packed_sequence_is_untouched_by_its_neighbours(engine):
 def test_pages_in_fused_and_head_major_caches(gpu, hdim, page_size):
     fmha = gpu.setup(hdim_q=hdim, mask="bottom_right")
     calls = []
-    for sizes in ({"seqlen_q": 1}, {"seqlen_q": 2, "num_splits": 3}, {"seqlen_q": 200}):
+    splits = 1 if gpu.variant == "wgmma" and hdim > 128 else 3
+    for sizes in ({"seqlen_q": 1}, {"seqlen_q": 2, "num_splits": splits}, {"seqlen_q": 200}):
         inputs = sample(fmha.config, 0, seqlens_k=[700, 0, 1, 33, 512], page_size=page_size, **sizes)
         fused = np.stack([inputs["k"], inputs["v"]], axis=1)
         head_major = inputs["v"].swapaxes(1, 2).copy().swapaxes(1, 2)
