@@ -39,9 +39,9 @@ struct alignas(8) Barrier {
 
 KD_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Orders this thread's stores to shared memory before what the copy engine or wgmma does there after the next
-// barrier.
-KD_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's loads and stores in shared memory before what the copy engine or wgmma does there
+// after the next barrier. The barrier alone does not: those two can overtake even a load.
+KD_DEVICE void finish_shared_accesses() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // The opposite of `load_matrices<false>`.
 KD_DEVICE void store_matrices(void* row, const Vec<u32, 4>& m) {

@@ -85,6 +85,7 @@ class Consumer {
         queries[step] = load_matrices<false>(shared.queries[jobs % kQueryStages].bytes[step / 4] + row * 128 +
                                              chunk * 16);
       }
+      finish_shared_accesses();
     }
     sync_wave();
     if (kQueriesInRegisters) shared.query_ring.release(jobs);

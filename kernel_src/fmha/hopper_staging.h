@@ -137,10 +137,10 @@ KD_DEVICE void move_values(const Params& p, Shared& shared, Staging& staging, in
         // Before the sequence lies another row, which may hold NaN.
         if (first_key < 0) move.clear(-pinned(first_key));
       }
-      staging.ring.release(n);
+      staging.ring.release(n);  // The loads have ended, since their results are being stored.
       sync_wave();
     }
-    publish_stores();
+    finish_shared_accesses();
     filled.arrive();
     sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
   }

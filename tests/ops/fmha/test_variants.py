@@ -1,6 +1,8 @@
 """Routing, the choice of splits, and the shipped NVIDIA tiles as the real compiler builds them."""
 
+import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -154,6 +156,17 @@ def test_nor_does_prefill_on_other_nvidia_gpus(name, hdim):
     kernel = setup_dispatcher(FmhaKernelConfig(data_type="bf16", hdim_q=hdim)).kernels(arch)[0]
     assert not kernel.constants["kCanSplit"]
     assert Nvrtc(arch).inspect(kernel.source(arch))[1].spill_bytes == 0
+
+
+@pytest.mark.parametrize("sizes", [{}, {"seqlens_k": True}], ids=["plain", "staged"])
+def test_no_buffer_goes_back_to_tma_while_it_is_being_read(sizes):
+    """The arrival can overtake an ldmatrix, unless a fence or a store of its result lies between them."""
+    fmha = setup_dispatcher(FmhaKernelConfig(vlayout="c"), variant="wgmma")
+    kernel = fmha.kernels(HOPPER, **sample(fmha.config, **sizes))[0]
+    assembly = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))[1].assembly
+    steps = re.findall(r"ldmatrix|stmatrix|fence\.proxy\.async|mbarrier\.arrive", assembly)
+    assert "ldmatrix" in steps
+    assert ("ldmatrix", "mbarrier.arrive") not in set(pairwise(steps))
 
 
 def test_a_tile_that_is_too_large_shows_in_the_report():
