@@ -2,8 +2,8 @@
 //
 // A producer loads tiles with the copy engine, and consumer warpgroups of 64 rows each compute. A consumer
 // starts the scores of one tile together with the output of the tile before it, and runs the softmax while
-// the latter is under way. That overlap goes on from one job into the next. The consumers
-// start their products in turn, so that one's softmax hides behind the others' products.
+// the latter is under way. That overlap goes on from one job into the next. The consumers start their
+// products in turn, so that one's softmax hides behind the others' products.
 //
 // Decoding has one consumer, with kGroupedRows and kCanSplit.
 #include "fmha/epilogue.h"

@@ -14,9 +14,8 @@ constexpr bool kStagedV = kStagingBuffers > 0;
 constexpr int kProducerWaves = kPaged ? 4 : 1;
 
 // The consumers share what the producer's warpgroup leaves of the registers that the block starts with.
-constexpr int kProducerRegisters = kConsumers == 3                                            ? 32
-                                   : kStagedV && kConsumers == 2 && kBlockN > 64 && !kHasBias ? 40
-                                                                                              : 24;
+constexpr bool kRoomyMovers = kStagedV && kConsumers == 2 && kBlockN > 64 && !kHasBias;
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kRoomyMovers ? 40 : 24;
 constexpr int kStartRegisters = 65536 / kMinBlocks / kThreads / 8 * 8;
 constexpr int kConsumerRegisters =
     (kStartRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;

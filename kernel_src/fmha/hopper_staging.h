@@ -95,7 +95,7 @@ class Move {
 
  private:
   static constexpr int kStep = kMovers * 8, kTurns = (kBlockN + 8 + kStep - 1) / kStep;
-  static constexpr int kAtOnce = kProducerRegisters >= 40 ? 6 : kFrugal ? 2 : 3;
+  static constexpr int kAtOnce = kRoomyMovers ? 6 : kFrugal ? 2 : 3;
   static_assert(kTurns > 2 || !kStagedV, "the turns at the edges need one between them");
 
   // The two at the edges come first.

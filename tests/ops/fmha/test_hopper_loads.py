@@ -41,7 +41,7 @@ def test_every_distance_between_rows(hopper, hdim, seqlen_q):
 def test_heads_that_fill_no_panel(hopper, hdim_v):
     fmha = hopper.setup(hdim_v=hdim_v, vlayout="c", data_type="bf16")
     sizes = [{"seqlen_q": 150}, {"seqlen_q": 2, "num_splits": 3 if hdim_v <= 128 else 1}]
-    calls = [sample(fmha.config, seqlen_k=keys, **each) for each in sizes for keys in (3, 129, 391)]
+    calls = [sample(fmha.config, seqlen_k=keys, **each) for each in sizes for keys in (1, 3, 129, 391)]
     assert_all_served(hopper, fmha, calls)
 
 
