@@ -28,13 +28,14 @@ KD_DEVICE int strip_start(const Params& p, u32 strip, int first_key) {
 // These three are for one thread.
 template <class Staging>
 KD_DEVICE void stage_values(const Params& p, Staging& staging, u32 tile, int batch, int head, int first_key) {
-  KD_UNROLL
+  [[maybe_unused]] constexpr int kUnrolled = kStripsInBox < kPanels ? 1 : 8;  // Many boxes would spill.
+#pragma unroll kUnrolled
   for (int part = 0; part < kPanels; ++part) {
     const u32 n = tile * kPanels + part, slot = n % Staging::kSlots;
     Barrier& filled = staging.ring.await_empty(n);
     staging.first_keys[slot] = first_key;
     filled.arrive_and_expect(sizeof(Strips));
-    KD_UNROLL
+#pragma unroll kUnrolled
     for (int strip = 8 * part; strip < 8 * part + 8; strip += kStripsInBox) {
       copy_box(staging.buffers[slot][strip % 8], p.v_map, filled, batch, head, strip % kPanels * 8,
                strip_start(p, strip, first_key) & -8);
