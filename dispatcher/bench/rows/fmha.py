@@ -111,15 +111,16 @@ SMALL, ODD_SMALL = Shape(2, 8, 8, 128), Shape(3, 6, 2, 150, 64, causal=True)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
 _LENGTHS = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
 TUNING = {
-    "prefill": _LENGTHS,
-    "causal": [replace(shape, causal=True) for shape in _LENGTHS],
-    "bias": [Shape(4, 16, 16, 2048, bias=True)],
-    "decode": [*DECODE[:2], *ODD_DECODE[:2]],
-    "paged decode": DECODE[:2],
-    "column decode": COLUMN_V_DECODE,
-    "staged": UNALIGNED[:2],
-    "staged decode": UNALIGNED_DECODE,
+    "prefill": ("dense", _LENGTHS),
+    "causal": ("dense", [replace(shape, causal=True) for shape in _LENGTHS]),
+    "bias": ("dense", [Shape(4, 16, 16, 2048, bias=True)]),
+    "decode": ("dense", [*DECODE[:2], *ODD_DECODE[:2]]),
+    "paged decode": ("paged", DECODE[:2]),
+    "column decode": ("column", COLUMN_V_DECODE),
+    "staged": ("staged", UNALIGNED[:2]),
+    "staged decode": ("staged", UNALIGNED_DECODE),
 }
+"""For each case of the tile tables, how K and V are stored, and the workloads."""
 
 _PAGE = 16
 _SOFTCAP = 50.0
@@ -178,17 +179,22 @@ def _kernel(case: tiles.HopperCase) -> tiles.Shape:
 
 
 def _tuning_rows(case: tiles.HopperCase, hdim: int) -> list[Row]:
-    shapes = [replace(shape, hdim=hdim) for shape in TUNING[case]]
-    return [shape.row(case, [], _stored_as(case.split()[0], shape)) for shape in shapes]
+    storage, workloads = TUNING[case]
+    shapes = [replace(shape, hdim=hdim) for shape in workloads]
+    return [shape.row(case, [], _stored_as(storage, shape)) for shape in shapes]
 
 
 def _stored_as(storage: str, shape: Shape) -> Ours:
-    """Our call with K and V in that storage. Any other word stands for dense and row-major."""
-    if storage in ("column", "staged"):
-        return replace(shape.ours(vlayout="c"), prepare=_padded_columns if storage == "column" else _columns)
-    if storage in ("packed", "paged"):
-        return replace(shape.ours(), prepare=_packed if storage == "packed" else _paged)
-    return shape.ours()
+    """Our call with K and V in that storage."""
+    storages: dict[str, tuple[str, Callable[..., Arguments] | None]] = {
+        "dense": ("r", None),
+        "packed": ("r", _packed),
+        "paged": ("r", _paged),
+        "column": ("c", _padded_columns),
+        "staged": ("c", _columns),
+    }
+    vlayout, prepare = storages[storage]
+    return replace(shape.ours(vlayout=vlayout), prepare=prepare)
 
 
 def _source(tile: Any) -> str:
