@@ -3,17 +3,22 @@
 #pragma once
 
 #include "fmha/hopper_buffers.h"
-#include "fmha/pages.h"
 
 namespace kd::fmha {
 
 constexpr int kNoPage = -1;  // The copy engine reads it as zeros.
 
-using Piece = PageRow;  // Of its first key.
+struct Piece {
+  int page, row;
+};
 
-KD_DEVICE Piece piece_at(const Params& p, const Work& work, int key, bool early = false) {
+template <bool kEarly = false>
+KD_DEVICE Piece piece_at(const Params& p, const Work& work, int key) {
   if (u32(key) >= u32(work.seqlen_k)) return {kNoPage, 0};
-  return find_key(p, pages_of(p, work), key, early);
+  const int entry = p.page_size.divide(key);
+  const i32* listed =
+      p.block_table + work.batch * p.block_table_strides[0] + entry * p.block_table_strides[1];
+  return {clamp(kEarly ? read_early(listed) : *listed, 0, p.last_page), key - entry * p.page_size.value};
 }
 
 // This lane's piece starts at that row of a tile, if the tile has so many.

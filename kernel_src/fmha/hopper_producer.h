@@ -42,7 +42,7 @@ KD_DEVICE void prefetch_first_tiles(const Params& p) {
   if constexpr (kPaged) {
     for (int row = piece_start(p); row < tiles * kBlockN; row += kWaveSize * p.piece_keys) {
       const Piece piece =
-          piece_at(p, work, job.first_key - row / kBlockN * key_step(p) + row % kBlockN, true);
+          piece_at<true>(p, work, job.first_key - row / kBlockN * key_step(p) + row % kBlockN);
       KeyTile::prefetch(p.k_map, piece.page, head, piece.row, 0);
       ValueTile::prefetch(p.v_map, piece.page, head, piece.row, 0);
     }

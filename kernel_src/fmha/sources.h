@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/hints.h"
-#include "fmha/pages.h"
 #include "fmha/queries.h"
 
 namespace kd::fmha {
@@ -23,8 +22,10 @@ struct PagedSource : Extent {
   int first_key;
 
   KD_DEVICE const Element* row(int r, bool early = false) const {
-    const PageRow found = find_key(p, pages, first_key + r, early);
-    return head + found.page * page_stride + found.row * row_stride;
+    const int key = first_key + r, entry = p.page_size.divide(key);
+    const i32* listed = pages + entry * p.block_table_strides[1];
+    const int page = clamp(early ? read_early(listed) : *listed, 0, p.last_page);
+    return head + page * page_stride + (key - entry * p.page_size.value) * row_stride;
   }
 };
 
@@ -37,7 +38,8 @@ KD_DEVICE auto keys_of(const Params& p, const Work& work, const Element* tensor,
   const Extent extent = kByColumn ? Extent{kHeadSize, keys, strides[kColumn], strides[kToken], aligned}
                                   : Extent{keys, kHeadSize, strides[kToken], strides[kColumn], aligned};
   if constexpr (kPaged) {
-    return PagedSource{extent, p, head, pages_of(p, work), strides[kBatch], first_key};
+    const i32* pages = in_global(p.block_table) + work.batch * p.block_table_strides[0];
+    return PagedSource{extent, p, head, pages, strides[kBatch], first_key};
   } else {
     return StridedSource{extent,
                          head + work.batch * strides[kBatch] + (work.k_start + first_key) * strides[kToken]};
