@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dispatcher.errors import (
     CompileError,
     DispatcherError,
+    InconclusiveError,
     InputError,
     LaunchError,
     MismatchError,
@@ -53,6 +54,7 @@ __all__ = [
     "FmhaKernelConfig",
     "FmhaProblem",
     "GemvConfig",
+    "InconclusiveError",
     "InputError",
     "LaunchError",
     "MismatchError",

@@ -7,6 +7,7 @@ from typing import Any
 __all__ = [
     "CompileError",
     "DispatcherError",
+    "InconclusiveError",
     "InputError",
     "LaunchError",
     "MismatchError",
@@ -42,3 +43,7 @@ class MismatchError(DispatcherError):
     def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class InconclusiveError(MismatchError):
+    """On these inputs the check can tell no wrong output from a right one."""

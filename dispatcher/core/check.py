@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import secrets
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from dispatcher.core.dtypes import Array, is_float
+from dispatcher.core.dtypes import Array, DType, is_float
 from dispatcher.core.json_values import jsonable
 from dispatcher.core.op import Call, Expected, Op, Sample, Work
 from dispatcher.core.spelling import nearest
@@ -22,8 +21,8 @@ POISON = b"\xff"
 """Every byte of an output before `run` launches: a NaN in each floating-point type."""
 
 NO_BOUND = (
-    "no element has a finite error bound, so any output would pass; on these inputs a float32 kernel may "
-    "overflow, divide by zero or cancel every digit, or an input is not finite"
+    "no element of an output has a finite error bound, so any values would pass; on these inputs a float32 "
+    "kernel may overflow, divide by zero or cancel every digit"
 )
 
 _MODES = ("auto", "full", "sample", "off")
@@ -39,6 +38,7 @@ class Check:
     """The verdict on the outputs of one call. The worst element is the furthest out for its own bound."""
 
     passed: bool
+    """False if an element is out of bounds, and also where the check is `inconclusive`."""
     max_abs: float
     """The largest error, the `unbounded` elements' included. NaN in place of a number is infinitely far."""
     max_ratio: float
@@ -56,7 +56,14 @@ class Check:
     seed: int | None = None
     """Of a sample; passing it as `seed=` draws the same one."""
     unbounded: int = 0
-    """How many elements, of the whole output or of the sample, have an infinite bound: any value passes."""
+    """How many elements, of the whole output or of the sample, have a bound that any number would meet."""
+    compared: int = 0
+    """How many elements were held against a bound."""
+
+    @property
+    def inconclusive(self) -> bool:
+        """Nothing is out of bounds, but of some output not one element could be compared."""
+        return not self.passed and not self.failures
 
     def __bool__(self) -> bool:
         return self.passed
@@ -69,13 +76,14 @@ class Check:
             scope = "every element"
         if self.unbounded:
             scope += f"; {self.unbounded} have no finite bound, and were not compared"
-        if self.passed and not self.coverage:
-            return f"nothing was compared: errors of up to {self.max_abs:.3g} went unjudged ({scope})"
+        if self.inconclusive:
+            return f"inconclusive: {NO_BOUND}. Errors of up to {self.max_abs:.3g} went unjudged ({scope})"
         if self.passed:
             return f"passed: at most {self.max_ratio:.2f} of the bound, {self.max_abs:.3g} absolute ({scope})"
         worst = f"{self.worst_output}{list(self.worst_index or ())}"
+        partly = "" if self.coverage == 1 else f" compared ({scope})"
         return (
-            f"failed at {self.failures} elements ({scope}): {worst} is "
+            f"failed at {self.failures} of {self.compared} elements{partly}: {worst} is "
             f"{self.worst_value:.6g}; expected {self.worst_expected:.6g} within {self.worst_bound:.3g}"
         )
 
@@ -102,15 +110,11 @@ def check_outputs(
     seed: int | None,
 ) -> Check:
     if mode == "full" or (mode == "auto" and work.reference_seconds <= _FULL_SECONDS):
-        check = judge(outputs, op.expected(call, inputs, None))
-    else:
-        seed = secrets.randbits(32) if seed is None else int(seed)
-        suspects = {name: _suspects(array) for name, array in outputs.items()}
-        sample = Sample(np.random.default_rng(seed), suspects)
-        check = judge(outputs, op.expected(call, inputs, sample), "sample", seed, suspects)
-    if not check.coverage:
-        warnings.warn(f"{op.name} was not checked: {NO_BOUND}", RuntimeWarning, stacklevel=3)
-    return check
+        return judge(outputs, op.expected(call, inputs, None))
+    seed = secrets.randbits(32) if seed is None else int(seed)
+    suspects = {name: _suspects(array) for name, array in outputs.items()}
+    sample = Sample(np.random.default_rng(seed), suspects)
+    return judge(outputs, op.expected(call, inputs, sample), "sample", seed, suspects)
 
 
 def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
@@ -124,12 +128,12 @@ def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
         if odd.any():
             there, want, bound = wide[odd], value[odd], np.broadcast_to(expected.bound, got.shape)[odd]
             same = (there == want) | (np.isnan(there) & np.isnan(want))
-            free = _is_unbounded(want, bound)
-            if is_float(got.dtype):  # A result beyond the type's range rounds to infinity.
-                largest = float(ml_dtypes.finfo(got.dtype).max)
-                same |= np.isinf(there) & (np.sign(there) * want + np.where(free, 0, bound) > largest)
+            free = _is_unbounded(want, bound, got.dtype)
+            # A result beyond the type's range rounds to infinity.
+            same |= np.isinf(there) & (np.sign(there) * want + np.where(free, 0, bound) > _largest(got.dtype))
+            excused = free & (np.isfinite(there) | np.broadcast_to(expected.may_overflow, got.shape)[odd])
             error[odd] = np.where(same, 0, np.nan_to_num(error[odd], nan=np.inf, posinf=np.inf))
-            ratio[odd] = np.where(same | (free & ~_is_poison(got[odd])), 0, np.inf)
+            ratio[odd] = np.where(same | (excused & ~_is_poison(got[odd])), 0, np.inf)
     return error, ratio
 
 
@@ -151,8 +155,9 @@ def judge(
             continue
         error, ratio = error_ratio(got, part)
         state: Array | int = _COMPARED
-        if np.isinf(part.bound).any():  # Even then, an element that was never written fails.
-            state = np.where(_is_unbounded(part.value, part.bound) & (ratio == 0), _UNBOUNDED, _COMPARED)
+        if np.any(part.bound >= _largest(got.dtype)):  # Even then, NaN or an unwritten element may fail.
+            free = _is_unbounded(part.value, part.bound, got.dtype)
+            state = np.where(free & (ratio <= 1), _UNBOUNDED, _COMPARED)
         states[part.output][part.index] = state
         max_abs = max(max_abs, float(error.max()))
         failures += int(np.count_nonzero(ratio > 1))
@@ -172,16 +177,22 @@ def judge(
     for name, indices in (suspects or {}).items():
         if not failures and not all(states[name][tuple(index)] for index in indices):
             raise RuntimeError(f"the op's sampled reference leaves out a NaN or an infinity in {name}")
-    marked = (array for array in states.values() if array.max(initial=0) == _UNBOUNDED)
+    marked = [array for array in states.values() if array.max(initial=0) == _UNBOUNDED]
     unbounded = sum(int(np.count_nonzero(array == _UNBOUNDED)) for array in marked)
-    coverage = (seen - unbounded) / total if total else 1.0
+    passed = not failures and all(_COMPARED in array for array in marked)
+    compared = seen - unbounded
+    coverage = compared / total if total else 1.0
     max_ratio = max(max_ratio, 0.0)
-    return Check(not failures, max_abs, max_ratio, coverage, *worst, failures, mode, seed, unbounded)
+    return Check(passed, max_abs, max_ratio, coverage, *worst, failures, mode, seed, unbounded, compared)
 
 
-def _is_unbounded(value: Array, bound: Array) -> Array:
-    """A reference that is not finite must be met exactly, whatever its bound."""
-    unbounded: Array = np.isinf(bound) & np.isfinite(value)
+def _largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).max) if is_float(dtype) else math.inf
+
+
+def _is_unbounded(value: Array, bound: Array, dtype: DType) -> Array:
+    """Where every number of `dtype` is in bounds. A reference that is not finite must be met exactly."""
+    unbounded: Array = (bound >= _largest(dtype) + np.abs(value)) & np.isfinite(value)
     return unbounded
 
 

@@ -29,7 +29,7 @@ from dispatcher.core.routing import Explanation, Route, explain, route, variant_
 from dispatcher.core.targets import choose_target, device_for, emulates_kernels, get_device, parse_target
 from dispatcher.core.tensors import probe_all
 from dispatcher.core.tensors.packed import Packed
-from dispatcher.errors import InputError, MismatchError, UnsupportedError
+from dispatcher.errors import InconclusiveError, InputError, MismatchError, UnsupportedError
 
 _REMEMBERED_SIGNATURES = 512
 
@@ -87,7 +87,7 @@ class Dispatcher:
     def run(
         self, /, *tensors: Any, check: str = "auto", seed: int | None = None, out: Any = None, **operands: Any
     ) -> Result:
-        """Runs, times and checks one call. Raises `MismatchError` if an output is outside its bound.
+        """Runs, times and checks one call. Raises `MismatchError` unless the check passes.
 
         `check` is `"full"`, `"sample"`, `"off"`, or `"auto"`: full where that takes under about a second.
         `seed` repeats an earlier sample.
@@ -126,7 +126,10 @@ class Dispatcher:
             _side_outputs=self.op.side_outputs,
         )
         if report is not None and not report.passed:
-            raise MismatchError(f"{self.op.name} by {binding.variant} on {device.target} {report}", result)
+            subject = f"{self.op.name} by {binding.variant} on {device.target}"
+            if report.inconclusive:
+                raise InconclusiveError(f'{subject} is {report}. check="off" runs it unchecked', result)
+            raise MismatchError(f"{subject} {report}", result)
         return result
 
     def reference(self, /, *tensors: Any, **operands: Any) -> Any:

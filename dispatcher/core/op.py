@@ -60,13 +60,15 @@ class Work:
 class Expected:
     """A part of the reference: `output[index]` must be within `bound` of `value`, both float64.
 
-    An infinite bound on a finite value passes anything, and the element counts as not compared.
+    An infinite bound on a finite value passes any number, and the element counts as not compared.
     """
 
     output: str
     index: tuple[Any, ...]
     value: Array
     bound: Array
+    may_overflow: Array | bool = False
+    """Where a correct kernel may overflow or divide by zero. With an infinite bound, NaN passes there too."""
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def compare_sides(first: Side, second: Side) -> Comparison:
             values = first.values[name].unpack()[left].astype(np.float64)
             others = second.values[name].unpack()[right].astype(np.float64)
             bound = positions.bound.unpack()[left].astype(np.float64) + other.bound.unpack()[right]
-        error, ratio = error_ratio(values, Expected(name, (), others, bound))
+        error, ratio = error_ratio(values, Expected(name, (), others, bound, may_overflow=True))
         bounded = ~np.isinf(bound)
         ratio[~bounded] = 0
         count += int(np.count_nonzero(bounded))

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dispatcher import InputError, MismatchError
+from dispatcher import InconclusiveError, InputError, MismatchError
 from dispatcher.core.check import judge
 from dispatcher.plugin import Expected, Sample, rounding_bound
 from tests.core.lab import Axpy, Dense, numbers
@@ -34,7 +34,9 @@ ROWS = 2000
         (inf, 65500, 100, True),
         (inf, 1e6, 1, True),
         (-inf, 1e6, 1, False),
-        (nan, 1, inf, True),
+        (nan, 1, inf, False),
+        (inf, 1, inf, False),
+        (inf, 1, 1e9, False),
         (POISON, 1, inf, False),
     ],
 )
@@ -43,17 +45,46 @@ def test_one_element(got, value, bound, passes):
     for shape in ((), (1,)):
         part = Expected("out", (...,), np.full(shape, float(value)), np.full(shape, float(bound)))
         check = judge({"out": np.full(shape, got, np.float16)}, [part])
-        assert check.passed is bool(check) is passes and (check.max_ratio <= 1) is passes
+        assert (
+            check.passed is bool(check) is passes
+            and (check.max_ratio <= 1) is passes
+            and not check.inconclusive
+        )
 
 
 @pytest.mark.parametrize(
     ("got", "value", "max_abs"), [(3, 1, 2), (nan, 1, inf), (-inf, 1, inf), (inf, 1, inf), (inf, 1e6, 0)]
 )
 def test_an_element_with_no_bound_passes_but_is_not_compared(got, value, max_abs):
-    part = Expected("out", (...,), np.array([value, 0, 0, -inf]), np.array([inf, 1, 0, inf]))
+    part = Expected("out", (...,), np.array([value, 0, 0, -inf]), np.array([inf, 1, 0, inf]), True)
     check = judge({"out": np.array([got, 0, 0, -inf], np.float16)}, [part, part])
     assert (check.passed, check.coverage, check.unbounded, check.max_abs) == (True, 0.75, 1, max_abs)
     assert str(check).endswith("(75.00% of the elements; 1 have no finite bound, and were not compared)")
+
+
+@pytest.mark.parametrize(("bound", "compared"), [(inf, 0), (1e30, 0), (65505, 0), (65504, 2)])
+def test_an_output_with_nothing_to_compare_is_inconclusive(bound, compared):
+    outputs = {"out": np.zeros(2, np.float16), "lse": np.ones(2, np.float32)}
+    parts = [
+        Expected(name, (...,), np.ones(2), np.array(each)) for name, each in (("out", bound), ("lse", 0))
+    ]
+    check = judge(outputs, parts)
+    assert (check.passed, check.inconclusive) == (compared > 0, compared == 0)
+    assert (check.compared, check.unbounded, check.failures) == (compared + 2, 2 - compared, 0)
+
+
+@pytest.mark.parametrize(("got", "failures"), [(nan, 1), (inf, 1), (POISON, 2)])
+def test_only_an_overflow_excuses_what_is_not_finite(got, failures):
+    part = Expected("out", (...,), np.ones(2), np.array(inf), np.array([True, False]))
+    assert judge({"out": np.full(2, got, np.float16)}, [part]).failures == failures
+
+
+def test_run_raises_where_the_check_is_inconclusive(axpy, monkeypatch):
+    unbounded = [Expected("sum", (...,), np.zeros((6, 10)), np.array(inf))]
+    monkeypatch.setattr(Axpy, "expected", lambda *_: unbounded)
+    with pytest.raises(InconclusiveError, match=r'inconclusive: .*error bound.*check="off"') as caught:
+        axpy(EMU).run(numbers())
+    assert not caught.value.result.check and axpy(EMU).verify(numbers(), numbers()).inconclusive
 
 
 def test_the_worst_element_is_the_furthest_out_for_its_own_bound():
@@ -64,7 +95,7 @@ def test_the_worst_element_is_the_furthest_out_for_its_own_bound():
     ]
     check = judge({"out": got}, parts)
     assert (check.worst_index, check.max_ratio, check.max_abs, check.failures) == ((2, 1), 3, 8, 2)
-    assert str(check) == "failed at 2 elements (every element): out[2, 1] is 3; expected 0 within 1"
+    assert str(check) == "failed at 2 of 6 elements: out[2, 1] is 3; expected 0 within 1"
     with pytest.raises(RuntimeError, match=r"covers 66\.67%"):
         judge({"out": got}, parts[:1])
 
