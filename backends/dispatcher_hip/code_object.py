@@ -25,6 +25,7 @@ def metadata(binary: bytes) -> Mapping[str, Any]:
 
 
 def kernel_metadata(binary: bytes, entry: str) -> Mapping[str, Any]:
+    """One kernel's part of the note: its arguments, registers, LDS and scratch memory."""
     kernels = {kernel[".name"]: kernel for kernel in metadata(binary)["amdhsa.kernels"]}
     if entry not in kernels:
         raise CompileError(f"the code object has no kernel {entry!r}; it has: {', '.join(kernels) or 'none'}")
