@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Installs what the AMD tests need beside the dev extra, into the ignored folder .toolchains/:
-#   rocm/               a real hiprtc, from conda-forge
+#   rocm/               hiprtc 6.3, from conda-forge
+#   rocm7/              hiprtc 7.2, from Debian
 #   hip-python-oldest/  the oldest supported hip-python
+# The third compiler, clang 22, comes with the dev extra. scripts/with_amd_compiler.sh chooses among them.
 # A piece that cannot be installed is skipped with the reason, and so are its tests.
 #
 # Usage: scripts/install_toolchains.sh [PYTHON]    (default: .venv/bin/python)
@@ -38,7 +40,14 @@ mkdir -p "$folder"
 if conda=$(type -P micromamba || type -P mamba || type -P conda); then
   install rocm "$rocm" "$conda" create -q -y -p "$folder/rocm" --override-channels -c conda-forge "$rocm"
 elif [[ ! -e $folder/rocm/.installed ]]; then
-  echo "Skipped hiprtc: it comes from conda-forge, and there is no micromamba, mamba or conda on the PATH."
+  echo "Skipped hiprtc 6.3: it comes from conda-forge, and there is no micromamba, mamba or conda on the PATH."
+fi
+
+if type -P apt-get >/dev/null; then
+  install rocm7 "hiprtc 7.2 for $("$python" -c 'import sys; print(sys.prefix, sys.version.split()[0])')" \
+    "$root/scripts/install_rocm7.sh" "$folder/rocm7" "$python"
+else
+  echo "Skipped hiprtc 7.2: it comes from Debian, and there is no apt-get on the PATH."
 fi
 
 # The wheel is built for one Python version.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import os
 import re
 import subprocess
 import tempfile
@@ -12,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dispatcher.errors import CompileError
+from dispatcher.errors import CompileError, InputError
 from dispatcher.plugin import Architecture, Compiler, Resources, Source, get_architecture
 from dispatcher_hip.code_object import kernel_metadata, resources
 from dispatcher_hip.comgr import comgr
@@ -22,7 +23,15 @@ _FLAGS = ("-std=c++17", "-O3")
 
 
 def compiler_for(arch: Architecture) -> Compiler:
-    """hiprtc where it is installed and knows the architecture, else clang."""
+    """hiprtc where it is installed and knows the architecture, else clang.
+
+    `DISPATCHER_HIP_COMPILER` insists on one of them. `UnsupportedError`, with the fix, where there is none.
+    """
+    if chosen := os.environ.get("DISPATCHER_HIP_COMPILER", "").strip():
+        kinds = {"hiprtc": Hiprtc, "clang": Clang}
+        if chosen.lower() not in kinds:
+            raise InputError(f"DISPATCHER_HIP_COMPILER is {chosen!r}; expected hiprtc or clang")
+        return kinds[chosen.lower()](arch)
     try:
         return Hiprtc(arch)
     except UnavailableError as no_hiprtc:
@@ -34,6 +43,7 @@ def compiler_for(arch: Architecture) -> Compiler:
 
 
 def compiler_names() -> list[str]:
+    """The AMD compilers that are installed, for people."""
     names = []
     for name in (_hiprtc_name, _clang_name):
         with suppress(UnavailableError):
@@ -50,8 +60,9 @@ class Hiprtc(Compiler):
         if arch.name not in comgr().architectures:
             raise UnavailableError(f"{_hiprtc_name()} does not know {arch.name}", "install a later ROCm")
         self._arch = arch.name
-        # Its own header would add global names, such as min and max, that no other compiler has.
-        self._options = (f"--offload-arch={arch.name}", *_FLAGS, "--hiprtc-no-builtin-header")
+        # Its own header would add global names, such as min and max, that no other compiler has. Without it,
+        # ROCm 7 looks for clang's HIP headers instead, unless told not to.
+        self._options = (f"--offload-arch={arch.name}", *_FLAGS, "--hiprtc-no-builtin-header", "-nogpuinc")
 
     @property
     def name(self) -> str:
