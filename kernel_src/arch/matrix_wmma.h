@@ -33,7 +33,7 @@ KD_DEVICE void wmma(Vec<float, 8>& d, const WmmaOperand& a, const WmmaOperand& b
     sum = KD_WMMA(bf16)(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sum);
   }
 #undef KD_WMMA
-  d = bit_cast<Vec<float, 8> >(sum);
+  d = bit_cast<Vec<float, 8> >(amd::before_any_branch(sum));
 #endif
 }
 

@@ -36,8 +36,22 @@ KD_DEVICE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 KD_DEVICE int grid_x() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
 KD_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 
+// The waits that a fence asks for are "soft": LLVM deletes those that it finds needless. At the top of a loop
+// it decides that before it has seen the writes at the bottom. These are the same waits, and they stay.
+KD_DEVICE void await_own_accesses() {
+#if KD_CDNA
+  __builtin_amdgcn_s_waitcnt(
+      0xc07f);  // lgkmcnt(0). A block has one cache, which keeps global accesses in order.
+#elif KD_RDNA == 3
+  asm volatile("s_waitcnt vmcnt(0) lgkmcnt(0)\n\ts_waitcnt_vscnt null, 0");
+#else
+  asm volatile("s_wait_loadcnt_dscnt 0\n\ts_wait_storecnt 0");
+#endif
+}
+
 KD_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  await_own_accesses();
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }

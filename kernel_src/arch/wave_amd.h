@@ -35,13 +35,25 @@ KD_DEVICE u32 swizzle(u32 word) {
 }
 
 #if KD_RDNA
+// For the result of an instruction that reads other lanes. LLVM does not know that of permlane (ROCm 6) or of
+// WMMA, and sinks them into a branch that uses the result, where those lanes are inactive. It never sinks an
+// `asm`. This one is not volatile, so loads may still be scheduled across it.
+template <class T>
+KD_DEVICE T before_any_branch(T result) {
+#if !KD_EMULATED
+  asm("" : "+v"(result));
+#endif
+  return result;
+}
+
 // From the other row: nibble i of kSources is the lane there that lane i of this row reads.
 template <u64 kSources>
 KD_DEVICE u32 permute_other_row(u32 word) {
 #if KD_EMULATED
   return emu::shuffle(word, (~lane_id() & 16) | int(kSources >> 4 * (lane_id() & 15) & 15));
 #else
-  return __builtin_amdgcn_permlanex16(word, word, u32(kSources), u32(kSources >> 32), false, false);
+  return before_any_branch(
+      __builtin_amdgcn_permlanex16(word, word, u32(kSources), u32(kSources >> 32), false, false));
 #endif
 }
 #endif
