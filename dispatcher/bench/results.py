@@ -88,17 +88,22 @@ class Report:
         return groups
 
     @property
+    def complete(self) -> bool:
+        return len(self.rows) >= len(self.planned)
+
+    @property
     def passed(self) -> bool:
-        """Something of ours was timed, and nothing of ours failed."""
+        """Every row ran, something of ours was timed, and nothing of ours failed."""
         ours = [timing for row in self.rows for timing in row.timings if timing.ours]
-        return any(timing.microseconds for timing in ours) and not any(timing.failed for timing in ours)
+        timed = any(timing.microseconds for timing in ours)
+        return self.complete and timed and not any(timing.failed for timing in ours)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
             "machine": asdict(self.machine),
             "passed": self.passed,
-            "complete": len(self.rows) == len(self.planned),
+            "complete": self.complete,
             "groups": {group: summary(rows) for group, rows in self.groups.items()},
             "rows": [
                 asdict(row)

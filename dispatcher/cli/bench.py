@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dispatcher.cli import FAILED
-from dispatcher.cli.common import Json, Target, print_json, say, show, table
-from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
-from dispatcher.core.files import check_writable, whole_file
+from dispatcher.cli.common import SVG, Json, Target, conclude, print_json, say, show, table
+from dispatcher.cli.timing import TIMINGS, Only, Save, Seconds, Skip, figure, run_request, say_machine
+from dispatcher.core.files import Kind, check_destinations, whole_file
 from dispatcher.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from dispatcher.bench.results import Report, RowResult, Timing
 
-_IMAGE_SUFFIXES = (".png", ".svg", ".pdf")
+_IMAGES = {
+    ".png": Kind.starting("a PNG picture", b"\x89PNG"),
+    ".svg": SVG,
+    ".pdf": Kind.starting("a PDF document", b"%PDF"),
+}
 
 
 def command(
@@ -38,12 +41,12 @@ def command(
 
     request = Request(op, only, skip, seconds=seconds, target=target)
     if plot:
-        if plot.suffix.lower() not in _IMAGE_SUFFIXES:
-            raise InputError(f"--plot is {plot}; expected a name that ends in {', '.join(_IMAGE_SUFFIXES)}")
+        if plot.suffix.lower() not in _IMAGES:
+            raise InputError(f"--plot is {plot}; expected a name that ends in {', '.join(_IMAGES)}")
         if importlib.util.find_spec("matplotlib") is None:
             raise UnsupportedError("--plot needs matplotlib: pip install 'kernel-dispatcher[plot]'")
-        check_writable(plot)
-    report = run_request(request, save, Report.to_json, None if as_json else _show_group)
+        check_destinations([(save, TIMINGS), (plot, _IMAGES[plot.suffix.lower()])])
+    report, unwritten = run_request(request, save, Report.to_json, None if as_json else _show_group)
     if as_json:
         print_json(report.to_json())
     else:
@@ -51,10 +54,12 @@ def command(
     if plot:
         from dispatcher.bench.plot import plot as draw
 
-        with whole_file(plot) as file:
-            file.write(draw(report, plot.suffix.lower()[1:]))
-    if not report.passed:
-        raise typer.Exit(FAILED)
+        try:
+            with whole_file(plot, _IMAGES[plot.suffix.lower()]) as file:
+                file.write(draw(report, plot.suffix.lower()[1:]))
+        except InputError as error:
+            unwritten.append(str(error))
+    conclude(not report.passed, unwritten)
 
 
 def _show_group(report: Report, group: str) -> None:

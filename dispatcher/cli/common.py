@@ -24,7 +24,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dispatcher.cli import BAD_INPUT, FAILED, INTERRUPTED
-from dispatcher.core.files import explain_os_error
+from dispatcher.core.files import Kind, explain_os_error, xml_start
 from dispatcher.core.text import printable
 from dispatcher.errors import CompileError, DispatcherError, InputError, LaunchError, MismatchError
 
@@ -45,6 +45,8 @@ Sizes = Annotated[
 ]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one self-contained HTML page.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]
+
+SVG = Kind.starting("an SVG picture", xml_start(b"svg"))
 
 
 def console(stderr: bool = False) -> Console:

@@ -14,8 +14,8 @@ from dispatcher.core.architecture import Architecture
 from dispatcher.core.backend import Compiler
 from dispatcher.core.cache import cache_key
 from dispatcher.core.dispatcher import Dispatcher
-from dispatcher.core.files import whole_file
-from dispatcher.core.kernel import Kernel
+from dispatcher.core.files import Kind, whole_file
+from dispatcher.core.kernel import Kernel, Source
 from dispatcher.core.registry import registry
 from dispatcher.errors import InputError, UnsupportedError
 
@@ -25,6 +25,14 @@ class _Job:
     arch: Architecture
     compiler: Compiler
     kernel: Kernel
+    source: Source
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.entry}-{cache_key(self.compiler, self.source)[:6]}"
+
+    def folder(self, out: Path) -> Path:
+        return out / self.arch.name / self.name
 
 
 def build_all(
@@ -34,11 +42,13 @@ def build_all(
     jobs = []
     for arch in architectures:
         compiler = _compiler(arch)
-        jobs += [_Job(arch, compiler, kernel) for kernel in dispatcher.kernels(arch, **inputs)]
+        jobs += [_Job(arch, compiler, each, each.source(arch)) for each in dispatcher.kernels(arch, **inputs)]
     if out is not None:
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file; expected a folder")
         out.mkdir(parents=True, exist_ok=True)
+        for job in jobs:
+            _write_source(job.source, job.folder(out) / "source")
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         return list(pool.map(lambda job: _build(job, out), jobs))
@@ -53,25 +63,41 @@ def _compiler(arch: Architecture) -> Compiler:
     raise UnsupportedError(f"no backend compiles for {arch.name}; `dispatcher devices` lists broken plugins")
 
 
+def _write_source(source: Source, folder: Path) -> None:
+    """The folder's name has the source's hash, so a file that differs there is the user's edit."""
+    for name, text in {_main_name(source): source.main, **source.headers}.items():
+        path, content = folder / name, text.encode()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with whole_file(path, _unedited(content)) as file:
+            file.write(content)
+
+
+def _unedited(content: bytes) -> Kind:
+    return Kind("the source as it was written", lambda path: path.read_bytes() == content)
+
+
+def _main_name(source: Source) -> str:
+    return f"{source.entry}.main.cpp"
+
+
 def _build(job: _Job, out: Path | None) -> dict[str, Any]:
-    kernel, source = job.kernel, job.kernel.source(job.arch)
+    kernel, source = job.kernel, job.source
     binary, resources = job.compiler.inspect(source)
-    name = f"{kernel.entry}-{cache_key(job.compiler, source)[:6]}"
     files = {}
     if out is not None:
-        folder = out / job.arch.name / name
+        folder = job.folder(out)
         files = {
-            "source": source.write(folder / "source"),
+            "source": folder / "source" / _main_name(source),
             "binary": folder / f"{kernel.entry}{job.compiler.binary_suffix}",
             "assembly": folder / f"{kernel.entry}{resources.assembly_suffix}",
         }
         for kind, content in (("binary", binary), ("assembly", resources.assembly.encode())):
-            with whole_file(files[kind]) as file:
+            with whole_file(files[kind], Kind.like(f"a kernel's {kind}", content)) as file:
                 file.write(content)
     return {
         "arch": job.arch.name,
         "compiler": job.compiler.name,
-        "name": name,
+        "name": job.name,
         "entry": kernel.entry,
         "constants": kernel.constants,
         "threads": kernel.threads,

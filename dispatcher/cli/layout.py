@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dispatcher.architectures import get_architecture
-from dispatcher.cli.common import Json, console, print_json, say, show
+from dispatcher.cli.common import SVG, Json, console, print_json, say, show
 from dispatcher.core.files import whole_file
 from dispatcher.core.spelling import fold, nearest
 from dispatcher.errors import InputError
@@ -39,7 +39,7 @@ def command(
     if svg is not None:
         if svg.suffix.lower() not in ("", ".svg"):
             raise InputError(f"--svg is {svg}, but the picture is an SVG; expected a name that ends in .svg")
-        with whole_file(svg) as file:
+        with whole_file(svg, SVG) as file:
             file.write(as_svg(chosen, lane, arch.name).encode())
     if as_json:
         layouts = [

@@ -46,17 +46,17 @@ def command(
 ) -> None:
     """Run one config on random inputs or on a file, and check the result."""
     from dispatcher.cli import running
-    from dispatcher.cli.tensor_files import check_suffix, write_tensors
+    from dispatcher.cli.tensor_files import check_suffix, outputs_kind, write_tensors
     from dispatcher.core.check import expect_mode
     from dispatcher.core.dispatcher import Dispatcher
     from dispatcher.core.loading import load_config
+    from dispatcher.core.request import Request
 
     loaded = load_config(config)
     check = check.strip().lower()
     expect_mode(check, seed)
     if output is not None:
         check_suffix(output)
-        check_destinations([output], inputs=[inputs])
     targets = running.choose_targets(loaded, config, target or ())
     dispatchers = [Dispatcher(loaded, name, variant) for name in targets]
     unused: list[str] = []
@@ -68,6 +68,9 @@ def command(
         if size:
             raise InputError("--size shapes random inputs; with --inputs the file's tensors have the sizes")
         arguments, unused = running.file_arguments(loaded, inputs, tensor, operands)
+    if output is not None:
+        call = Request(dispatchers[0].op, loaded, (), arguments, None).call
+        check_destinations([(output, outputs_kind(call.outputs))], inputs=[inputs])
     if not as_json:
         running.say_arguments(loaded.op, arguments, unused)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -14,12 +15,13 @@ import safetensors
 import safetensors.numpy
 
 from dispatcher.core.dtypes import DATA_TYPES, Array
-from dispatcher.core.files import whole_file
+from dispatcher.core.files import Kind, whole_file
 from dispatcher.core.limits import host_bytes
 from dispatcher.errors import InputError
 
 _EXPECTED = "expected a .safetensors or .npz file"
 _NO_PICKLES = "pickles are never loaded, since they can run code. Save it with safetensors or numpy.savez"
+_MARK = "dispatcher run"
 
 
 class TensorFile:
@@ -38,9 +40,11 @@ class TensorFile:
                 if any(member.endswith(".pkl") for member in members):
                     raise InputError(f"{path} is a PyTorch pickle; {_NO_PICKLES}")
                 self.names = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
+                self.is_output = self._archive.comment == _MARK.encode()
             elif start[8:] == b"{":
                 self._tensors = stack.enter_context(safetensors.safe_open(path, framework="np"))
                 self.names = list(self._tensors.keys())
+                self.is_output = (self._tensors.metadata() or {}).get("written_by") == _MARK
             else:
                 raise InputError(f"{path} {_identify(start)}")
             self._stack = stack.pop_all()
@@ -116,10 +120,26 @@ def check_suffix(path: Path) -> None:
         raise InputError(f"cannot tell the format of {path} from its name; {_EXPECTED}")
 
 
+def outputs_kind(names: Collection[str]) -> Kind:
+    """A checkpoint has the same format, so the file must be from `run`, or hold just these tensors."""
+
+    def recognises(path: Path) -> bool:
+        try:
+            with closing(TensorFile(path)) as file:
+                return file.is_output or set(file.names) == set(names)
+        except InputError:
+            return False
+
+    return Kind("an earlier output of `dispatcher run`", recognises)
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
     dense = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    with whole_file(path) as file:
+    with whole_file(path, outputs_kind(tensors)) as file:
         if path.suffix.lower() == ".npz":
-            np.savez(file, **dense)  # type: ignore[arg-type]
+            np.savez(buffer := io.BytesIO(), **dense)  # type: ignore[arg-type]
+            with zipfile.ZipFile(buffer, "a") as archive:
+                archive.comment = _MARK.encode()
+            file.write(buffer.getbuffer())
         else:
-            file.write(safetensors.numpy.save(dense))
+            file.write(safetensors.numpy.save(dense, {"written_by": _MARK}))

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dispatcher.cli.common import console, say
-from dispatcher.core.files import check_writable, whole_file
+from dispatcher.core.files import Kind, check_destinations, is_stream, whole_file
+from dispatcher.errors import InputError
 
 if TYPE_CHECKING:
     from dispatcher.bench.request import Request
@@ -27,21 +28,26 @@ Save = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Keep the JSON here, brought up to date after each row.")
 ]
 
+TIMINGS = Kind.starting("the JSON of bench or tune", rb'\s*\{\s*"version":\s*\d+,\s*"machine":')
+
 
 def run_request(
     request: Request,
     save: Path | None,
     to_json: Callable[[Report], Any],
     show_group: Callable[[Report, str], None] | None,
-) -> Report:
-    """Runs under a progress bar, and shows each group as soon as it is whole."""
+) -> tuple[Report, list[str]]:
+    """Runs under a progress bar, and shows each group as soon as it is whole.
+
+    With the report comes the reason, if `save` could not be written.
+    """
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     from dispatcher.bench.runner import run
     from dispatcher.core.json_values import jsonable
 
-    if save:
-        check_writable(save)
+    check_destinations([(save, TIMINGS)])
+    unwritten: list[str] = []
     errors = console(stderr=True)
     columns = (
         BarColumn(),
@@ -64,9 +70,13 @@ def run_request(
         bar.update(task, description=what, completed=done, total=total, refresh=True)
 
     def on_row(report: Report) -> None:
-        if save:
-            with whole_file(save) as file:
-                file.write(json.dumps(jsonable(to_json(report)), indent=2).encode())
+        if save and (report.complete or not is_stream(save)):  # A stream gets one document.
+            try:
+                with whole_file(save, TIMINGS) as file:
+                    file.write(json.dumps(jsonable(to_json(report)), indent=2).encode() + b"\n")
+                unwritten.clear()
+            except InputError as error:
+                unwritten[:] = [str(error)]
         group = report.rows[-1].group
         if show_group and group not in report.planned[len(report.rows) :]:
             if not bar.disable:
@@ -75,7 +85,7 @@ def run_request(
             bar.start()
 
     with bar:
-        return run(request, progress, on_row)
+        return run(request, progress, on_row), unwritten
 
 
 def figure(value: float | None, spec: str) -> str:

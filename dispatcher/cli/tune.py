@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dispatcher.cli import FAILED
-from dispatcher.cli.common import Json, Target, print_json, say, show, table
+from dispatcher.cli.common import Json, Target, conclude, print_json, say, show, table
 from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
 
 if TYPE_CHECKING:
@@ -29,7 +28,7 @@ def command(
     from dispatcher.bench.tuning import winners
 
     request = Request(op, only, skip, tune=True, seconds=seconds, target=target)
-    report = run_request(request, save, _to_json, None if as_json else _show_ranking)
+    report, unwritten = run_request(request, save, _to_json, None if as_json else _show_ranking)
     best = winners(report)
     if as_json:
         print_json(_to_json(report))
@@ -38,8 +37,7 @@ def command(
         say(f"The table for {report.machine.arch}:")
         for key, name in best.items():
             say(f"    {key}: {name}," if name else f"    # {key}: no candidate is fit")
-    if not report.passed or not all(best.values()):
-        raise typer.Exit(FAILED)
+    conclude(not report.passed or not all(best.values()), unwritten)
 
 
 def _to_json(report: Report) -> dict[str, Any]:

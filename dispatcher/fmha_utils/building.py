@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from dispatcher import setup_dispatcher
 from dispatcher.core.cache import cache_dir
-from dispatcher.core.files import whole_file
+from dispatcher.core.files import Kind, whole_file
 from dispatcher.core.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, translate
@@ -145,7 +145,7 @@ def _conclude(
             folder = Path(output_dir) / re.sub(r"[^\w=.-]", "_", config.name)
             folder.mkdir(parents=True, exist_ok=True)
             for file, binary in build.binaries.items():
-                with whole_file(folder / file) as written:
+                with whole_file(folder / file, Kind.like("a compiled kernel", binary)) as written:
                     written.write(binary)
     except (*FAILURES, OSError) as error:
         return FmhaSetupResult(False, config, error=reason(error))

@@ -13,7 +13,7 @@ from dispatcher.errors import InputError
 from dispatcher.validation.elements import Side, compare_sides
 from dispatcher.validation.report import CaseReport, Outcome, Report
 from dispatcher.validation.saved import Reader, Record
-from dispatcher.validation.writing import write_reports
+from dispatcher.validation.writing import JUNIT, PAGE, write_reports
 
 
 def compare(*files: str | os.PathLike[str], html: Destination = None, junit: Destination = None) -> Report:
@@ -22,9 +22,9 @@ def compare(*files: str | os.PathLike[str], html: Destination = None, junit: Des
     The report has a column for each target of each file, and passes if they agree and none had failed. A file
     that cannot be read, or a case whose inputs differ between files, is an `InputError`.
     """
+    check_destinations([(html, PAGE), (junit, JUNIT)], inputs=files)
     if len(files) < 2:
         raise InputError(f"compare needs at least two saved validations, and got {len(files)}")
-    check_destinations([html, junit], inputs=files)
     labels = _labels([os.fspath(file) for file in files])
     with ExitStack() as stack:
         readers = []

@@ -26,9 +26,9 @@ from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
 from dispatcher.validation.pickling import pack
 from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report
-from dispatcher.validation.saved import Header, Record, Writer
+from dispatcher.validation.saved import SAVED, Header, Record, Writer
 from dispatcher.validation.suite import Case, Suite
-from dispatcher.validation.writing import UnwrittenError, write_reports
+from dispatcher.validation.writing import JUNIT, PAGE, UnwrittenError, write_reports
 
 DEFAULT_TIMEOUT = 300.0
 _CHECKS = ("auto", "full", "sample")
@@ -78,7 +78,7 @@ def validate(
     if timeout is not None and expect_number({"timeout": timeout}, "timeout") <= 0:
         raise InputError(f"timeout is {timeout}; expected seconds above 0")
     loaded = Suite(suite, seed, _names("cases", cases))
-    check_destinations([save, html, junit], inputs=[loaded.path])
+    check_destinations([(save, SAVED), (html, PAGE), (junit, JUNIT)], inputs=[loaded.path])
     if save is not None:
         Writer.check(save)
     given = _names("targets", targets)

@@ -27,7 +27,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from dispatcher.core.dtypes import is_float
-from dispatcher.core.files import check_writable, whole_file
+from dispatcher.core.files import Kind, is_stream, whole_file
 from dispatcher.errors import InputError
 from dispatcher.validation.elements import Elements, Packed
 from dispatcher.validation.report import CaseReport, DeviceRecord
@@ -39,6 +39,8 @@ _FIRST_LINE = b"%s%d\n" % (_MAGIC, VERSION)
 _COUNT = b"%020d\n"
 _START = len(_FIRST_LINE) + len(_COUNT % 0)
 _FRAME = struct.Struct("<II")
+
+SAVED = Kind.starting("a saved validation", _MAGIC)
 
 T = TypeVar("T")
 
@@ -61,7 +63,7 @@ class Record:
 
 
 class Writer:
-    """A file that is there is replaced when the first case has finished, and not before."""
+    """An earlier validation is replaced when the first case has finished, and not before."""
 
     def __init__(self, path: str | os.PathLike[str], header: Header) -> None:
         self._path, self._header = Path(path), header
@@ -70,16 +72,15 @@ class Writer:
 
     @staticmethod
     def check(path: str | os.PathLike[str]) -> None:
-        check_writable(path)
-        if Path(path).exists() and not Path(path).is_file():
-            raise InputError(f"cannot save to {os.fspath(path)}: it is not a regular file")
+        if is_stream(path):
+            raise InputError(f"cannot save to {os.fspath(path)}: it is a stream, not a regular file")
 
     def add(self, record: Record) -> None:
         frame = _frame(record)
         if self._file is None:
             frames = _frame(self._header) + frame
             self._size = _START + len(frames)
-            with whole_file(self._path) as file:
+            with whole_file(self._path, SAVED) as file:
                 file.write(_FIRST_LINE + _COUNT % self._size + frames)
             self._file = self._path.open("r+b", buffering=0)
             return

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
-from dispatcher.core.files import Destination, whole_file
+from dispatcher.core.files import Destination, Kind, whole_file, xml_start
 from dispatcher.core.text import printable
 from dispatcher.errors import InputError
 from dispatcher.validation.page import render_page
 from dispatcher.validation.report import Report
 from dispatcher.validation.words import disagreement
+
+PAGE = Kind.starting("an HTML page", b"(?i)" + xml_start(b"html"))
+JUNIT = Kind.starting("a JUnit report", xml_start(b"testsuites?"))
 
 
 class UnwrittenError(InputError):
@@ -30,10 +33,10 @@ class UnwrittenError(InputError):
 def write_reports(report: Report, html: Destination, junit: Destination, causes: Sequence[str] = ()) -> None:
     """Writes each file that can be written. `causes` say why earlier files of this report were not."""
     causes = list(causes)
-    for path, write in ((html, _write_page), (junit, _write_junit)):
+    for path, kind, write in ((html, PAGE, _write_page), (junit, JUNIT, _write_junit)):
         if path is not None:
             try:
-                with whole_file(path) as file:
+                with whole_file(path, kind) as file:
                     write(report, file)
             except InputError as error:
                 causes.append(str(error))
@@ -47,6 +50,7 @@ def _write_page(report: Report, file: BinaryIO) -> None:
 
 def _write_junit(report: Report, file: BinaryIO) -> None:
     ElementTree.ElementTree(_junit(report)).write(file, encoding="utf-8", xml_declaration=True)
+    file.write(b"\n")
 
 
 def _junit(report: Report) -> ElementTree.Element:
@@ -79,5 +83,6 @@ def _junit(report: Report) -> ElementTree.Element:
     for element in (root, *suites.values()):
         for total, tag in totals.items():
             element.set(total, str(len(element.findall(f".//{tag}"))))
+    del root.attrib["skipped"]  # The schema has it for a test suite alone.
     ElementTree.indent(root)
     return root

@@ -39,6 +39,19 @@ def test_table_json_and_plot(faked, tmp_path):
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_stream_gets_one_document(faked, tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        assert faked("bench", "calm", "--save", f"/dev/fd/{log.fileno()}").exit_code == 0
+    assert json.loads((tmp_path / "log").read_text())["complete"]
+
+
+def test_a_file_that_cannot_be_written_costs_no_row_and_an_earlier_plot_is_replaced(faked, tmp_path):
+    (plot := tmp_path / "r.svg").write_text('<?xml version="1.0"?>\n<!DOCTYPE svg\n"x">\n<svg />')
+    result = faked("bench", "calm", "--save", "/dev/full", "--plot", plot, "--json")
+    assert (result.exit_code, len(json.loads(result.stdout)["rows"])) == (2, 3)
+    assert "No space" in result.stderr and "two [bold]" in plot.read_text()
+
+
 def test_filters(faked):
     result = faked("bench", "--only", "calm/plain", "--skip", "ONE", "--json")
     assert [row["name"] for row in json.loads(result.stdout)["rows"]] == ["two [bold]"]

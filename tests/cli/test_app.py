@@ -185,7 +185,7 @@ def test_a_backend_without_a_device_says_why_and_the_fix(cli):
 def test_cache_clear_removes_kernels_and_nothing_else(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("DISPATCHER_CACHE_DIR", str(tmp_path))
     (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels" / "a.kernel").write_bytes(bytes(100))
+    (tmp_path / "kernels" / f"{'a' * 64}.kernel").write_bytes(bytes(100))
     (tmp_path / "kernels" / "notes.txt").touch()
     info = json.loads(cli("cache", "info", "--json").stdout)
     assert (info["folder"], info["entries"], info["bytes"]) == (str(tmp_path), 1, 100)

@@ -76,7 +76,8 @@ def test_finished_cases_are_kept_and_nothing_is_left_behind(tmp_path, sent):
 def test_earlier_files_stay_until_there_is_something_to_put_in_their_place(tmp_path):
     out = tmp_path / "out"
     out.mkdir()
-    for name in ("save", "html", "junit"):
-        (out / name).write_text("earlier")
+    earlier = {"save": "dispatcher-validation 1", "html": "<html></html>", "junit": "<testsuites/>"}
+    for name, text in earlier.items():
+        (out / name).write_text(text)
     assert interrupt(tmp_path, signal.SIGINT, cases_before=0) == 130
-    assert [path.read_text() for path in out.iterdir()] == ["earlier"] * 3
+    assert {path.name: path.read_text() for path in out.iterdir()} == earlier

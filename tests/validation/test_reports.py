@@ -82,9 +82,24 @@ def test_the_page_in_a_browser(folder):
     assert facts["rows"] == [2, 1]
 
 
+def test_junit_keeps_to_the_schema(folder):
+    """That of Jenkins' xUnit plugin, junit-10.xsd: each element's children, needed and other attributes."""
+    totals, problem = {"tests", "failures", "errors"}, (set(), set(), {"type", "message"})
+    schema = {
+        "testsuites": ({"testsuite"}, set(), {"name", "time", *totals}),
+        "testsuite": ({"testcase"}, {"name", *totals}, {"skipped", "timestamp", "hostname"}),
+        "testcase": ({"skipped", "error", "failure"}, {"name"}, {"time", "classname"}),
+    } | dict.fromkeys(["skipped", "error", "failure"], problem)
+    for element in ElementTree.parse(folder / "junit.xml").iter():
+        children, needed, optional = schema[element.tag]
+        assert {child.tag for child in element} <= children
+        assert needed <= element.attrib.keys() <= needed | optional
+
+
 def test_junit_has_a_test_for_each_case_and_target(folder):
     root = ElementTree.parse(folder / "junit.xml").getroot()
-    assert [root.get(total) for total in ("tests", "failures", "errors", "skipped")] == ["9", "2", "1", "5"]
+    assert [root.get(total) for total in ("tests", "failures", "errors")] == ["9", "2", "1"]
+    assert sum(int(suite.get("skipped")) for suite in root) == 5
     tests = {test.get("classname"): test for test in root.iter("testcase") if test.get("name") == SHOWN}
     assert {target: [child.tag for child in test] for target, test in tests.items()} == {
         "lab:close": [],
