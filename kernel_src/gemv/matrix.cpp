@@ -65,7 +65,8 @@ KD_DEVICE Thin::C sum_products(const Weights& weights, const Terms& x, int first
 KD_DEVICE void accumulate(Totals& totals, const Weights (&weights)[kTiles], const Inputs& inputs) {
   KD_UNROLL
   for (int i = 0; i < kBatches * kVectors; ++i) {
-    if constexpr (kSame<Format, Int8>) schedule_fence();  // Else all of x is loaded at once, and spills.
+    // Else all of x is loaded at once, and spills.
+    if constexpr (kSame<Format, Int8> || (kSame<Element, float> && kWaveSize == 32)) schedule_fence();
     const int batch = i / kVectors, pass = i % kVectors;
     Terms x;
     KD_UNROLL
