@@ -13,6 +13,16 @@ def arch_of(target):
     return get_device(target).arch
 
 
+def adds_exactly(target):
+    """Whether the matrix unit gets a sum right that float32 holds. RDNA3's is off in the last bits."""
+    arch = arch_of(target)
+    return (arch.family, arch.generation) != ("rdna", 3)
+
+
+def assert_whole_numbers(target, products, expected):
+    np.testing.assert_allclose(products, expected, rtol=0, atol=0 if adds_exactly(target) else 2**-8)
+
+
 def probe_source(body, includes=()):
     """Line n of `body` is line n + 1 of the file, where there are no includes."""
     top = "".join(f'#include "{name}"\n' for name in includes)

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "machine.h"
+#include "wmma.h"
 
 namespace emu {
 namespace {
@@ -98,6 +99,24 @@ void multiply_as(Lane* wave, bool flush) {
   }
 }
 
+template <class Layout, int kGeneration>
+void multiply_as_rdna(Lane* wave) {
+  float a[16][16], b[16][16], d[16][16];
+  gather<Layout, 16, Layout::a>(a, wave, 0, false);
+  gather<Layout, 16, Layout::b>(b, wave, 1, false);
+  const auto each_sum = [&](auto visit) {
+    for (int l = 0; l < Layout::kLanes; ++l) {
+      for (int e = 0; e < 8; ++e) {
+        const Place at = Layout::d(l, e);
+        visit(static_cast<float*>(wave[l].output)[e], d[at.first][at.second]);
+      }
+    }
+  };
+  each_sum([](float in_lane, float& sum) { sum = in_lane; });
+  wmma::multiply<kGeneration>(d, a, b, wave->word);
+  each_sum([](float& in_lane, float sum) { in_lane = sum; });
+}
+
 }  // namespace
 
 void multiply(Machine& m, Lane* wave) {
@@ -118,9 +137,9 @@ void multiply(Machine& m, Lane* wave) {
     case Instruction::kMfma16x16x16:
       return multiply_as<Mfma<16>>(wave, flush);
     case Instruction::kWmmaRdna3:
-      return multiply_as<WmmaRdna3>(wave, flush);
+      return multiply_as_rdna<WmmaRdna3, 3>(wave);
     case Instruction::kWmmaRdna4:
-      return multiply_as<WmmaRdna4>(wave, flush);
+      return multiply_as_rdna<WmmaRdna4, 4>(wave);
   }
 }
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.kernel_src.conversions import HALVES
-from tests.kernel_src.harness import arch_of, run
+from tests.kernel_src.harness import arch_of, assert_whole_numbers, run
 
 
 def ptx_layout():
@@ -83,7 +83,7 @@ def test_every_element_is_where_the_vendor_says(any_target, dtype, request):
     for layout in layouts:
         a, b, c = probes(layout)
         registers = map(in_lanes, (a.astype(dtype), b.astype(dtype), c.astype(np.float32)), layout)
-        assert_array_equal(multiply(any_target, *registers), in_lanes(a @ b + c, layout[2]))
+        assert_whole_numbers(any_target, multiply(any_target, *registers), in_lanes(a @ b + c, layout[2]))
 
 
 @pytest.mark.parametrize(("target", "flushes"), [("emu:gfx90a", True), ("emu:gfx942", False)])

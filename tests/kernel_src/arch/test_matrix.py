@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from dispatcher_emu import sanitize
-from numpy.testing import assert_array_equal
 
 from tests.kernel_src.conversions import HALVES
-from tests.kernel_src.harness import arch_of, run
+from tests.kernel_src.harness import arch_of, assert_whole_numbers, run
 
 DEPTH = 64
 
@@ -63,7 +62,7 @@ def test_a_product_feeds_the_next_from_registers(any_target, dtype):
     for size in sizes_of(any_target):
         out, s, v = run_chain(any_target, size, dtype)
         sums = s.sum(axis=1, keepdims=True).repeat(size, axis=1)
-        assert_array_equal(out, [s, s @ v, s @ v, sums, np.ones_like(s)])
+        assert_whole_numbers(any_target, out, [s, s @ v, s @ v, sums, np.ones_like(s)])
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
@@ -96,4 +95,4 @@ def test_the_thin_product(any_target, dtype):
       }"""
     options = {"threads": arch_of(any_target).wave_size, "includes": ["arch/matrix_thin.h"]}
     run(any_target, body, **options, constants={"T": dtype}, a=a.astype(dtype), b=b.astype(dtype), out=out)
-    assert_array_equal(out, a @ b.T)
+    assert_whole_numbers(any_target, out, a @ b.T)
