@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.gemv.affine import affine_values
-from dispatcher.ops.gemv.formats import FORMATS, INT8
+from dispatcher.ops.gemv.affine import ZERO_POINT_LIMIT, affine_values
+from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import GemvCall
 from dispatcher.ops.gemv.work import MIN_CHUNK_VECTORS
 from dispatcher.plugin import Array, Expected, Sample, rounding_bound
@@ -17,6 +18,11 @@ _CHUNK = 2**18
 _UNSAMPLED_VECTORS = 64
 _FLOAT = 2.0**-24
 _SMALLEST = 2.0**-126
+_LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST_HALF = 2.0**-14
+_ALIGNMENT_UNITS = 5
+"""AMD's WMMA cuts the terms of a step to units of 2^-24 of its largest product, and takes a subnormal factor
+for the smallest normal one in that. RDNA3 loses up to three such units in a step, and RDNA4 five."""
 _GROUP_ROUNDINGS = 256
 """Covers the sum within a group and the sums across waves. The former is up to six products of the matrix
 unit, each of 17 terms that it may truncate, which counts twice."""
@@ -40,10 +46,11 @@ def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -
             with np.errstate(invalid="ignore", over="ignore"):
                 value, error = solve(call, inputs, some_rows, some_vectors, some_x)
                 bound = rounding_bound(value, error, call.outputs["y"].dtype)
+            overflows = np.isinf(error)
             if problem.has_vector_axis:
-                yield Expected("y", np.ix_(some_vectors, some_rows), value, bound)
+                yield Expected("y", np.ix_(some_vectors, some_rows), value, bound, overflows)
             else:
-                yield Expected("y", (some_rows,), value[0], bound[0])
+                yield Expected("y", (some_rows,), value[0], bound[0], overflows[0])
 
 
 def _chunks(indices: Array, step: int) -> Iterator[Array]:
@@ -64,7 +71,10 @@ def _integer(
 def _floating(
     call: GemvCall, inputs: Mapping[str, Any], rows: Array, _: Array, x: Array
 ) -> tuple[Array, Array]:
-    """Products are exact. Sums are in float32: within groups of 16 or 32, then across them in any order."""
+    """Products are exact. Sums are in float32: within groups of 16 or 32, then across them in any order.
+
+    The error is infinite where one of them may overflow.
+    """
     problem, format = call.problem, FORMATS[call.config.weight_format]
     raw = inputs["weight"][rows]
     if format is INT8:
@@ -72,12 +82,33 @@ def _floating(
         zero = affine_values(inputs, "weight_zero_point", rows)
         # The kernel takes the zero point apart, and unsigned bytes as signed ones.
         middle = 128.0 if raw.dtype == np.uint8 else 0.0
-        weight, sizes = (raw - zero) * scale, (np.abs(raw - middle) + np.abs(zero - middle)) * np.abs(scale)
+        unscaled = np.abs(raw - middle) + np.abs(zero - middle)
+        weight, sizes = (raw - zero) * scale, unscaled * np.abs(scale)
     else:
         weight, sizes = format.terms(raw)
-    roundings = _GROUP_ROUNDINGS + problem.length / 16
+    roundings, magnitudes = _GROUP_ROUNDINGS + problem.length / 16, np.abs(x)
+    growth = np.expm1(roundings * _FLOAT)
+    value, total = x @ weight.T, magnitudes @ sizes.T
     # Below float32's normal range, hardware may flush a part of x, or any sum, to zero.
-    flushed = 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
-    value = x @ weight.T
-    error = np.expm1(roundings * _FLOAT) * (np.abs(x) @ sizes.T) + flushed
+    error = growth * total + 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
+    if call.config.data_type == "fp16":
+        subnormal = (magnitudes < _SMALLEST_HALF) & (x != 0)
+        if subnormal.any():
+            error += _ALIGNMENT_UNITS * _FLOAT * _SMALLEST_HALF * (subnormal @ sizes.T)
+    # Sums come before their scale: an int8 row's is applied at the end, and a group's after that group.
+    if (magnitudes.sum(axis=1) * (ZERO_POINT_LIMIT + 256) * (1 + growth) >= _LARGEST).any():
+        before_scale = magnitudes @ unscaled.T if format is INT8 else _largest_group(format, raw, magnitudes)
+        total = np.fmax(total, before_scale)
+    error[total * (1 + growth) >= _LARGEST] = np.inf
     return np.where(np.isfinite(value), value, np.nan), error
+
+
+def _largest_group(format: Format, raw: Array, magnitudes: Array) -> Array:
+    """[vectors, rows]: the largest sum of |code x| over a group, or of |x|, which an offset multiplies."""
+    blocks = np.ascontiguousarray(raw).reshape(-1, format.block_bytes)
+    codes = np.abs(format.codes(blocks).view(np.int8).astype(np.float64) - format.zero).reshape(len(raw), -1)
+    if len(format.halves) > 1:
+        codes = np.maximum(codes, 1)
+    groups = (np.s_[:, first : first + format.group] for first in range(0, codes.shape[1], format.group))
+    largest: Array = reduce(np.fmax, (magnitudes[group] @ codes[group].T for group in groups))
+    return largest

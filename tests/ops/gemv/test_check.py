@@ -54,3 +54,37 @@ def test_a_sample_finds_a_nan_anywhere(kind, sizes):
     y[index] = np.nan
     check = gemv.dispatcher.verify(y, **inputs, check="sample", seed=0)
     assert not check.passed and check.worst_index == index
+
+
+@pytest.mark.parametrize("kind", ["int8", "q8_0"])
+def test_a_subnormal_x_passes_where_the_matrix_unit_aligns_it_as_a_normal_one(any_target, kind):
+    codes = np.random.default_rng(0).choice(np.int8([-64, 64]), (256, 32))
+    x = np.full(32, 2.0**-24, np.float16)
+    if kind == "int8":
+        inputs = {"weight": codes, "weight_scale": 1024.0}
+    else:
+        inputs = {
+            "weight": np.hstack([np.full((256, 1), 1024, np.float16).view(np.int8), codes]).view(np.uint8)
+        }
+    y = Gemv(kind, any_target, "fp16").run(inputs | {"x": x})
+    np.testing.assert_allclose(y, codes.sum(axis=1) * 2.0**-14, rtol=2**-10, atol=2**-12)
+
+
+@pytest.mark.parametrize("kind", ["int8", "q8_0", "q4_1"])
+def test_only_a_sum_that_overflows_float32_excuses_a_nan(target, kind):
+    gemv = Gemv(kind, target, "fp32")
+    inputs = gemv.inputs(n=8, k=64, m=3)
+    if kind == "int8":
+        inputs["weight_scale"] = 2.0**-20
+    else:
+        blocks = inputs["weight"].reshape(8, 2, -1)
+        for at in FORMATS[kind].halves:
+            blocks[..., at : at + 2] = np.float16([2.0**-20]).view(np.uint8)
+    # The codes meet x before their scale does, so the second vector overflows though its result would fit.
+    inputs["x"] = np.float32([[1], [3e38], [1e32]]).repeat(64, axis=1)
+    y = gemv.run(inputs)
+    assert np.isfinite(gemv.dispatcher.reference(**inputs)).all()
+    assert np.isnan(y).all(axis=1).tolist() == [False, True, False]
+    y[2, 5] = np.nan
+    check = gemv.dispatcher.verify(y, **inputs)
+    assert (check.failures, check.worst_index, check.unbounded) == (1, (2, 5), 8)

@@ -9,6 +9,8 @@ from dispatcher.plugin import Array, DType
 
 ADDITION = 2.0**-23
 """Relative, for one step of a float32 sum. Matrix units truncate, which loses twice what rounding does."""
+FLUSHED_SUM = 2.0**-126
+"""Absolute, for one step of a matrix unit's sum. gfx90a and RDNA3 turn a subnormal one into zero."""
 FEW_ROUNDINGS = 2.0**-21
 """Relative, for a short chain of float32 operations, such as a change to base 2 and a multiply-add."""
 HARDWARE_EXP = 2.0**-22
