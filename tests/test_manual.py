@@ -58,8 +58,8 @@ def readers_folder(tmp_path, monkeypatch):
     config = load_config("attention.toml")
     tensors = np.random.default_rng(0).standard_normal((3, 1, 2, 300, config.hdim_q)).astype(config.dtype)
     save_file(dict(zip(["query", "k", "v"], tensors, strict=True)), "layer.safetensors")
-    for name in ("h100.validation", "emu.validation"):
-        shutil.copy(ROOT / "tests/validation/data/h100-v1.validation", name)
+    for name, version in (("h100", 1), ("emu", 2)):
+        shutil.copy(ROOT / f"tests/validation/data/{name}-v{version}.validation", f"{name}.validation")
 
 
 def run_script(script, folder):

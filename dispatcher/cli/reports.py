@@ -31,7 +31,7 @@ def report_on(work: Callable[[], Report], as_json: bool) -> None:
         _show_details(report)
     if "invalid" in report.counts:
         faults = any(status in FAULTS and status != "invalid" for status in report.counts)
-        conclude(faults or any(case.disagreements for case in report.cases), mistakes)
+        conclude(faults or bool(report.gaps) or any(case.disagreements for case in report.cases), mistakes)
     else:
         conclude(not report.passed, mistakes)
 

@@ -27,6 +27,7 @@ def command(
     junit: Junit = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster's nodes.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Replace the suite's seeds.")] = None,
+    variant: Annotated[str | None, typer.Option(metavar="NAME", help="Force it in every case.")] = None,
     check: Annotated[
         str | None, typer.Option(metavar="MODE", help="auto (the default), full or sample.")
     ] = None,
@@ -51,7 +52,13 @@ def command(
             "junit": junit,
             "ray": ray,
         }
-        for_a_run |= {"seed": seed, "check": check, "timeout": timeout, "workers": workers}
+        for_a_run |= {
+            "seed": seed,
+            "variant": variant,
+            "check": check,
+            "timeout": timeout,
+            "workers": workers,
+        }
         if idle := [f"--{name}" for name, value in for_a_run.items() if value is not None]:
             raise InputError(f"--list runs nothing, so it has no use for {', '.join(idle)}")
         _list(suite, case or [], as_json)
@@ -70,6 +77,7 @@ def command(
                 target,
                 cases=case or (),
                 seed=seed,
+                variant=variant,
                 check="auto" if check is None else check,
                 timeout=timeout,
                 workers=workers,

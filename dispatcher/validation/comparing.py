@@ -11,7 +11,7 @@ from pathlib import Path
 from dispatcher.core.files import Destination, check_destinations
 from dispatcher.errors import InputError
 from dispatcher.validation.elements import Side, compare_sides
-from dispatcher.validation.report import CaseReport, Outcome, Report
+from dispatcher.validation.report import CaseReport, Outcome, Report, idle_targets
 from dispatcher.validation.saved import Reader, Record
 from dispatcher.validation.writing import JUNIT, PAGE, write_reports
 
@@ -19,8 +19,9 @@ from dispatcher.validation.writing import JUNIT, PAGE, write_reports
 def compare(*files: str | os.PathLike[str], html: Destination = None, junit: Destination = None) -> Report:
     """Holds every target of each file against every target of the others, in the cases of the same name.
 
-    The report has a column for each target of each file, and passes if they agree and none had failed. A file
-    that cannot be read, or a case whose inputs differ between files, is an `InputError`.
+    The report has a column for each target of each file. It passes if they agree, and each file is a whole
+    run of its own that passed. A file that cannot be read, or a case whose inputs differ between files, is an
+    `InputError`.
     """
     check_destinations([(html, PAGE), (junit, JUNIT)], inputs=files)
     if len(files) < 2:
@@ -63,7 +64,11 @@ def _compare(readers: dict[str, Reader]) -> Report:
             report.devices |= {_column(label, key): device for key, device in record.devices.items()}
         offsets[label] = {name: offset for _, name, offset in sorted(found)}
         if len(found) < reader.header.total:
-            report.notes.append(f"{label} was interrupted after {len(found)} of {reader.header.total} cases.")
+            report.gaps.append(f"{label} was interrupted after {len(found)} of {reader.header.total} cases")
+        report.gaps += [f"{label}: {gap}" for gap in reader.header.gaps]
+    for first, second in itertools.combinations(readers, 2):
+        if readers[second].is_copy_of(readers[first]):
+            report.gaps.append(f"{first} and {second} are copies of one run, which agrees with itself")
     for label, own in offsets.items():
         if not any(own.keys() & other.keys() for other in offsets.values() if other is not own):
             raise InputError(f"{readers[label].name} has no case in common with {others(label)}")
@@ -77,6 +82,7 @@ def _compare(readers: dict[str, Reader]) -> Report:
         if not any(_column(label, target) in compared for target in reader.header.targets):
             raise InputError(f"no case has outputs both in {reader.name} and in {others(label)}")
     report.total = len(report.cases)
+    report.gaps += idle_targets(report)
     return report
 
 

@@ -75,7 +75,13 @@ class Fleet:
         ordered = [target for target in targets if target in found] or list(found)
         slots = sum(offer.slots for offer in offers if offer.targets)
         notes = dict.fromkeys(note for offer in offers for note in offer.notes)
-        return Offer(ordered, missing, min(slots, _MAX_SLOTS), list(notes))
+        left_out = [
+            f"on {node.info['NodeManagerHostname']}, {cause}"
+            for node in self._nodes
+            if not targets  # Then every GPU of the fleet is meant, and any node may have one.
+            for cause in (node.offer.left_out if node.offer else ["any that the node has"])
+        ]
+        return Offer(ordered, missing, min(slots, _MAX_SLOTS), list(notes), left_out)
 
     def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
         """A node gets all the remaining targets that it has, so that it computes the reference once."""

@@ -16,16 +16,18 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.backend import Device, KernelDevice
-from dispatcher.core.check import NO_BOUND, judge
+from dispatcher.core.check import judge
 from dispatcher.core.dispatcher import Dispatcher
 from dispatcher.core.dtypes import Array, is_float
 from dispatcher.core.gpus import find_gpus
 from dispatcher.core.json_values import jsonable
+from dispatcher.core.kernel_binding import call_on
 from dispatcher.core.op import Expected, Sample
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request
+from dispatcher.core.routing import route
 from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import parse_target
+from dispatcher.core.targets import get_device, parse_target
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.validation.elements import Chooser, Packed, Positions, take
 from dispatcher.validation.heat import heat_map
@@ -62,15 +64,17 @@ class Probed:
     missing: dict[str, DispatcherError] = field(default_factory=dict)
     """Why the other targets have no device."""
     notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """For each GPU that should have been a target and cannot be, why."""
 
 
 def probe(targets: list[str], spread: bool) -> Probed:
     """Without targets, every GPU. With `spread`, a bare backend stands for all its GPUs."""
-    found = Probed()
+    found = Probed(notes=[f"The plugin {f.plugin!r} is not loaded: {f.cause}" for f in registry().failures])
     if not targets:
         gpus = find_gpus()
         gpus.refuse_unusable("name the target 'emu'")
-        found.notes = [f"Left out of the targets: {cause}" for cause in (*gpus.unusable, *gpus.failures)]
+        found.left_out = [*gpus.unusable, *gpus.failures]
         names = [gpu.target.partition(":")[0] if spread else gpu.target for gpu in gpus.devices]
         targets = list(dict.fromkeys(names or EMULATED_PAIR))
     for target in targets:
@@ -137,11 +141,10 @@ def prepare(packed_case: bytes, path: Path, mode: str, emulators: list[str]) -> 
 
 def execute(
     packed_case: bytes, target: str, device: DeviceRecord, reference: Reference
-) -> tuple[Outcome, dict[str, Packed]]:
+) -> tuple[Outcome, dict[str, Packed] | None]:
     case: Case = pickle.loads(packed_case)
     # Made anew: a copy from another process would have lost its strides.
-    emulators = [device.target] if device.emulated and device.arch else []
-    inputs = sample_inputs(case.config, case.sizes, case.seed, emulators)
+    inputs = _inputs_on(device, case)
     if digest_of(inputs) != reference.digest:
         raise InputError(f"{case.config.op}'s sample_inputs gave other values for the same seed")
     dispatcher = Dispatcher(case.config, device.target, case.variant)
@@ -159,8 +162,9 @@ def execute(
         # The shared sample could not know these rows, so they need a reference of their own.
         inputs = sample_inputs(case.config, case.sizes, case.seed)
         check = dispatcher.verify(tuple(outputs.values()), **inputs, check="sample", seed=case.seed)
-    if check.passed and not check.coverage:
-        raise UnsupportedError(f"there is nothing to check: {NO_BOUND}")
+    if check.inconclusive:
+        cause = str(check).removeprefix("inconclusive: ")
+        return Outcome(target, "inconclusive", cause, device.key, result.variant), None
     outcome = Outcome(
         target,
         "passed" if check.passed else "failed",
@@ -177,6 +181,23 @@ def execute(
         unbounded=check.unbounded,
     )
     return outcome, take(outputs, reference.positions)
+
+
+def variant_of(packed_case: bytes, device: DeviceRecord) -> str | None:
+    """What the case is routed to, for a run that gave no result to tell it."""
+    case: Case = pickle.loads(packed_case)
+    if case.variant is not None:
+        return case.variant
+    request = Request(registry().op(case.config.op), case.config, (), _inputs_on(device, case), None)
+    there = get_device(device.target)
+    assert isinstance(there, KernelDevice)
+    winner = route(registry().variants(case.config.op), None, call_on(request, there), there.arch).winner
+    return None if winner is None else winner.name
+
+
+def _inputs_on(device: DeviceRecord, case: Case) -> dict[str, Any]:
+    emulators = [device.target] if device.emulated and device.arch else []
+    return sample_inputs(case.config, case.sizes, case.seed, emulators)
 
 
 def _is_suspect(output: Array) -> bool:

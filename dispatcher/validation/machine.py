@@ -8,7 +8,7 @@ import queue
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -53,6 +53,7 @@ class Offer:
     slots: int
     """How many cases keep it busy."""
     notes: list[str]
+    left_out: list[str] = field(default_factory=list)
 
 
 class Machine:
@@ -89,7 +90,7 @@ class Machine:
                 self._targets[target].put(device)
                 if device.target not in self._devices:
                     self._devices[device.target] = self._pool(1)
-        return Offer(list(found.devices), found.missing, len(self._workers), found.notes)
+        return Offer(list(found.devices), found.missing, len(self._workers), found.notes, found.left_out)
 
     def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
         """Computes the reference once, and holds each target against it. Threads may call it at once."""
@@ -110,15 +111,9 @@ class Machine:
             for target in targets:
                 with self._device(target) as (device, worker):
                     found.devices[device.key] = device
-                    try:
-                        outcome, found.values[target] = worker.call(
-                            timeout, jobs.execute, case, target, device, reference
-                        )
-                    except DispatcherError as error:
-                        outcome = Outcome(target, _status(error), str(error), device.key)
-                        if outcome.status == "error":
-                            worker.stop()  # A fault sticks to a GPU's context, and would fail later cases.
-                    found.outcomes[target] = outcome
+                    found.outcomes[target], values = self._execute(worker, case, target, device, reference)
+                if values is not None:
+                    found.values[target] = values
         return [found]
 
     def abort(self) -> None:
@@ -132,6 +127,21 @@ class Machine:
         for worker in self._workers:
             worker.stop()
         shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _execute(
+        self, worker: Worker, case: bytes, target: str, device: DeviceRecord, reference: jobs.Reference
+    ) -> tuple[Outcome, dict[str, Packed] | None]:
+        timeout = self._settings.timeout
+        try:
+            return worker.call(timeout, jobs.execute, case, target, device, reference)
+        except DispatcherError as error:
+            status, message, variant = _status(error), str(error), None
+        if status == "error":
+            worker.stop()  # A fault sticks to a GPU's context, and would fail later cases.
+        if status != "unsupported" and device.arch:
+            with suppress(DispatcherError):
+                variant = worker.call(timeout, jobs.variant_of, case, device)
+        return Outcome(target, status, message, device.key, variant), None
 
     @contextmanager
     def _device(self, target: str) -> Iterator[tuple[DeviceRecord, Worker]]:

@@ -9,9 +9,11 @@ from typing import Any, Literal, get_args
 
 from dispatcher.core.json_values import jsonable
 
-Status = Literal["passed", "failed", "error", "crashed", "timeout", "invalid", "unsupported", "absent"]
+Status = Literal[
+    "passed", "failed", "inconclusive", "error", "crashed", "timeout", "invalid", "unsupported", "absent"
+]
 
-FAULTS = ("failed", "error", "crashed", "timeout", "invalid")
+FAULTS = ("failed", "inconclusive", "error", "crashed", "timeout", "invalid")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,8 @@ class HeatMap:
 class Outcome:
     """One case on one target.
 
-    `failed` is a wrong output, and `invalid` a mistake in the case itself. `absent` is a case that is meant
-    for another target, or that a saved file lacks.
+    `failed` is a wrong output, `inconclusive` one that the check cannot judge, and `invalid` a mistake in the
+    case itself. `absent` is a case that is meant for another target, or that a saved file lacks.
     """
 
     target: str
@@ -138,6 +140,8 @@ class Report:
     devices: dict[str, DeviceRecord] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     seconds: float | None = None
+    gaps: list[str] = field(default_factory=list)
+    """What the run should have shown and does not, such as a target on which nothing ran. Each fails it."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -146,8 +150,8 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether every case ran, something was checked, and nothing failed."""
-        clean = not any(case.faults or case.disagreements for case in self.cases)
+        """Whether every case ran, every target was checked, and nothing failed."""
+        clean = not self.gaps and not any(case.faults or case.disagreements for case in self.cases)
         return clean and len(self.cases) == self.total and "passed" in self.counts
 
     def __bool__(self) -> bool:
@@ -168,8 +172,15 @@ class Report:
             parts.append(f"interrupted after {len(self.cases)} of {self.total} cases")
         if not {"passed", "failed"} & set(counts):
             parts.append("nothing was checked")
-        return ", ".join(parts)
+        return "; ".join([", ".join(parts), *self.gaps])
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values, as `--json` prints them."""
         return {"passed": self.passed, "summary": self.summary, "counts": self.counts, **jsonable(self)}
+
+
+def idle_targets(report: Report) -> list[str]:
+    """A gap for each target that skipped every case."""
+    outcomes = (outcome for case in report.cases for outcome in case.outcomes)
+    tried = {outcome.target for outcome in outcomes if outcome.status not in ("unsupported", "absent")}
+    return [f"nothing ran on {target}" for target in report.targets if target not in tried]

@@ -25,7 +25,7 @@ from dispatcher.validation.elements import Elements, Packed, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
 from dispatcher.validation.pickling import pack
-from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report
+from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report, idle_targets
 from dispatcher.validation.saved import SAVED, Header, Record, Writer
 from dispatcher.validation.suite import Case, Suite
 from dispatcher.validation.writing import JUNIT, PAGE, UnwrittenError, write_reports
@@ -40,6 +40,7 @@ def validate(
     *,
     cases: Sequence[str] | str = (),
     seed: int | None = None,
+    variant: str | None = None,
     check: str = "auto",
     timeout: float | None = None,
     workers: int | None = None,
@@ -59,6 +60,7 @@ def validate(
         targets: By default the suite's, else `DISPATCHER_TARGET`, else every GPU, else two emulated ones.
         cases: Names or shell patterns of the cases to run.
         seed: Replaces the suite's seeds.
+        variant: Forces it in every case.
         check: `"auto"`, `"full"` or `"sample"`.
         timeout: Seconds for one case on one target, compiling included.
         workers: Processes for references and emulators on each machine.
@@ -77,7 +79,7 @@ def validate(
         workers = expect_integer({"workers": workers}, "workers", 1, 256)
     if timeout is not None and expect_number({"timeout": timeout}, "timeout") <= 0:
         raise InputError(f"timeout is {timeout}; expected seconds above 0")
-    loaded = Suite(suite, seed, _names("cases", cases))
+    loaded = Suite(suite, seed, _names("cases", cases), variant)
     check_destinations([(save, SAVED), (html, PAGE), (junit, JUNIT)], inputs=[loaded.path])
     if save is not None:
         Writer.check(save)
@@ -87,7 +89,7 @@ def validate(
     settings = Settings(pack(plugins, plugins), mode, timeout or loaded.timeout or DEFAULT_TIMEOUT, workers)
     options = [] if seed is None else [f"--seed={seed}"]
     options += [] if mode == "auto" else [f"--check={mode}"]
-    options += [] if timeout is None else [f"--timeout={timeout:g}"]
+    options += [] if timeout is None and loaded.timeout is None else [f"--timeout={settings.timeout:g}"]
 
     start = time.monotonic()
     with ExitStack() as stack:
@@ -99,6 +101,7 @@ def validate(
             raise error
         site.notes.extend(offer.notes)
         report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
+        report.gaps += [f"a GPU is left out ({cause})" for cause in offer.left_out]
         writer = None if save is None else stack.enter_context(closing(Writer(save, _header(report))))
         unsaved: list[str] = []
 
@@ -109,6 +112,7 @@ def validate(
 
         def finish(stopped_by: type[BaseException] | None, *_: object) -> None:
             report.cases.sort(key=lambda case: case.number)
+            report.gaps += [] if stopped_by else idle_targets(report)
             report.seconds = time.monotonic() - start
             try:
                 if report.cases:
@@ -172,8 +176,15 @@ def _record(
         else:
             message = "its node made other inputs than another node; install the same release on both"
             outcomes |= {target: Outcome(target, "error", message) for target in findings.outcomes}
+    devices = {key: device for findings in found for key, device in findings.devices.items()}
     for target, outcome in outcomes.items():
         if outcome.status in FAULTS and (arguments := suite.arguments(case)):
+            # Another process may lack the plugin, and would then route to a variant that passes.
+            if outcome.device and devices[outcome.device].arch:
+                if outcome.variant:
+                    arguments.append(f"--variant={outcome.variant}")
+                elif registry().registered:
+                    continue
             command = shlex.join(["dispatcher", "validate", *arguments, f"--target={target}", *options])
             outcomes[target] = replace(outcome, command=command)
     sides = [Side(target, first.positions, values[target]) for target in targets if target in values]
@@ -194,9 +205,8 @@ def _record(
         seed=case.seed,
         digest=first.digest,
         outcomes=tuple(outcomes[target] for target in targets),
-        comparisons=tuple(itertools.starmap(compare_sides, pairs)),
+        comparisons=tuple(pair for pair in itertools.starmap(compare_sides, pairs) if pair.elements),
     )
-    devices = {key: device for findings in found for key, device in findings.devices.items()}
     return Record(report, devices, Elements(first.positions, values))
 
 
@@ -211,6 +221,5 @@ def _same_places(findings: Findings, first: Findings) -> bool:
 def _header(report: Report) -> Header:
     software = {name: importlib.metadata.version(name) for name in ("kernel-dispatcher", "numpy")}
     software |= {"python": platform.python_version(), "platform": platform.platform()}
-    return Header(
-        report.suite, report.targets, report.total, datetime.now(UTC).isoformat("T", "seconds"), software
-    )
+    created = datetime.now(UTC).isoformat("T", "microseconds")  # It tells two runs from a copy of one.
+    return Header(report.suite, report.targets, report.total, created, software, list(report.gaps))

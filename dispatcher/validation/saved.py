@@ -1,12 +1,14 @@
 """The file that `--save` writes.
 
-    dispatcher-validation 1\\n        the format's version
+    dispatcher-validation 2\\n        the format's version
     00000000000000012345\\n           how many bytes of the file are committed
     frame, frame, ...                a `Header`, then a `Record` for each finished case
 
 A frame is its length and its CRC-32, as little-endian 32-bit integers, and then a MessagePack map. A record
 is appended first and counted second. So a writer that is killed at any moment leaves a valid file, and a
 file that is shorter than its count was cut short afterwards.
+
+Version 1 has no `gaps` in its header, and calls an inconclusive case unsupported.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -32,13 +34,14 @@ from dispatcher.errors import InputError
 from dispatcher.validation.elements import Elements, Packed
 from dispatcher.validation.report import CaseReport, DeviceRecord
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"dispatcher-validation "
 _FIRST_LINE = b"%s%d\n" % (_MAGIC, VERSION)
 _COUNT = b"%020d\n"
 _START = len(_FIRST_LINE) + len(_COUNT % 0)
 _FRAME = struct.Struct("<II")
+_INCONCLUSIVE_IN_1 = "there is nothing to check: "
 
 SAVED = Kind.starting("a saved validation", _MAGIC)
 
@@ -52,6 +55,8 @@ class Header:
     total: int
     created: str
     software: dict[str, str]
+    gaps: list[str] = field(default_factory=list)
+    """Those that the records do not show."""
 
 
 @dataclass(frozen=True)
@@ -111,14 +116,14 @@ class Reader:
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self.name = file, name
-        self._end = self._committed_size()
+        self._version, self._end = self._first_lines()
         self.header, self._first = self._read(_START, _HEADER)
 
     def records(self) -> Iterator[tuple[int, Record]]:
         """Each with its offset, for `record`."""
         offset = self._first
         while offset < self._end:
-            record, following = self._read(offset, _RECORD)
+            record, following = self._record(offset)
             try:
                 _check(record, self.header)
             except (ValueError, TypeError, SyntaxError) as error:
@@ -127,9 +132,26 @@ class Reader:
             offset = following
 
     def record(self, offset: int) -> Record:
-        return self._read(offset, _RECORD)[0]
+        return self._record(offset)[0]
 
-    def _committed_size(self) -> int:
+    def is_copy_of(self, other: Reader) -> bool:
+        """Whether both hold one run. A copy that was made while the file grew is the shorter."""
+        end, size = min(self._end, other._end), 2**20
+        return all(
+            self._bytes(offset, min(size, end - offset)) == other._bytes(offset, min(size, end - offset))
+            for offset in range(_START, end, size)
+        )
+
+    def _bytes(self, offset: int, count: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(count)
+
+    def _record(self, offset: int) -> tuple[Record, int]:
+        record, following = self._read(offset, _RECORD)
+        return _from_version_1(record) if self._version == 1 else record, following
+
+    def _first_lines(self) -> tuple[int, int]:
+        """The version, and the committed size."""
         if not self._file.seekable():
             raise InputError(f"{self.name} is a pipe; expected a file")
         start = self._file.read(_START + 16)
@@ -144,22 +166,21 @@ class Reader:
         if version and int(version[1]) > VERSION:
             raise InputError(
                 f"{self.name} has the newer format version {int(version[1])}, and this release reads "
-                f"version {VERSION}; upgrade kernel-dispatcher"
+                f"up to version {VERSION}; upgrade kernel-dispatcher"
             )
         if size < _START:
             raise InputError(f"{self.name} is truncated: it has only {size} bytes")
-        count = re.match(re.escape(_FIRST_LINE) + rb"(\d{20})\n", start)
-        if count is None:
+        lines = re.match(_MAGIC + rb"([1-9])\n(\d{20})\n", start)
+        if lines is None:
             raise self._damaged(
                 "its line ends were converted" if b"\r\n" in start else "its first lines are wrong"
             )
-        if size < int(count[1]):
-            raise InputError(f"{self.name} is truncated: it has {size:,} of {int(count[1]):,} bytes")
-        return int(count[1])
+        if size < int(lines[2]):
+            raise InputError(f"{self.name} is truncated: it has {size:,} of {int(lines[2]):,} bytes")
+        return int(lines[1]), int(lines[2])
 
     def _read(self, offset: int, adapter: TypeAdapter[T]) -> tuple[T, int]:
-        self._file.seek(offset)
-        length, checksum = _FRAME.unpack(self._file.read(_FRAME.size).ljust(_FRAME.size, b"\xff"))
+        length, checksum = _FRAME.unpack(self._bytes(offset, _FRAME.size).ljust(_FRAME.size, b"\xff"))
         end = offset + _FRAME.size + length
         if end > self._end or zlib.crc32(body := self._file.read(length)) != checksum:
             raise self._damaged(f"the checksum of the record at byte {offset:,} is wrong")
@@ -174,6 +195,16 @@ class Reader:
 
 _HEADER = TypeAdapter(Header)
 _RECORD = TypeAdapter(Record)
+
+
+def _from_version_1(record: Record) -> Record:
+    outcomes = tuple(
+        replace(outcome, status="inconclusive", message=outcome.message.removeprefix(_INCONCLUSIVE_IN_1))
+        if outcome.status == "unsupported" and outcome.message.startswith(_INCONCLUSIVE_IN_1)
+        else outcome
+        for outcome in record.case.outcomes
+    )
+    return replace(record, case=replace(record.case, outcomes=outcomes))
 
 
 def _vector(packed: Packed) -> Any:

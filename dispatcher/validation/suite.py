@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -100,7 +100,9 @@ class Document(LenientModel):
 class Suite:
     """A checked suite. Its cases are made one at a time, so a large sweep takes no memory."""
 
-    def __init__(self, source: object, seed: int | None = None, select: Sequence[str] = ()) -> None:
+    def __init__(
+        self, source: object, seed: int | None = None, select: Sequence[str] = (), variant: str | None = None
+    ) -> None:
         fields, self.path = _read(source)
         self._title = "suite" if self.path is None else os.fspath(self.path)
         self._folder = Path() if self.path is None else self.path.parent
@@ -112,7 +114,7 @@ class Suite:
             raise self._located(error) from None
         self.name = self._document.name or Path(self._title).stem
         self.timeout = self._document.timeout
-        self._seed = seed
+        self._seed, self._forced = seed, variant
 
         total = sum(_sweep_size(entry) for entry in self._document.case)
         if total > MAX_CASES:
@@ -130,12 +132,15 @@ class Suite:
             self.names = [name for name in self.names if name in selected]
         self._homes = {name: homes[name] for name in self.names}
         self._targets = [read_target(target) for target in self._document.targets]
+        if variant is not None:
+            for _ in self:  # A case that cannot take it is told before any runs.
+                pass
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Case]:
-        return (case for case in self._expand() if case.name in self._homes)
+        return (self._with_variant(case) for case in self._expand() if case.name in self._homes)
 
     @property
     def targets(self) -> list[str]:
@@ -169,6 +174,16 @@ class Suite:
             return [json.dumps({"case": entry | ({"variant": case.variant} if case.variant else {})})]
         except TypeError:
             return None
+
+    def _with_variant(self, case: Case) -> Case:
+        if self._forced is None:
+            return case
+        forced = _variant(case.config.op, self._forced)
+        if case.variant not in (None, forced):
+            raise InputError(
+                f"variant is {forced}, but case {case.name!r} forces {case.variant}; leave it out"
+            )
+        return replace(case, variant=forced)
 
     def _matching(self, pattern: str, names: list[str]) -> list[str]:
         """A whole name comes first, so that a name with `*` or `[` in it can be selected."""

@@ -77,8 +77,9 @@ def _junit(report: Report) -> ElementTree.Element:
         if case.comparisons:
             text = "\n".join(map(disagreement, case.disagreements))
             add("between targets", case.name, "failure" if text else None, text)
-    if not report.passed and root.find(".//failure") is None and root.find(".//error") is None:
-        add("the run", "is complete and checks something", "error", report.summary)
+    faultless = root.find(".//failure") is None and root.find(".//error") is None
+    if report.gaps or len(report.cases) < report.total or (faultless and not report.passed):
+        add("the run", "is complete and checks every target", "error", report.summary)
     totals = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for element in (root, *suites.values()):
         for total, tag in totals.items():

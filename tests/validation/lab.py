@@ -39,6 +39,7 @@ class ScaleConfig(OpConfig):
     op: Literal["scale"] = "scale"
     data_type: Literal["fp16", "fp32"] = "fp32"
     factor: int = 2
+    bounded: bool = True
 
 
 class Scale(Op):
@@ -60,7 +61,7 @@ class Scale(Op):
         log("reference")
         rows = slice(None) if sample is None else sample.rows(len(inputs["x"]), 2, sample.suspects["y"][:, 0])
         value = inputs["x"][rows].astype(np.float64) * call.config.factor
-        yield Expected("y", (rows,), value, np.full(value.shape, BOUND))
+        yield Expected("y", (rows,), value, np.full(value.shape, BOUND if call.config.bounded else np.inf))
 
     def sample_inputs(self, config, rng, **sizes):
         defaults = {"rows": 40, "columns": 24, "mood": "fine"}

@@ -65,7 +65,7 @@ def test_finished_cases_are_kept_and_nothing_is_left_behind(tmp_path, sent):
 
     report = compare(out / "save", out / "save")
     assert [case.name for case in report.cases] == ["fine 0"]
-    assert "interrupted after 1 of 2 cases" in report.notes[0]
+    assert "interrupted after 1 of 2 cases" in report.gaps[0]
     if sent != signal.SIGKILL:
         assert status == 130
         assert sorted(path.name for path in out.iterdir()) == ["html", "junit", "save"]

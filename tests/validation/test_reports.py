@@ -98,7 +98,7 @@ def test_junit_keeps_to_the_schema(folder):
 
 def test_junit_has_a_test_for_each_case_and_target(folder):
     root = ElementTree.parse(folder / "junit.xml").getroot()
-    assert [root.get(total) for total in ("tests", "failures", "errors")] == ["9", "2", "1"]
+    assert [root.get(total) for total in ("tests", "failures", "errors")] == ["10", "2", "2"]
     assert sum(int(suite.get("skipped")) for suite in root) == 5
     tests = {test.get("classname"): test for test in root.iter("testcase") if test.get("name") == SHOWN}
     assert {target: [child.tag for child in test] for target, test in tests.items()} == {
@@ -108,5 +108,6 @@ def test_junit_has_a_test_for_each_case_and_target(folder):
         "lab:moody": ["error"],
         "between targets": ["failure"],
     }
+    assert root[-1][0][0].text.endswith("; nothing ran on lab:picky")
     assert "y[11, 5]" in tests["lab:wrong"][0].get("message")
     assert tests["lab:wrong"][0].text.splitlines()[-1].startswith("dispatcher validate ")

@@ -18,7 +18,7 @@ from tests.validation.helpers import scale_suite
 
 DATA = Path(__file__).with_name("data")
 SUITE = scale_suite(sweep={"rows": [20, 1000]})
-FIRST_LINE = b"dispatcher-validation 1\n"
+FIRST_LINE = b"dispatcher-validation 2\n"
 START = len(FIRST_LINE) + 21
 
 
@@ -96,6 +96,20 @@ def test_a_version_1_file_with_faults_gives_the_same_json():
     assert all(set(names.split()) <= table.keys() for table, names in fields)
 
 
+def test_what_version_1_skipped_for_want_of_a_bound_is_inconclusive():
+    softmax, overflow = compare(*[DATA / "unbounded-v1.validation"] * 2).cases
+    assert [case.outcomes[0].status for case in (softmax, overflow)] == ["passed", "inconclusive"]
+    assert overflow.outcomes[0].message.startswith("no element has a finite error bound")
+
+
+def test_version_2_files_open_whole_and_compare_with_version_1():
+    report = compare(DATA / "h100-v1.validation", DATA / "emu-v2.validation")
+    assert (report.passed, report.summary) == (True, "6 passed, 4 absent, 1 of 1 pairs of targets agree")
+    report = compare(*[DATA / "gaps-v2.validation"] * 2)
+    assert report.counts == {"passed": 2, "inconclusive": 2}
+    assert report.gaps[0].endswith("a GPU is left out (dusty: no driver. Install it.)")
+
+
 def test_a_wrong_machine_is_pointed_at(folder, cli, tmp_path):
     result = cli("compare", folder / "good", folder / "wrong", "--html", tmp_path / "page")
     assert result.exit_code == 1
@@ -121,7 +135,7 @@ def test_outputs_that_each_passed_at_home_can_still_differ(folder, tmp_path):
         (lambda data: data[:10], "is truncated"),
         (lambda data: data[:-1], "is truncated"),
         (lambda data: data[: START + 8 + struct.unpack_from("<I", data, START)[0]], "is truncated"),
-        (lambda data: data.replace(b" 1\n", b" 2\n", 1), "newer format version 2"),
+        (lambda data: data.replace(b" 2\n", b" 3\n", 1), "newer format version 3"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b"\n", b"\r\n"), "line ends were converted"),
         (lambda data: pickle.dumps({"cases": []}), "is not a saved validation"),
@@ -138,7 +152,31 @@ def test_a_bad_file_is_named_with_its_cause(folder, cli, tmp_path, change, cause
 
 def test_a_record_that_was_being_written_is_ignored(folder, tmp_path):
     (tmp_path / "torn").write_bytes((folder / "good").read_bytes() + b"\x40\x00\x00\x00half a rec")
-    assert compare(folder / "good", tmp_path / "torn").passed
+    assert compare(folder / "clöse [1].npz", tmp_path / "torn").passed
+
+
+@pytest.mark.parametrize("frames", [3, 2], ids=["whole", "made midway"])
+def test_a_copy_proves_nothing(folder, cli, tmp_path, frames):
+    copy = write_frames(tmp_path / "copy", frames_of(folder / "good")[:frames])
+    result = cli("compare", folder / "good", folder / "clöse [1].npz", copy)
+    assert result.exit_code == 1
+    assert "good and copy are copies of one run" in result.stdout
+    assert not compare(copy, copy).passed
+
+
+def test_an_interrupted_run_fails_and_a_whole_one_of_fewer_cases_passes(folder, cli, tmp_path):
+    def interrupt(report):
+        if report.cases:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        validate(SUITE, "lab:good", save=tmp_path / "cut", workers=1, progress=interrupt)
+    result = cli("compare", folder / "good", tmp_path / "cut", "--junit", tmp_path / "junit")
+    assert result.exit_code == 1
+    assert "cut was interrupted after 1 of 2 cases" in (tmp_path / "junit").read_text()
+
+    validate(SUITE, "lab:good", save=tmp_path / "fewer", workers=1, cases="*=20*")
+    assert cli("compare", folder / "good", tmp_path / "fewer").exit_code == 0
 
 
 @pytest.mark.parametrize(

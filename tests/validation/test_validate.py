@@ -245,7 +245,7 @@ def test_a_report_that_cannot_be_written_costs_only_that_file(cli, tmp_path):
     assert "cannot write /dev/full: No space" in result.stderr
     assert 'tests="1"' in (tmp_path / "junit").read_text()
 
-    shutil.copy(tmp_path / "a", tmp_path / "b")
+    validate(scale_suite(), "lab:close", workers=1, save=tmp_path / "b")
     result = cli("compare", tmp_path / "a", tmp_path / "b", "--json", *files)
     document = json.loads(result.stdout)
     assert (result.exit_code, document["passed"]) == (2, True)
