@@ -83,9 +83,17 @@ def mock_torch(hip):
 
     torch.Tensor, torch.device, torch.tensor = Tensor, Device, tensor
     torch.empty = lambda shape, dtype, device: Tensor(hip, shape, dtype, device.index)
+    torch.empty_strided = lambda shape, strides, dtype, device: Tensor(hip, shape, dtype, device.index)
+    torch.autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
     torch.is_grad_enabled = lambda: False
     torch.current_streams = [0, 0]
-    torch._C = SimpleNamespace(_cuda_getCurrentRawStream=torch.current_streams.__getitem__)
+    torch._C = SimpleNamespace(
+        _cuda_getCurrentRawStream=torch.current_streams.__getitem__,
+        _len_torch_dispatch_stack=lambda: 0,
+        _is_torch_function_mode_enabled=lambda: False,
+        _are_functorch_transforms_active=lambda: False,
+        _is_tracing=lambda: False,
+    )
     for dtype in (*DATA_TYPES.values(), np.dtype(np.uint8)):
         setattr(torch, dtype.name, dtype)
     return torch
