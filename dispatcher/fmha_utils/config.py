@@ -149,6 +149,11 @@ class FmhaKernelConfig:
                 "logits is set, and this config has no field for the cap; use dispatcher.FmhaKernelConfig("
                 "softcap=...), or setup_fmha_dispatcher and runner.run(..., logits_soft_cap=...)"
             )
+        if self.bias in ("bias", "alibi") or self.sink:
+            raise UnsupportedError(
+                "bias or sink is set, and a dispatcher would run without it when a call gives no data; leave "
+                "it out and pass bias=, alibi_slopes= or sinks= with each call, or use setup_fmha_dispatcher"
+            )
         return translate(self)
 
     def _by_stage(self, prefix: str) -> tuple[int, ...]:

@@ -208,7 +208,7 @@ def test_tuning_fields_are_kept():
 def test_setup_dispatcher_takes_this_config():
     expected = NativeConfig(hdim_q=64, mask="top_left", lse=True, target="emu:gfx942")
     assert setup_dispatcher(config(mask="causal")).config == expected
-    for lacking in ({"dropout": True}, {"logits": True}):
+    for lacking in ({"dropout": True}, {"logits": True}, {"bias": "alibi"}, {"bias": "bias"}, {"sink": True}):
         with pytest.raises(UnsupportedError):
             setup_dispatcher(config(**lacking))
 
