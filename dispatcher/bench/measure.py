@@ -197,7 +197,8 @@ class Measurement:
             elif (check := future.result()).passed:
                 timing.error_over_bound = max(timing.error_over_bound or 0.0, check.max_ratio)
             else:
-                timing.microseconds, timing.problem = None, f"the check {check}"
+                timing.microseconds = None
+                timing.problem = f"the check is {check}" if check.inconclusive else f"the check {check}"
 
 
 def blank_result(row: Row, problems: Mapping[str, str]) -> RowResult:
