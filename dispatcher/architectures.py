@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 from dispatcher.core.architecture import Architecture
-from dispatcher.core.spelling import match, nearest
+from dispatcher.core.spelling import lacking, match, nearest
 from dispatcher.errors import InputError
 
 KIB = 1024
@@ -95,7 +95,8 @@ def get_architecture(name: str) -> Architecture:
     """The architecture of that name, such as `sm_90` or `gfx942`, in any letter case."""
     known = match(name, ARCHITECTURES)
     if known is None:
-        raise InputError(f"unknown architecture {name!r}{nearest(name, ARCHITECTURES)}")
+        unknown = f"unknown architecture {name!r}{nearest(name, ARCHITECTURES)}"
+        raise InputError(lacking(name, ARCHITECTURES) or unknown)
     return ARCHITECTURES[known]
 
 

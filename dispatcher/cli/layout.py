@@ -10,7 +10,7 @@ import typer
 from dispatcher.architectures import get_architecture
 from dispatcher.cli.common import SVG, Json, console, print_json, say, show
 from dispatcher.core.files import whole_file
-from dispatcher.core.spelling import fold, nearest
+from dispatcher.core.spelling import fold
 from dispatcher.errors import InputError
 
 
@@ -33,7 +33,8 @@ def command(
     known = instructions(arch)
     chosen = [instruction for instruction in known if shape is None or fold(shape) == instruction.shape]
     if not chosen:
-        raise InputError(f"--shape: {arch.name} has no {shape!r}{nearest(shape, (i.shape for i in known))}")
+        shapes = ", ".join(instruction.shape for instruction in known)
+        raise InputError(f"--shape: no kernel uses {shape!r} on {arch.name}; expected one of: {shapes}")
     if not 0 <= lane < arch.wave_size:
         raise InputError(f"--lane is {lane}; expected 0 to {arch.wave_size - 1} on {arch.name}")
     if svg is not None:

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
-from dispatcher.core.spelling import SYNONYMS, fold, match, nearest
+from dispatcher.core.spelling import SYNONYMS, fold, lacking, match, nearest
 
 _FLOATS = {"fp16", "bf16", "fp32"}
 _AMBIGUOUS = {
@@ -124,6 +124,8 @@ def _unknown(value: object, choices: Sequence[str]) -> str:
     cause = _AMBIGUOUS.get(fold(value)) if _FLOATS & set(choices) else None
     if cause:
         return f"{value!r} is ambiguous: {cause}; write one of: {', '.join(choices)}"
+    if message := lacking(value, choices):
+        return message
     # A misspelt synonym, such as "flaot16", is nearer to the synonym than to the choice it stands for.
     spellings = {
         word: choice for choice in choices for group in SYNONYMS if fold(choice) in group for word in group

@@ -94,7 +94,7 @@ def test_a_librarys_own_type_is_a_data_type():
         "fp32": (np.float32, torch.float),
     }.items():
         assert {RopeConfig(data_type=kind).data_type for kind in kinds} == {name}
-    for kind, message in ((float, "ambiguous"), (torch.float64, "unknown value 'float64'")):
+    for kind, message in ((float, "ambiguous"), (torch.float64, "'float64' is a data type that is not")):
         with pytest.raises(ValidationError, match=message):
             RopeConfig(data_type=kind)
 

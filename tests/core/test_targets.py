@@ -110,7 +110,7 @@ def test_validation_notes_each_gpu_that_it_leaves_out(remote, machine):
     assert list(found.devices) == ["remote:0", "remote:1"] and list(probe([], spread=True).devices) == [
         "remote"
     ]
-    assert [note.partition(": ")[2] for note in found.notes] == [
+    assert found.left_out == [
         "broken: no driver.",
         "the backend 'raising' failed: lost",
     ]
