@@ -84,7 +84,7 @@ def run_sanitized(
 ) -> None:
     """With no `spans`, accesses to global memory are not held against any bounds."""
     toolchain = find_toolchain()
-    key = (kernel.key, arch, toolchain)
+    key = (kernel.key, job.kernel, arch, toolchain)  # An edited file is loaded at another address.
     if key not in _kernels:
         _kernels[key] = _InstrumentedKernel(kernel, arch, toolchain)
     _kernels[key].run(job, params, spans)
