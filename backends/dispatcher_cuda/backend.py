@@ -94,6 +94,10 @@ def _probe() -> tuple[int, str | None, str | None]:
             return 0, absent[0] + ", and CuPy is not installed", f"{absent[1]} With a GPU: {INSTALL_HINT}"
         cause = " ".join(str(error.__cause__ or error).split())  # CuPy's own message is a page long.
         return 0, f"CuPy cannot be imported ({cause})", INSTALL_HINT
+    if cupy.cuda.runtime.is_hip is True:  # Its devices are AMD's, and the hip backend's.
+        if not _gpu_present():
+            return 0, *absent
+        return 0, "the installed CuPy is built for ROCm", f"Uninstall it. {INSTALL_HINT}"
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except Exception as error:

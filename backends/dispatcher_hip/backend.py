@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +11,15 @@ from pathlib import Path
 from dispatcher.errors import InputError
 from dispatcher.plugin import Architecture, Backend, BackendStatus, Compiler, Device
 from dispatcher_hip.compilers import compiler_for, compiler_names
-from dispatcher_hip.device import DLPACK_ROCM, HipDevice
+from dispatcher_hip.device import DLPACK_ROCM, HipDevice, OwnGraphicsError
 from dispatcher_hip.libraries import UnavailableError, runtime_library
 from dispatcher_hip.runtime import HipError, Runtime
 
 _DRIVER = Path("/dev/kfd")
 _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+# Processors' own graphics that have no kernels. Without ROCm, only its architecture tells one from a card.
+_OWN_GRAPHICS = re.compile(r"gfx(902|909|90c|1013|103[3567]|115.)")
 
 
 class HipBackend(Backend):
@@ -33,20 +36,19 @@ class HipBackend(Backend):
             found = self._devices()
         except UnavailableError as error:
             return BackendStatus((), compiler_names(), error.problem, error.fix, _hardware_present())
-        devices = [device for device in found if isinstance(device, HipDevice)]
-        if devices:
+        if devices := _usable(found):
             return BackendStatus(devices, compiler_names())
         refusals = [error for error in found if isinstance(error, UnavailableError)]
         problem = "; ".join(error.problem for error in refusals)
-        return BackendStatus((), compiler_names(), problem, refusals[0].fix, hardware_present=True)
+        present = not all(isinstance(error, OwnGraphicsError) for error in refusals)
+        return BackendStatus((), compiler_names(), problem, refusals[0].fix, present)
 
     def device(self, spec: str | None) -> Device:
         if spec is not None and not (spec.isascii() and spec.isdigit()):
             raise InputError(f"target 'hip:{spec}': expected a device number, such as hip:0")
         found = self._devices()
         if spec is None:
-            # A processor's own graphics often comes first, and has no kernels.
-            device = next((device for device in found if isinstance(device, HipDevice)), found[0])
+            device = next(iter(_usable(found)), found[0])
         elif int(spec) < len(found):
             device = found[int(spec)]
         else:
@@ -82,18 +84,35 @@ def _open(runtime: Runtime, index: int) -> HipDevice | UnavailableError:
         return error
 
 
+def _usable(found: list[HipDevice | UnavailableError]) -> list[HipDevice]:
+    """Cards before a processor's own graphics, which often has the lower number."""
+    return sorted(
+        (device for device in found if isinstance(device, HipDevice)), key=lambda device: device.integrated
+    )
+
+
 def _hidden_by() -> str | None:
     return next((name for name in _VISIBILITY if os.environ.get(name) in ("", "-1")), None)
 
 
 def _hardware_present() -> bool:
-    """Whether the kernel's driver offers a GPU that the user has not hidden. CPUs are nodes too."""
+    """Whether the kernel's driver offers a GPU that is meant for computing, and that is not hidden."""
     if _DRIVER.exists() and not _hidden_by():
         for node in _TOPOLOGY.glob("*/gpu_id"):
-            with suppress(OSError):
-                if node.read_text().strip() not in ("", "0"):
+            with suppress(OSError):  # A container may not read the nodes of GPUs that it was not given.
+                is_gpu = node.read_text().strip() not in ("", "0")  # CPUs are nodes too.
+                if is_gpu and not _OWN_GRAPHICS.fullmatch(_architecture_of(node.with_name("properties"))):
                     return True
     return False
+
+
+def _architecture_of(properties: Path) -> str:
+    """The driver gives two decimal digits to each part of the name: 90010 is gfx90a. Old ones give none."""
+    found = re.search(
+        r"^gfx_target_version (\d+)", properties.read_text() if properties.exists() else "", re.MULTILINE
+    )
+    version = int(found[1]) if found else 0
+    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
 
 
 def _driver_fix() -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dispatcher.errors import CompileError
 from dispatcher_hip.code_object import machine_code
-from dispatcher_hip.libraries import UnavailableError, file_in, hiprtc_library, loaded
+from dispatcher_hip.libraries import UnavailableError, find, hiprtc_library, loaded
 
 _TRIPLE = "amdgcn-amd-amdhsa--"
 _PADDING = ("s_code_end", "s_nop 0")
@@ -70,9 +70,9 @@ class Comgr:
 def comgr() -> Comgr:
     """The one that hiprtc uses: it is linked to it, or else loads it from its own folder."""
     folder = hiprtc_library().path.parent
-    path = next(iter(loaded("amd_comgr")), None) or file_in(folder, "amd_comgr") or Path("libamd_comgr.so")
+    path = next(iter(loaded("amd_comgr")), None) or find("amd_comgr", [folder], oldest=2)
     try:
-        return Comgr(path.resolve() if path.is_absolute() else path)
+        return Comgr(path or Path("libamd_comgr.so"))
     except OSError as error:
         problem = f"hiprtc's compiler, libamd_comgr.so, cannot be loaded ({error})"
         raise UnavailableError(problem, "install ROCm's comgr package") from error

@@ -169,7 +169,7 @@ class Clang(Compiler):
 
 
 def _hiprtc_name() -> str:
-    version = re.search(r"\.so\.(\d+\.\d+)", hiprtc_library().path.name)
+    version = re.search(r"\.so\.(\d+(\.\d+)?)", hiprtc_library().path.name)
     return f"hiprtc {version[1]}" if version else "hiprtc"
 
 

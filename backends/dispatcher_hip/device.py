@@ -4,21 +4,39 @@ from __future__ import annotations
 
 import importlib.metadata
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from ctypes import POINTER, Structure, addressof, c_char_p, c_size_t, c_void_p, pointer
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from dispatcher.errors import LaunchError, UnsupportedError
-from dispatcher.plugin import ARCHITECTURES, Allocation, Array, Kernel, KernelDevice, Launch, Launcher
+from dispatcher.plugin import (
+    ARCHITECTURES,
+    Allocation,
+    Array,
+    Kernel,
+    KernelDevice,
+    Launch,
+    Launcher,
+    compile_cached,
+)
 from dispatcher_hip.compilers import compiler_for
 from dispatcher_hip.libraries import UnavailableError
 from dispatcher_hip.memory import Pool
-from dispatcher_hip.runtime import Runtime
+from dispatcher_hip.runtime import Mark, Runtime, faults_as_errors
 
 DLPACK_ROCM = 10
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
+
+# Keeps the GPU busy while the host queues timed launches, so that the host's pace is not measured.
+_PAUSE = "KD_KERNEL(pause) { for (int i = 0; i < p.naps; ++i) __builtin_amdgcn_s_sleep(127); }"
+_NAPS = 160
+"""Of 127 x 64 cycles each: half a millisecond at 2.6 GHz."""
+
+
+class OwnGraphicsError(UnavailableError):
+    """A processor's own graphics that has no kernels. Nobody means to compute on it."""
 
 
 class _Extra(Structure):
@@ -42,10 +60,12 @@ class HipDevice(KernelDevice):
         self._isa = _text(properties.gcnArchName)
         name = self._isa.partition(":")[0]  # Such as gfx942:sramecc+:xnack-.
         self.name = _text(properties.name) or f"AMD {name}"
+        self.integrated = bool(properties.integrated)
         known = [arch.name for arch in ARCHITECTURES.values() if arch.vendor == "amd"]
         if name not in known:
             problem = f"{self.target} is {self.name}, a {name}, which has no kernels"
-            raise UnavailableError(problem, f"use one of {', '.join(known)}, or an emulated target")
+            kind = OwnGraphicsError if self.integrated else UnavailableError
+            raise kind(problem, f"use one of {', '.join(known)}, or an emulated target")
         # HIP counts work-group processors on RDNA, as `Architecture` does.
         self.arch = replace(ARCHITECTURES[name], units=properties.multiProcessorCount)
         self.memory_bytes = properties.totalGlobalMem
@@ -102,21 +122,42 @@ class HipDevice(KernelDevice):
         with self._runtime.on_device(self._index):
             self._runtime.call("hipStreamSynchronize", stream)
 
+    def follow(self, stream: int, leader: int) -> None:
+        runtime = self._runtime
+        with runtime.on_device(self._index), runtime.event(timed=False) as event:
+            runtime.call("hipEventRecord", event, leader)
+            runtime.call("hipStreamWaitEvent", stream, event, 0)
+
+    def mark(self, stream: int) -> Callable[[], bool]:
+        with self._runtime.on_device(self._index):
+            return Mark(self._runtime, stream)
+
     def time(self, work: Callable[[], None], stream: int) -> float:
-        call = self._runtime.call
-        with self._runtime.on_device(self._index), ExitStack() as events:
-            start = call("hipEventCreate")
-            events.callback(self._runtime.api.hipEventDestroy, start)
-            end = call("hipEventCreate")
-            events.callback(self._runtime.api.hipEventDestroy, end)
-            call("hipEventRecord", start, stream)
+        runtime, pause = self._runtime, self._pause
+        with (
+            runtime.on_device(self._index),
+            runtime.event(timed=True) as start,
+            runtime.event(timed=True) as end,
+            faults_as_errors,
+        ):
+            pause(stream)
+            runtime.call("hipEventRecord", start, stream)
             work()
-            call("hipEventRecord", end, stream)
-            call("hipEventSynchronize", end)
-            return float(call("hipEventElapsedTime", start, end))
+            runtime.call("hipEventRecord", end, stream)
+            runtime.call("hipEventSynchronize", end)
+            return float(runtime.call("hipEventElapsedTime", start, end))
 
     def is_capturing(self, stream: int) -> bool:
         return self._runtime.capture_id(stream) is not None
+
+    @cached_property
+    def _pause(self) -> Callable[[int], None]:
+        kernel = Kernel(
+            "pause.cpp", "pause", self.arch.wave_size, {"naps": "i32"}, headers={"pause.cpp": _PAUSE}
+        )
+        function = self.load(kernel, compile_cached(self.compiler, kernel.source(self.arch)))
+        launcher = self.launcher(function, Launch(kernel, (1, 1, 1), {}))
+        return partial(launcher, _NAPS.to_bytes(kernel.layout.size, "little"))
 
     def _copy(self, target: int, source: int, nbytes: int, kind: str, stream: int) -> None:
         if nbytes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 from dispatcher.errors import UnsupportedError
 
 _OPENING = threading.Lock()
+_NEWEST = 10
 
 
 class UnavailableError(UnsupportedError):
@@ -35,6 +37,7 @@ class Library:
 
 @cache
 def runtime_library() -> Library:
+    os.environ.setdefault("HIP_SKIP_ABORT_ON_GPU_ERROR", "1")  # The runtime reads it as it starts.
     return _open("hip", "amdhip64", lambda api: api.hipRuntimeGetVersion())
 
 
@@ -53,9 +56,21 @@ def loaded(name: str) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def file_in(folder: Path, name: str) -> Path | None:
-    """Run-time packages often leave out the name without a version."""
-    return min((path for path in folder.glob(f"lib{name}.so*") if path.is_file()), default=None)
+def find(name: str, folders: Iterable[Path], oldest: int) -> Path | None:
+    """The file `lib<name>.so` in one of the folders, or else the loader's.
+
+    Only development packages bring that very name, so those with a version from `oldest` on count too.
+    """
+    names = [f"lib{name}.so", *(f"lib{name}.so.{major}" for major in range(_NEWEST, oldest - 1, -1))]
+    for folder in folders:
+        for path in (*(folder / each for each in names), *folder.glob(f"{names[0]}.*")):
+            if path.is_file():
+                return path.resolve()
+    for versioned in names:
+        with suppress(OSError):
+            ctypes.CDLL(versioned)
+            return next(iter(loaded(name)), Path(versioned))
+    return None
 
 
 def _folders() -> Iterator[Path]:
@@ -68,6 +83,9 @@ def _folders() -> Iterator[Path]:
         torch = None
     if torch is not None and torch.origin is not None:
         yield Path(torch.origin).parent / "lib"
+    # Later wheels leave it to this package, which raises one of several types where a part is missing.
+    with suppress(Exception):
+        yield importlib.import_module("rocm_sdk").find_libraries("amdhip64")[0].parent
     yield Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm") / "lib"
 
 
@@ -77,17 +95,17 @@ def _open(module: str, name: str, first_call: Callable[[Any], object]) -> Librar
     except (ImportError, AttributeError) as error:
         problem = f"hip-python cannot be imported ({error})"
         raise UnavailableError(problem, "pip install 'kernel-dispatcher[hip]'") from error
-    path = next(filter(None, (file_in(folder, name) for folder in _folders())), None)
+    path = find(name, _folders(), oldest=6)
     try:
-        with _OPENING, _steered(module, path and path.resolve()):
+        with _OPENING, _steered(module, path):
             first_call(api)
     except RuntimeError as error:
         fix = "install ROCm 6.3 or later, and set ROCM_PATH to its folder if that is not /opt/rocm"
         raise UnavailableError(f"ROCm's lib{name}.so cannot be loaded ({error})", fix) from error
     mapped = loaded(name)
-    if path is None or path.resolve() not in mapped:  # hip-python found it, now or earlier.
+    if path is None or path not in mapped:  # hip-python found it, now or earlier.
         return Library(api, mapped[0] if mapped else Path(f"lib{name}.so"))
-    return Library(api, path.resolve())
+    return Library(api, path)
 
 
 @contextmanager

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +14,7 @@ from dispatcher.errors import LaunchError
 from dispatcher_hip.libraries import Library
 
 _RELAXED_CAPTURE = 2
+_EVENT_WITHOUT_TIMING = 2
 
 
 class HipError(LaunchError):
@@ -72,6 +76,15 @@ class Runtime:
             self.call("hipSetDevice", before)
 
     @contextmanager
+    def event(self, timed: bool) -> Iterator[Any]:
+        """On the current device. Work that already waits for it is not affected by its end."""
+        event = self.call("hipEventCreateWithFlags", 0 if timed else _EVENT_WITHOUT_TIMING)
+        try:
+            yield event
+        finally:
+            self.api.hipEventDestroy(event)
+
+    @contextmanager
     def beside_captures(self) -> Iterator[None]:
         """Lets this thread allocate while any stream is being captured, which would otherwise fail."""
         mode = ctypes.c_int(_RELAXED_CAPTURE)
@@ -85,3 +98,55 @@ class Runtime:
         status = self._exchange_capture_mode(ctypes.byref(mode))
         if status:
             raise self.error("hipThreadExchangeStreamCaptureMode", self.api.hipError_t(status))
+
+
+class Mark:
+    """A place in a stream of the current device. Calling it tells whether the work before it has ended."""
+
+    def __init__(self, runtime: Runtime, stream: int) -> None:
+        self._runtime, self._stream = runtime, stream
+        self._event = runtime.call("hipEventCreateWithFlags", _EVENT_WITHOUT_TIMING)
+        weakref.finalize(self, runtime.api.hipEventDestroy, self._event).atexit = False
+        runtime.call("hipEventRecord", self._event, stream)
+
+    def __call__(self) -> bool:
+        try:
+            # HIP invalidates a capture if asked about any event of that stream, even one from before it.
+            if self._runtime.capture_id(self._stream) is not None:
+                return False
+            with self._runtime.beside_captures():
+                self._runtime.call("hipEventQuery", self._event)
+        except HipError as error:  # A fault ends the work too, and destroying a stream waits for it.
+            return error.status != "hipErrorNotReady"
+        return True
+
+
+class _FaultsAsErrors:
+    """ROCm 7 turns a kernel's fault into an error only if the process may not dump core; else it aborts.
+
+    Containers often allow core dumps. The limit is the whole process's, so the last thread restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._threads, self._limits = threading.Lock(), 0, (0, 0)
+
+    def __enter__(self) -> None:
+        import resource  # Windows has none, and every process that lists the plugins imports this module.
+
+        with self._lock:
+            if not self._threads:
+                self._limits = resource.getrlimit(resource.RLIMIT_CORE)
+                if os.environ.get("HIP_SKIP_ABORT_ON_GPU_ERROR") != "0":
+                    resource.setrlimit(resource.RLIMIT_CORE, (0, self._limits[1]))
+            self._threads += 1
+
+    def __exit__(self, *_: object) -> None:
+        import resource
+
+        with self._lock:
+            self._threads -= 1
+            if not self._threads:
+                resource.setrlimit(resource.RLIMIT_CORE, self._limits)
+
+
+faults_as_errors = _FaultsAsErrors()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from dispatcher_cuda.backend import CudaBackend
@@ -12,6 +13,16 @@ from dispatcher_hip.libraries import UnavailableError
 
 from dispatcher.plugin import Source
 from tests.backends.hip.toolchains import OLDEST_HIP_PYTHON, skip_without
+
+PLACES = ["loaded", "torch", "rocm_sdk", "rocm_path", "loader"]
+ROCM_SDK = """
+from pathlib import Path
+
+def find_libraries(name):
+    if found := sorted(Path(__file__).with_name("lib").glob(f"lib{name}.so*")):
+        return found[:1]
+    raise FileNotFoundError(name)
+"""
 
 
 def run_python(code, **environment):
@@ -46,42 +57,77 @@ def test_devices_names_what_is_missing_and_the_fix(prelude, problem, fix, tmp_pa
     assert problem in printed and fix in printed
 
 
+@pytest.fixture(scope="module")
+def runtimes():
+    """For each place, a library whose version is the place's number."""
+    text = 'extern "C" int hipRuntimeGetVersion(int* version) {{ return *version = {}, 0; }}'
+    flags = ("-shared", "-fPIC", "-nostdlib")
+    return [find_toolchain().build(Source("runtime", text.format(n), {}), flags) for n in range(len(PLACES))]
+
+
 @pytest.mark.parametrize("version", ["oldest", "newest"])
-@pytest.mark.parametrize("winner", ["loaded", "torch", "rocm"])
-def test_one_runtime_serves_the_process(version, winner, tmp_path):
+@pytest.mark.parametrize("winner", PLACES)
+def test_one_runtime_serves_the_process(version, winner, runtimes, tmp_path):
+    """Each has only its versioned name, as without a development package."""
     if version == "oldest" and not OLDEST_HIP_PYTHON.is_dir():
         skip_without("old hip-python", f"{OLDEST_HIP_PYTHON} is missing")
-    places = ["loaded", "torch", "rocm"]
-    for number, place in enumerate(places):
+    for number, place in enumerate(PLACES):
         (tmp_path / place / "lib").mkdir(parents=True)
-        if number >= places.index(winner):
-            text = f'extern "C" int hipRuntimeGetVersion(int* version) {{ return *version = {number}, 0; }}'
-            library = find_toolchain().build(Source("runtime", text, {}), ("-shared", "-fPIC", "-nostdlib"))
-            (tmp_path / place / "lib" / "libamdhip64.so.6").write_bytes(library)
+        if number >= PLACES.index(winner):
+            (tmp_path / place / "lib" / "libamdhip64.so.7").write_bytes(runtimes[number])
     (tmp_path / "torch" / "__init__.py").write_text("raise AssertionError('torch was imported')")
+    (tmp_path / "rocm_sdk" / "__init__.py").write_text(ROCM_SDK)
     code = (
-        f"import ctypes; ctypes.CDLL('{tmp_path}/loaded/lib/libamdhip64.so.6')\n" * (winner == "loaded")
+        f"import ctypes; ctypes.CDLL('{tmp_path}/loaded/lib/libamdhip64.so.7')\n" * (winner == "loaded")
         + "from dispatcher_hip.libraries import loaded, runtime_library\n"
         + "print(runtime_library().api.hipRuntimeGetVersion()[1], len(loaded('amdhip64')))"
     )
-    path = os.pathsep.join(map(str, [tmp_path, OLDEST_HIP_PYTHON] if version == "oldest" else [tmp_path]))
-    assert (
-        run_python(code, ROCM_PATH=str(tmp_path / "rocm"), PYTHONPATH=path) == f"{places.index(winner)} 1\n"
-    )
+    path = [
+        tmp_path,
+        *[OLDEST_HIP_PYTHON] * (version == "oldest"),
+        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
+    ]
+    environment = {
+        "ROCM_PATH": str(tmp_path / "rocm_path"),
+        "LD_LIBRARY_PATH": str(tmp_path / "loader" / "lib"),
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+    }
+    assert run_python(code, **environment) == f"{PLACES.index(winner)} 1\n"
 
 
 @pytest.mark.parametrize(
-    ("gpu_id", "hidden", "present"), [(0, False, False), (7, False, True), (7, True, False)]
+    ("versions", "hidden", "present"),
+    [
+        ([], False, False),
+        ([90010], False, True),
+        ([90010], True, False),
+        pytest.param([100306], False, False, id="a processor's own graphics"),
+        pytest.param([90012], False, False, id="an older processor's"),
+        pytest.param([100306, 110000], False, True, id="and a card"),
+        pytest.param([130000], False, True, id="an unknown GPU"),
+    ],
 )
-def test_a_gpu_without_rocm_is_no_reason_to_use_the_cpu(gpu_id, hidden, present, tmp_path, monkeypatch):
+def test_a_gpu_without_rocm_is_no_reason_to_use_the_cpu(versions, hidden, present, tmp_path, monkeypatch):
     def missing():
         raise UnavailableError("no ROCm", "install it")
 
-    (tmp_path / "1").mkdir()
-    (tmp_path / "1" / "gpu_id").write_text(f"{gpu_id}\n")
+    for number, version in enumerate([0, *versions]):  # The first node is the CPU.
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / str(number) / "gpu_id").write_text(f"{number}\n")
+        (tmp_path / str(number) / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
     for name, value in {"_DRIVER": tmp_path, "_TOPOLOGY": tmp_path, "runtime_library": missing}.items():
         monkeypatch.setattr(backend, name, value)
     for name in backend._VISIBILITY:
         monkeypatch.setenv(name, "" if hidden else "0")
     status = backend.HipBackend().status()
     assert (status.problem, status.fix, status.hardware_present) == ("no ROCm", "install it", present)
+
+
+@pytest.mark.parametrize("has_nvidia_gpu", [False, True])
+def test_cupy_for_rocm_does_not_make_an_amd_card_cudas(has_nvidia_gpu, monkeypatch):
+    runtime = SimpleNamespace(is_hip=True, getDeviceCount=lambda: 1)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
+    monkeypatch.setattr("dispatcher_cuda.backend._gpu_present", lambda: has_nvidia_gpu)
+    status = CudaBackend().status()
+    assert not status.devices and status.hardware_present == has_nvidia_gpu
+    assert ("built for ROCm" if has_nvidia_gpu else "no NVIDIA GPU") in status.problem

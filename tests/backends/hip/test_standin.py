@@ -32,7 +32,7 @@ def test_the_backend_over_a_stand_in_runtime(version, file, standin_library, tmp
     if version == "oldest":
         if not OLDEST_HIP_PYTHON.is_dir():
             skip_without("old hip-python", f"{OLDEST_HIP_PYTHON} is missing")
-        environment["PYTHONPATH"] = str(OLDEST_HIP_PYTHON)
+        environment["PYTHONPATH"] = f"{OLDEST_HIP_PYTHON}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
     torch = importlib.util.find_spec("torch")
     if torch and list(Path(torch.origin).parent.glob("lib/libamdhip64.so*")):
         pytest.skip("PyTorch's own HIP runtime would be chosen over the stand-in")

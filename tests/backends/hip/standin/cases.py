@@ -1,6 +1,7 @@
 """The hip backend, through real hip-python and hiprtc, over the stand-in. test_standin.py runs this file."""
 
 import os
+import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,9 +17,9 @@ from dispatcher.core.registry import registry
 from dispatcher.core.samples import sample_inputs
 from dispatcher.core.targets import default_device, get_device
 from dispatcher.plugin import Launch, compile_cached, copy_kernel
-from tests.backends.hip.standin.model import MEMORY_BYTES, MS_PER_LAUNCH, Status
+from tests.backends.hip.standin.model import MEMORY_BYTES, MS_PER_LAUNCH, Gpu, Status
 from tests.backends.hip.standin.tensors import Foreign, mock_torch
-from tests.support import to_host
+from tests.support import planted, to_host
 
 ROPE = RopeConfig(data_type="fp16", hdim=64)
 MIB = 2**20
@@ -71,7 +72,9 @@ def test_a_wrong_device_name(hip, name):
 
 
 def test_a_processors_own_graphics_is_passed_over(hip, monkeypatch):
-    monkeypatch.setattr(hip, "devices", [("Radeon Graphics", "gfx1036", 1), hip.devices[1]])
+    monkeypatch.setattr(
+        hip, "devices", [Gpu("Radeon Graphics", "gfx1036", 1, integrated=True), hip.devices[1]]
+    )
     backend = HipBackend()
     assert [device.target for device in backend.status().devices] == ["hip:1"]
     assert backend.device(None).target == "hip:1"
@@ -79,7 +82,20 @@ def test_a_processors_own_graphics_is_passed_over(hip, monkeypatch):
         backend.device("0")
     monkeypatch.setattr(hip, "devices", hip.devices[:1])
     status = HipBackend().status()
-    assert status.hardware_present and "gfx1036" in status.problem
+    assert not status.hardware_present and "gfx1036" in status.problem
+
+
+def test_a_card_with_no_kernels_is_no_reason_to_use_the_cpu(hip, monkeypatch):
+    monkeypatch.setattr(hip, "devices", [Gpu("Radeon RX 6800", "gfx1030", 30)])
+    status = HipBackend().status()
+    assert status.hardware_present and "gfx1030" in status.problem
+
+
+def test_a_card_comes_before_a_processors_own_graphics(hip, monkeypatch):
+    monkeypatch.setattr(hip, "devices", [Gpu("Radeon 780M", "gfx1103", 6, integrated=True), hip.devices[1]])
+    backend = HipBackend()
+    assert [device.target for device in backend.status().devices] == ["hip:1", "hip:0"]
+    assert (backend.device(None).arch.name, backend.device("0").arch.name) == ("gfx1100", "gfx1103")
 
 
 def test_no_device(hip):
@@ -165,6 +181,46 @@ def test_a_captured_call_follows_a_changed_input(hip, torch):
         assert rope.verify(output.numpy(), heads(seed)).passed
 
 
+def test_one_stream_follows_another_and_the_host_does_not_wait(hip, fresh):
+    leader, stream, done = hip.new_stream(0), hip.new_stream(0), []
+    hip.stream(leader).queue(lambda: done.append("leader"))
+    fresh.follow(stream, leader)
+    hip.stream(leader).queue(lambda: done.append("later"))
+    hip.stream(stream).queue(lambda: done.append("follower"))
+    assert not done
+    fresh.synchronize(stream)
+    assert done == ["leader", "follower"]
+    with hip.capture(leader, stream):
+        fresh.follow(stream, leader)
+
+
+def test_a_mark_neither_waits_nor_disturbs_a_capture(hip, fresh):
+    stream, other = hip.new_stream(0), hip.new_stream(0)
+    ended = fresh.mark(stream)
+    assert not ended()
+    fresh.synchronize(stream)
+    with hip.capture(stream):
+        assert not ended()
+    with hip.capture(other):
+        assert ended()
+
+
+def test_a_fault_in_a_kernel_is_an_error_even_where_core_dumps_are_on(hip):
+    before = resource.getrlimit(resource.RLIMIT_CORE)
+    allowed = (before[1], before[1])
+    wild = planted(
+        "rope/portable", "rope/rope.cpp", "KD_KERNEL(rope) {", "KD_KERNEL(rope) { *(volatile int*)64 = 0;"
+    )
+    resource.setrlimit(resource.RLIMIT_CORE, allowed)
+    try:
+        with pytest.raises(LaunchError, match="hipErrorIllegalAddress"):
+            setup_dispatcher(ROPE, "hip:0", wild).run(heads(0))
+        assert resource.getrlimit(resource.RLIMIT_CORE) == allowed
+    finally:
+        resource.setrlimit(resource.RLIMIT_CORE, before)
+        hip.fault = None
+
+
 def test_threads_on_both_devices(hip):
     dispatchers = [setup_dispatcher(ROPE, f"hip:{index}") for index in range(2)]
     with ThreadPoolExecutor(4) as pool:
@@ -175,7 +231,7 @@ def test_threads_on_both_devices(hip):
 @pytest.mark.parametrize(
     "call",
     ["hipMemcpyAsync", "hipStreamSynchronize", "hipModuleLaunchKernel", "hipSetDevice", "hipGetDevice"]
-    + [f"hipEvent{step}" for step in ("Create", "Record", "Synchronize", "ElapsedTime")],
+    + [f"hipEvent{step}" for step in ("CreateWithFlags", "Record", "Synchronize", "ElapsedTime")],
 )
 def test_a_failing_call_is_named_with_the_runtimes_message(hip, call):
     rope = setup_dispatcher(ROPE, "hip:1")

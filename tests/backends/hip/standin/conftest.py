@@ -30,6 +30,7 @@ def hip(_model):
     _model.finish()
     misuses, _model.misuses = _model.misuses, []
     assert not misuses, "\n".join(misuses)
+    assert _model.fault is None
     assert not _model.failures, "a planted failure was never reached"
     assert not _model.events, "an event was not destroyed"
     thread = _model.thread

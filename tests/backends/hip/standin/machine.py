@@ -66,14 +66,15 @@ class Stream:
     memory: Memory
     pending: deque = field(default_factory=deque)
     graph: Graph | None = None
-    launches: int = 0
+    ms: float = 0
+    """When the work that has run so far ended."""
 
     def queue(self, work):
         (self.pending if self.graph is None else self.graph.work).append(work)
 
-    def finish(self):
+    def finish(self, until=lambda: False):
         if self.graph is not None:
             raise MisuseError("a wait for a stream that is being captured")
-        while self.pending:
+        while self.pending and not until():
             with self.memory.reachable():
                 self.pending.popleft()()

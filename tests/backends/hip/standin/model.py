@@ -2,9 +2,12 @@
 
 import ctypes
 import itertools
+import os
+import resource
 import struct
 import threading
 import traceback
+from collections import namedtuple
 from contextlib import contextmanager
 from ctypes import c_float, c_int, c_uint64
 from types import SimpleNamespace
@@ -13,15 +16,18 @@ from dispatcher_emu.backend import EmuBackend
 from dispatcher_hip.code_object import kernel_metadata, metadata
 from hip import hip
 
+from dispatcher import LaunchError
 from dispatcher.plugin import Launch, compile_cached, get_architecture
 from tests.backends.hip.standin.machine import Graph, Memory, MisuseError, Stream
 
 Status = hip.hipError_t
-MS_PER_LAUNCH = 0.25
+MS_PER_LAUNCH, HOST_MS_PER_LAUNCH, MS_PER_PAUSE = 2**-6, 2**-4, 2**-1
+"""A short kernel takes less time than Python takes to launch it."""
 MEMORY_BYTES = 2**26
-DEVICES = (("Stand-in CDNA", "gfx942:sramecc+:xnack-", 304), ("Stand-in RDNA", "gfx1100", 48))
+Gpu = namedtuple("Gpu", "name isa units integrated", defaults=[False])
+DEVICES = (Gpu("Stand-in CDNA", "gfx942:sramecc+:xnack-", 304), Gpu("Stand-in RDNA", "gfx1100", 48))
 
-_RELAXED = 2
+_RELAXED = _WITHOUT_TIMING = 2
 _Callback = ctypes.CFUNCTYPE(c_uint64, ctypes.c_char_p, ctypes.POINTER(c_uint64), c_int)
 
 
@@ -42,6 +48,9 @@ class Model:
         self.failures = {}
         """By function: the status that its next call gives."""
         self.calls, self.misuses = [], []
+        self.fault = None
+        """What a kernel did wrong. From then on every wait fails."""
+        self._host_ms = 0
         self.streams, self.events, self._modules, self._functions = {}, {}, {}, {}
         self._default_streams = [Stream(device, self.memory) for device in range(len(DEVICES))]
         self._handles, self._messages = itertools.count(0x7000_0000_0000, 64), {}
@@ -64,13 +73,15 @@ class Model:
         )
 
     @contextmanager
-    def capture(self, handle):
-        stream = self.streams[handle]
-        stream.graph = Graph()
+    def capture(self, *handles):
+        graph = Graph()
+        for handle in handles:
+            self.streams[handle].graph = graph
         try:
-            yield stream.graph
+            yield graph
         finally:
-            stream.graph = None
+            for handle in handles:
+                self.streams[handle].graph = None
 
     def replay(self, graph, handle):
         self.streams[handle].pending.extend(graph.work)
@@ -105,6 +116,20 @@ class Model:
         if self.thread.capture_mode != _RELAXED and any(s.graph for s in self.streams.values()):
             raise MisuseError("this call invalidates a capture")
 
+    def _wait(self, stream):
+        stream.finish()
+        self._host_ms = max(self._host_ms, stream.ms)
+        return Status.hipErrorIllegalAddress if self.fault else None
+
+    def _on_fault(self, error):
+        """As in ROCm 7, though there the variable is on by default."""
+        if (
+            os.environ.get("HIP_SKIP_ABORT_ON_GPU_ERROR") != "1"
+            or resource.getrlimit(resource.RLIMIT_CORE)[0]
+        ):
+            raise MisuseError("the runtime aborts the process") from error
+        self.fault = error
+
     def hipGetLastError(self):
         status, self.thread.last_error = self.thread.last_error, 0
         return status
@@ -120,10 +145,11 @@ class Model:
         _put(c_int, count, len(self.devices))
 
     def hipGetDevicePropertiesR0600(self, address, device):
-        name, isa, units = self.devices[device]
+        name, isa, units, integrated = self.devices[device]
         properties = hip.hipDeviceProp_t.fromObj(address)
         ctypes.memset(address, 0, properties.c_sizeof())
         properties.multiProcessorCount, properties.totalGlobalMem = units, MEMORY_BYTES
+        properties.integrated = integrated
         for offset, text in ((0, name), (1160, isa)):  # hip-python cannot set text.
             ctypes.memmove(address + offset, text.encode(), len(text))
 
@@ -152,7 +178,7 @@ class Model:
 
     def hipStreamSynchronize(self, handle):
         self._refuse_during_capture()
-        self.stream(handle).finish()
+        return self._wait(self.stream(handle))
 
     def hipStreamGetCaptureInfo(self, handle, status, identifier):
         graph = self.stream(handle).graph
@@ -165,29 +191,49 @@ class Model:
         _put(c_int, mode, self.thread.capture_mode)
         self.thread.capture_mode = new
 
-    def hipEventCreate(self, event):
-        _put(c_uint64, event, self._add(self.events, SimpleNamespace(device=self.thread.device)))
+    def hipEventCreateWithFlags(self, event, flags):
+        made = SimpleNamespace(device=self.thread.device, timed=not flags & _WITHOUT_TIMING, ms=None)
+        _put(c_uint64, event, self._add(self.events, made))
 
     def hipEventDestroy(self, event):
         del self.events[event]
 
     def hipEventRecord(self, handle, stream):
-        event = self.events[handle]
+        event, queued = self.events[handle], self._host_ms
         event.stream = self.stream(stream)
+        event.graph = event.stream.graph
         if event.stream.device != event.device:
             raise MisuseError("an event on another device's stream")
-        event.stream.queue(lambda: setattr(event, "ms", event.stream.launches * MS_PER_LAUNCH))
+        if event.graph is None:
+            event.stream.queue(lambda: setattr(event, "ms", max(event.stream.ms, queued)))
+
+    def hipStreamWaitEvent(self, handle, event, flags):
+        stream, event = self.stream(handle), self.events[event]
+        if flags or stream.graph is not event.graph:
+            raise MisuseError("a wait across the edge of a capture")
+        if stream.graph is None:  # A graph runs in the order of its capture.
+            stream.queue(lambda: event.stream.finish(until=lambda: event.ms is not None))
+
+    def hipEventQuery(self, handle):
+        self._refuse_during_capture()
+        event = self.events[handle]
+        if event.stream.graph is not None:
+            raise MisuseError("a query invalidates the capture of the event's stream")
+        return Status.hipErrorNotReady if event.ms is None else None
 
     def hipEventSynchronize(self, event):
-        self.events[event].stream.finish()
+        return self._wait(self.events[event].stream)
 
     def hipEventElapsedTime(self, ms, start, end):
-        _put(c_float, ms, self.events[end].ms - self.events[start].ms)
+        start, end = self.events[start], self.events[end]
+        if not (start.timed and end.timed):
+            raise MisuseError("an event without timing")
+        _put(c_float, ms, end.ms - start.ms)
 
     def hipModuleLoadData(self, module, image):
         sections, stride, count = struct.unpack_from("<Q10xHH", ctypes.string_at(image, 64), 0x28)
         binary = ctypes.string_at(image, sections + stride * count)
-        arch = self.devices[self.thread.device][1].partition(":")[0]
+        arch = self.devices[self.thread.device].isa.partition(":")[0]
         if metadata(binary)["amdhsa.target"] != f"amdgcn-amd-amdhsa--{arch}":
             return Status.hipErrorNoBinaryForGpu
         return _put(c_uint64, module, self._add(self._modules, (binary, self.thread.device, arch)))
@@ -196,7 +242,9 @@ class Model:
         binary, device, arch = self._modules[module]
         note = kernel_metadata(binary, ctypes.string_at(name).decode())
         kernel, emulator = self.kernels[binary], self._emulator.device(arch)
-        twin = emulator.load(kernel, compile_cached(emulator.compiler, kernel.source(emulator.arch)))
+        twin = kernel.entry != "pause" and emulator.load(
+            kernel, compile_cached(emulator.compiler, kernel.source(emulator.arch))
+        )
         loaded = SimpleNamespace(note=note, kernel=kernel, device=device, arch=arch, twin=twin)
         _put(c_uint64, function, self._add(self._functions, loaded))
 
@@ -231,11 +279,18 @@ class Model:
             raise MisuseError(f"wrong in a launch of {kernel.entry}: {', '.join(broken)}")
         run = self._emulator.device(arch.name).launcher(function.twin, Launch(kernel, (x, y, z), {}))
 
+        self._host_ms += HOST_MS_PER_LAUNCH
+        queued = self._host_ms
+
         def work():
             for field in kernel.layout.fields:
                 if field.is_pointer and (address := field.packer.unpack_from(given, field.offset)[0]):
                     self.memory.require(address, 0, stream.device, f"{field.name} of {kernel.entry}")
-            run(given, 0)
-            stream.launches += 1
+            try:
+                if function.twin:
+                    run(given, 0)
+            except LaunchError as error:
+                self._on_fault(error)
+            stream.ms = max(stream.ms, queued) + (MS_PER_PAUSE if kernel.entry == "pause" else MS_PER_LAUNCH)
 
         stream.queue(work)
