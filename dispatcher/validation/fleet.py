@@ -159,7 +159,9 @@ class Fleet:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         # It takes all of its node's GPUs: no other job shares them, and `cuda:1` keeps its meaning.
-        emulated = self._targets and all(target.partition(":")[0] == "emu" for target in self._targets)
+        emulated = self._targets and all(
+            target.partition(":")[0] in ("emu", "isa") for target in self._targets
+        )
         node.actor = (
             self._ray.remote(Machine)
             .options(

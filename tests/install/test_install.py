@@ -90,7 +90,7 @@ def installed(wheel, tmp_path_factory):
 def test_the_wheel_is_pure_whole_and_takes_no_generic_name(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    packages = {"dispatcher", "dispatcher_cuda", "dispatcher_emu", "dispatcher_hip"}
+    packages = {"dispatcher", "dispatcher_cuda", "dispatcher_emu", "dispatcher_hip", "dispatcher_isa"}
     info = f"kernel_dispatcher-{PROJECT['version']}.dist-info"
     assert {name.split("/")[0] for name in names} == {*packages, info}
     shipped = [path for folder in ("kernel_src", "configs") for path in (ROOT / folder).rglob("*.*")]

@@ -65,7 +65,7 @@ def test_devices_names_a_broken_plugin_and_its_cause(devices, name):
 
 def test_the_others_keep_working_and_a_broken_one_leaves_nothing_behind(site, devices):
     backends = {backend["name"]: backend for backend in devices["backends"]}
-    assert backends.keys() == {"cuda", "hip", "emu", "sound", "bad_probe"}
+    assert backends.keys() == {"cuda", "hip", "emu", "isa", "sound", "bad_probe"}
     assert "no bus" in backends["bad_probe"]["problem"]
     assert {failure["plugin"] for failure in devices["plugin_failures"]} == BROKEN.keys()
     assert python(site, "-c", RUN).stdout == "True\n"

@@ -1,0 +1,93 @@
+// MFMA and WMMA with f16 or bf16 operands: d[i][j] = c[i][j] + a[i][k] * b[k][j], in the manuals' layouts.
+#pragma once
+
+#include "operands.h"
+#include "wmma.h"
+
+namespace isa {
+
+// Element e of a lane's A or B, which is half a register, belongs to row or column lane % kSize, and to this
+// k.
+template <int kRdna, int kSize, int kDepth>
+constexpr int depth_of(int lane, int e) {
+  if (kRdna == 3) return e;
+  if (kRdna == 4) return e / 4 * 8 + lane / 16 * 4 + e % 4;
+  return lane / kSize * (kSize * kDepth / 64) + e;
+}
+
+// Register e of a lane's C or D belongs to column lane % kSize, and to this row.
+template <int kRdna, int kSize>
+constexpr int row_of(int lane, int e) {
+  if (kRdna == 3) return 2 * e + lane / 16;
+  if (kRdna == 4) return lane / 16 * 8 + e;
+  return e / 4 * 8 + lane / kSize * 4 + e % 4;
+}
+
+// As [k][i] or [k][j]. RDNA3 wants the same in both halves of the wave, and a difference gives poison.
+template <int kRdna, int kSize, int kDepth>
+void gather(float (&values)[kDepth][kSize], const u32* rows, bool is_bf16, bool flush) {
+  constexpr int kOwners = kRdna == 3 ? 16 : kRdna ? 32 : 64;
+  const float smallest = !flush ? 0 : is_bf16 ? 0x1p-126f : 0x1p-14f;
+  for (int e = 0; e < kSize * kDepth / kOwners; ++e) {
+    const u32* row = rows + e / 2 * kLanes;
+    for (int first = 0; first < kOwners; first += kSize) {
+      float* __restrict line = values[depth_of<kRdna, kSize, kDepth>(first, e)];
+      for (int i = 0; i < kSize; ++i) {
+        const u32 word = kRdna == 3 && row[i] != row[i + 16] ? kPoison : row[first + i],
+                  half = word >> e % 2 * 16;
+        line[i] = flushed(is_bf16 ? as_float(half << 16) : from_half(half), smallest);
+      }
+    }
+  }
+}
+
+template <int kRdna, int kSize, int kDepth>
+void multiply(Wave& wave, const Step& step, bool flush) {
+  constexpr int kWave = kRdna ? 32 : 64;
+  const bool is_bf16 = step.flags & kBfloat;
+  float a[kDepth][kSize], b[kDepth][kSize], d[kSize][kSize];
+  gather<kRdna>(a, wave.vector(step.sources[0]), is_bf16, flush);
+  gather<kRdna>(b, wave.vector(step.sources[1]), is_bf16, flush);
+  const auto each_run = [&](const Operand& operand, auto visit) {
+    for (int e = 0; e < kSize * kSize / kWave; ++e) {
+      for (int first = 0; first < kWave; first += kSize) {
+        visit(d[row_of<kRdna, kSize>(first, e)], wave.vector(operand) + e * kLanes + first);
+      }
+    }
+  };
+  if (const Operand& c = step.sources[2]; is_vector(c)) {
+    each_run(c, [](float* sums, u32* run) { memcpy(sums, run, sizeof(d[0])); });
+  } else {
+    for (auto& sums : d) {
+      for (float& sum : sums) sum = as_float(u32(scalar(wave, c)));
+    }
+  }
+  if constexpr (kRdna) {
+    wmma::multiply<kRdna>(d, a, b, is_bf16);
+  } else {
+    for (int i = 0; i < kSize; ++i) {
+      float products[kSize] = {};
+      for (int k = 0; k < kDepth; ++k) {
+        for (int j = 0; j < kSize; ++j) products[j] += a[k][i] * b[k][j];
+      }
+      for (int j = 0; j < kSize; ++j) d[i][j] = flushed(d[i][j] + products[j], flush ? 0x1p-126f : 0);
+    }
+  }
+  each_run(step.results[0], [](float* sums, u32* run) { memcpy(run, sums, sizeof(d[0])); });
+}
+
+// MFMA ignores EXEC. WMMA is defined only for a whole wave.
+inline void run_matrix(Machine& m, Wave& wave, const Step& step) {
+  const int size = step.numbers[0], depth = step.numbers[1];
+  if (!m.job.rdna) {
+    const auto mfma = size == 32 ? (depth == 8 ? multiply<0, 32, 8> : multiply<0, 32, 16>)
+                                 : (depth == 16 ? multiply<0, 16, 16> : multiply<0, 16, 32>);
+    mfma(wave, step, m.job.flushes_subnormals);
+  } else if (wave.exec() == wave.all_lanes()) {
+    (m.job.rdna == 3 ? multiply<3, 16, 16> : multiply<4, 16, 16>)(wave, step, false);
+  } else if (wave.exec()) {
+    fail(m, wave, kPartialMatrix, __builtin_ctzll(~wave.exec()));
+  }
+}
+
+}  // namespace isa
