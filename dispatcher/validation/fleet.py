@@ -52,8 +52,9 @@ class Fleet:
             except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
                 raise InputError(f"cannot connect to Ray at {address}: {error}") from None
         elif address not in ("auto", current := ray.get_runtime_context().gcs_address):
-            self.notes.append(
-                f"This process was connected to Ray at {current} already, and the cases ran there."
+            raise InputError(
+                f"the Ray address is {address!r}, but this process is connected to {current} already; "
+                "give 'auto' to run there, or call ray.shutdown() first"
             )
 
     def open(self, targets: Sequence[str]) -> Offer:

@@ -72,6 +72,7 @@ try:
     record_command("placed", 0, suite, "-t", "lab:west", "-t", "lab:east", "-t", "lab:good", "--ray", address)
     assert not ray.is_initialized()
     ray.init(address=address, log_to_driver=False)
+    record("another cluster", lambda: validate(suite, "lab:good", ray="127.0.0.1:9"))
     record("no node", lambda: validate(suite, "lab:none", ray=address))
     progress = once_east_is_at_work(kill_its_ray_worker)
     record(

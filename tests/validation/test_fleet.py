@@ -6,11 +6,14 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from dispatcher import UnsupportedError, validate
 from dispatcher.validation import compare
+from dispatcher.validation.fleet import Fleet
+from dispatcher.validation.machine import Offer
 from tests.support import lacking
 from tests.validation.helpers import lab_environment, scale_suite, without_network
 
@@ -65,7 +68,22 @@ def test_a_device_has_one_case_at_a_time(runs):
 def test_mistakes_are_named(runs):
     assert "cannot connect to Ray at 127.0.0.1:9" in runs["dead address"]["report"]["error"]
     assert "expected HOST:PORT" in runs["no address"]["report"]["error"]
+    assert "give 'auto' to run there" in runs["another cluster"]["report"]["error"]
     assert "no node of the cluster has lab:none" in runs["no node"]["report"]["error"]
+
+
+def test_a_node_that_is_left_out_counts_where_every_gpu_is_meant(monkeypatch):
+    fleet = object.__new__(Fleet)
+    hosts = {
+        "good": Offer(["cuda"], {}, 1, []),
+        "dusty": Offer(["cuda"], {}, 1, [], ["hip: why"]),
+        "lost": None,
+    }
+    fleet._ray = SimpleNamespace(nodes=lambda: [{"Alive": True, "NodeManagerHostname": h} for h in hosts])
+    monkeypatch.setattr(Fleet, "_start", lambda *_: None)
+    monkeypatch.setattr(Fleet, "_offer", lambda _, node, *__: hosts[node.info["NodeManagerHostname"]])
+    assert fleet.open([]).left_out == ["on dusty, hip: why", "on lost, any that the node has"]
+    assert fleet.open(["cuda"]).left_out == []
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
