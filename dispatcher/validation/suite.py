@@ -222,7 +222,8 @@ class Suite:
                 raise InputError(f"{where}: {error}") from None
 
     def _cases(self, entry: Entry, position: int, numbers: Iterator[int]) -> Iterator[Case]:
-        base = self._config_fields(entry.config)
+        given = self._config(entry.config)
+        base = _set_fields(given) if isinstance(given, OpConfig) else given
         op = next((match(value, registry().ops) for key, value in base.items() if fold(key) == "op"), None)
         if op is None:
             load_config(base)  # Says what is wrong with it.
@@ -236,7 +237,11 @@ class Suite:
         # A large sweep repeats few configs many times. The keys are places along the axes.
         @lru_cache(maxsize=1024)
         def config_at(*places: int) -> OpConfig:
-            return load_config(base | {a: axes[a][i] for a, i in zip(config_axes, places, strict=True)})
+            swept = {a: axes[a][i] for a, i in zip(config_axes, places, strict=True)}
+            if not isinstance(given, OpConfig):
+                return load_config(base | swept)
+            config = given.model_copy(update=swept)  # A copy keeps the values that its functions captured.
+            return config.model_copy(update={"target": read_target(config.target)} if config.target else {})
 
         for places in itertools.product(*(range(len(values)) for values in axes.values())):
             place = dict(zip(axes, places, strict=True))
@@ -264,17 +269,18 @@ class Suite:
             seed = seed if self._seed is None else self._seed
             yield Case(next(numbers), name, config, sizes, variant, seed, "target" in axes)
 
-    def _config_fields(self, config: object) -> dict[Any, Any]:
+    def _config(self, config: object) -> OpConfig | dict[Any, Any]:
         if isinstance(config, Mapping):
             return dict(config)
         if isinstance(config, str | os.PathLike):
             beside = self._folder / config
             # Unlike `Path.is_file`, this is False for a name that is too long or holds a NUL.
             is_path = os.path.isfile(beside) or len(Path(config).parts) > 1  # noqa: PTH113
+            is_path |= beside.suffix in (".toml", ".json")  # No namesake elsewhere stands in for a lost file.
             config = beside if is_path else find_shipped(config)
             load_config(config)  # A fault in that file is reported with its name.
             return read_document(config)
-        return _set_fields(load_config(config))
+        return load_config(config)
 
 
 def _read(source: object) -> tuple[Mapping[Any, Any], Path | None]:

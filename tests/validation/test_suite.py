@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from dispatcher import FmhaKernelConfig, InputError, ReduceConfig, fn, validate
+from dispatcher import FmhaKernelConfig, InputError, ReduceConfig, RopeConfig, fn, validate
 from dispatcher.core.lenient import summary
 from dispatcher.core.loading import load_config
 from dispatcher.validation.suite import Suite
@@ -203,3 +203,18 @@ def test_the_thorough_suite_passes(gpu_target):
 def test_a_config_with_a_python_function_reaches_the_workers():
     config = ReduceConfig(function=lambda x: fn.sum(x * x))
     assert validate([config], "emu:gfx942", workers=1).passed
+
+
+@pytest.mark.parametrize("name", ["rope_fp16.toml", "mine.toml"])
+def test_a_missing_config_file_is_not_taken_from_the_package_or_another_folder(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.toml").write_text('op = "rope"')
+    (tmp_path / "suites").mkdir()
+    (tmp_path / "suites" / "suite.toml").write_text(f'[[case]]\nconfig = "{name}"')
+    with pytest.raises(InputError, match=f"cannot read suites/{name}"):
+        Suite("suites/suite.toml")
+
+
+def test_a_models_target_is_read_as_people_type_it():
+    (case,) = Suite([{"config": RopeConfig(target="EMU:SM_80"), "sweep": {"hdim": [64]}}])
+    assert (case.config.target, case.config.hdim) == ("emu:sm_80", 64)
