@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dispatcher.core.forks import delays_forks
 from dispatcher.errors import (
     CompileError,
     DispatcherError,
@@ -72,10 +73,12 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return import_module("importlib.metadata").version("kernel-dispatcher")
+        with delays_forks():
+            return import_module("importlib.metadata").version("kernel-dispatcher")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with delays_forks():
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 
 

@@ -27,6 +27,7 @@ from dispatcher.core.expect import (
 )
 from dispatcher.core.hookspecs import API_VERSION, hookimpl
 from dispatcher.core.kernel import Constant, Kernel, Source
+from dispatcher.core.lifetimes import keep_alive
 from dispatcher.core.op import Call, Expected, Op, Output, Sample, Variant, Work
 from dispatcher.core.plan import Launch, Plan, TensorMap
 from dispatcher.core.spec import TensorSpec
@@ -38,6 +39,6 @@ __all__ = [
     "Launch", "Launcher", "LibraryDevice", "Op", "OpConfig", "Output", "Plan", "PlanBuilder", "Resources",
     "Sample", "Source", "TensorMap", "TensorSpec", "Variant", "Work", "architecture_of_device",
     "compile_cached", "copy_kernel", "cpp_type", "expect_choice", "expect_integer", "expect_number",
-    "expect_sizes", "expect_tensor", "expect_within", "get_architecture", "hookimpl", "is_float", "nearest",
-    "rounding_bound", "unit_roundoff",
+    "expect_sizes", "expect_tensor", "expect_within", "get_architecture", "hookimpl", "is_float",
+    "keep_alive", "nearest", "rounding_bound", "unit_roundoff",
 ]  # fmt: skip

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 _DRIVER_HINT = "Install NVIDIA's driver, or the extra (cuda12 or cuda13) that matches it."
+FORK_HINT = "If this process was forked after its parent used the GPU, start it with 'spawn' instead."
 _FIXES: dict[int | None, str] = {  # By cudaError_t.
-    3: "If this process was forked after its parent used the GPU, start it with 'spawn' instead.",
+    3: FORK_HINT,
     100: "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists the GPU.",
 }
 _DEVICE_FILES, _WSL_DRIVER = Path("/dev"), Path("/usr/lib/wsl/lib/libcuda.so.1")
@@ -51,7 +52,7 @@ class CudaBackend(Backend):
             except UnsupportedError as error:
                 refusals.append(str(error))
         if devices:
-            return BackendStatus(devices, compilers)
+            return BackendStatus(devices, compilers, left_out=refusals)
         return BackendStatus(
             (), compilers, problem or "; ".join(refusals), fix, bool(count) or _gpu_present()
         )
@@ -81,7 +82,8 @@ def _open(index: int) -> CudaDevice:
 
         return CudaDevice(index)
     except (ImportError, RuntimeError) as error:
-        raise UnsupportedError(f"cuda:{index} is unusable: {error}. {_DRIVER_HINT}") from error
+        fix = _FIXES.get(getattr(error, "status", None), _DRIVER_HINT)
+        raise UnsupportedError(f"cuda:{index} is unusable: {error}. {fix}") from error
 
 
 def _probe() -> tuple[int, str | None, str | None]:

@@ -24,8 +24,15 @@ from dispatcher.plugin import (
     TensorMap,
     architecture_of_device,
     compile_cached,
+    keep_alive,
 )
-from dispatcher_cuda.driver_calls import early_launcher, encode_tensor_map, retain_primary_context
+from dispatcher_cuda.driver_calls import (
+    early_launcher,
+    encode_tensor_map,
+    is_pending,
+    mark_graph,
+    retain_primary_context,
+)
 from dispatcher_cuda.nvrtc import Nvrtc
 
 _OLDEST, _FIRST_WITH_EARLY_START, _PORTABLE_CLUSTER = 80, 90, 8
@@ -51,7 +58,6 @@ class CudaDevice(KernelDevice):
         self.target = f"cuda:{index}"
         self.dlpack_device = (2, index)
         self._index = index
-        self._captured: list[Allocation] = []
         properties = runtime.getDeviceProperties(index)
         self.name = properties["name"].decode()
         generation = properties["major"] * 10 + properties["minor"]
@@ -82,7 +88,7 @@ class CudaDevice(KernelDevice):
                 ):
                     allocation = cupy.cuda.alloc(nbytes)
             if stream and runtime.streamIsCapturing(stream):
-                self._captured.append(allocation)  # The pool would hand it out while the graph still uses it.
+                keep_alive(self, stream, [allocation])  # The pool would hand it out under the graph.
         return allocation
 
     def upload(self, ptr: int, data: Array, stream: int) -> None:
@@ -152,6 +158,21 @@ class CudaDevice(KernelDevice):
             return False
         with self._current():
             return bool(runtime.streamIsCapturing(stream))
+
+    def mark(self, stream: int) -> Callable[[], bool]:
+        with self._current():
+            event = cupy.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, stream)
+
+        def has_ended() -> bool:
+            with self._current():
+                return not is_pending(event.ptr)
+
+        return has_ended
+
+    def mark_graph(self, stream: int) -> Callable[[], bool]:
+        with self._current():
+            return mark_graph(stream)
 
     def encode_tensor_map(self, tensor_map: TensorMap, ptr: int) -> bytes:
         if driver.ctxGetCurrent() == self._context:

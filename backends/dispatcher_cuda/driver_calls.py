@@ -1,4 +1,4 @@
-"""The driver calls that CuPy lacks: primary contexts, tensor maps, and launches with attributes."""
+"""The driver calls that CuPy lacks: contexts, tensor maps, launches with attributes, and lifetimes."""
 
 from __future__ import annotations
 
@@ -11,18 +11,59 @@ from cuda.bindings import driver
 
 from dispatcher.errors import LaunchError
 from dispatcher.plugin import TensorMap
+from dispatcher_cuda.backend import FORK_HINT
 
 _TENSOR_MAP_BYTES = 128
+
+# The driver reports a graph's end to a C function, on a thread of its own, perhaps as Python exits. Python's
+# plain C locks need no interpreter, and releasing one has the right signature.
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
+_RELEASE_LOCK = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_void_p).value
 
 
 def _checked(call: str, answer: tuple[Any, ...]) -> Any:
     if answer[0] != driver.CUresult.CUDA_SUCCESS:
-        raise LaunchError(f"{call} failed: {answer[0].name}")
+        forked = answer[0] == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED
+        raise LaunchError(f"{call} failed: {answer[0].name}" + (f". {FORK_HINT}" if forked else ""))
     return answer[-1]
 
 
 def retain_primary_context(index: int) -> int:
     return int(_checked("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(index)))
+
+
+def is_pending(event: int) -> bool:
+    """Asking spoils any capture, unless the thread's mode is relaxed. After a fault nothing is pending."""
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = _checked("cuThreadExchangeStreamCaptureMode", exchange(relaxed))
+    try:
+        return bool(driver.cuEventQuery(event)[0] == driver.CUresult.CUDA_ERROR_NOT_READY)
+    finally:
+        exchange(mode)
+
+
+def mark_graph(stream: int) -> Callable[[], bool]:
+    """A test of whether the graph being captured, its executables and their launches are all gone."""
+    answer = driver.cuStreamGetCaptureInfo(stream)
+    _checked("cuStreamGetCaptureInfo", answer)
+    lock = _new_lock()
+    _take_lock(lock, 0)
+    no_sync = int(driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+    move = int(driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+    token = _checked("cuUserObjectCreate", driver.cuUserObjectCreate(lock, _RELEASE_LOCK, 1, no_sync))
+    _checked("cuGraphRetainUserObject", driver.cuGraphRetainUserObject(answer[3], token, 1, move))
+
+    def is_gone() -> bool:
+        if released := _take_lock(lock, 0):
+            _free_lock(lock)
+        return bool(released)
+
+    return is_gone
 
 
 @lru_cache(maxsize=1024)

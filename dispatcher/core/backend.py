@@ -133,6 +133,18 @@ class KernelDevice(Device):
         """Whether the stream's work is being recorded in a graph, and not run."""
         return False
 
+    def mark(self, stream: int) -> Callable[[], bool]:
+        """A test of whether all that is now queued on the stream has ended. By default the host waits here.
+
+        The test does not wait. Any thread may call it, even during a capture, until it has been true once.
+        """
+        self.synchronize(stream)
+        return lambda: True
+
+    def mark_graph(self, stream: int) -> Callable[[], bool]:
+        """Such a test of whether the graph being captured on the stream is gone. By default it never is."""
+        return lambda: False
+
     def encode_tensor_map(self, tensor_map: TensorMap, ptr: int) -> bytes:
         """The 128 bytes for a `TensorMap` argument whose first element is at `ptr`."""
         raise UnsupportedError(f"{self.target} has no tensor maps")
@@ -167,6 +179,8 @@ class BackendStatus:
     fix: str | None = None
     hardware_present: bool = False
     """With a problem: a GPU is there but unusable, so nothing may fall back to the CPU."""
+    left_out: Sequence[str] = ()
+    """For each GPU that cannot be used although others can: its target, and why."""
 
 
 class Backend(ABC):

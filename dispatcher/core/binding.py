@@ -34,6 +34,7 @@ class Binding(ABC):
         self._specs: dict[str, TensorSpec] = {name: call.arguments[name] for name in self._slots}
         self._allocators: list[Allocator] = []
         self._finishers = []
+        self._guards = {guard for library in request.frameworks.values() if (guard := library.guard())}
         memory = device if isinstance(device, KernelDevice) and not self.on_host else None
         for name, spec in call.outputs.items():
             if name in request.written:
@@ -58,11 +59,16 @@ class Binding(ABC):
 
     @abstractmethod
     def execute(
-        self, values: list[Any], addresses: list[int], measure: bool = False
+        self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
     ) -> tuple[list[Any], float]:
-        """The outputs. With `measure` it poisons them first, waits, and gives the time in ms."""
+        """The outputs. With `measure` it poisons them first, waits, and gives the time in ms.
+
+        `owners` keep the addresses valid.
+        """
 
     def _allocate(self, values: list[Any], addresses: list[int], stream: int) -> None:
+        for guard in self._guards:
+            guard(values)
         for slot, other, (low, high), (other_low, other_high), spec, rival in self._rivals:
             distance = addresses[other] - addresses[slot]
             if (
@@ -97,7 +103,7 @@ class LibraryBinding(Binding):
             raise UnsupportedError(f"{device.target} cannot serve this call of {op.name}: {refusal}")
 
     def execute(
-        self, values: list[Any], addresses: list[int], measure: bool = False
+        self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
     ) -> tuple[list[Any], float]:
         self._allocate(values, addresses, 0)
         inputs = dict(self.call.arguments)

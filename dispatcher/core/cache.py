@@ -31,6 +31,8 @@ MAX_BYTES = 2**30
 """Above this size the entries that were used longest ago go."""
 
 _ENTRY, _PARTIAL = ".kernel", ".partial"
+_KEY_PATTERN = "[0-9a-f]" * 64
+"""The folder may hold a user's own files too."""
 _DIGEST_BYTES = 32
 _ABANDONED_SECONDS = 3600
 
@@ -147,7 +149,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, binary: bytes) -> None:
-    handle, partial = tempfile.mkstemp(dir=path.parent, suffix=_PARTIAL)
+    handle, partial = tempfile.mkstemp(dir=path.parent, prefix=path.stem, suffix=_PARTIAL)
     try:
         with os.fdopen(handle, "wb") as file:
             file.write(hashlib.sha256(binary).digest() + binary)
@@ -158,7 +160,7 @@ def _write(path: Path, binary: bytes) -> None:
 
 def _files(suffix: str) -> list[tuple[Path, os.stat_result]]:
     found = []
-    for path in _entries_dir().glob(f"*{suffix}"):
+    for path in _entries_dir().glob(f"{_KEY_PATTERN}*{suffix}"):
         with suppress(FileNotFoundError):  # Another process may be evicting.
             found.append((path, path.stat()))
     return found

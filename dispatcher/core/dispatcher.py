@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ from dispatcher.core.check import Check, check_outputs, expect_mode
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dtypes import DType
 from dispatcher.core.expect import describe, expect_tensor
+from dispatcher.core.forks import delays_forks
 from dispatcher.core.kernel import Kernel
 from dispatcher.core.kernel_binding import KernelBinding, call_on
+from dispatcher.core.lifetimes import release_finished
 from dispatcher.core.limits import refuse_host_excess, refuse_hours, refuse_reference_excess
+from dispatcher.core.loaded import load_kernels
 from dispatcher.core.loading import load_config
 from dispatcher.core.op import Call, Op, Variant, Work
-from dispatcher.core.program import load_kernels
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.result import Result, one_or_tuple
@@ -34,6 +37,7 @@ from dispatcher.errors import InconclusiveError, InputError, MismatchError, Unsu
 _REMEMBERED_SIGNATURES = 512
 
 
+@delays_forks()
 def setup_dispatcher(
     config: Any, target: str | None = None, variant: str | Variant[Any, Any] | None = None
 ) -> Dispatcher:
@@ -67,23 +71,25 @@ class Dispatcher:
         """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
         values = flatten(tensors, operands, out)
         try:
-            signatures, addresses, _owners = probe_all(values)
+            signatures, addresses, owners = probe_all(values)
             binding = self._bindings.get((signatures, len(tensors), tuple(operands)))
         except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.
             binding = None
         if binding is None or binding.checks_values:
-            request = self._request(tensors, operands, out)
-            device = self._device(request) if binding is None else binding.device
-            inputs = self._checked_inputs(request) if request.from_host else None
-            if emulates_kernels(device):
-                call = request.call
-                work = self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
-                refuse_hours(work, device.target)
-            binding = binding or self._bind(request, device, len(tensors), operands)
-            addresses = list(request.pointers)
-        outputs, _ = binding.execute(values, addresses)
+            with delays_forks():
+                request = self._request(tensors, operands, out)
+                device = self._device(request) if binding is None else binding.device
+                inputs = self._checked_inputs(request) if request.from_host else None
+                if emulates_kernels(device):
+                    call = request.call
+                    work = self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
+                    refuse_hours(work, device.target)
+                binding = binding or self._bind(request, device, len(tensors), operands)
+            addresses, owners = list(request.pointers), request.owners
+        outputs, _ = binding.execute(values, addresses, owners)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    @delays_forks()
     def run(
         self, /, *tensors: Any, check: str = "auto", seed: int | None = None, out: Any = None, **operands: Any
     ) -> Result:
@@ -105,11 +111,13 @@ class Dispatcher:
             refuse_hours(work, device.target)
         if check != "off":
             refuse_reference_excess(work)
-        binding = self._bind(request, device, len(tensors), operands)
+        binding = self._bind(request, device, len(tensors), operands, reread=True)
         for spec in call.outputs.values():
             if spec.buffer in inputs and check != "off":
                 inputs.snapshot(spec.buffer)
-        produced, time_ms = binding.execute(list(request.values), list(request.pointers), measure=True)
+        produced, time_ms = binding.execute(
+            list(request.values), list(request.pointers), request.owners, measure=True
+        )
         report = None
         if check != "off":
             report = check_outputs(self.op, call, inputs, _fetch(call, produced), work, check, seed)
@@ -132,6 +140,7 @@ class Dispatcher:
             raise MismatchError(f"{subject} {report}", result)
         return result
 
+    @delays_forks()
     def reference(self, /, *tensors: Any, **operands: Any) -> Any:
         """The answer in float64, as NumPy arrays."""
         request = self._request(tensors, operands)
@@ -142,6 +151,7 @@ class Dispatcher:
             answers[part.output][part.index] = part.value
         return one_or_tuple(list(answers.values()))
 
+    @delays_forks()
     def verify(
         self, output: Any, /, *tensors: Any, check: str = "auto", seed: int | None = None, **operands: Any
     ) -> Check:
@@ -152,6 +162,7 @@ class Dispatcher:
         inputs, work = self._for_reference(request)
         return check_outputs(self.op, request.call, inputs, outputs, work, check, seed)
 
+    @delays_forks()
     def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
         """What that call would run, and why each other candidate lost; bare, a typical call."""
         request = self._request_or_typical(tensors, operands, out)
@@ -165,6 +176,7 @@ class Dispatcher:
         call = call_on(request, device)
         return explain(self._route(call, device.arch), call, device.target, device.arch)
 
+    @delays_forks()
     def prepare(self, /, *tensors: Any, out: Any = None, **operands: Any) -> None:
         """Compiles and loads every kernel that calls like this one can need, whatever their sizes."""
         request = self._request_or_typical(tensors, operands, out)
@@ -172,6 +184,7 @@ class Dispatcher:
         if isinstance(device, KernelDevice):
             load_kernels(device, self._kernels(call_on(request, device), device.arch), request.stream())
 
+    @delays_forks()
     def kernels(
         self, arch: Architecture | str, /, *tensors: Any, out: Any = None, **operands: Any
     ) -> list[Kernel]:
@@ -179,6 +192,7 @@ class Dispatcher:
         request = self._request_or_typical(tensors, operands, out)
         return self._kernels(request.call, arch if isinstance(arch, Architecture) else get_architecture(arch))
 
+    @delays_forks()
     def pack(self, weight: Any) -> Packed:
         """Uploads and rearranges a weight once. `run` and the hot path take the result in its place."""
         given = Tensors(["weight"], [weight])
@@ -189,6 +203,7 @@ class Dispatcher:
             raise UnsupportedError(f"{device.target} takes weights as they are, and packs none")
         raw = np.array(given.on_host("weight"), order="C")
         raw.flags.writeable = False
+        release_finished()  # The weight that this one replaces, perhaps.
         return Packed(raw, *self.op.pack(self.config, raw, device.arch), device)
 
     def __reduce__(self) -> Any:
@@ -234,25 +249,25 @@ class Dispatcher:
         return list(kernels.values())
 
     def _bind(
-        self, request: Request, device: Device, positional: int, operands: Mapping[str, Any]
+        self,
+        request: Request,
+        device: Device,
+        positional: int,
+        operands: Mapping[str, Any],
+        reread: bool = False,
     ) -> Binding:
-        key: Any = (request.signatures, positional, tuple(operands))
-        try:
-            binding = self._bindings.get(key)
-        except TypeError:  # An op may take a value that cannot be hashed.
-            key = binding = None
-        if binding is not None:
-            return binding
+        """Plans the call anew, and remembers that. With `reread`, no loaded kernel is taken on trust."""
+        binding: Binding
         if isinstance(device, LibraryDevice):
             binding = LibraryBinding(self.op, request, device)
         else:
             assert isinstance(device, KernelDevice)
             variant = self._route(call_on(request, device), device.arch).require(self.op.name, device.target)
-            binding = KernelBinding(self.op, request, device, variant)
+            binding = KernelBinding(self.op, request, device, variant, reread)
         if len(self._bindings) >= _REMEMBERED_SIGNATURES:
             self._bindings = {}
-        if key is not None:
-            self._bindings[key] = binding
+        with suppress(TypeError):  # An op may take a value that cannot be hashed.
+            self._bindings[request.signatures, positional, tuple(operands)] = binding
         return binding
 
 

@@ -1,13 +1,17 @@
-"""The search for this machine's GPUs."""
+"""The search for this machine's GPUs, and which process may use them."""
 
 from __future__ import annotations
 
+import os
 import warnings
 from dataclasses import dataclass, field
 
-from dispatcher.core.backend import Device
+from dispatcher.core.backend import Device, KernelDevice
 from dispatcher.core.registry import registry
 from dispatcher.errors import UnsupportedError
+
+_first_users: dict[str, int] = {}
+"""For each backend, the process in which it first opened a GPU."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Gpus:
     devices: list[Device] = field(default_factory=list)
     """The best first."""
     unusable: list[str] = field(default_factory=list)
-    """For each backend whose GPU is present but cannot be used: why, and the fix."""
+    """For each GPU that is present but cannot be used: why, and the fix."""
     failures: list[str] = field(default_factory=list)
     """For each backend that raised instead of answering: the cause."""
 
@@ -47,6 +51,24 @@ def find_gpus(first_only: bool = False) -> Gpus:
             found.failures.append(f"the backend {name!r} failed: {error}")
             continue
         found.devices.extend(status.devices)
+        found.unusable.extend(status.left_out)
+        for device in status.devices:
+            note_use(device)
         if status.hardware_present and not status.devices:
             found.unusable.append(f"{name}: {status.problem}. {status.fix or ''}".strip())
     return found
+
+
+def note_use(device: Device) -> int:
+    """The process that the device serves. No GPU's runtime survives a fork."""
+    if device.emulated or not isinstance(device, KernelDevice):
+        return os.getpid()
+    return _first_users.setdefault(device.target.partition(":")[0], os.getpid())
+
+
+def refuse_inherited(device: Device) -> None:
+    if note_use(device) != os.getpid():
+        raise UnsupportedError(
+            f"{device.target} cannot be used in a process that was forked after its parent used the GPU; "
+            "start it with 'spawn', as by multiprocessing.get_context('spawn')"
+        )

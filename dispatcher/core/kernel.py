@@ -108,10 +108,17 @@ class Kernel:
             raise CompileError(f"kernel {self.entry} includes {name!r}; name it from an include folder")
         if name in self.headers:
             return self.headers[name]
+        path = self._path(name)
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise CompileError(f"kernel {self.entry} needs {path} as UTF-8 text: {error}") from error
+
+    def _path(self, name: str) -> Path:
         folders = (*self.include_dirs, KERNEL_DIR)
         for folder in folders:
             if (folder / name).is_file():
-                return (folder / name).read_text(encoding="utf-8")
+                return folder / name
         raise CompileError(
             f"kernel {self.entry} needs {name!r}, which is not in {', '.join(map(str, folders))}"
         )

@@ -12,7 +12,9 @@ from dispatcher.core.backend import Device, KernelDevice
 from dispatcher.core.binding import Binding
 from dispatcher.core.builder import PlanBuilder
 from dispatcher.core.check import POISON
+from dispatcher.core.lifetimes import keep_alive
 from dispatcher.core.limits import refuse_device_excess
+from dispatcher.core.loaded import Edition
 from dispatcher.core.op import Call, Op, Variant
 from dispatcher.core.plan import SCRATCH
 from dispatcher.core.program import Program, launch_once
@@ -50,7 +52,12 @@ def call_on(request: Request, device: Device) -> Call[Any, Any]:
 
 class KernelBinding(Binding):
     def __init__(
-        self, op: Op[Any, Any], request: Request, device: KernelDevice, variant: Variant[Any, Any]
+        self,
+        op: Op[Any, Any],
+        request: Request,
+        device: KernelDevice,
+        variant: Variant[Any, Any],
+        reread: bool,
     ) -> None:
         super().__init__(op, request, device)
         self.variant = variant.name
@@ -79,12 +86,18 @@ class KernelBinding(Binding):
         self._waits = self.on_host or any(
             not request.frameworks[name].knows_streams for name in request.written.values()
         )
-        self._program = Program(plan, device, self._slots, self._stream())
+        # Nor will its allocator wait for our launches. That of a packed weight waits for stream 0 alone.
+        unaware = {name for name, library in request.frameworks.items() if not library.knows_streams}
+        self._held = [request.slots[name] for name in unaware]
+        self._held_on_stream_0 = [request.slots[name] for name in unaware - self._packed]
+        self._program = Program(plan, device, self._slots, self._stream(), reread)
 
     def execute(
-        self, values: list[Any], addresses: list[int], measure: bool = False
+        self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
     ) -> tuple[list[Any], float]:
         stream = self._stream()
+        if self._program.edition is not Edition.current:
+            self._program = self._program.renewed(stream)
         self._allocate(values, addresses, stream)
         if self._scratch is not None:
             _scratch, ptr = self._scratch(stream)
@@ -97,6 +110,8 @@ class KernelBinding(Binding):
         else:
             self._program.launch(addresses, stream)
             time_ms = math.nan
+            if held := self._held if stream else self._held_on_stream_0:
+                keep_alive(self._device, stream, [owners[slot] for slot in held])
         for other in others:
             self._device.follow(other, stream)
         return self._outputs(values), time_ms

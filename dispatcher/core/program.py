@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import struct
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dispatcher.core.backend import KernelDevice
-from dispatcher.core.cache import compile_cached
-from dispatcher.core.kernel import Kernel
+from dispatcher.core.gpus import refuse_inherited
+from dispatcher.core.loaded import Edition, functions_of, load_kernels
 from dispatcher.core.plan import Launch, Plan, TensorMap
 from dispatcher.core.spec import TensorSpec
 from dispatcher.errors import CompileError, UnsupportedError
@@ -18,39 +16,6 @@ from dispatcher.errors import CompileError, UnsupportedError
 _POINTER = struct.Struct("<Q")
 _MAX_GRID_X, _MAX_GRID_Y_Z = 2**31 - 1, 65535
 _REMEMBERED_ADDRESSES = 128
-
-_functions: dict[tuple[KernelDevice, object], Any] = {}
-
-
-def load_kernels(device: KernelDevice, kernels: Iterable[Kernel], stream: int) -> None:
-    """Compiles, side by side, and loads those that the device does not have yet."""
-    missing = list(
-        {kernel.key: kernel for kernel in kernels if (device, kernel.key) not in _functions}.values()
-    )
-    if not missing:
-        return
-    if device.is_capturing(stream):
-        raise UnsupportedError(
-            f"the kernel {missing[0].entry} is not loaded, and cannot be while a graph is being captured; "
-            "call prepare() with such tensors before the capture"
-        )
-    for kernel in missing:
-        if kernel.shared_bytes > device.arch.shared_per_block:
-            raise UnsupportedError(
-                f"the kernel {kernel.entry} wants {kernel.shared_bytes} bytes of shared memory; "
-                f"{device.arch.name} has {device.arch.shared_per_block}"
-            )
-
-    def build(kernel: Kernel) -> bytes:
-        return compile_cached(device.compiler, kernel.source(device.arch))
-
-    if len(missing) == 1:
-        binaries = [build(missing[0])]
-    else:
-        with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-            binaries = list(pool.map(build, missing))
-    for kernel, binary in zip(missing, binaries, strict=True):
-        _functions.setdefault((device, kernel.key), device.load(kernel, binary))
 
 
 class _Step:
@@ -91,16 +56,30 @@ class _Step:
 class Program:
     """`slots` says where in a list of addresses each buffer of the plan is."""
 
-    def __init__(self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int) -> None:
+    def __init__(
+        self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int, reread: bool = False
+    ) -> None:
+        self._recipe = (plan, device, slots)
+        self._kernels = [launch.kernel for launch in plan.launches]
+        if reread:
+            load_kernels(device, self._kernels, stream)
+        self.edition: object = Edition.current
+        """While that lasts, the program needs no `renewed`. None where its files are watched."""
+        self._loaded = functions_of(device, self._kernels, stream)
         self._steps = []
-        for launch in plan.launches:
-            key = (device, launch.kernel.key)
-            function = _functions.get(key)
-            if function is None:
-                load_kernels(device, (launch.kernel for launch in plan.launches), stream)
-                function = _functions[key]
-            self._steps.append(_Step(launch, function, device, slots))
+        for launch, loaded in zip(plan.launches, self._loaded, strict=True):
+            self._steps.append(_Step(launch, loaded.function, device, slots))
+            if loaded.stamps:
+                self.edition = None
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}
+
+    def renewed(self, stream: int) -> Program:
+        """This program with its kernels' present text."""
+        device = self._recipe[1]
+        refuse_inherited(device)
+        if self.edition is None and functions_of(device, self._kernels, stream) == self._loaded:
+            return self
+        return Program(*self._recipe, stream)
 
     def pack(self, addresses: Sequence[int]) -> list[tuple[Any, bytes]]:
         """Each launcher and its parameters. Allocators hand out the same few addresses again and again."""

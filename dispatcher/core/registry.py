@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
 import threading
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -13,6 +14,7 @@ import pluggy
 
 from dispatcher.core import hookspecs
 from dispatcher.core.backend import Backend
+from dispatcher.core.forks import delays_forks
 from dispatcher.core.op import Op, Variant
 from dispatcher.core.spelling import nearest
 from dispatcher.errors import DispatcherError, InputError
@@ -153,12 +155,15 @@ def _cause(error: BaseException) -> str:
 
 _lock = threading.RLock()
 _registry: Registry | None = None
+_discovered = False
 
 
 def registry() -> Registry:
     """The plugins of this process, discovered on first need."""
-    global _registry
-    with _lock:
+    global _registry, _discovered
+    if _discovered and _registry is not None:
+        return _registry
+    with delays_forks(), _lock:
         if _registry is None:
             _registry = Registry()  # Set first: a plugin may ask for it while it is being imported.
             try:
@@ -166,7 +171,21 @@ def registry() -> Registry:
             except BaseException:
                 _registry = None
                 raise
+            _discovered = True
         return _registry
+
+
+def _after_fork() -> None:
+    """For a discovery that took longer than a fork waits."""
+    global _lock, _registry
+    if _lock.acquire(blocking=False):
+        _lock.release()
+    else:
+        _lock, _registry = threading.RLock(), _registry if _discovered else None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def register_plugin(plugin: object, name: str | None = None) -> None:
@@ -177,7 +196,7 @@ def register_plugin(plugin: object, name: str | None = None) -> None:
     name = name or (
         plugin.__name__ if inspect.ismodule(plugin) else f"{type(plugin).__name__}@{id(plugin):x}"
     )
-    with _lock:
+    with delays_forks(), _lock:
         try:
             registry().add(name, plugin)
         except Exception as error:

@@ -10,6 +10,7 @@ from dispatcher.core.backend import Device, KernelDevice
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dtypes import Array
 from dispatcher.core.expect import describe, expect_tensor
+from dispatcher.core.gpus import refuse_inherited
 from dispatcher.core.op import Call, Op, Output
 from dispatcher.core.overlap import overlaps_itself
 from dispatcher.core.spec import TensorSpec
@@ -37,7 +38,7 @@ class Tensors:
 
     def __init__(self, names: Sequence[str], values: Sequence[Any]) -> None:
         self.values = list(values)
-        self.signatures, self.pointers, self._owners = probe_all(values, [_label(name) for name in names])
+        self.signatures, self.pointers, self.owners = probe_all(values, [_label(name) for name in names])
         self.slots = {name: slot for slot, name in enumerate(names) if values[slot] is not None}
         self.frameworks: dict[str, Framework] = {}
         self.layouts: dict[str, Layout] = {}
@@ -62,8 +63,13 @@ class Tensors:
         """None for a tensor on the host."""
         layout = self.layouts[name]
         if isinstance(layout, PackedLayout):
-            return layout.device
-        return None if layout.place == HOST else device_at(layout.place)
+            device = layout.device
+        elif layout.place == HOST:
+            return None
+        else:
+            device = device_at(layout.place)
+        refuse_inherited(device)
+        return device
 
     def on_host(self, name: str) -> Any:
         """A tensor as a NumPy array, after the work that its library has queued; another value as it is."""
@@ -75,7 +81,7 @@ class Tensors:
             return value
         device, ptr = self.device_of(name), self.pointers[slot]
         if device is None:
-            view = array_at(ptr, self.described[name], self._owners[slot])
+            view = array_at(ptr, self.described[name], self.owners[slot])
             view.flags.writeable = False
             return view
         stream = self.frameworks[name].stream_getter(self.layouts[name].place)()

@@ -8,7 +8,7 @@ from functools import cache
 
 from dispatcher.architectures import ARCHITECTURES, get_architecture
 from dispatcher.core.backend import Backend, Device, KernelDevice
-from dispatcher.core.gpus import find_gpus
+from dispatcher.core.gpus import find_gpus, note_use, refuse_inherited
 from dispatcher.core.registry import Registry, registry
 from dispatcher.core.spelling import fold, match
 from dispatcher.errors import InputError
@@ -73,17 +73,19 @@ def _hint(name: str) -> str | None:
 
 
 def get_device(target: str) -> Device:
-    backend, device = parse_target(target)
-    return backend.device(device)
+    backend, name = parse_target(target)
+    device = backend.device(name)
+    refuse_inherited(device)
+    return device
 
 
 def device_for(target: str | None, home: Device | None = None) -> Device:
     """Where tensors that live on `home`, or else on the host, run."""
     if target is None:
         return home or default_device()
-    backend, name = parse_target(target)
     if home is None:
-        return backend.device(name)
+        return get_device(target)
+    backend, name = parse_target(target)
     same_backend = backend is parse_target(home.target)[0]
     if not same_backend or (name is not None and backend.device(name) is not home):
         raise InputError(
@@ -96,7 +98,9 @@ def device_for(target: str | None, home: Device | None = None) -> Device:
 def default_device() -> Device:
     """The best GPU. With none at all, the emulator and one warning."""
     plugins = registry()
-    return _best_device(plugins, tuple(plugins.backends))
+    device = _best_device(plugins, tuple(plugins.backends))
+    refuse_inherited(device)
+    return device
 
 
 @cache
@@ -120,6 +124,7 @@ def device_at(place: tuple[int, int]) -> KernelDevice:
         if place[0] in registry().backends[name].dlpack_device_types:
             device = registry().backend(name).device(str(place[1]))
             if isinstance(device, KernelDevice):
+                note_use(device)
                 return device
     raise InputError(f"no backend serves tensors of DLPack device type {place[0]}")
 

@@ -42,15 +42,21 @@ def upload(ptr: int, spec: TensorSpec, device: KernelDevice, stream: int) -> tup
     return allocation, base - low
 
 
+def gather(ptr: int, spec: TensorSpec, device: KernelDevice, stream: int) -> tuple[Any, int, TensorSpec]:
+    """Queues a dense copy of the device tensor at `ptr`. Gives its allocation, address and spec."""
+    dense = TensorSpec.dense("<gathered>", spec.shape, spec.dtype)
+    allocation, base = device_allocator(dense.nbytes, device)(stream)
+    builder = PlanBuilder()
+    builder.copy(spec, dense)
+    launch_once(builder.build(), device, {spec.buffer: (ptr, spec), dense.buffer: (base, dense)}, stream)
+    return allocation, base, dense
+
+
 def download(ptr: int, spec: TensorSpec, device: KernelDevice, stream: int) -> Array:
     """A host copy of the device tensor at `ptr`."""
     low, nbytes = spec.span[0], _span_bytes(spec)
     if nbytes > max(4 * spec.nbytes, _CHEAP_BYTES):  # Mostly gaps: gather it on the device first.
-        dense = TensorSpec.dense("<gathered>", spec.shape, spec.dtype)
-        _allocation, base = device_allocator(dense.nbytes, device)(stream)
-        builder = PlanBuilder()
-        builder.copy(spec, dense)
-        launch_once(builder.build(), device, {spec.buffer: (ptr, spec), dense.buffer: (base, dense)}, stream)
+        _allocation, base, dense = gather(ptr, spec, device, stream)
         return download(base, dense, device, stream)
     data = np.empty(nbytes, _BYTE)
     if nbytes:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from dispatcher.core.tensors.torch_tensors import redefines, subclass_refusal
+from dispatcher.core.tensors.torch_tensors import redefines, subclass_refusal, tracing_test
 from dispatcher.errors import InputError
 
 _LIBRARY = torch.library.Library("dispatcher", "FRAGMENT")
 # Under torch.compile a module's buffer is of the last type.
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
+_is_traced = tracing_test(torch)
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -69,7 +70,5 @@ def is_plain_eager(tensor: Any) -> bool:
         or type(tensor) not in _PLAIN_TENSORS
         or tensor.is_meta
         or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _is_traced()
     )

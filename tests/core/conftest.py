@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from dispatcher.core import program
+from dispatcher.core import loaded
 from dispatcher.core.registry import registry
 from dispatcher.core.targets import device_at
 from tests.core.remote import RemoteBackend, mock_cupy
@@ -10,7 +10,7 @@ from tests.core.remote import RemoteBackend, mock_cupy
 
 @pytest.fixture
 def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(program, "_functions", {})
+    monkeypatch.setattr(loaded, "_functions", {})
 
 
 @pytest.fixture

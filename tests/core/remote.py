@@ -25,6 +25,8 @@ class RemoteDevice(EmulatedDevice):
         self.arch, self.compiler, self.name = emulator.arch, emulator.compiler, "remote"
         self.target, self.dlpack_device = f"remote:{index}", (DLPACK_TYPE, index)
         self.log, self.capturing, self.allocations = [], set(), weakref.WeakSet()
+        self.busy, self.graphs = set(), set()
+        """The streams whose work counts as pending, and those whose graph counts as alive."""
 
     def allocate(self, nbytes, stream):
         allocation = super().allocate(nbytes, stream)
@@ -52,6 +54,12 @@ class RemoteDevice(EmulatedDevice):
 
     def is_capturing(self, stream):
         return stream in self.capturing
+
+    def mark(self, stream):
+        return lambda: stream not in self.busy
+
+    def mark_graph(self, stream):
+        return lambda: stream not in self.graphs
 
 
 class RemoteBackend(Backend):

@@ -154,17 +154,17 @@ def test_the_entries_used_longest_ago_go_and_so_do_abandoned_writes(compiler, fo
     monkeypatch.setattr(cache, "MAX_BYTES", 900)  # Three entries.
     a, b, c, d = (replace(SOURCE, main=letter) for letter in "abcd")
     misses(compiler, a, b, c)
-    for name in ("abandoned.partial", "notes.txt"):
-        (folder / name).touch()
+    abandoned, busy = (f"{digit * 64}xyz.partial" for digit in "01")
+    theirs = ["notes.partial", "notes.txt", "saxpy.kernel"]
+    for name in (abandoned, *theirs):
+        (folder / name).write_bytes(bytes(1000))
     names = [f"{cache.cache_key(compiler, source)}.kernel" for source in (a, b, c)]
-    for age, name in enumerate([*names, "abandoned.partial", "notes.txt"]):
+    for age, name in enumerate([*names, abandoned, *theirs]):
         os.utime(folder / name, (age, age))
-    (folder / "busy.partial").touch()
+    (folder / busy).touch()
     assert misses(compiler, a, d) == 1 and cache.cache_info().bytes <= 900
-    assert misses(compiler, a, c, d) == 0 and [path.name for path in folder.glob("*.partial")] == [
-        "busy.partial"
-    ]
-    assert cache.clear_cache().entries == 3 and [path.name for path in folder.iterdir()] == ["notes.txt"]
+    assert misses(compiler, a, c, d) == 0 and (folder / busy).exists() and not (folder / abandoned).exists()
+    assert cache.clear_cache().entries == 3 and sorted(path.name for path in folder.iterdir()) == theirs
 
 
 @pytest.mark.parametrize(

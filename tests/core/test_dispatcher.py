@@ -19,7 +19,7 @@ from dispatcher import (
     setup_dispatcher,
 )
 from dispatcher.core import dispatcher as dispatcher_module
-from dispatcher.core import program
+from dispatcher.core import loaded, program
 from dispatcher.core.registry import registry
 from dispatcher.plugin import Output, Variant, get_architecture
 from tests.core.lab import LARGE, Axpy, Dense, numbers
@@ -99,10 +99,10 @@ def test_a_forced_variant_runs_or_says_why_not(axpy):
 def test_explain_compiles_nothing_and_after_prepare_nothing_does(axpy, monkeypatch, nothing_loaded):
     add = axpy(EMU)
     add.explain(numbers())
-    assert not program._functions
+    assert not loaded._functions
     add.prepare()
-    assert len(program._functions) == len(add.kernels("sm_80")) == 3
-    monkeypatch.setattr(program, "compile_cached", None)
+    assert len(loaded._functions) == len(add.kernels("sm_80")) == 3
+    monkeypatch.setattr(loaded, "compile_cached", None)
     for x in (numbers(), numbers(LARGE, 1), numbers().T):
         assert np.array_equal(add(x), x)
 
@@ -148,7 +148,7 @@ def test_threads_get_their_own_answers(axpy, remote, monkeypatch, nothing_loaded
     monkeypatch.setattr(dispatcher_module, "_REMEMBERED_SIGNATURES", 3)
     monkeypatch.setattr(program, "_REMEMBERED_ADDRESSES", 2)
     axpy("emu:sm_80").prepare()
-    program._functions.clear()
+    loaded._functions.clear()
     add, interval = axpy(where), sys.getswitchinterval()
 
     def work(number):

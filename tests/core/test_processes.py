@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.plugins import python
+from tests.plugins import install, python
 
 # Children are forked, which spares each the imports.
 PRELUDE = """
@@ -95,5 +95,65 @@ def test_after_a_process_is_killed_midway_or_an_entry_is_cut_the_next_call_works
         (entry,) = pathlib.Path("cache/kernels").glob("*.kernel")
         os.truncate(entry, 1000)
         assert exit_codes(call) == [0] and cache_info().bytes > 1000
+        """,
+    )
+
+
+SLOW_PLUGIN = """
+import __main__, time
+__main__.importing.set()
+time.sleep(0.3)
+from tests.core.lab import *
+"""
+
+
+def test_a_fork_while_another_thread_is_in_the_first_setup(tmp_path):
+    code = """
+        import os, signal, sys, threading
+        import dispatcher
+
+        importing = threading.Event()
+
+        def work():
+            import numpy
+            return dispatcher.setup_dispatcher({"op": "axpy"}, "emu:sm_80")(numpy.ones((2, 3), "f4")).sum()
+
+        def child():
+            if not (pid := os.fork()):
+                signal.alarm(60)
+                os._exit(int(work()))
+            return pid
+
+        threading.Thread(target=work).start()
+        importing.wait()
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child(), 0)[1]))
+        """
+    done = python(install(tmp_path, "axpy", SLOW_PLUGIN), "-c", textwrap.dedent(code))
+    assert done.returncode == 6 and "Exception ignored" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("where", ["remote", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_child_of_a_process_that_used_the_gpu_is_told_to_spawn(script, where):
+    script(
+        "emu:sm_80",
+        f"""
+        import pytest
+        from dispatcher.core.registry import registry
+        from tests.core.remote import RemoteBackend
+        from tests.support import on_target
+
+        registry().backends["remote"] = RemoteBackend()
+        on_gpu, fresh = (dispatcher.setup_dispatcher(lab.AxpyConfig(), "{where}") for _ in range(2))
+        host, there = lab.numbers(), on_target(lab.numbers(), "{where}")
+        on_gpu(host), on_gpu(there), call()
+
+        def job():
+            for door in (on_gpu, on_gpu.run, on_gpu.prepare, on_gpu.pack, fresh):
+                for x in (host, there):
+                    with pytest.raises(dispatcher.UnsupportedError, match="'spawn'"):
+                        door(x)
+            call()
+
+        assert exit_codes(job) == [0] and on_gpu.run(there).check.passed
         """,
     )

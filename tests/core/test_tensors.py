@@ -53,10 +53,8 @@ def test_a_producer_from_before_dlpack_1(axpy):
     assert np.array_equal(to_host(axpy(EMU)(Old(numbers()))), numbers())
 
 
-def test_a_dlpack_output_outlives_its_wrapper_and_is_shared_only_in_place(axpy):
+def test_a_dlpack_output_outlives_its_wrapper(axpy):
     output = axpy(EMU)(OnlyDLPack(numbers()))
-    with pytest.raises(BufferError):
-        output.__dlpack__(copy=True)
     taken = np.from_dlpack(output)
     del output
     gc.collect()

@@ -49,13 +49,28 @@ def _probe_float(value: Any) -> tuple[Any, int, Any]:
     return value or str(value), 0, None  # 0.0 equals -0.0, and a kernel can tell them apart.
 
 
+def _probe_changeable(value: Any) -> tuple[Any, int, Any]:
+    return [], 0, None  # It has no hash, so the call is planned each time.
+
+
+def _probe_tuple(value: Any) -> tuple[Any, int, Any]:
+    """By the items' signatures, since to Python (1, 0.0) equals (True, -0.0)."""
+    kinds: list[type] = [type(item) for item in value]
+    return ([] if any(map(framework_of, kinds)) else probe_all(value)[0]), 0, None
+
+
 class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
     def __missing__(self, kind: type) -> Callable[[Any], tuple[Any, int, Any]]:
         if framework := framework_of(kind):
             self[kind] = framework.probe
+        elif issubclass(kind, float | np.floating) or kind is DATA_TYPES["bf16"].type:
+            self[kind] = _probe_float
+        elif issubclass(kind, tuple):
+            self[kind] = _probe_tuple
+        elif kind.__hash__ is object.__hash__ and kind is not type(None):  # Equal to itself after any change.
+            self[kind] = _probe_changeable
         else:
-            floating = issubclass(kind, float | np.floating) or kind is DATA_TYPES["bf16"].type
-            self[kind] = _probe_float if floating else _probe_plain
+            self[kind] = _probe_plain
         return self[kind]
 
 

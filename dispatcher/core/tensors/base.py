@@ -66,6 +66,10 @@ class Framework(ABC):
         """For the caller's current stream."""
         return lambda: 0
 
+    def guard(self) -> Callable[[list[Any]], None] | None:
+        """Given a call's values, raises `InputError` where the library's present state forbids a launch."""
+        return None
+
     def finisher(self, fresh: bool) -> Finisher | None:
         """For an output that is `fresh`, or else the caller's own; None where there is nothing to do."""
         return None

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.core import transfer
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.dtypes import DTYPES_BY_NAME, DType
+from dispatcher.core.gpus import refuse_inherited
 from dispatcher.core.spec import TensorSpec, dense_strides
 from dispatcher.core.targets import device_at
 from dispatcher.core.tensors.base import (
@@ -29,6 +31,7 @@ from dispatcher.errors import InputError
 _HOST_TYPES = (1, 3, 11)  # Plain memory, and memory that a runtime has pinned.
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
 _READ_ONLY, _IS_COPY = 1, 2
+_MAJOR = 1
 
 
 class _Tensor(ctypes.Structure):
@@ -62,22 +65,29 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _open(capsule: Any) -> tuple[_Tensor, int]:
-    """The capsule's tensor and flags. It stays unconsumed, so it frees the tensor when it goes."""
-    name = _capsule_name(capsule)
-    address = _capsule_pointer(capsule, name)
-    if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(address)
-        return managed.tensor, managed.flags
-    return _Tensor.from_address(address), 0
+def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
+    """The capsule's tensor, and any header. It stays unconsumed, so it frees the tensor when it goes."""
+    name = _capsule_name(capsule) if type(capsule).__name__ == "PyCapsule" else None
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), None
+    if name != b"dltensor_versioned":
+        raise InputError(f"gave {capsule!r:.60} through DLPack; expected a capsule that was not yet used")
+    managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+    major, minor = managed.version
+    if major != _MAJOR:  # Any field after the deleter may have moved.
+        raise InputError(f"came as DLPack {major}.{minor}; expected a version {_MAJOR}.x")
+    return managed.tensor, managed
 
 
 def _export(tensor: Any, place: Place) -> Any:
     """The tensor's capsule. Its library makes the default stream wait for the work that fills it."""
     try:
-        request = {} if place == HOST else {"stream": device_at(place).dlpack_default_stream}
+        request = {}
+        if place != HOST:
+            refuse_inherited(device := device_at(place))
+            request["stream"] = device.dlpack_default_stream
         try:
-            return tensor.__dlpack__(max_version=(1, 0), **request)
+            return tensor.__dlpack__(max_version=(_MAJOR, 0), **request)
         except TypeError:
             return tensor.__dlpack__(**request)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -107,19 +117,39 @@ class DLPackTensor:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("this tensor can only be shared where it is")
-        if self._device is not None and stream not in (None, -1, self._device.dlpack_default_stream):
-            self._device.follow(stream, 0)
+        place = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+        moves = place != self.__dlpack_device__()
+        if moves and (place != HOST or copy is False):
+            raise BufferError(
+                f"this tensor is on DLPack's device {self.__dlpack_device__()}, and cannot be given on "
+                f"{place} with copy={copy}; it can be shared where it is, or copied there or to the CPU"
+            )
+        if place == HOST and stream not in (None, -1):
+            raise BufferError(f"stream is {stream!r}; expected None, as the CPU has no streams")
+        given = self._copied(to_host=place == HOST) if copy or moves else self
+        if given._device is not None and stream not in (None, -1, given._device.dlpack_default_stream):
+            given._device.follow(stream, 0)
         # NumPy's capsule brings a deleter that is safe from any thread. Only its labels are wrong.
-        words = replace(self._spec, dtype=np.dtype(f"u{self.dtype.itemsize}"))
-        capsule = array_at(self._ptr, words, self._owner).__dlpack__(max_version=max_version)
-        tensor, _ = _open(capsule)
-        tensor.device_type, tensor.device_index = self.__dlpack_device__()
+        words = replace(given._spec, dtype=np.dtype(f"u{self.dtype.itemsize}"))
+        capsule = array_at(given._ptr, words, given._owner).__dlpack__(max_version=max_version)
+        tensor, header = _open(capsule)
+        tensor.device_type, tensor.device_index = place
         if not words.size:
             tensor.data = None
         tensor.code = next(code for code, kind in _KINDS.items() if self.dtype.name.startswith(kind))
+        if header is not None and given is not self:
+            header.flags |= _IS_COPY
         return capsule
+
+    def _copied(self, to_host: bool) -> DLPackTensor:
+        if self._device is None:
+            array = array_at(self._ptr, self._spec)
+        elif to_host:
+            array = transfer.download(self._ptr, self._spec, self._device, 0)
+        else:
+            return DLPackTensor(*transfer.gather(self._ptr, self._spec, self._device, 0), self._device)
+        array = array.copy()
+        return DLPackTensor(array, array.ctypes.data, TensorSpec.dense("", self.shape, self.dtype), None)
 
 
 class DLPackFramework(Framework):
@@ -129,7 +159,8 @@ class DLPackFramework(Framework):
         kind, index = map(int, tensor.__dlpack_device__())
         place = HOST if kind in _HOST_TYPES else (kind, index)
         capsule = _export(tensor, place)
-        found, flags = _open(capsule)
+        found, header = _open(capsule)
+        flags = 0 if header is None else header.flags
         shape = tuple(found.shape[: found.ndim]) if found.ndim else ()
         strides = tuple(found.strides[: found.ndim]) if found.strides else dense_strides(shape)
         name = _KINDS.get(found.code, f"code {found.code} of ") + ("" if found.code == 6 else str(found.bits))

@@ -14,6 +14,11 @@ from dispatcher.core.spec import TensorSpec
 from dispatcher.core.tensors.base import HOST, Allocator, Finisher, Framework, Layout, Place
 from dispatcher.errors import InputError
 
+_TRACED = (
+    "is under a PyTorch tracer, transform or dispatch mode, which cannot see a dispatcher's launches; "
+    "use dispatcher.torch.Operator, which is a custom op"
+)
+
 
 def numpy_dtype(name: str, dtype: Any) -> DType:
     """For the PyTorch dtype of the tensor `name`."""
@@ -46,12 +51,30 @@ def subclass_refusal(kind: type) -> str:
     )
 
 
+def tracing_test(torch: Any) -> Callable[[], bool]:
+    """Tells whether anything records or transforms PyTorch's operations on this thread."""
+    native = torch._C
+    modes, function_mode = native._len_torch_dispatch_stack, native._is_torch_function_mode_enabled
+    transforms, jit = native._are_functorch_transforms_active, native._is_tracing
+
+    def is_traced() -> bool:
+        if modes() or transforms() or jit():
+            return True
+        # Tracing before dispatch has a stack of its own. It is slow to ask, and comes with a function mode.
+        return bool(
+            function_mode() and native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch)
+        )
+
+    return is_traced
+
+
 class TorchFramework(Framework):
     knows_streams = True
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._grad_enabled = torch.is_grad_enabled
+        self._is_traced, self._forward_ad = tracing_test(torch), torch.autograd.forward_ad
         self._theirs = {ours: getattr(torch, name, None) for name, ours in DTYPES_BY_NAME.items()}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
@@ -67,10 +90,13 @@ class TorchFramework(Framework):
             )
             return signature, tensor.data_ptr(), tensor
         except RuntimeError as error:
-            raise InputError(f"has no strided memory of its own: {error}") from error
+            cause = _TRACED if self._is_traced() else f"has no strided memory of its own: {error}"
+            raise InputError(cause) from error
 
     def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
         shape, strides, dtype, device, needs_grad, negated = signature
+        if self._is_traced() and not tensor.data_ptr():
+            raise InputError(f"{name} {_TRACED}")
         if needs_grad:
             raise InputError(
                 f"{name} requires a gradient, and the ops are forward only; "
@@ -87,7 +113,9 @@ class TorchFramework(Framework):
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
         torch = self._torch
         where = torch.device("cpu") if device is None else torch.device("cuda", device.dlpack_device[1])
-        empty = partial(torch.empty, spec.shape, dtype=self._theirs[spec.dtype], device=where)
+        dtype = self._theirs[spec.dtype]
+        # PyTorch parses the arguments of `empty` more slowly.
+        empty = partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=where)
 
         def allocate(stream: int) -> tuple[Any, int]:
             tensor = empty()
@@ -106,6 +134,21 @@ class TorchFramework(Framework):
             return partial(raw, place[1])
         return lambda: int(torch.cuda.current_stream(place[1]).cuda_stream)
 
+    def guard(self) -> Callable[[list[Any]], None]:
+        return self._refuse_unseen
+
+    def _refuse_unseen(self, values: list[Any]) -> None:
+        """A trace would hold the output's allocation without the launch, and a tangent would be dropped."""
+        if self._is_traced():
+            raise InputError(f"this call {_TRACED}")
+        if self._forward_ad._current_level >= 0 and self._torch._C._is_fwd_grad_enabled():
+            tensors = (value for value in values if isinstance(value, self._torch.Tensor))
+            if any(self._forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+                raise InputError(
+                    "an argument carries a forward-mode gradient, which neither a dispatcher nor "
+                    "dispatcher.torch.Operator can pass on; detach it"
+                )
+
     def finisher(self, fresh: bool) -> Finisher | None:
         return None if fresh else self._note_change
 
@@ -119,4 +162,4 @@ class OpaqueTorchFramework(TorchFramework):
     """For the subclasses whose memory may not be their value. Chosen by type, so others pay nothing."""
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
-        raise InputError(subclass_refusal(type(tensor)))
+        raise InputError(_TRACED if self._is_traced() else subclass_refusal(type(tensor)))

@@ -95,7 +95,7 @@ def test_a_gpu_that_is_too_old_is_passed_over(runtime):
     cuda = backend.CudaBackend()
     (device,) = cuda.status().devices
     assert (device.target, device.arch.name, device.arch.units) == ("cuda:1", "sm_90", 114)
-    assert cuda.device("1") is device
+    assert cuda.device("1") is device and "cuda:0, T4, is sm_75" in cuda.status().left_out[0]
     with pytest.raises(UnsupportedError, match="T4, is sm_75; sm_80 or later is needed"):
         cuda.device("0")
 
