@@ -133,5 +133,5 @@ def test_a_future_nvidia_gpu_gets_modest_limits_and_no_other_name_does():
     future = architecture_of_device("sm_130")
     assert (future.name, future.generation, future.features) == ("sm_130", 130, frozenset())
     for name in ("sm_75", "gfx906"):
-        with pytest.raises(InputError, match="unknown architecture"):
+        with pytest.raises(InputError, match=f"{name}. is an architecture that is not supported"):
             architecture_of_device(name)
