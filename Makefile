@@ -22,8 +22,12 @@ test: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile -q -ra $(PYTEST_ARGS)
 
-# `test` gives the four other AMD architectures a part of each op's tests. This gives them all.
+# `test` gives four AMD architectures a part of each op's tests, and two compilers a part of the shipped kernels.
+# This gives them all.
 test-amd: $(VENV)/.dev
+	scripts/install_toolchains.sh $(BIN)/python
+	for compiler in hiprtc-7.2 clang; do DISPATCHER_PYTHON=$(BIN)/python scripts/with_amd_compiler.sh $$compiler \
+		-m pytest --numprocesses auto --maxprocesses 8 -q tests/backends/hip/test_shipped_kernels.py || exit; done
 	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q tests/ops \
 		-k 'gfx90a or gfx950 or gfx1100 or gfx1201'
 

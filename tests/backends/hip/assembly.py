@@ -8,6 +8,7 @@ _NO_RESULT = re.compile(r"ds_(write|store)|\w+_store|v_cmp|v_read|s_")
 _UPDATES = re.compile(r"v_(dual_)?f?mac|v_(fma|mad)_mix(lo|hi)")
 _FRESH = re.compile(r"v_(dual_)?max|\w+_load|ds_read")
 _WIDE_LOAD = re.compile(r"global_load_(dwordx4|b128)")
+_LDS_WAIT = re.compile(r"s_waitcnt .*lgkmcnt\(0\)|s_wait_\w*dscnt (0x)?0$")
 _EXCHANGE = re.compile(r"ds_b?permute|ds_swizzle|v_permlane|v_read(first)?lane|\w+_dpp")
 
 
@@ -41,6 +42,13 @@ class Assembly:
                 before[other].append(at)
         start = next(at for at, line in enumerate(self.lines) if _MATRIX.match(line))
         return sorted(_reachable(self._next, start) & _reachable(before, start))
+
+    def early_barriers(self):
+        """The indices of the barriers that some path reaches with a write to LDS still in flight."""
+        unwaited = [[] if _LDS_WAIT.match(line) else self._next[at] for at, line in enumerate(self.lines)]
+        writes = [at for at, line in enumerate(self.lines) if line.startswith(("ds_write", "ds_store"))]
+        reached = _reachable([*unwaited, writes], len(unwaited))
+        return sorted(at for at in reached if re.match(r"s_barrier(_signal|$)", self.lines[at]))
 
     def uses_of_products(self):
         """The main loop's lines that take a value computed from a matrix product: as the A or B of another

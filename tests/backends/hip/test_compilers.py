@@ -10,13 +10,13 @@ from dispatcher_hip.comgr import comgr
 from dispatcher_hip.compilers import Clang, Hiprtc, compiler_for
 from dispatcher_hip.libraries import UnavailableError
 
-from dispatcher import CompileError, UnsupportedError
+from dispatcher import CompileError, InputError, UnsupportedError
 from dispatcher.cli.occupancy import occupancy
 from dispatcher.plugin import ARCHITECTURES, Kernel, copy_kernel, get_architecture
+from tests.backends.hip.toolchains import both_compilers
 
 GFX942 = get_architecture("gfx942")
 AMD = [name for name, arch in ARCHITECTURES.items() if arch.vendor == "amd"]
-both = pytest.mark.parametrize("kind", [pytest.param(Hiprtc, marks=pytest.mark.hiprtc), Clang])
 
 
 def kernel_of(body, threads=64, **options):
@@ -55,6 +55,7 @@ def test_nvidia_is_another_backends_business():
 
 @pytest.mark.hiprtc
 def test_hiprtc_never_sees_an_architecture_that_it_does_not_know(monkeypatch):
+    monkeypatch.delenv("DISPATCHER_HIP_COMPILER", raising=False)
     assert isinstance(compiler_for(GFX942), Hiprtc)
     monkeypatch.setattr(comgr(), "architectures", comgr().architectures - {"gfx950"})
     assert isinstance(compiler_for(get_architecture("gfx950")), Clang)
@@ -73,10 +74,23 @@ def test_without_rocm_clang_builds(monkeypatch):
         raise UnavailableError("no ROCm", "install it")
 
     monkeypatch.setattr(compilers, "comgr", missing)
+    monkeypatch.delenv("DISPATCHER_HIP_COMPILER", raising=False)
     assert isinstance(compiler_for(GFX942), Clang)
+    monkeypatch.setenv("DISPATCHER_HIP_COMPILER", "hiprtc")
+    with pytest.raises(UnsupportedError, match="no ROCm"):
+        compiler_for(GFX942)
 
 
-@both
+@both_compilers
+def test_a_compiler_can_be_chosen(kind, monkeypatch):
+    monkeypatch.setenv("DISPATCHER_HIP_COMPILER", kind.__name__.lower())
+    assert isinstance(compiler_for(GFX942), kind)
+    monkeypatch.setenv("DISPATCHER_HIP_COMPILER", "hipcc")
+    with pytest.raises(InputError, match="is 'hipcc'; expected hiprtc or clang"):
+        compiler_for(GFX942)
+
+
+@both_compilers
 def test_a_compile_error_names_the_line(kind):
     with pytest.raises(
         CompileError, match=r"(?s)probe for gfx942: \w+ failed.*probe.cpp:2:\d+: error.*nothing"
@@ -84,13 +98,13 @@ def test_a_compile_error_names_the_line(kind):
         kind(GFX942).compile(kernel_of("nothing();").source(GFX942))
 
 
-@both
+@both_compilers
 def test_a_missing_entry_is_a_compile_error(kind):
     with pytest.raises(CompileError, match="no kernel 'other'; it has: probe"):
         kind(GFX942).compile(replace(kernel_of(""), entry="other").source(GFX942))
 
 
-@both
+@both_compilers
 def test_the_report_shows_spills_scratch_and_shared_memory(kind):
     def report(body, **options):
         return kind(GFX942).inspect(kernel_of(body, **options).source(GFX942))[1]
@@ -103,7 +117,7 @@ def test_the_report_shows_spills_scratch_and_shared_memory(kind):
     assert len(shared.warnings) == 1 and "unused" in shared.warnings[0]
 
 
-@both
+@both_compilers
 def test_the_identity_follows_the_architecture(kind):
     assert kind(GFX942).identity != kind(get_architecture("gfx90a")).identity
 
@@ -118,7 +132,7 @@ def test_occupancy_agrees_with_the_compilers_own(name, values):
     assert occupancy(arch, kernel, resources).waves_per_simd == stated
 
 
-@both
+@both_compilers
 def test_an_empty_header(kind):
     kernel = kernel_of('#include "empty.h"')
     kernel = replace(kernel, headers={**kernel.headers, "empty.h": ""})

@@ -11,7 +11,7 @@ from dispatcher.cli.occupancy import occupancy
 from dispatcher.core.samples import sample_inputs
 from dispatcher.plugin import get_architecture
 from tests.backends.hip.assembly import Assembly
-from tests.backends.hip.toolchains import FIVE
+from tests.backends.hip.toolchains import FIVE, both_compilers, edited
 from tests.ops.fmha.engine import OnOneUnit
 
 five = pytest.mark.parametrize("arch", [get_architecture(name) for name in FIVE], ids=FIVE)
@@ -49,12 +49,13 @@ def kernels_of(arch, config, sizes=None, packed=False):
 
 
 def build(arch, kernel, waves=1):
-    """Its assembly, given that it fits."""
+    """Its assembly, given that it fits and waits before each barrier."""
     _, resources = compiler_for(arch).inspect(kernel.source(arch))
     which = f"{kernel.entry} {dict(kernel.constants)}"
     assert (resources.spill_bytes, resources.scratch_bytes, resources.warnings) == (0, 0, ()), which
     assert kernel.shared_bytes + resources.static_shared_bytes <= arch.shared_per_block, which
     assert occupancy(arch, kernel, resources).waves_per_simd >= waves, which
+    assert not Assembly(resources.assembly).early_barriers(), which
     return resources.assembly
 
 
@@ -99,6 +100,20 @@ def test_attention(arch, hdim, kind):
         assert moves == ({"v_permlanex16_b32"} if arch.name == "gfx1100" else set())
 
 
+@both_compilers
+def test_attention_waits_for_its_writes_where_a_fence_alone_would_not(kind):
+    arch = get_architecture("gfx942")
+    kernel = next(
+        each for each in kernels_of(arch, {"op": "fmha", "hdim_q": 64}) if each.entry == "attention"
+    )
+    fenced = edited(kernel, arch, "arch/threads.h", "  await_own_accesses();\n", "")
+    early = [
+        Assembly(kind(arch).inspect(each.source(arch))[1].assembly).early_barriers()
+        for each in (kernel, fenced)
+    ]
+    assert not early[0] and early[1]
+
+
 def test_the_analysis_sees_a_product_that_goes_through_lds():
     text = """.L1:
         v_mfma_f32_16x16x16_f16 v[0:3], v[4:5], v[6:7], 0
@@ -139,6 +154,16 @@ def test_gemv(arch, weight_format, packed):
         if (arch.name, weight_format) == ("gfx1100", "int8") or kernel.constants["kVectors"] in (1, 8):
             assembly = build(arch, kernel)
             assert f"v_{arch.matrix}_f32_16x16x16" in assembly and has_wide_loads(assembly)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_format"), [("gfx1100", "q4_0"), ("gfx1100", "q6_k"), ("gfx1201", "q4_1")]
+)
+def test_packed_float32_gemv_stays_in_rdnas_registers(name, weight_format):
+    arch, config = get_architecture(name), {"op": "gemv", "weight_format": weight_format, "data_type": "fp32"}
+    for kernel in kernels_of(arch, config, packed=True):
+        if kernel.constants["kVectors"] >= 4:
+            build(arch, kernel)
 
 
 @five

@@ -47,9 +47,10 @@ def fresh(hip):
     return HipBackend().device("0")
 
 
-def test_the_intended_hip_python_is_in_use():
-    oldest = os.environ["STANDIN_HIP_PYTHON"] == "oldest"
+def test_the_intended_versions_are_in_use(hip):
+    oldest = os.environ["STANDIN_VERSIONS"] == "oldest"
     assert (hip_python.ROCM_VERSION_TUPLE[:2] == (6, 3)) == oldest
+    assert oldest or get_device("hip").compiler.name == "hiprtc 7.2"
 
 
 def test_devices(hip):
