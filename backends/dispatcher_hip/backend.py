@@ -36,12 +36,12 @@ class HipBackend(Backend):
             found = self._devices()
         except UnavailableError as error:
             return BackendStatus((), compiler_names(), error.problem, error.fix, _hardware_present())
-        if devices := _usable(found):
-            return BackendStatus(devices, compiler_names())
         refusals = [error for error in found if isinstance(error, UnavailableError)]
+        cards = [error.problem for error in refusals if not isinstance(error, OwnGraphicsError)]
+        if devices := _usable(found):
+            return BackendStatus(devices, compiler_names(), left_out=cards)
         problem = "; ".join(error.problem for error in refusals)
-        present = not all(isinstance(error, OwnGraphicsError) for error in refusals)
-        return BackendStatus((), compiler_names(), problem, refusals[0].fix, present)
+        return BackendStatus((), compiler_names(), problem, refusals[0].fix, hardware_present=bool(cards))
 
     def device(self, spec: str | None) -> Device:
         if spec is not None and not (spec.isascii() and spec.isdigit()):

@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 from dispatcher_hip import memory
 from dispatcher_hip.backend import HipBackend
+from safetensors.numpy import load_file
 
-from dispatcher import InputError, LaunchError, RopeConfig, UnsupportedError, setup_dispatcher
+from dispatcher import InputError, LaunchError, MismatchError, RopeConfig, UnsupportedError, setup_dispatcher
 from dispatcher.core.registry import registry
 from dispatcher.core.samples import sample_inputs
 from dispatcher.core.targets import default_device, get_device
 from dispatcher.plugin import Launch, compile_cached, copy_kernel
 from tests.backends.hip.standin.model import MEMORY_BYTES, MS_PER_LAUNCH, Gpu, Status
 from tests.backends.hip.standin.tensors import Foreign, mock_torch
-from tests.support import planted, to_host
+from tests.support import LAYER12, planted, to_host
 
 ROPE = RopeConfig(data_type="fp16", hdim=64)
 MIB = 2**20
@@ -78,7 +79,7 @@ def test_a_processors_own_graphics_is_passed_over(hip, monkeypatch):
     )
     backend = HipBackend()
     assert [device.target for device in backend.status().devices] == ["hip:1"]
-    assert backend.device(None).target == "hip:1"
+    assert backend.device(None).target == "hip:1" and not backend.status().left_out
     with pytest.raises(UnsupportedError, match=r"gfx1036.*gfx942"):
         backend.device("0")
     monkeypatch.setattr(hip, "devices", hip.devices[:1])
@@ -86,8 +87,11 @@ def test_a_processors_own_graphics_is_passed_over(hip, monkeypatch):
     assert not status.hardware_present and "gfx1036" in status.problem
 
 
-def test_a_card_with_no_kernels_is_no_reason_to_use_the_cpu(hip, monkeypatch):
-    monkeypatch.setattr(hip, "devices", [Gpu("Radeon RX 6800", "gfx1030", 30)])
+def test_a_card_with_no_kernels_is_reported_and_is_no_reason_to_use_the_cpu(hip, monkeypatch):
+    monkeypatch.setattr(hip, "devices", [Gpu("Radeon RX 6800", "gfx1030", 30), hip.devices[1]])
+    (left_out,) = HipBackend().status().left_out
+    assert left_out.startswith("hip:0 is Radeon RX 6800")
+    monkeypatch.setattr(hip, "devices", hip.devices[:1])
     status = HipBackend().status()
     assert status.hardware_present and "gfx1030" in status.problem
 
@@ -121,6 +125,24 @@ def test_run_passes_the_check(hip, target, config):
     result = dispatcher.run(**inputs, check="full")
     assert result.check.passed and result.target == target and not result.emulated
     assert result.time_ms == MS_PER_LAUNCH * len(dispatcher.explain(**inputs).launches)
+
+
+def test_attention_on_a_real_layer(hip):
+    layer = load_file(LAYER12)
+    fmha = setup_dispatcher({"op": "fmha", "data_type": "bf16", "hdim_q": 64, "mask": "causal"}, "hip:0")
+    result = fmha.run(layer["q"], layer["k"], layer["v"], check="full")
+    own = layer["attn_out"].astype(np.float64)
+    assert result.check.passed and np.linalg.norm(
+        result.output.astype(np.float64) - own
+    ) < 5e-3 * np.linalg.norm(own)
+
+
+def test_it_is_the_machine_code_that_runs(hip):
+    """The emulator, which runs the source, never sees this branch of it."""
+    faulty = planted("gemv/dot", "arch/quantized.h", "sdot4(a, b, sum, false)", "sdot4(a, a, sum, false)")
+    gemv = setup_dispatcher({"op": "gemv", "weight_format": "int8"}, "hip:0", faulty)
+    with pytest.raises(MismatchError):
+        gemv.run(**sample_inputs(gemv.config, {}, 0))
 
 
 def test_repeated_calls_reuse_their_memory_and_kernels(hip):

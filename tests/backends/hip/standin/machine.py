@@ -34,6 +34,10 @@ class Memory:
     def used(self, device):
         return sum(size for size, owner in self.live.values() if owner == device)
 
+    def spans(self, device):
+        blocks = self.live.items()
+        return {f"the block at {at:#x}": (at, at + size) for at, (size, owner) in blocks if owner == device}
+
     def require(self, address, size, device, what):
         blocks = self.live.items()
         if not any(at <= address <= at + n - size and owner == device for at, (n, owner) in blocks):

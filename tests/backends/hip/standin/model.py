@@ -1,4 +1,4 @@
-"""What the stand-in's HIP functions do. It is stricter than AMD's runtime, and launches on the emulator."""
+"""What the stand-in's HIP functions do. It is stricter than AMD's runtime, and launches through `isa`."""
 
 import ctypes
 import itertools
@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from ctypes import c_float, c_int, c_uint64
 from types import SimpleNamespace
 
-from dispatcher_emu.backend import EmuBackend
-from dispatcher_hip.code_object import kernel_metadata, metadata
+from dispatcher_hip import kernel_metadata, metadata
+from dispatcher_isa import Executable
 from hip import hip
 
 from dispatcher import LaunchError
-from dispatcher.plugin import Launch, compile_cached, get_architecture
+from dispatcher.plugin import get_architecture
 from tests.backends.hip.standin.machine import Graph, Memory, MisuseError, Stream
 
 Status = hip.hipError_t
@@ -43,8 +43,6 @@ class Model:
     def __init__(self, library):
         self.devices = DEVICES
         self.memory, self.thread = Memory(), _Thread()
-        self.kernels = {}
-        """The `Kernel` behind each code object. No AMD instruction runs: the emulator builds its source."""
         self.failures = {}
         """By function: the status that its next call gives."""
         self.calls, self.misuses = [], []
@@ -54,7 +52,7 @@ class Model:
         self.streams, self.events, self._modules, self._functions = {}, {}, {}, {}
         self._default_streams = [Stream(device, self.memory) for device in range(len(DEVICES))]
         self._handles, self._messages = itertools.count(0x7000_0000_0000, 64), {}
-        self._emulator, self._lock = EmuBackend(), threading.RLock()
+        self._lock = threading.RLock()
         self._callback = _Callback(self._dispatch)
         ctypes.CDLL(str(library)).standin_attach(self._callback)
 
@@ -240,19 +238,18 @@ class Model:
 
     def hipModuleGetFunction(self, function, module, name):
         binary, device, arch = self._modules[module]
-        note = kernel_metadata(binary, ctypes.string_at(name).decode())
-        kernel, emulator = self.kernels[binary], self._emulator.device(arch)
-        twin = kernel.entry != "pause" and emulator.load(
-            kernel, compile_cached(emulator.compiler, kernel.source(emulator.arch))
+        entry = ctypes.string_at(name).decode()
+        note, code = kernel_metadata(binary, entry), Executable(binary, entry)
+        loaded = SimpleNamespace(
+            entry=entry, note=note, code=code, device=device, arch=get_architecture(arch)
         )
-        loaded = SimpleNamespace(note=note, kernel=kernel, device=device, arch=arch, twin=twin)
         _put(c_uint64, function, self._add(self._functions, loaded))
 
     def hipModuleLaunchKernel(
         self, handle, x, y, z, block_x, block_y, block_z, shared, stream, params, extra
     ):
         function, stream = self._functions[handle], self.stream(stream)
-        kernel, note, arch = function.kernel, function.note, get_architecture(function.arch)
+        entry, note, arch = function.entry, function.note, function.arch
         pointer_tag, buffer, size_tag, size, end = (c_uint64 * 5).from_address(extra)
         tags = (
             hip.HIP_LAUNCH_PARAM_BUFFER_POINTER,
@@ -272,25 +269,18 @@ class Model:
             "the block": (block_x, block_y, block_z) == (note[".max_flat_workgroup_size"], 1, 1),
             "the wave size": note[".wavefront_size"] == arch.wave_size,
             "the grid": 0 < x * block_x < 2**32 and 0 < y < 2**16 and 0 < z < 2**16,
-            "the shared memory": shared == kernel.shared_bytes
-            and shared + note[".group_segment_fixed_size"] <= arch.shared_per_block,
+            "the shared memory": shared + note[".group_segment_fixed_size"] <= arch.shared_per_block,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise MisuseError(f"wrong in a launch of {kernel.entry}: {', '.join(broken)}")
-        run = self._emulator.device(arch.name).launcher(function.twin, Launch(kernel, (x, y, z), {}))
-
+            raise MisuseError(f"wrong in a launch of {entry}: {', '.join(broken)}")
         self._host_ms += HOST_MS_PER_LAUNCH
         queued = self._host_ms
 
         def work():
-            for field in kernel.layout.fields:
-                if field.is_pointer and (address := field.packer.unpack_from(given, field.offset)[0]):
-                    self.memory.require(address, 0, stream.device, f"{field.name} of {kernel.entry}")
             try:
-                if function.twin:
-                    run(given, 0)
+                function.code.run((x, y, z), (block_x, 1, 1), shared, given, self.memory.spans(stream.device))
             except LaunchError as error:
                 self._on_fault(error)
-            stream.ms = max(stream.ms, queued) + (MS_PER_PAUSE if kernel.entry == "pause" else MS_PER_LAUNCH)
+            stream.ms = max(stream.ms, queued) + (MS_PER_PAUSE if entry == "pause" else MS_PER_LAUNCH)
 
         stream.queue(work)
