@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from dispatcher.errors import InputError, LaunchError
+from dispatcher.errors import InputError, LaunchError, UnsupportedError
 
 _VARIABLE = "DISPATCHER_EMU_SANITIZE"
 
@@ -105,7 +105,8 @@ _open_reports: list[SanitizerReport] = []
 def sanitize() -> Iterator[SanitizerReport]:
     """Sanitizes every emulated launch of this process, from any thread, until the block ends.
 
-    A fault raises `SanitizerError` from the call that launched it. Launches on a GPU are not touched.
+    A fault raises `SanitizerError` from the call that launched it. Launches on a GPU are not touched, so a
+    block with no emulated launch, which has shown nothing, ends in an `UnsupportedError`.
     """
     report = SanitizerReport()
     _open_reports.append(report)
@@ -113,6 +114,10 @@ def sanitize() -> Iterator[SanitizerReport]:
         yield report
     finally:
         _open_reports.remove(report)
+    if not report.launches:
+        raise UnsupportedError(
+            "nothing was sanitized: no kernel ran on the emulator. Name a target such as 'emu:sm_80'"
+        )
 
 
 def is_sanitizing() -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from dispatcher_emu import Location, SanitizerError, sanitize
 
-from dispatcher import InputError
+from dispatcher import InputError, UnsupportedError
+from dispatcher.core.targets import get_device
 from tests.kernel_src.harness import FILE, run
 
 PRELUDE = "float* s = reinterpret_cast<float*>(shared_memory()); using Wide = Vec<float, 4>;\n"
@@ -234,6 +235,11 @@ def test_a_fault_in_a_function_names_its_callers_and_survives_pickling():
         sanitized(body, "emu:gfx942")
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.stack, error.thread, error.lane) == (lines_marked(body, "fault"), 103, 39)
+
+
+def test_a_block_that_sanitized_nothing_does_not_pass():
+    with pytest.raises(UnsupportedError, match="nothing was sanitized"), sanitize():
+        get_device("emu").synchronize(0)
 
 
 def test_the_switches(monkeypatch):
