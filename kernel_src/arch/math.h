@@ -58,13 +58,55 @@ KD_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 #define KD_BUILTIN(name) __builtin_##name
 #endif
 
-// The float min and max return the other operand where one is NaN.
-KD_DEVICE float min(float a, float b) { return KD_BUILTIN(fminf)(a, b); }
-KD_DEVICE float max(float a, float b) { return KD_BUILTIN(fmaxf)(a, b); }
-KD_DEVICE float abs(float x) { return KD_BUILTIN(fabsf)(x); }
-KD_DEVICE float fma(float a, float b, float c) { return KD_BUILTIN(fmaf)(a, b, c); }
-KD_DEVICE float sqrt(float x) { return KD_BUILTIN(sqrtf)(x); }
-KD_DEVICE float rint(float x) { return KD_BUILTIN(rintf)(x); }
+// NVRTC has global functions of these names. Ours are templates, so that after `using namespace kd` a call
+// is not ambiguous: it takes NVRTC's, which gives the same. Here min and max ignore an operand that is NaN.
+template <int = 0>
+KD_DEVICE float min(float a, float b) {
+  return KD_BUILTIN(fminf)(a, b);
+}
+template <int = 0>
+KD_DEVICE float max(float a, float b) {
+  return KD_BUILTIN(fmaxf)(a, b);
+}
+// Of two types, in the one that arithmetic gives.
+template <int = 0, class A, class B>
+KD_DEVICE auto min(A a, B b) {
+  return min(decltype(a + b)(a), decltype(a + b)(b));
+}
+template <int = 0, class A, class B>
+KD_DEVICE auto max(A a, B b) {
+  return max(decltype(a + b)(a), decltype(a + b)(b));
+}
+template <class T>
+KD_DEVICE T abs(T x) {
+  if constexpr (kSame<T, float>)
+    return KD_BUILTIN(fabsf)(x);
+  else if constexpr (kSame<T, double>)
+    return KD_BUILTIN(fabs)(x);
+  else
+    return x > 0 ? x : T(0 - x);
+}
+template <class A, class B, class C>
+KD_DEVICE auto fma(A a, B b, C c) {
+  if constexpr (kSame<decltype(a * b + c), double>)
+    return KD_BUILTIN(fma)(double(a), double(b), double(c));
+  else
+    return KD_BUILTIN(fmaf)(float(a), float(b), float(c));
+}
+template <class T>
+KD_DEVICE auto sqrt(T x) {
+  if constexpr (kSame<T, double>)
+    return KD_BUILTIN(sqrt)(x);
+  else
+    return KD_BUILTIN(sqrtf)(float(x));
+}
+template <class T>
+KD_DEVICE auto rint(T x) {
+  if constexpr (kSame<T, double>)
+    return KD_BUILTIN(rint)(x);
+  else
+    return KD_BUILTIN(rintf)(float(x));
+}
 #undef KD_BUILTIN
 
 // Division by a number that the host knows. Exact for numerators from 0 to 2^31 - 1.

@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.kernel_src.harness import run
+from dispatcher.plugin import Kernel, get_architecture
+from tests.kernel_src.harness import FILE, probe_source, run
+from tests.support import compiler_or_skip
 
 COUNT = 4096
 
@@ -65,3 +68,35 @@ def test_divisor_is_exact(any_target):
         expected = data // divisor
         run(any_target, "p.data[t] = p.by.divide(p.data[t]);", data=data, by=("Divisor", divisor))
         assert_array_equal(data, expected)
+
+
+# NVRTC has global functions of these names, and the other compilers have none.
+UNQUALIFIED = {
+    "min(x, y)": np.fmin,
+    "max(x, y)": np.fmax,
+    "abs(x)": lambda x, y: abs(x),
+    "rint(x)": lambda x, y: np.rint(x),
+    "sqrt(abs(x))": lambda x, y: np.sqrt(abs(x)),
+    "fma(x, 2.f, y)": lambda x, y: 2 * x + y,
+    "fma(x, 2, y)": lambda x, y: 2 * x + y,
+    "min(i, 9) + max(u32(i), 9u) + min(i64(i), i64(0)) + max<i64>(-i, 0)": lambda x, y: np.arange(COUNT) + 9,
+    "abs(-16777217 - i) % 2 + abs(i64(0))": lambda x, y: (np.arange(COUNT) + 1) % 2,
+    "min(x, 0) + max(0.5, y) + min(i64(i), 0)": lambda x, y: np.fmin(x, 0) + np.fmax(y, 0.5),
+    "sqrt(9) + rint(2)": lambda x, y: np.full_like(x, 5),
+    "max(min(rint(abs(-0x1p30 - 1.25)), 1e30), 0.) - fma(sqrt(0x1p60), 1., 0.)": lambda x, y: np.ones_like(x),
+}
+
+
+def test_standard_names_need_no_prefix(any_target):
+    out, x, y = evaluate(any_target, list(UNQUALIFIED), [0.5, 1.5, -2.5, np.nan, 3], [1, 2, 3, 4, np.nan])
+    for got, (text, function) in zip(out, UNQUALIFIED.items(), strict=True):
+        assert_array_equal(got, function(x, y).astype(np.float32), err_msg=text)
+
+
+@pytest.mark.parametrize("name", ["sm_90", pytest.param("gfx942", marks=pytest.mark.hiprtc), "gfx950"])
+def test_standard_names_compile_with_each_vendors_compiler(name):
+    lines = [f"p.out[{row}] = {text};" for row, text in enumerate(UNQUALIFIED)]
+    body = "const int i = t; const float x = p.out[-1], y = p.out[-2];\n" + "\n".join(lines)
+    kernel = Kernel(FILE, "probe", 64, {"out": "float*"}, headers={FILE: probe_source(body)})
+    arch = get_architecture(name)
+    assert compiler_or_skip(arch).compile(kernel.source(arch))
