@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 from dispatcher.errors import InputError
 
@@ -11,33 +12,27 @@ if TYPE_CHECKING:
     from dispatcher.ops.fmha.config import FmhaKernelConfig
     from dispatcher.tracing import ElementFunction
 
-# By identity, because two equal configs may hold one function whose captured numbers changed in between.
-_traced: dict[tuple[int, str], ElementFunction] = {}
-
 
 def score_function(config: FmhaKernelConfig) -> ElementFunction | None:
-    return _trace(config, "score_mod")
+    return _traced(config, "score_mod")
 
 
 def mask_function(config: FmhaKernelConfig) -> ElementFunction | None:
-    return _trace(config, "mask_mod")
+    return _traced(config, "mask_mod")
 
 
-def _trace(config: FmhaKernelConfig, field: str) -> ElementFunction | None:
+def _traced(config: FmhaKernelConfig, field: str) -> ElementFunction | None:
     function = getattr(config, field)
-    if function is None:
-        return None
-    key = (id(config), field)
-    if key not in _traced:
-        from dispatcher.tracing import trace_element_function
+    return None if function is None else config._traced(field, function, partial(_trace, field))
 
-        indices: dict[str, Literal["float", "int"]] = dict.fromkeys("bhij", "int")
-        try:
-            if field == "score_mod":
-                _traced[key] = trace_element_function(function, {"score": "float", **indices}, "float")
-            else:
-                _traced[key] = trace_element_function(function, indices, "bool")
-        except InputError as error:
-            raise InputError(f"{field}: {error}") from error
-        weakref.finalize(config, _traced.pop, key, None)
-    return _traced[key]
+
+def _trace(field: str, function: Callable[..., Any]) -> ElementFunction:
+    from dispatcher.tracing import trace_element_function
+
+    indices: dict[str, Literal["float", "int"]] = dict.fromkeys("bhij", "int")
+    try:
+        if field == "score_mod":
+            return trace_element_function(function, {"score": "float", **indices}, "float")
+        return trace_element_function(function, indices, "bool")
+    except InputError as error:
+        raise InputError(f"{field}: {error}") from error

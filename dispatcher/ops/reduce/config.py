@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import PrivateAttr, field_serializer, field_validator, model_validator
+from pydantic import field_serializer, field_validator, model_validator
 
 from dispatcher.ops.reduce.presets import PRESETS
 from dispatcher.plugin import OpConfig
@@ -22,8 +22,6 @@ class ReduceConfig(OpConfig):
     data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
     function: Literal["softmax", "log_softmax", "rmsnorm", "layernorm"] | Callable[..., Any]
     """A preset, or a Python function written with operators and `dispatcher.fn`. It is traced here, once."""
-
-    _traced: RowFunction | None = PrivateAttr(None)
 
     @field_validator("function", mode="before")
     @classmethod
@@ -45,11 +43,12 @@ class ReduceConfig(OpConfig):
 def traced(config: ReduceConfig) -> RowFunction:
     """The config's function as it was when the config was made."""
     function = PRESETS[config.function] if isinstance(config.function, str) else config.function
-    known = config._traced
-    if known is None or known.function is not function:
-        known = trace_row_function(function)
-        for name in known.parameters:
-            if name in _RESERVED:
-                raise ValueError(f"{name_of(function)} has a parameter {name!r}, as run() has; rename it")
-        config._traced = known
-    return known
+    return config._traced("function", function, _trace_function)
+
+
+def _trace_function(function: Callable[..., Any]) -> RowFunction:
+    row_function = trace_row_function(function)
+    for name in row_function.parameters:
+        if name in _RESERVED:
+            raise ValueError(f"{name_of(function)} has a parameter {name!r}, as run() has; rename it")
+    return row_function
