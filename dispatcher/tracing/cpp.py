@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -15,7 +15,8 @@ INDEX_LIMIT = 2**29
 """Integer parameters lie below this. Arithmetic that could then leave 32 bits is done in 64."""
 
 _MAX_INLINED = 128
-_TANH_INSTRUCTIONS = 8
+_INSTRUCTIONS = {"real_power": 48, "tanh": 8, "approx_log": 8, "div_rn": 8, "kd::sqrt": 8}
+_UNROLLED_POWERS = range(-64, 65)
 
 _Range = tuple[int, int]
 _INT64: _Range = (-(2**63), 2**63 - 1)
@@ -46,14 +47,16 @@ _FORMS = {
         "mod": "kd::floor_modulo({0}, {1})",
     },
     "float": _SHARED
-    | {name: f"kd::{name}({{0}})" for name in ("abs", "sqrt", "rint")}
-    | {name: f"kd::fast_{name}({{0}})" for name in ("exp", "log", "tanh", "rsqrt")}
+    | {name: f"kd::{name}_rn({{0}}, {{1}})" for name in ("add", "sub", "mul", "div")}
+    | {name: f"kd::{name}({{0}})" for name in ("abs", "sqrt", "fast_exp")}
+    | {name: f"kd::approx_{name}({{0}})" for name in ("exp", "log", "rsqrt")}
     | {
+        "tanh": "kd::fast_tanh({0})",
+        "pow": "kd::real_power({0}, {1})",
+        "fusable_mul": "{0} * {1}",
         "convert": "float({0})",
         "max": "kd::max_or_nan({0}, {1})",
         "min": "kd::min_or_nan({0}, {1})",
-        "ratio": "{0} / {1}",
-        "div": "{0} * kd::fast_rcp({1})",
     },
 }
 
@@ -64,7 +67,7 @@ def literal(value: float) -> str:
         single = np.float32(value)
     if not math.isfinite(single):
         return f"kd::bit_cast<float>({int(single.view(np.uint32)):#x}u)"
-    return f"{single!s}f"
+    return f"{float(single)!r}f"  # NumPy's own digits depend on its print options.
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -73,7 +76,8 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 def is_long(body: Sequence[str]) -> bool:
     """Whether inlining it in a kernel's dozens of places would make compiling slow."""
-    return sum(_TANH_INSTRUCTIONS if "tanh" in line else 1 for line in body) > _MAX_INLINED
+    costs = (next((cost for name, cost in _INSTRUCTIONS.items() if name in line), 1) for line in body)
+    return sum(costs) > _MAX_INLINED
 
 
 def closure(name: str, parameters: str, body: Sequence[str]) -> list[str]:
@@ -83,11 +87,8 @@ def closure(name: str, parameters: str, body: Sequence[str]) -> list[str]:
 
 
 class Writer:
-    """`invariant` holds the nodes that do not change in the loop around the statements."""
-
-    def __init__(self, graph: Graph, invariant: Container[int]) -> None:
-        self._graph, self._invariant = graph, invariant
-        self._inverses: dict[int, str] = {}
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._ranges: list[_Range] = []
         for node in graph.nodes:
             self._ranges.append(_range(node, [self._ranges[arg] for arg in node.args]))
@@ -104,19 +105,6 @@ class Writer:
             names[index] = f"t{index}"
         return lines, names
 
-    def hoist(self, roots: Sequence[int], known: Mapping[int, str]) -> tuple[list[str], dict[int, str]]:
-        """Like `statements`, but only for the work towards `roots` that can be done before the loop."""
-        needed = self._graph.needed(roots, known)
-        lines, names = self.statements([index for index in needed if index in self._invariant], known)
-        for index in needed:
-            node = self._graph.nodes[index]
-            if node.op == "div" and index not in names and node.args[1] in self._invariant:
-                divisor = node.args[1]
-                if divisor not in self._inverses:
-                    self._inverses[divisor] = f"inverse{divisor}"
-                    lines.append(f"const float inverse{divisor} = 1.f / {names[divisor]};")
-        return lines, names
-
     def _integer_type(self, indices: Sequence[int]) -> str:
         narrow = all(-(2**31) < end < 2**31 for index in indices for end in self._ranges[index])
         return "int" if narrow else "kd::i64"
@@ -126,10 +114,10 @@ class Writer:
         args = [names[arg] for arg in node.args]
         if node.op == "constant":
             return literal(node.number) if node.kind == "float" else str(node.data)
-        if node.op == "div" and index in self._invariant:
-            return f"{args[0]} / {args[1]}"
-        if node.op == "div" and node.args[1] in self._inverses:
-            return f"{args[0]} * {self._inverses[node.args[1]]}"
+        if node.op == "pow":
+            exponent = self._graph.nodes[node.args[1]]
+            if exponent.op == "constant" and exponent.number in _UNROLLED_POWERS:
+                return f"kd::integer_power<{int(exponent.number)}>({args[0]})"
         if node.kind == "int" and node.op not in ("where", "convert"):
             return self._integer_expression(index, args)
         return _FORMS[node.kind][node.op].format(*args)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -11,27 +11,29 @@ from numpy.typing import NDArray
 
 from dispatcher.tracing import cpp, numeric
 from dispatcher.tracing.graph import Graph
-from dispatcher.tracing.intervals import Interval, enclose
-from dispatcher.tracing.trace import call, trace
+from dispatcher.tracing.intervals import Interval
+from dispatcher.tracing.reference import estimate
+from dispatcher.tracing.trace import trace
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class ElementFunction:
     """A traced function. Its integer parameters are indices, from 0 up to 2^29."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] = field(compare=False)
     parameters: Mapping[str, Literal["float", "int"]]
     _graph: Graph
     _root: int
 
+    def __hash__(self) -> int:
+        return hash((*self.parameters, self._root))
+
     def cpp(self, name: str) -> str:
         """Its definition under that name, after the `#include` that it needs; for the top level of a file."""
-        constants = {index for index, node in enumerate(self._graph.nodes) if node.op == "constant"}
-        writer = cpp.Writer(self._graph, constants)
-        hoisted, names = writer.hoist([self._root], dict(enumerate(self.parameters)))
-        lines, names = writer.statements([self._root], names)
+        writer = cpp.Writer(self._graph)
+        lines, names = writer.statements([self._root], dict(enumerate(self.parameters)))
         signature = ", ".join(f"{kind} {parameter}" for parameter, kind in self.parameters.items())
-        body = [*hoisted, *lines, f"return {names[self._root]};"]
+        body = [*lines, f"return {names[self._root]};"]
         if cpp.is_long(body):
             body = [*cpp.closure("compute", "", body), "return compute();"]
         opening = f"KD_DEVICE {writer.type(self._root)} {name}({signature}) {{"
@@ -40,26 +42,23 @@ class ElementFunction:
     def evaluate(
         self, values: Sequence[NDArray[Any]], errors: Sequence[NDArray[Any] | float]
     ) -> tuple[NDArray[Any], NDArray[np.float64]]:
-        """The function's own result, and how far the C++ may be from it when its inputs are off by `errors`.
+        """The result in float64, and how far the C++ may be from it when its inputs are off by `errors`.
 
         There is one value and one error for each parameter; the errors of integers are not read. Both results
         have the shape that the values broadcast to, and may be read-only. A condition's bound is 1 where it
-        may come out either way, else 0.
+        may come out either way, else 0. Comparisons are decided as float32 decides them.
         """
-        arguments: dict[str, Any] = {}
-        known: dict[int, Interval] = {}
+        arrays, inputs = [], []
         with np.errstate(all="ignore"):
-            for (name, kind), value, error in zip(self.parameters.items(), values, errors, strict=True):
+            for kind, value, error in zip(self.parameters.values(), values, errors, strict=True):
                 array = np.asarray(value, np.int64 if kind == "int" else np.float64)
                 exact = kind == "int" or not np.any(error)
-                known[len(known)] = Interval.point(array) if exact else Interval(array - error, array + error)
-                arguments[name] = numeric.operand(array)
-            result = np.asarray(call(self.function, arguments))
-            interval = enclose(self._graph, self._root, known)
+                arrays.append(array)
+                inputs.append(Interval.point(array) if exact else Interval(array - error, array + error))
+            result, interval, _ = estimate(self._graph, self._root, arrays, inputs)
             if self._graph.nodes[self._root].kind == "bool":
                 bound = numeric.floats(interval.low != interval.high)
             else:
-                result = numeric.floats(result)
                 bound = interval.radius(result)
         shape = np.broadcast_shapes(bound.shape, *map(np.shape, values))
         return np.broadcast_to(result, shape), np.broadcast_to(bound, shape)

@@ -14,8 +14,8 @@ from dispatcher.tracing import numeric, reductions, values
 from dispatcher.tracing.values import Traced
 
 __all__ = [
-    "abs", "exp", "log", "max", "maximum", "mean", "min", "minimum", "reduce", "rsqrt", "sigmoid", "size",
-    "sqrt", "sum", "tanh", "where",
+    "abs", "dot", "exp", "fast_exp", "log", "max", "maximum", "mean", "min", "minimum", "reduce", "rsqrt",
+    "sigmoid", "size", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 
@@ -23,40 +23,46 @@ def _traced(*arguments: Any) -> bool:
     return any(isinstance(argument, Traced) for argument in arguments)
 
 
-def _real(op: str, compute: Callable[[Any], Any], x: Any) -> Any:
-    return values.real(op, x) if _traced(x) else numeric.operand(compute(numeric.floats(x)))
+def _real(op: str, x: Any) -> Any:
+    return values.real(op, x) if _traced(x) else numeric.apply(op, numeric.floats(x))
 
 
-def _over_row(op: str, ufunc: np.ufunc, x: Any) -> Any:
-    if _traced(x):
-        return reductions.builtin(op, x)
-    initial = reductions.IDENTITIES[op]
-    return numeric.operand(ufunc.reduce(reductions.rows(x), axis=-1, keepdims=True, initial=initial))
+def _arithmetic(op: str, *args: Any) -> Any:
+    return values.arithmetic(op, *args) if _traced(*args) else numeric.apply(op, *map(numeric.widened, args))
+
+
+def _over_row(op: str, x: Any) -> Any:
+    return reductions.builtin(op, x) if _traced(x) else numeric.apply(op, reductions.rows(x))
 
 
 def reduce(x: Any, combine: Callable[[Any, Any], Any], identity: float) -> Any:
-    """Combines `identity` and all elements of the row, in any order and any grouping.
+    """Combines all elements of the row, in any order and any grouping. An empty row gives `identity`.
 
-    So `combine(a, b)` must be associative and commutative, and `identity` must leave a result unchanged.
+    So `combine(a, b)` must be associative and commutative.
     """
     if _traced(x):
         return reductions.custom(x, combine, identity)
-    return numeric.operand(numeric.fold(reductions.rows(x), combine, float(identity)))
+    return numeric.fold(reductions.rows(x), combine, float(identity))
 
 
 def sum(x: Any) -> Any:
     """The sum of the row."""
-    return _over_row("sum", np.add, x)
+    return _over_row("sum", x)
+
+
+def dot(a: Any, b: Any) -> Any:
+    """`sum(a * b)`, but faster: a product may be fused with its addition, and is then not rounded."""
+    return sum(values.real("fusable_mul", a, b) if _traced(a, b) else numeric.floats(a) * numeric.floats(b))
 
 
 def max(x: Any) -> Any:
     """The largest element of the row; NaN if any is NaN."""
-    return _over_row("max_of", np.maximum, x)
+    return _over_row("max_of", x)
 
 
 def min(x: Any) -> Any:
     """The smallest element of the row; NaN if any is NaN."""
-    return _over_row("min_of", np.minimum, x)
+    return _over_row("min_of", x)
 
 
 def mean(x: Any) -> Any:
@@ -73,49 +79,54 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where the condition holds, else `b`."""
     if _traced(condition, a, b):
         return values.select(condition, a, b)
-    return numeric.operand(np.where(condition, a, b))
+    return np.where(condition, numeric.widened(a), numeric.widened(b))[()]
 
 
 def maximum(a: Any, b: Any) -> Any:
     """The larger of two values; NaN if either is NaN."""
-    return values.arithmetic("max", a, b) if _traced(a, b) else numeric.operand(np.maximum(a, b))
+    return _arithmetic("max", a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
     """The smaller of two values; NaN if either is NaN."""
-    return values.arithmetic("min", a, b) if _traced(a, b) else numeric.operand(np.minimum(a, b))
+    return _arithmetic("min", a, b)
 
 
 def abs(x: Any) -> Any:
     """The magnitude."""
-    return values.arithmetic("abs", x) if _traced(x) else numeric.operand(np.abs(x))
+    return _arithmetic("abs", x)
 
 
 def exp(x: Any) -> Any:
     """e to the power of `x`."""
-    return _real("exp", np.exp, x)
+    return _real("exp", x)
+
+
+def fast_exp(x: Any) -> Any:
+    """`exp(x)`, but faster: a kernel gives 0 for a result below 2^-126."""
+    return _real("fast_exp", x)
 
 
 def log(x: Any) -> Any:
     """The natural logarithm."""
-    return _real("log", np.log, x)
+    return _real("log", x)
 
 
 def sqrt(x: Any) -> Any:
     """The square root."""
-    return _real("sqrt", np.sqrt, x)
+    return _real("sqrt", x)
 
 
 def rsqrt(x: Any) -> Any:
     """1 / sqrt(x)."""
-    return _real("rsqrt", lambda value: 1 / np.sqrt(value), x)
+    return _real("rsqrt", x)
 
 
 def tanh(x: Any) -> Any:
     """The hyperbolic tangent."""
-    return _real("tanh", np.tanh, x)
+    return _real("tanh", x)
 
 
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
-    return 1.0 / (1.0 + exp(-1.0 * x))
+    return 1.0 / (1.0 + fast_exp(-1.0 * (x if _traced(x) else numeric.floats(x))))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 Kind: TypeAlias = Literal["float", "int", "bool"]
+T = TypeVar("T")
 
 MAX_OPERATIONS = 1024
 """Operations that one trace may perform, repeated and unused ones included."""
@@ -80,6 +81,30 @@ class Graph:
                 found.add(index)
                 pending += self.nodes[index].args
         return sorted(found)
+
+    def combining_nodes(self, roots: Iterable[int], known: Container[int] = ()) -> set[int]:
+        """Those of the needed nodes that have a value only within a combining function."""
+        found: set[int] = set()
+        for index in self.needed(roots, known):
+            node = self.nodes[index]
+            if node.op == "partial" or (node.op not in REDUCTIONS and found.intersection(node.args)):
+                found.add(index)
+        return found
+
+    def compute(
+        self, roots: Sequence[int], known: Mapping[int, T], rule: Callable[[int, Mapping[int, T]], T]
+    ) -> list[T]:
+        """The values of `roots`. `rule` gives a node's from those before it, and runs combining functions."""
+        found, inner = dict(known), self.combining_nodes(roots, known)
+        kept = {*roots, *inner, *(arg for index in inner for arg in self.nodes[index].args)}
+        order = [index for index in self.needed(roots, known) if index not in inner]
+        last_use = {arg: index for index in order for arg in self.nodes[index].args}
+        for index in order:
+            found[index] = rule(index, found)
+            for arg in set(self.nodes[index].args) - kept:
+                if last_use[arg] == index:
+                    del found[arg]
+        return [found[root] for root in roots]
 
     def partials(self, reduction: int) -> tuple[int, int]:
         """The two parameters of a `reduce` node's combining function. They are made one after the other."""

@@ -1,4 +1,4 @@
-"""Runs a user's function on NumPy arrays, which is the reference."""
+"""What each operation means, in float64 and int64 NumPy."""
 
 from __future__ import annotations
 
@@ -8,56 +8,53 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+from dispatcher.tracing.graph import Node
+
+_DTYPES = {"float": np.float64, "int": np.int64, "bool": np.bool_}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "fusable_mul": np.multiply, "div": np.divide,
+    "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "neg": np.negative, "abs": np.abs,
+    "max": np.maximum, "min": np.minimum, "exp": np.exp, "fast_exp": np.exp, "log": np.log, "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x), "tanh": np.tanh, "where": np.where, "lt": np.less, "le": np.less_equal,
+    "eq": np.equal, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
+}  # fmt: skip
+_OVER_ROW = {"sum": np.add, "max_of": np.maximum, "min_of": np.minimum}
+IDENTITIES = {"sum": 0.0, "max_of": -np.inf, "min_of": np.inf}
 
 
-class _Operand(np.ndarray[Any, Any]):
-    """An array that behaves as a traced value does.
-
-    `a += b` makes a new value, and a captured `np.float16` or `np.uint8` does not narrow a result.
-    """
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return operand(getattr(ufunc, method)(*map(_widened, inputs), **options))
+def apply(op: str, *args: Any) -> Any:
+    """An element-wise operation, or a reduction other than `reduce`."""
+    if op in _OVER_ROW:
+        return _OVER_ROW[op].reduce(args[0], axis=-1, keepdims=True, initial=IDENTITIES[op])
+    return np.int64(np.shape(args[0])[-1]) if op == "size" else _FUNCTIONS[op](*args)
 
 
-for _name in _IN_PLACE:
-    setattr(_Operand, f"__i{_name}__", getattr(np.ndarray, f"__{_name}__"))
-
-
-def _widened(value: Any) -> NDArray[Any]:
-    array = np.asarray(value)
-    if array.dtype == np.bool_:
-        return array
-    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float64, copy=False)
-
-
-def operand(value: Any) -> Any:
-    """What a user's function may hold: a NumPy scalar or an array that it cannot change, in 64 bits."""
-    array = _widened(value)
-    return array.view(_Operand) if array.ndim else array[()]
+def step(node: Node, args: list[Any]) -> Any:
+    """The value of any node but a parameter or a `reduce`."""
+    if node.op in ("constant", "convert"):
+        return np.asarray(args[0] if args else node.number, _DTYPES[node.kind])
+    return apply(node.op, *args)
 
 
 def floats(value: Any) -> NDArray[np.float64]:
     return np.asarray(value, np.float64)
 
 
-def halves(values: NDArray[Any], identity: float) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The operands of one level of a tree over the last axis."""
-    if values.shape[-1] % 2:
-        values = np.concatenate([values, np.full_like(values[..., :1], identity)], axis=-1)
-    return values[..., 0::2], values[..., 1::2]
+def widened(value: Any) -> NDArray[Any]:
+    """In 64 bits, unless it is a condition."""
+    array = np.asarray(value)
+    if array.dtype == np.bool_:
+        return array
+    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float64, copy=False)
 
 
-def fold(values: NDArray[np.float64], combine: Callable[[Any, Any], Any], identity: float) -> NDArray[Any]:
-    """Combines the identity and the whole last axis, which stays with one element."""
-
-    def merged(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-        return np.where((a == identity) & (b == identity), identity, floats(combine(operand(a), operand(b))))
-
+def fold(values: NDArray[Any], combine: Callable[[Any, Any], Any], identity: float) -> NDArray[Any]:
+    """Combines the last axis along a tree. It stays, with one element."""
     if values.shape[-1] == 0:
         return np.full((*values.shape[:-1], 1), identity)
-    values = merged(np.full_like(values, identity), values)
     while values.shape[-1] > 1:
-        values = merged(*halves(values, identity))
+        paired = values.shape[-1] // 2 * 2
+        left, right, odd = values[..., 0:paired:2], values[..., 1:paired:2], values[..., paired:]
+        merged, _ = np.broadcast_arrays(combine(left, right), left)
+        values = np.concatenate([merged, np.broadcast_to(odd, (*merged.shape[:-1], odd.shape[-1]))], axis=-1)
     return values

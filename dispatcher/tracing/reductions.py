@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from dispatcher.tracing import numeric
 from dispatcher.tracing.graph import Graph, Node, Untraceable
 from dispatcher.tracing.trace import user_line
-from dispatcher.tracing.values import REAL_TYPES, Traced, constant, convert, lift
+from dispatcher.tracing.values import REAL_TYPES, Traced, constant, convert, lift, select
 
-IDENTITIES = {"sum": 0.0, "max_of": -math.inf, "min_of": math.inf}
 _BUILTIN_FOR = {"add": "sum", "max": "max_of", "min": "min_of"}
 
 
@@ -62,6 +61,7 @@ def custom(x: Traced, combine: Callable[[Any, Any], Any], identity: Any) -> Trac
     result = convert(lift(combine(a, b), x)[0], "float")
     graph.combining = False
     op = _BUILTIN_FOR.get(result.node.op)
-    if op and sorted(result.node.args) == [a.index, b.index] and identity == IDENTITIES[op]:
-        return _record(op, x)
+    if op and sorted(result.node.args) == [a.index, b.index]:
+        total = _record(op, x)
+        return total if identity == numeric.IDENTITIES[op] else select(size(x) == 0, float(identity), total)
     return _record("reduce", x, constant(graph, float(identity)), result, data=first)

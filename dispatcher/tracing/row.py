@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,20 @@ from numpy.typing import NDArray
 
 from dispatcher.tracing import numeric, row_bounds
 from dispatcher.tracing.graph import REDUCTIONS, Graph
-from dispatcher.tracing.intervals import Interval
-from dispatcher.tracing.trace import call, refusal, trace
+from dispatcher.tracing.intervals import Interval, with_nearest
+from dispatcher.tracing.reference import estimate
+from dispatcher.tracing.trace import refusal, trace
 from dispatcher.tracing.values import REAL_TYPES
 
 MAX_PARAMETERS = 16
+_NEGLIGIBLE = 2.0**-100
 
 
 @dataclass(frozen=True)
 class RowFunction:
     """A traced function whose first parameter is the row. Which others vary along it is up to each call."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] = field(compare=False)
     parameters: tuple[str, ...]
     defaults: Mapping[str, float]
     graph: Graph
@@ -51,17 +53,21 @@ class RowFunction:
 
     def evaluate(
         self, arguments: Mapping[str, Any], depth: int
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The function's own result in float64, and how far the float32 C++ may be from it.
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
+        """The result in float64, how far the float32 C++ may be from it, and where that may not be finite.
 
         Arguments are floats, or arrays that float32 holds exactly. On its way into the result of a reduction,
         no element may pass through more than `depth` operations.
         """
-        values = {name: numeric.floats(arguments[name]) for name in self.parameters}
-        inputs = [Interval.point(v) if v.ndim else Interval.single(float(v)) for v in values.values()]
+        values = [numeric.floats(arguments[name]) for name in self.parameters]
+        inputs = [Interval.point(v) if v.ndim else with_nearest(Interval.point(v)) for v in values]
+        value, interval, unstable = estimate(self.graph, self.root, values, inputs, depth)
         with np.errstate(all="ignore"):
-            result = numeric.floats(call(self.function, {n: numeric.operand(v) for n, v in values.items()}))
-            return result, row_bounds.enclose_row(self.graph, self.root, inputs, depth).radius(result)
+            error = interval.radius(value)
+        if np.any(unstable):
+            # Such an error is no rounding. Where it leaves no digit, a bound would only seem to be a check.
+            error = np.where(unstable & (error > np.maximum(np.abs(value) / 2, _NEGLIGIBLE)), np.inf, error)
+        return value, error, ~(np.isfinite(interval.low) & np.isfinite(interval.high))
 
 
 def trace_row_function(function: Callable[..., Any]) -> RowFunction:

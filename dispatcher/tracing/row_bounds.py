@@ -2,46 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from dispatcher.tracing import numeric
+from dispatcher.tracing import intervals, numeric
 from dispatcher.tracing.graph import REDUCTIONS, Graph
-from dispatcher.tracing.intervals import FLOAT_MAX, ROUNDOFF, Interval, enclose, hull, rounded, select, step
+from dispatcher.tracing.intervals import FLOAT_MAX, ROUNDOFF, Interval, hull, rounded, select
 
 
-def enclose_row(graph: Graph, root: int, inputs: Sequence[Interval], depth: int) -> Interval:
-    """The interval of `root`. See `RowFunction.evaluate` for `depth`."""
-
-    def rule(index: int, found: Mapping[int, Interval]) -> Interval | None:
-        node = graph.nodes[index]
-        operands = node.args[:1] if node.op == "reduce" else node.args
-        if node.op == "partial" or any(arg not in found for arg in operands):
-            return None  # Part of a combining function.
-        if node.op == "size":
-            return Interval.point(np.int64(np.shape(found[node.args[0]].low)[-1]))
-        if node.op == "reduce":
-            return _Combiner(graph, index, found).fold(found[node.args[0]], depth)
-        if node.op in REDUCTIONS:
-            return _builtin(node.op, found[node.args[0]], depth)
-        return step(node, [found[arg] for arg in node.args])
-
-    return enclose(graph, root, dict(enumerate(inputs)), rule)
+def step(graph: Graph, index: int, found: Mapping[int, Interval], depth: int, single: bool) -> Interval:
+    """As `intervals.step`, for a reduction or the row's size. See `RowFunction.evaluate` for `depth`."""
+    node = graph.nodes[index]
+    x = found[node.args[0]]
+    if node.op == "size":
+        return Interval.point(numeric.apply("size", x.low))
+    if node.op == "reduce":
+        return _Combiner(graph, index, found).fold(x, depth) if np.shape(x.low)[-1] else found[node.args[1]]
+    if node.op == "sum":
+        return _float32_sum(x, depth) if single else _sum(x, depth)
+    ends = [numeric.apply(node.op, end) for end in x.ends]
+    return Interval(ends[0], ends[-1])
 
 
-def _builtin(op: str, x: Interval, depth: int) -> Interval:
-    if op != "sum":
-        ufunc, initial = (np.maximum, -np.inf) if op == "max_of" else (np.minimum, np.inf)
-        ends = [ufunc.reduce(end, axis=-1, keepdims=True, initial=initial) for end in x.ends]
-        return Interval(ends[0], ends[-1])
+def _total(terms: Any) -> Any:
+    return numeric.apply("sum", terms)
+
+
+def _sum(x: Interval, depth: int) -> Interval:
     low, high = rounded(x, depth * ROUNDOFF)
     # Some order may overflow on the way, although the sum does not.
-    falls = np.minimum(low, 0).sum(axis=-1, keepdims=True) < -FLOAT_MAX
-    rises = np.maximum(high, 0).sum(axis=-1, keepdims=True) > FLOAT_MAX
-    low, high = (end.sum(axis=-1, keepdims=True) for end in (low, high))
-    return Interval(np.where(falls, -np.inf, low), np.where(rises, np.inf, high))
+    falls, rises = _total(np.minimum(low, 0)) < -FLOAT_MAX, _total(np.maximum(high, 0)) > FLOAT_MAX
+    return Interval(np.where(falls, -np.inf, _total(low)), np.where(rises, np.inf, _total(high)))
+
+
+def _float32_sum(x: Interval, depth: int) -> Interval:
+    """No order rounds where the terms are multiples of a power of two, and add up to under 2^24 of it."""
+    size = _total(np.abs(x.low))
+    units = np.ldexp(x.low, 24 - np.frexp(size)[1])
+    exact = ((x.low == x.high) & (units == np.rint(units))).all(axis=-1, keepdims=True) & (size <= FLOAT_MAX)
+    return select(Interval.point(exact), Interval.point(_total(x.low)), _sum(x, depth))
 
 
 class _Combiner:
@@ -49,12 +50,16 @@ class _Combiner:
 
     def __init__(self, graph: Graph, index: int, captured: Mapping[int, Interval]) -> None:
         self._graph, self._captured, self._partials = graph, captured, graph.partials(index)
-        _, identity, self._result = graph.nodes[index].args
-        self.identity = graph.nodes[identity].number
+        self._result = graph.nodes[index].args[2]
 
     def __call__(self, a: Interval, b: Interval) -> Interval:
+        def rule(index: int, found: Mapping[int, Interval]) -> Interval:
+            node = self._graph.nodes[index]
+            return intervals.step(node, [found[arg] for arg in node.args])
+
         known = {**self._captured, **dict(zip(self._partials, (a, b), strict=True))}
-        return enclose(self._graph, self._result, known)
+        with np.errstate(all="ignore"):
+            return self._graph.compute([self._result], known, rule)[0]
 
     def fold(self, x: Interval, depth: int) -> Interval:
         """Along one tree, with each rounding counted `depth` times to cover the other orders.
@@ -62,23 +67,20 @@ class _Combiner:
         Plain interval arithmetic would grow without bound where the function uses an operand twice, so it is
         taken at the corners: over intervals this narrow it is monotonic in each operand.
         """
-        if np.shape(x.low)[-1] == 0:
-            return Interval.single(self.identity)
-        x = self._merge(Interval.point(np.full_like(x.low, self.identity)), x, depth)
-        while x.low.shape[-1] > 1:
-            (a_low, b_low), (a_high, b_high) = (numeric.halves(end, self.identity) for end in x)
-            x = self._merge(Interval(a_low, a_high), Interval(b_low, b_high), depth)
-        return x
 
-    def _merge(self, a: Interval, b: Interval, depth: int) -> Interval:
-        ends: list[Any] = []
-        for left in a.ends:
-            for right in b.ends:
-                low, high = self(Interval.point(left), Interval.point(right))
-                spread = np.where(low == high, 0.0, (high - low) * (depth / 2))
-                idle = Interval.point((left == self.identity) & (right == self.identity))
-                ends += select(idle, Interval.single(self.identity), Interval(low - spread, high + spread))
-        return hull(ends)
+        def merge(a: Any, b: Any) -> Any:
+            ends = []
+            for left in a[:1] if np.array_equal(*a) else a:
+                for right in b[:1] if np.array_equal(*b) else b:
+                    low, high = self(Interval.point(left), Interval.point(right))
+                    spread = np.where(low == high, 0.0, (high - low) * (depth / 2))
+                    ends += [low - spread, high + spread]
+            return np.stack(np.broadcast_arrays(*hull(ends), a[0])[:2])
+
+        # The two ends travel as one array, ahead of the axes that a captured value may bring.
+        axes = max(np.ndim(value.low) for value in self._captured.values())
+        both = np.stack(np.broadcast_arrays(*x, np.zeros((1,) * axes))[:2])
+        return Interval(*numeric.fold(both, merge, np.nan))
 
 
 def broken_law(graph: Graph, index: int) -> str | None:
@@ -91,7 +93,6 @@ def broken_law(graph: Graph, index: int) -> str | None:
     }
     combine = _Combiner(graph, index, captured)
     a, b, c = (Interval.point(np.array(v)) for v in ([0.25, 3.0, 0.5], [0.75, 1.5, 0.125], [0.375, 7.0, 2.0]))
-    identity = Interval.single(combine.identity)
     ab = combine(a, b)
     laws = {
         "combine(a, b) differs from combine(b, a)": (ab, combine(b, a)),
@@ -106,9 +107,6 @@ def broken_law(graph: Graph, index: int) -> str | None:
                 f"{law}, and the kernel combines in any order; "
                 "move the work on single elements into fn.reduce's first argument"
             )
-    once = combine(ab, identity)
-    if _differ(once, combine(once, identity)):
-        return f"the identity {combine.identity} changes what it is combined with; give one that does not"
     return None
 
 

@@ -41,7 +41,7 @@ def refusal(function: Callable[..., Any], place: str, reason: object) -> InputEr
     return InputError(f"cannot trace {name_of(function)}{at}: {reason}")
 
 
-def call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Passes the arguments in order, and by name only those that the function takes no other way."""
     parameters = inspect.signature(function).parameters
     named = {name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY}
@@ -57,7 +57,7 @@ def trace(
     graph.has_row = has_row
     try:
         inputs = {name: Traced(graph, Node("input", kind, data=name)) for name, kind in parameters.items()}
-        return graph, _result(graph, call(function, inputs), result).index
+        return graph, _result(graph, _call(function, inputs), result).index
     except Exception as error:
         place = user_line(traceback.extract_tb(error.__traceback__))
         if isinstance(error, Untraceable):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -13,14 +12,15 @@ import numpy as np
 from dispatcher.tracing.graph import Graph, Kind, Node, Untraceable
 
 FUNCTIONS = (
-    "reduce, sum, max, min, mean, size, where, maximum, minimum, abs, exp, log, sqrt, rsqrt, tanh, sigmoid"
+    "reduce, sum, dot, max, min, mean, size, where, maximum, minimum, abs, exp, fast_exp, log, sqrt, rsqrt, "
+    "tanh, sigmoid"
 )
 USE_FN = f"use operators and dispatcher.fn ({FUNCTIONS})"
 _CAPTURED = (
     "a captured tensor cannot be traced; only captured numbers can. "
     "Pass it as an argument (to attention, as `bias`), or compute its values in the function"
 )
-_MAX_UNROLLED_POWER = 64
+_MAX_INTEGER_POWER = 64
 REAL_TYPES: Any = (Real, ml_dtypes.bfloat16)
 
 
@@ -86,11 +86,6 @@ def select(condition: Any, then: Any, otherwise: Any) -> Traced:
     return record("where", branches[0].node.kind, test, *branches)
 
 
-def _divide(a: Any, b: Any) -> Traced:
-    # Quotients of indices are compared with thresholds, so they get the slower, correctly rounded division.
-    return real("div" if any(value.node.kind == "float" for value in lift(a, b)) else "ratio", a, b)
-
-
 def _integer_division(op: str, a: Any, b: Any) -> Traced:
     a, b = promote(a, b)
     if a.node.kind != "int":
@@ -112,30 +107,26 @@ def _bitwise(op: str, *values: Any) -> Traced:
 def _power(a: Any, b: Any) -> Traced:
     base, exponent = lift(a, b)
     known = exponent.node.number if exponent.node.op == "constant" else None
-    if "float" in (base.node.kind, exponent.node.kind):
-        base = convert(base, "float")
-    elif known is None or not 0 <= known <= _MAX_UNROLLED_POWER:
-        raise Untraceable("this power of integers need not be an integer; make one a float, as in 2.0 ** h")
-    if known is not None and float(known).is_integer() and abs(known) <= _MAX_UNROLLED_POWER:
-        product = _repeated_product(base, abs(int(known)))
-        return _divide(1.0, product) if known < 0 else product
-    if known in (0.5, -0.5):
-        return real("sqrt" if known == 0.5 else "rsqrt", base)
-    if base.node.op == "constant" and base.node.number > 0:
-        return real("exp", exponent * math.log(base.node.number))
-    exponent = convert(exponent, "float")
-    magnitude = real("exp", exponent * real("log", abs(base)))
-    half = exponent * 0.5
-    signed = select(real("rint", half) == half, magnitude, -magnitude)
-    of_negative = select(real("rint", exponent) == exponent, signed, math.nan)
-    return select(exponent == 0, 1.0, select(base < 0, of_negative, magnitude))
+    if "float" not in (base.node.kind, exponent.node.kind):
+        if known is None or not 0 <= known <= _MAX_INTEGER_POWER:
+            raise Untraceable(
+                "this power of integers need not be an integer; make one a float, as in 2.0 ** h"
+            )
+        return _repeated_product(base, int(known))
+    base = convert(base, "float")
+    match known:  # The cases that NumPy sets apart too.
+        case 2:
+            return real("mul", base, base)
+        case -1:
+            return real("div", 1.0, base)
+        case 0.5:
+            return real("sqrt", base)
+    return real("pow", base, exponent)
 
 
 def _repeated_product(base: Traced, count: int) -> Traced:
     if count == 0:
-        # Not a plain constant: where the base varies along the row, so must the result.
-        one = 1.0 if base.node.kind == "float" else 1
-        return select(base == 0, one, one)
+        return select(base == 0, 1, 1)  # Not a constant: where the base varies along the row, so must this.
     if count == 1:
         return base
     root = _repeated_product(base, count // 2)
@@ -173,7 +164,7 @@ class Traced:
     __add__, __radd__ = _both_ways(arithmetic, "add")
     __sub__, __rsub__ = _both_ways(arithmetic, "sub")
     __mul__, __rmul__ = _both_ways(arithmetic, "mul")
-    __truediv__, __rtruediv__ = _both_ways(_divide)
+    __truediv__, __rtruediv__ = _both_ways(real, "div")
     __floordiv__, __rfloordiv__ = _both_ways(_integer_division, "floordiv")
     __mod__, __rmod__ = _both_ways(_integer_division, "mod")
     __pow__, __rpow__ = _both_ways(_power)

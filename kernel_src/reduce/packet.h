@@ -51,6 +51,20 @@ KD_DEVICE Packet load_across_words(const void* address) {
   return {{halves[0] | a << 16, a >> 16 | b << 16, b >> 16 | c << 16, c >> 16 | u32(halves[7]) << 16}};
 }
 
+// The values that go with one packet or one edge, from a vector of another type than Element.
+template <int N, class T>
+KD_DEVICE void read_floats(float (&values)[N], const T* first, i64 stride) {
+  using Values = Vec<T, N>;
+  if (kAligned || (stride == 1 && reinterpret_cast<u64>(first) % alignof(Values) == 0)) {
+    const auto wide = load<Values>(first);
+    KD_UNROLL
+    for (int e = 0; e < N; ++e) values[e] = to_float(wide[e]);
+  } else {
+    KD_UNROLL
+    for (int e = 0; e < N; ++e) values[e] = to_float(first[e * stride]);
+  }
+}
+
 // The packets of one thread: `count` of them, `step` elements apart.
 struct Run {
   int first, step, count;

@@ -6,6 +6,7 @@
 // Constants:
 //   Element
 //   kOperands, kTensors      the inputs that vary along the row; the first kTensors also differ between rows
+//   kMixed                   the last kMixed of them are vectors of other types than Element
 //   kStages, kReductions
 //   kPerElement              whether the result varies along the row
 //   kInRegisters, kInShared  where those tensors wait between the stages; with neither, each stage reads them

@@ -13,6 +13,9 @@ namespace rows {
 
 constexpr bool kHeld = kInRegisters || kInShared;
 
+// The operands of type Element.
+constexpr int kPlain = kOperands - kMixed;
+
 constexpr int kCopyBatch = 4;
 
 // `Params::stage` of a launch that runs all the stages.
@@ -101,6 +104,7 @@ class Row {
     return p.partials + (i64(row_) * kReductions + reduction) * p.partial_slices;
   }
 
+  KD_DEVICE i64 stride(int view) const { return p.strides[view * (kAxes + 1) + kAxes]; }
   KD_DEVICE int edge_index(int edge) const { return edge < head_ ? edge : edge + p.length - edges_; }
 
   // A thread reads back only what it wrote itself, so these need no barrier.
@@ -125,9 +129,8 @@ class Row {
       return u32(outermost) * p.strides[at] + u32(middle) * p.strides[at + 1] +
              u32(inner) * p.strides[at + 2];
     };
-    const auto stride = [&](int view) { return p.strides[view * (kAxes + 1) + kAxes]; };
     KD_UNROLL
-    for (int i = 0; i < kOperands; ++i) {
+    for (int i = 0; i < kPlain; ++i) {
       inputs_[i] = {i < kTensors ? pinned(input(p, i) + offset(i)) : input(p, i), stride(i)};
     }
     output_ = {pinned(p.output + offset(kOperands)), stride(kOperands)};
@@ -202,10 +205,19 @@ class Row {
 
   template <u32 kReads, class Body>
   KD_DEVICE void visit_batch(int batch, Body body) {
-    Packet packets[kOperands][kBatch];
+    Packet packets[kPlain][kBatch];
     KD_UNROLL
-    for (int i = kHeld ? kTensors : 0; i < kOperands; ++i) {
+    for (int i = kHeld ? kTensors : 0; i < kPlain; ++i) {
       if (kReads >> i & 1) inputs_[i].read(packets[i], run_, batch);
+    }
+    float mixed[kOperands][kBatch][kWidth];
+    KD_UNROLL
+    for (int i = kPlain; i < kOperands; ++i) {
+      KD_UNROLL
+      for (int k = 0; k < kBatch; ++k) {
+        if ((kReads >> i & 1) && batch + k < run_.count)
+          read_mixed(p, i, run_.position(batch + k), stride(i), mixed[i][k]);
+      }
     }
     KD_UNROLL
     for (int k = 0; k < kBatch; ++k) {
@@ -217,7 +229,8 @@ class Row {
         if (kHeld && i < kTensors)
           packets[i][k] = kInRegisters ? held_[i][batch + k] : *shared_packet(batch + k, i);
         KD_UNROLL
-        for (int e = 0; e < kWidth; ++e) operands[e][i] = element(packets[i][k], e);
+        for (int e = 0; e < kWidth; ++e)
+          operands[e][i] = i < kPlain ? element(packets[i][k], e) : mixed[i][k][e];
       }
       body(run_.position(batch + k), operands);
     }
@@ -231,9 +244,16 @@ class Row {
       const int index = edge_index(edge);
       float operands[kOperands];
       KD_UNROLL
-      for (int i = 0; i < kOperands; ++i) {
+      for (int i = 0; i < kPlain; ++i) {
         if (!(kReads >> i & 1)) continue;
         operands[i] = kHeld && i < kTensors && edge < lanes() ? first_edge_[i] : to_float(inputs_[i][index]);
+      }
+      KD_UNROLL
+      for (int i = kPlain; i < kOperands; ++i) {
+        if (!(kReads >> i & 1)) continue;
+        float value[1];
+        read_mixed(p, i, index, stride(i), value);
+        operands[i] = value[0];
       }
       body(index, operands);
     }
@@ -243,7 +263,7 @@ class Row {
   int row_, slice_;
   int head_, edges_;  // Edges before the packets, and in all.
   Run run_;
-  Span<const Element> inputs_[kOperands];
+  Span<const Element> inputs_[kPlain];
   Span<Element> output_;
   Packet held_[kTensors][kPackets];
   float first_edge_[kTensors];

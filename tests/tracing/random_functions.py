@@ -20,7 +20,7 @@ NUMPY = SimpleNamespace(
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
     size=lambda x: x.shape[-1],
     reduce=lambda x, combine, identity: (
-        np.frompyfunc(combine, 2, 1).reduce(x, -1, keepdims=True, initial=identity).astype(x.dtype)
+        np.frompyfunc(combine, 2, 1).reduce(x, -1, keepdims=True).astype(x.dtype)
     ),
 )
 
@@ -70,5 +70,38 @@ def element_function(seed, kind):
     return "lambda score, h, i, j: " + _expand(random.Random(seed), forms, leaves, kind, 3)
 
 
+# Each of these has one right result in float32. N is a number, and W a whole one for each element.
+_EXACT = (
+    "(F + F)", "(F - F)", "(F * F)", "(F / F)", "(F / N)", "(N / F)", "(F * N + F)", "(F * F - F * F)",
+    "(F / N * N)", "(F ** 2)", "(F ** -1)", "(abs(F) ** 0.5)", "fn.sqrt(abs(F))", "fn.maximum(F, F)",
+    "fn.minimum(F, N)", "fn.where(C, F, F)", "fn.where(C, F, N)", "(F * C)", "(-F)",
+)  # fmt: skip
+_NUMBERS = ("0.1", "0.3", "3", "7.0", "10", "-49.0", "1e-38", "3e38", "(1 / 3)")
+
+
+def _tie_forms(operands):
+    comparisons = tuple(f"(F {sign} {other})" for sign in _COMPARISONS for other in "FN")
+    ties = ("(F / 7.0 <= 3)", "(F * 0.1 <= 0.3)", *operands)
+    return {"F": _EXACT, "C": _LOGIC + comparisons + ties * 2, "N": _NUMBERS}
+
+
+def exact_row_function(seed):
+    """Of a row `x`, a vector `w` of whole numbers, a tensor `t` and a scalar `s`."""
+    reductions = ("fn.max(V)", "fn.min(V)", "fn.mean(W)", "fn.sum(W)", "fn.reduce(V, fn.maximum, 0.0)")
+    forms = _tie_forms(("(x / fn.max(x) >= 1.0)", "(w >= fn.mean(w))", "(x * s < fn.max(x * s))"))
+    forms |= {"F": _EXACT + reductions, "V": ("(x / N)", "(t * N)", "x"), "W": ("w", "(w * (x > t))")}
+    leaves = {"F": ("x", "x", "w", "t", "s"), "C": ("(x > 0)", "(t <= w)"), "V": "x", "W": "w", "N": _NUMBERS}
+    rng = random.Random(seed)
+    forms["R"] = [rng.choice(("fn.where(C, x, F)", "(x / F)", "(x * F + F)"))]
+    return "lambda x, w, t, s: " + _expand(rng, forms, leaves, "R", 3)
+
+
+def exact_element_function(seed, kind):
+    """As `element_function`. `real` turns an integer into a float."""
+    forms = _tie_forms(("(real(i - j) / 7.0 <= 3)", "(real(j) >= real(i) - 16.0)"))
+    leaves = {"F": ("score", "score", "real(i - j)", "real(j)"), "C": ("(i >= j)",), "N": _NUMBERS}
+    return "lambda score, h, i, j: " + _expand(random.Random(seed), forms, leaves, kind, 3)
+
+
 def build(source, namespace):
-    return eval(source, {"fn": namespace})
+    return eval(source, {"fn": namespace, "real": np.float32 if namespace is NUMPY else lambda n: n * 1.0})

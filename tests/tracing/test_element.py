@@ -123,14 +123,6 @@ def test_a_comparison_within_the_error_may_go_either_way():
     assert value.tolist() == [-math.inf, 5, 5] and bound.tolist() == [0, math.inf, 0]
 
 
-def test_the_reference_is_the_function_itself():
-    factor = 2.0
-    function = trace_element_function(lambda s: s * factor, {"s": "float"}, "float")
-    factor = 3.0
-    value, bound = function.evaluate([np.array([1.0])], [0.0])
-    assert value == 3 and bound < 1e-6
-
-
 def test_augmented_assignment_changes_no_other_value():
     def shifted(score, h, i, j):
         before = score

@@ -52,7 +52,6 @@ OF_A_ROW = [
     (lambda x: fn.reduce(x, lambda a, b: a - b, 0), "combine(b, a)"),
     (lambda x: fn.reduce(x, lambda a, b: a + b * b, 0), "fn.reduce's first argument"),
     (lambda x: fn.reduce(x, lambda a, b: (a + b) / 2, 0), "combine(a, combine(b, c))"),
-    (lambda x: fn.reduce(x, lambda a, b: a + b, 1), "the identity 1.0"),
     (lambda x: fn.reduce(x, lambda a, b: a + b, x), "expected a number"),
     (lambda x: fn.reduce(x, lambda a, b: a + fn.sum(b), 0), "cannot reduce"),
     (lambda x: fn.reduce(x, max, 0), "fn.maximum"),

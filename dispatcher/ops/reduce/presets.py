@@ -9,22 +9,24 @@ from dispatcher.tracing import fn
 
 
 def softmax(x: Any) -> Any:
-    weights = fn.exp(x - fn.max(x))
-    return weights / fn.sum(weights)
+    weights = fn.fast_exp(x - fn.max(x))
+    return weights * (1.0 / fn.sum(weights))
 
 
 def log_softmax(x: Any) -> Any:
     shifted = x - fn.max(x)
-    return shifted - fn.log(fn.sum(fn.exp(shifted)))
+    return shifted - fn.log(fn.sum(fn.fast_exp(shifted)))
 
 
 def rmsnorm(x: Any, weight: Any, eps: float = 1e-6) -> Any:
-    return x * fn.rsqrt(fn.mean(x * x) + eps) * weight
+    return x * fn.rsqrt(fn.dot(x, x) / fn.size(x) + eps) * weight
 
 
 def layernorm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
-    centred = x - fn.mean(x)
-    return centred * fn.rsqrt(fn.mean(centred * centred) + eps) * weight + bias
+    # Far from zero, the mean's rounding would drown the spread. Moving the row's range to zero loses nothing.
+    shifted = x - fn.minimum(fn.maximum(fn.min(x), 0.0), fn.max(x))
+    centred = shifted - fn.mean(shifted)
+    return centred * fn.rsqrt(fn.dot(centred, centred) / fn.size(x) + eps) * weight + bias
 
 
 PRESETS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (softmax, log_softmax, rmsnorm, layernorm)}

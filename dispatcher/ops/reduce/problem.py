@@ -16,6 +16,7 @@ from dispatcher.tracing.intervals import FLOAT_MAX
 from dispatcher.tracing.values import REAL_TYPES
 
 OUTPUT = "out"
+_VECTOR_DTYPES = [DATA_TYPES[name] for name in ("fp16", "bf16", "fp32")]
 
 MAX_CHAIN = 64
 """How many packets of a row, or partial results, one thread may combine. The error bound counts on it."""
@@ -27,6 +28,8 @@ class ReduceProblem:
     tensors: tuple[str, ...]
     """The row itself, and then the other arguments of its shape."""
     vectors: tuple[str, ...]
+    mixed: int
+    """How many of the vectors have another dtype than the row. They come last."""
     scalars: Mapping[str, float]
     per_element: bool
     """Whether the result varies along the row. If not, there is one value for each row."""
@@ -51,10 +54,14 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
         raise InputError(f"{row} has no axes; expected at least one, the row")
     tensors, scalars = [row], {}
     vectors: list[str] = []
+    mixed: list[str] = []
     for name in others:
         value = arguments[name] if name in arguments else function.defaults[name]
         if not isinstance(value, TensorSpec):
             scalars[name] = _scalar(name, value)
+        elif value.shape == shape[-1:] and value.dtype != dtype:
+            expect_tensor(arguments, name, _VECTOR_DTYPES)
+            mixed.append(name)
         elif value.shape in (shape, shape[-1:]):
             expect_tensor(arguments, name, dtype)
             (tensors if value.shape == shape else vectors).append(name)
@@ -63,8 +70,9 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
                 f"{name} has shape {value.shape}; expected a vector of length {shape[-1]}, "
                 f"a tensor of {row}'s shape {shape}, or a Python number"
             )
+    vectors += mixed
     per_element = function.root in function.varying(tensors + vectors)
-    return ReduceProblem(shape, tuple(tensors), tuple(vectors), scalars, per_element)
+    return ReduceProblem(shape, tuple(tensors), tuple(vectors), len(mixed), scalars, per_element)
 
 
 def _scalar(name: str, value: Any) -> float:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from dispatcher.tracing import cpp
 from dispatcher.tracing.graph import REDUCTIONS
-from dispatcher.tracing.reductions import IDENTITIES
+from dispatcher.tracing.numeric import IDENTITIES
 from dispatcher.tracing.row import RowFunction
 
 _COMBINE = {"sum": "a + b", "max_of": "kd::max_or_nan(a, b)", "min_of": "kd::min_or_nan(a, b)"}
+
+# The total of no elements, under a user's combining function. No number would leave all others unchanged, so
+# it is a NaN that no arithmetic makes.
+_NOTHING = "0x7fd5a5a5u"
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,14 @@ class Program:
 
 
 @lru_cache(maxsize=256)
-def program_of(function: RowFunction, tensors: tuple[str, ...], vectors: tuple[str, ...]) -> Program:
-    """The kernel's operands are the tensors and then the vectors. Its scalars keep the function's order."""
-    return _Writer(function, tensors, vectors).program()
+def program_of(
+    function: RowFunction, tensors: tuple[str, ...], vectors: tuple[str, ...], mixed: int
+) -> Program:
+    """The kernel's operands are the tensors and then the vectors. Its scalars keep the function's order.
+
+    The last `mixed` vectors have another dtype than the row.
+    """
+    return _Writer(function, tensors, vectors).program(mixed)
 
 
 class _Writer:
@@ -53,21 +63,31 @@ class _Writer:
                 self._names[index] = "length"
             elif node.op == "partial" or (node.op not in REDUCTIONS and changing.intersection(node.args)):
                 changing.add(index)
-        self._cpp = cpp.Writer(self._graph, set(range(len(self._graph.nodes))) - changing)
+        self._changing = changing
+        self._cpp = cpp.Writer(self._graph)
 
-    def program(self) -> Program:
+    def program(self, mixed: int) -> Program:
         stages, first = self._stages(), 0
         for number, reductions in enumerate(stages):
             self._reduce(number, first, reductions)
             first += len(reductions)
         self._write()
-        inputs = _choice("operand", (f"p.input{number}" for number in range(len(self._operands))), "nullptr")
+        plain = len(self._operands) - mixed
+        inputs = _choice("operand", (f"p.input{number}" for number in range(plain)), "nullptr")
         counts = _choice("stage", (str(len(reductions)) for reductions in stages), "0")
         text = [
             cpp.INCLUDE,
+            '#include "reduce/packet.h"',
             "",
             f"KD_DEVICE const Element* input(const Params& p, int operand) {{ return {inputs}; }}",
             f"KD_DEVICE int stage_reductions(int stage) {{ return {counts}; }}",
+            "template <int N>",
+            "KD_DEVICE void read_mixed(const Params& p, int input, int at, kd::i64 stride, float (&to)[N]) {",
+            *(
+                f"  if (input == {number}) rows::read_floats(to, p.input{number} + at * stride, stride);"
+                for number in range(plain, len(self._operands))
+            ),
+            "}",
             "",
             "template <class Row>",
             "KD_DEVICE void row_function(const Params& p, Row& row) {",
@@ -99,7 +119,9 @@ class _Writer:
 
     def _body(self, roots: Sequence[int], given: dict[int, str]) -> tuple[list[str], list[str]]:
         """The statements of a lambda, and its values of `roots`. What can be done once goes ahead of it."""
-        hoisted, names = self._cpp.hoist(roots, self._names | given)
+        known = self._names | given
+        fixed = [index for index in self._graph.needed(roots, known) if index not in self._changing]
+        hoisted, names = self._cpp.statements(fixed, known)
         self._lines += hoisted
         self._names = {index: name for index, name in names.items() if index not in given}
         lines, names = self._cpp.statements(roots, names)
@@ -114,9 +136,14 @@ class _Writer:
 
     def _reduce(self, stage: int, first: int, reductions: Sequence[int]) -> None:
         lines, terms, reads = self._element_body([self._graph.nodes[index].args[0] for index in reductions])
-        lines += [f"terms[{number}] = {term};" for number, term in enumerate(terms)]
-        cases = []
-        for number, index in enumerate(reductions):
+        cases, totals = [], {}
+        for number, (index, term) in enumerate(zip(reductions, terms, strict=True)):
+            node, total = self._graph.nodes[index], f"totals{stage}[{number}]"
+            if node.op == "reduce":  # An input may hold any NaN.
+                term = f"{term} != {term} ? {cpp.literal(math.nan)} : {term}"
+                total = f"(length ? {total} : {cpp.literal(self._graph.nodes[node.args[1]].number)})"
+            lines.append(f"terms[{number}] = {term};")
+            totals[index] = total
             case = self._combine(index)
             cases += case if index == reductions[-1] else [f"if (r == {number}) {{", *cpp.indented(case), "}"]
         identities = ", ".join(self._identity(index) for index in reductions)
@@ -128,12 +155,11 @@ class _Writer:
             f"if (!row.template reduce<{stage}, {first}, {reads}>({arguments})) return;",
             "",
         ]
-        self._names |= {index: f"totals{stage}[{number}]" for number, index in enumerate(reductions)}
+        self._names |= totals
 
     def _identity(self, index: int) -> str:
-        node = self._graph.nodes[index]
-        identity = self._graph.nodes[node.args[1]].number if node.op == "reduce" else IDENTITIES[node.op]
-        return cpp.literal(identity)
+        op = self._graph.nodes[index].op
+        return f"kd::bit_cast<float>({_NOTHING})" if op == "reduce" else cpp.literal(IDENTITIES[op])
 
     def _combine(self, index: int) -> list[str]:
         node = self._graph.nodes[index]
@@ -141,9 +167,8 @@ class _Writer:
             return [f"return {_COMBINE[node.op]};"]
         left, right = self._graph.partials(index)
         lines, (result,) = self._body(node.args[2:], {left: "a", right: "b"})
-        # Idle threads combine two identities, which a log-sum-exp would turn into NaN.
-        identity = self._identity(index)
-        return [*lines, f"return (a == {identity}) & (b == {identity}) ? a : {result};"]
+        no_a, no_b = (f"kd::bit_cast<kd::u32>({side}) == {_NOTHING}" for side in "ab")
+        return [*lines, f"return {no_a} ? b : {no_b} ? a : {result};"]
 
     def _write(self) -> None:
         lines, (result,), reads = self._element_body([self._root])

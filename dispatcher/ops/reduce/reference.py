@@ -1,4 +1,4 @@
-"""The user's function itself in float64, and the bound on a float32 kernel of it."""
+"""The traced function in float64, and the bound on a float32 kernel of it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _TREE_DEPTH = 8 + 32
 
 def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
     problem, function = call.problem, traced(call.config)
+    if not call.outputs[OUTPUT].size:
+        return
     shared = {**problem.scalars, **{name: inputs[name].astype(np.float64) for name in problem.vectors}}
     depth = _depth(problem.length)
     rows = range(problem.rows) if sample is None else _sampled_rows(problem, sample)
@@ -29,14 +31,15 @@ def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None)
         index = np.unravel_index(chosen, problem.shape[:-1]) if len(problem.shape) > 1 else ()
         tensors = {name: inputs[name][index] for name in problem.tensors}
         shape = tensors[problem.tensors[0]].shape
-        value, error = function.evaluate(shared | tensors, depth)
+        parts = function.evaluate(shared | tensors, depth)
         if problem.per_element:
-            value, error = (np.broadcast_to(array, shape) for array in (value, error))
+            value, error, may_overflow = (np.broadcast_to(part, shape) for part in parts)
         else:
-            value, error = (np.broadcast_to(array, (*shape[:-1], 1))[..., 0] for array in (value, error))
+            value, error, may_overflow = (np.broadcast_to(part, (*shape[:-1], 1))[..., 0] for part in parts)
         # An infinite result must be met exactly; its own size would allow any error.
         size = np.where(np.isfinite(value), value, 0.0)
-        yield Expected(OUTPUT, index, value, rounding_bound(size, error, DATA_TYPES[call.config.data_type]))
+        bound = rounding_bound(size, error, DATA_TYPES[call.config.data_type])
+        yield Expected(OUTPUT, index, value, bound, may_overflow)
 
 
 def _depth(length: int) -> int:

@@ -22,6 +22,7 @@ from dispatcher.plugin import (
     TensorSpec,
     Variant,
     copy_kernel,
+    cpp_type,
 )
 
 MAX_LENGTH = 2**30
@@ -138,10 +139,11 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         return _Split(tile, 1, min(max(needed, useful), tile.threads), packets)
 
     def _kernel(self, call: ReduceCall, tile: Tile, arch: Architecture) -> Kernel:
-        program = _program(call)
+        program, problem = _program(call), call.problem
+        dtypes = [call.arguments[name].dtype for name in problem.tensors + problem.vectors]
         counts = ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices")
         params = {
-            **{f"input{number}": "const Element*" for number in range(program.operands)},
+            **{f"input{number}": f"const {cpp_type(dtype)}*" for number, dtype in enumerate(dtypes)},
             "output": "Element*",
             "partials": "float*",
             "strides": f"i64[{(program.operands + 1) * (_AXES + 1)}]",
@@ -153,6 +155,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "Element": DATA_TYPES[call.config.data_type],
             "kOperands": program.operands,
             "kTensors": program.tensors,
+            "kMixed": problem.mixed,
             "kStages": program.stages,
             "kReductions": program.reductions,
             "kPerElement": program.per_element,
@@ -161,7 +164,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "kAligned": tile.aligned,
             "kCluster": tile.cluster,
             "kPackets": _packets_held(tile, program) if tile.storage == "registers" else 1,
-            "kBatch": _batch(tile, program),
+            "kBatch": _batch(tile, program, problem.mixed),
             "kExchangeBytes": _exchange_bytes(tile, program, arch),
             "kAxes": _AXES,
         }
@@ -183,14 +186,15 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def _program(call: ReduceCall) -> Program:
-    return program_of(traced(call.config), call.problem.tensors, call.problem.vectors)
+    return program_of(traced(call.config), call.problem.tensors, call.problem.vectors, call.problem.mixed)
 
 
-def _batch(tile: Tile, program: Program) -> int:
+def _batch(tile: Tile, program: Program, mixed: int) -> int:
     """Positions for which a thread fetches the operands before it uses any."""
+    packets = program.operands + mixed  # A vector of another dtype takes up to two for each position.
     if tile.storage == "global":
-        return max(min(tile.packets, 2 * tile.packets // program.operands), 1)
-    return max(_BATCH // max(program.operands - program.tensors, 1), 1)
+        return max(min(tile.packets, 2 * tile.packets // packets), 1)
+    return max(_BATCH // max(packets - program.tensors, 1), 1)
 
 
 def _packets_held(tile: Tile, program: Program) -> int:

@@ -8,6 +8,8 @@ from dispatcher.plugin import Work
 from dispatcher.tracing.row import RowFunction
 
 _COMBINING_COST = 8
+_EMPTY_ROW_COST = 2
+"""In elements, where such a row has a result."""
 _LONG_ROW = 2**16
 """A longer one leaves the processor's cache, and the kernels compute it again in each pass."""
 
@@ -19,7 +21,8 @@ def count_work(function: RowFunction, operands: Collection[str], rows: int, leng
     operations = sum(node.op != "size" and not varying.isdisjoint(node.args) for node in nodes)
     combining = sum(len(graph.needed(node.args[2:])) for node in nodes if node.op == "reduce")
     elements = rows * length
-    weighted = elements * (2 if length > _LONG_ROW else 1)
+    visited = elements if length or function.root in varying else _EMPTY_ROW_COST * rows
+    weighted = visited * (2 if length > _LONG_ROW else 1)
     # The reference takes whole rows: two float64 for each value that is held, and the temporaries of a step.
     per_element = 120 + 16 * _most_held(function, varying)
     return Work(

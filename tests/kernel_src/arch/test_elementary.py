@@ -21,7 +21,7 @@ def test_exp_log_and_tanh_keep_their_stated_error(any_target):
     body = """
       const int i = block_x() * kThreads + t;
       p.out[i] = fast_exp(p.x[i]);
-      p.out[4096 + i] = fast_log(kd::abs(p.x[i]));
+      p.out[4096 + i] = approx_log(kd::abs(p.x[i]));
       p.out[8192 + i] = fast_tanh(p.x[i]);"""
     run(any_target, body, grid=32, includes=INCLUDES, x=data, out=out)
     x = data.astype(np.float64)

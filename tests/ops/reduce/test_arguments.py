@@ -23,7 +23,8 @@ def dispatcher(function, **fields):
         ({"weight": WEIGHT[:7]}, r"weight has shape \(7,\); expected a vector of length 8"),
         ({"weight": X[:, :1]}, r"weight has shape \(3, 1\)"),
         ({"weight": np.ones((), np.float16)}, "or a Python number"),
-        ({"weight": WEIGHT.astype(np.float32)}, "weight has dtype float32; expected float16"),
+        ({"weight": WEIGHT.astype(np.float64)}, "dtype float64; expected float16 or bfloat16 or float32"),
+        ({"weight": X.astype(np.float32)}, "weight has dtype float32; expected float16$"),
         ({"weight": [1] * 8}, "weight is list"),
         ({"weight": None}, "weight"),
         ({"x": X.astype(np.float64)}, "x has dtype float64; expected float16"),
@@ -102,3 +103,11 @@ def test_sample_inputs():
     assert [np.shape(value) for value in inputs.values()] == [(2, 5), (5,), (), (), ()]
     with pytest.raises(InputError, match="did you mean 'length'"):
         reduce.op.sample_inputs(reduce.config, np.random.default_rng(0), lenght=5)
+
+
+def test_countless_empty_rows_take_no_time():
+    """A loop over these rows would never end."""
+    x, softmax = np.zeros((2**50, 0), np.float16), dispatcher("softmax")
+    assert softmax.run(x, check="full").output.shape == softmax.reference(x).shape == x.shape
+    summed = dispatcher(lambda x: fn.sum(x))
+    assert summed.verify(np.zeros(2**24, np.float16), x[: 2**24]).mode == "sample"

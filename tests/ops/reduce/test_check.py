@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from dispatcher import MismatchError, ReduceConfig, fn, setup_dispatcher
+from dispatcher import InconclusiveError, MismatchError, ReduceConfig, fn, setup_dispatcher
+from dispatcher.ops.reduce import variant
 from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.tracing import cpp
 from tests.ops.reduce.helpers import Reduce, total
 from tests.support import planted
 from tests.tracing.random_functions import NUMPY, build, row_function
@@ -42,12 +44,11 @@ def test_planted_faults_are_rejected(target, fault):
         Reduce(function, target, variant=planted(PortableReduce(), *change)).run(**inputs)
 
 
-def test_a_wrong_trace_is_rejected(target):
-    def two_faced(x):
-        return fn.sum(x) * (1.0 if isinstance(x, np.ndarray) else 1.001)
-
-    reduce = Reduce(two_faced, target, "fp32")
-    with pytest.raises(MismatchError):
+def test_a_fault_in_writing_cpp_is_rejected(target, monkeypatch):
+    monkeypatch.setitem(cpp._FORMS["float"], "sub", "kd::sub_rn({1}, {0})")
+    monkeypatch.setattr(variant, "program_of", variant.program_of.__wrapped__)
+    reduce = Reduce(lambda x: x - fn.max(x), target, "fp32")
+    with pytest.raises(MismatchError, match="failed at"):
         reduce.run(**reduce.inputs(19, 1000))
 
 
@@ -115,16 +116,68 @@ def one_pass_layernorm(x):
     return (x - mean) * fn.rsqrt(fn.mean(x * x) - mean * mean + 1e-5)
 
 
+def two_pass_layernorm(x):
+    centred = x - fn.mean(x)
+    return centred / fn.sqrt(fn.mean(centred * centred) + 1e-12)
+
+
+NOISE = np.random.default_rng(0).standard_normal((4, 768), np.float32)
+
+
 @pytest.mark.parametrize("check", ["full", "sample"])
-def test_a_check_that_can_bound_nothing_warns_and_rejects_no_kernel(check):
-    norm = setup_dispatcher(ReduceConfig(data_type="fp32", function=one_pass_layernorm), "emu")
-    x = np.random.default_rng(0).standard_normal((4, 512), np.float32) + 3000
-    with pytest.warns(RuntimeWarning, match="reduce was not checked") as caught:
-        checks = [norm.run(x, check=check).check, norm.verify(np.full_like(x, np.nan), x, check=check)]
-    assert [warning.filename for warning in caught] == [__file__] * 2
-    for each in checks:
-        assert (each.passed, each.coverage, each.unbounded) == (True, 0, x.size)
-        assert str(each).startswith("nothing was compared")
-    assert checks[1].max_abs == np.inf
-    x[0] -= 3000
-    assert norm.run(x, check=check).check.coverage == 0.25
+@pytest.mark.parametrize(
+    ("function", "x", "operands"),
+    [
+        (one_pass_layernorm, NOISE + 3000, {}),
+        (two_pass_layernorm, np.full_like(NOISE, 1961.6707), {}),
+        ("rmsnorm", np.full_like(NOISE, 1e30), {"weight": 1.0}),
+        (lambda x: fn.where(x > fn.mean(x), 1.0, 0.0), np.full_like(NOISE, 0.1), {}),
+    ],
+)
+def test_a_bound_that_leaves_no_digit_compares_nothing(function, x, operands, check):
+    reduce, x = setup_dispatcher(ReduceConfig(data_type="fp32", function=function), "emu"), x.copy()
+    verdict = reduce.verify(np.zeros_like(x), x, check=check, **operands)
+    assert (verdict.passed, verdict.inconclusive, verdict.unbounded) == (False, True, x.size)
+    with pytest.raises(InconclusiveError):
+        reduce.run(x, check=check, **operands)
+    x[0] = NOISE[0]
+    assert reduce.run(x, check=check, **operands).check.coverage == 0.25
+
+
+def test_nan_passes_only_where_float32_can_give_it():
+    def failures(function, x, **operands):
+        reduce = setup_dispatcher(ReduceConfig(data_type="fp32", function=function), "emu")
+        return reduce.verify(np.full_like(x, np.nan), x, **operands).failures
+
+    assert failures(one_pass_layernorm, NOISE + 3000) == 0
+    assert failures("rmsnorm", np.full_like(NOISE, 1e30), weight=1.0) == NOISE.size
+    holes = np.where(NOISE > 0, np.nan, NOISE)
+    assert failures(lambda x: fn.where(x != x, 0.0, x), holes) == NOISE.size
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lambda x: fn.where(x / fn.max(x) >= 1.0, 1.0, 0.0)",
+        "lambda x: fn.where(x * 0.1 >= fn.max(x * 0.1), 1.0, 0.0)",
+        "lambda x: fn.where(x >= fn.mean(x), 1.0, 0.0)",
+        "lambda x: fn.where(x * 0.1 <= 0.3, 1.0, 0.0)",
+        "lambda x: fn.where(fn.sum(x > 2) == x, 1.0, 0.0)",
+        "lambda x: fn.where(x**1.5 >= 8, 1.0, 0.0)",
+        "lambda x: fn.where(fn.exp(x - fn.max(x)) >= 1, 1.0, 0.0)",
+    ],
+)
+def test_a_tie_has_one_right_answer(source):
+    reduce = setup_dispatcher(ReduceConfig(data_type="fp32", function=build(source, fn)), "emu")
+    x = np.array([[1, 2, 3, 4, 5], [0, 3, 3, 41, 3]], np.float32)
+    want = build(source, NUMPY)(x).astype(np.float32)
+    assert 0 < want.mean() < 1 and np.array_equal(reduce.reference(x), want)
+    assert reduce.verify(1 - want, x).failures == x.size
+
+
+def test_a_branch_that_only_float32_takes_rejects_no_kernel():
+    root = ReduceConfig(
+        data_type="fp32", function=lambda x: fn.where(x * 0.1 >= 0.3, fn.sqrt(x * 0.1 - 0.3), 0)
+    )
+    x = np.nextafter(np.float32(3), np.array([0, 3, 9], np.float32))
+    assert np.isfinite(setup_dispatcher(root, "emu").run(np.append(x, np.float32(7))).output).all()

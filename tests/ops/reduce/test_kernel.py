@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -12,6 +13,7 @@ from dispatcher.ops.reduce.tiles import tiles_for
 from dispatcher.ops.reduce.variant import PortableReduce
 from dispatcher.plugin import DATA_TYPES
 from tests.ops.reduce.helpers import IN_GLOBAL, IN_SHARED, Reduce, gated, long_chain, total
+from tests.support import shifted
 
 
 def value_range(x):
@@ -188,3 +190,57 @@ def test_the_sanitizer_finds_nothing(emulated, monkeypatch):
     reduce = Reduce("layernorm", emulated, "fp32")
     for rows, length in ((9, 40), (3, 4096), (9, 37), (3, 4099), (3, 5003), (2, 70_001)):
         reduce.run(**reduce.inputs(rows, length))
+
+
+@pytest.mark.parametrize("length", [768, 100_003])
+def test_layernorm_of_flat_rows_far_from_zero(target, length):
+    reduce, rng = Reduce("layernorm", target, "fp32"), np.random.default_rng(0)
+    x = np.repeat(np.float32([[1961.6707], [-1961.6707], [3e38], [1961.6707], [-7e9]]), length, 1)
+    x[3:] += np.spacing(x[3:]) * rng.integers(-2, 3, (2, length)).astype(np.float32)
+    inputs = {"x": x, "weight": 1.0, "bias": 0.0, "eps": 1e-12}
+    got = reduce.run(**inputs)
+    assert not got[:3].any()
+    np.testing.assert_allclose(got[3:], textbook("layernorm", **inputs | {"x": x[3:]}), atol=1e-5)
+    assert reduce.dispatcher.verify(got + np.float32(1e-3), **inputs, check="full").failures == x.size
+
+
+def larger(a, b):
+    return fn.where(a > b, a, b)
+
+
+@pytest.mark.parametrize("variant", [None, IN_SHARED, IN_GLOBAL])
+def test_the_identity_is_the_result_of_an_empty_row_alone(target, variant):
+    def totals(x):
+        known, own, added = (
+            fn.reduce(x, combine, 2.0) for combine in (fn.maximum, larger, lambda a, b: a + b)
+        )
+        return known + 10 * own + 100 * added
+
+    reduce = Reduce(totals, target, "fp32", variant)
+    for length in (1, 5, 1024, 9001, 40_001):
+        assert reduce.run(x=np.full((3, length), -3, np.float32)).tolist() == [-33 - 300 * length] * 3
+    assert reduce.run(x=np.zeros((3, 0), np.float32)).tolist() == [222] * 3
+
+
+def test_a_combining_function_loses_no_nan(target):
+    x = np.ones((2, 100), np.float32)
+    x.view(np.uint32)[0, 7] = 0x7FD5A5A5  # What the kernel keeps for no element.
+    got = Reduce(lambda x: fn.reduce(x, lambda a, b: a * b, 1.0), target, "fp32").run(x=x)
+    np.testing.assert_array_equal(got, [np.nan, 1])
+
+
+@pytest.mark.parametrize(("data_type", "other"), [("bf16", "fp32"), ("fp32", "fp16"), ("fp16", "bf16")])
+def test_vectors_of_another_dtype(target, data_type, other):
+    reduce, rng = Reduce("layernorm", target, data_type), np.random.default_rng(0)
+    for rows, length, view in (
+        (5, 576, np.asarray),
+        (5, 1001, shifted),
+        (5, 64, np.flip),
+        (1, 70_001, np.asarray),
+    ):
+        inputs = reduce.inputs(rows, length)
+        inputs["weight"] = view(rng.standard_normal(length).astype(DATA_TYPES[other]))
+        inputs["x"] = inputs["x"][0] if rows == 1 else inputs["x"]
+        got, rounding = reduce.run(**inputs), float(ml_dtypes.finfo(DATA_TYPES[data_type]).eps) / 2
+        assert got.dtype == DATA_TYPES[data_type]
+        np.testing.assert_allclose(np.float64(got), textbook("layernorm", **inputs), rounding + 1e-5, 1e-5)
