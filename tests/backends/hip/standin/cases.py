@@ -19,7 +19,7 @@ from dispatcher.core.samples import sample_inputs
 from dispatcher.core.targets import default_device, get_device
 from dispatcher.plugin import Launch, compile_cached, copy_kernel
 from tests.backends.hip.standin.model import MEMORY_BYTES, MS_PER_LAUNCH, Gpu, Status
-from tests.backends.hip.standin.tensors import Foreign, mock_torch
+from tests.backends.hip.standin.tensors import Foreign, mock_cupy, mock_torch
 from tests.support import LAYER12, planted, to_host
 
 ROPE = RopeConfig(data_type="fp16", hdim=64)
@@ -202,6 +202,23 @@ def test_a_captured_call_follows_a_changed_input(hip, torch):
         hip.replay(graph, stream)
         hip.finish()
         assert rope.verify(output.numpy(), heads(seed)).passed
+
+
+def test_a_cupy_array_beside_a_pytorch_tensor_is_waited_for_on_the_device(hip, torch, monkeypatch):
+    ours, theirs = torch.current_streams[0], hip.new_stream(0)
+    monkeypatch.setitem(sys.modules, "cupy", cupy := mock_cupy(hip, theirs))
+    rope, q, k = setup_dispatcher(ROPE), torch.tensor(heads(0), 0), cupy.ndarray(heads(1).shape, np.float16)
+    rope.prepare(q, k)
+    k.fill(heads(1), theirs)
+    hip.calls.clear()
+    outputs = rope(q, k)
+    assert "hipStreamSynchronize" not in hip.calls
+    hip.stream(ours).finish()
+    assert rope.verify(tuple(output.numpy() for output in outputs), heads(0), heads(1)).passed
+    with hip.capture(ours, theirs) as graph:
+        rope(q, k)
+    assert len(graph.work) == 1
+    assert rope.run(k).target == "hip:0"
 
 
 def test_one_stream_follows_another_and_the_host_does_not_wait(hip, fresh):

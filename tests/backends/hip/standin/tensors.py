@@ -1,4 +1,4 @@
-"""Tensors in the stand-in's memory: of a library known only by DLPack, and of a mock of PyTorch for ROCm."""
+"""Tensors in the stand-in's memory: of a library known only by DLPack, and of mocks of PyTorch and CuPy."""
 
 from collections import namedtuple
 from contextlib import nullcontext
@@ -97,3 +97,22 @@ def mock_torch(hip):
     for dtype in (*DATA_TYPES.values(), np.dtype(np.uint8)):
         setattr(torch, dtype.name, dtype)
     return torch
+
+
+def mock_cupy(hip, stream):
+    """As CuPy for ROCm behaves on device 0: it too says cuda everywhere but in DLPack."""
+    cupy = ModuleType("cupy")
+
+    class Array(_InDeviceMemory):
+        shape = property(lambda self: self.spec.shape)
+        dtype = property(lambda self: self.spec.dtype)
+        strides = property(lambda self: tuple(step * self.dtype.itemsize for step in self.spec.strides))
+        data = property(lambda self: SimpleNamespace(ptr=self.ptr, device_id=0))
+
+        def __init__(self, shape, dtype):
+            super().__init__(hip, shape, dtype, 0)
+
+    runtime = SimpleNamespace(is_hip=True, getDevice=lambda: 0, getDeviceCount=lambda: len(hip.devices))
+    cupy.ndarray = Array
+    cupy.cuda = SimpleNamespace(runtime=runtime, get_current_stream=lambda _: SimpleNamespace(ptr=stream))
+    return cupy
