@@ -11,7 +11,7 @@ from rich.text import Text
 
 from dispatcher.architectures import ARCHITECTURES, get_architecture
 from dispatcher.cli.common import ConfigArgument, Json, Sizes, print_json, say, show, table
-from dispatcher.core.spelling import match
+from dispatcher.core.spelling import lacking, match
 
 _COLUMNS = ("kernel", "threads", "registers", "spills", "scratch", "shared", "waves/SIMD", "limited by")
 
@@ -57,7 +57,8 @@ def command(
 
 
 def _is_architectures(word: str) -> bool:
-    return all(match(name, ARCHITECTURES) for name in word.split(",")) and not Path(word).is_file()
+    real = (match(name, ARCHITECTURES) or lacking(name, ARCHITECTURES) for name in word.split(","))
+    return all(real) and not Path(word).is_file()
 
 
 def _show(reports: Sequence[dict[str, Any]]) -> None:

@@ -42,6 +42,7 @@ def _survey(name: str) -> dict[str, Any]:
         "compilers": list(status.compilers),
         "problem": status.problem,
         "fix": status.fix,
+        "left_out": list(status.left_out),
     }
 
 
@@ -73,6 +74,8 @@ def _show(backend: dict[str, Any]) -> None:
             details = [f"{name} {value}" for name, value in device["details"].items()]
             facts = ", ".join(fact for fact in (device["name"], device["arch"], memory, *details) if fact)
             say(f"  {device['target']:<10} {facts}", "green")
+    for cause in backend["left_out"]:
+        say(f"  unusable:  {cause}", "yellow")
     if backend["problem"]:
         say(f"  no device: {backend['problem']}", "yellow")
     if backend["fix"]:

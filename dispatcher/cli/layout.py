@@ -9,7 +9,7 @@ import typer
 
 from dispatcher.architectures import get_architecture
 from dispatcher.cli.common import SVG, Json, console, print_json, say, show
-from dispatcher.core.files import whole_file
+from dispatcher.core.files import is_stream, whole_file
 from dispatcher.core.spelling import fold
 from dispatcher.errors import InputError
 
@@ -51,7 +51,7 @@ def command(
         ]
         print_json({"arch": arch.name, "wave_size": arch.wave_size, "layouts": layouts, "svg": svg})
     elif svg is not None:
-        say(f"Wrote {svg}")
+        say(f"Wrote {svg}", stderr=is_stream(svg))  # Not into the picture.
     else:
         say(f"{arch.name}: C[i][j] += A[i][k] * B[k][j]. Each number is the lane that holds the element.")
         for instruction in chosen:

@@ -108,6 +108,8 @@ def _check(path: Path, kind: Kind) -> None:
     folder = Path(os.path.realpath(path)).parent
     if (descriptor := _descriptor(path)) is not None:
         os.write(descriptor, b"")  # Fails unless it is open for writing.
+    elif Path(os.path.realpath(path)).is_symlink():
+        raise OSError("its links form a loop")
     elif path.is_dir():
         raise OSError("it is a folder")
     elif path.exists() and not os.access(path, os.W_OK):

@@ -64,6 +64,9 @@ def nearest(name: object, choices: Iterable[str]) -> str:
         return f", {lack}"
     meant = match(name, known)
     close = [meant] if meant else difflib.get_close_matches(str(name).lower(), known, n=1)
+    # A shipped config's name ends in its format, and gemv_q5_k is no slip for gemv_q4_k.
+    if close and _lack(str(name).partition("_")[2], [close[0].partition("_")[2]]):
+        close = []
     hint = f"; did you mean {close[0]!r}?" if close else ";"
     return f"{hint} expected one of: {', '.join(known)}"
 

@@ -35,6 +35,7 @@ def folder(tmp_path, monkeypatch):
         Path(name).write_bytes(content)
     Path("link.html").symlink_to("mine.toml")
     Path("dangling").symlink_to("new")
+    Path("loop").symlink_to("loop")
     Path("hard").hardlink_to("empty")
     Path("to-input").symlink_to("a.validation")
     Path("new.png").symlink_to("new")
@@ -53,6 +54,7 @@ def contents(folder):
         ("validate --save mine.toml", "not a saved validation"),
         ("validate --html mine.html", "not an HTML page"),
         ("validate --html link.html", "not an HTML page"),
+        ("validate --html loop", "form a loop"),
         ("validate --junit pom.xml", "not a JUnit report"),
         ("validate --save page.html", "not a saved validation"),
         ("validate mine.toml --html link.html", "the input mine.toml"),

@@ -50,6 +50,11 @@ class Raising(Dusty):
         raise OSError("no driver")
 
 
+class HalfUsable(Dusty):
+    def status(self):
+        return BackendStatus([self.device("close")], left_out=["dusty:1 has no driver"])
+
+
 class Fastest(Variant):
     """Outranks RoPE's own variant."""
 
@@ -103,14 +108,19 @@ def test_a_target_may_skip_some_cases_but_not_all_of_them_also_in_a_saved_file(t
     assert (report.passed, report.gaps) == (False, ["nothing ran on odd: lab:picky"])
 
 
-@pytest.mark.parametrize("backend", [Dusty, Raising])
+@pytest.mark.parametrize("backend", [Dusty, Raising, HalfUsable])
 def test_a_gpu_that_is_left_out_fails_the_run_unless_the_targets_are_named(fresh_registry, tmp_path, backend):
     register_plugin(Offers([Working(), backend()]))
     report = validate(scale_suite(), workers=1, save=tmp_path / "every", junit=tmp_path / "junit")
-    assert report.counts["passed"] == 1 and not report.passed
+    assert report.counts["passed"] and not report.passed
     assert "no driver" in errors(tmp_path / "junit")[0]
     assert validate(scale_suite(), "lab:good", workers=1, save=tmp_path / "named").passed
     assert "every: a GPU is left out" in compare(tmp_path / "every", tmp_path / "named").gaps[0]
+
+
+def test_devices_names_a_gpu_that_is_left_out(fresh_registry, cli):
+    register_plugin(Offers([HalfUsable()]))
+    assert "unusable:  dusty:1 has no driver" in cli("devices").stdout
 
 
 def test_an_inconclusive_case_fails_the_run(cli, tmp_path):
