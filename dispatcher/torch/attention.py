@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+import os
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from dispatcher import Dispatcher, FmhaKernelConfig, setup_dispatcher
+from dispatcher.core.forks import delays_forks
+from dispatcher.core.targets import expect_target
 from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.torch.custom_op import define, is_plain_eager, refuse_opaque
 
 DATA_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _AUTOCAST_TYPES = (*DATA_TYPES, torch.float32)
+_FLAGS = (bool, torch.SymBool)
 _MAX_HEAD_SIZE = 256
 
 
@@ -40,15 +44,16 @@ def scaled_dot_product_attention(
         raise InputError(f"query, key and value are {kinds}; expected PyTorch tensors")
     if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
         raise InputError(f"attn_mask is a {type(attn_mask).__name__}; expected a PyTorch tensor")
-    if query.is_nested:
-        raise UnsupportedError("query is a nested tensor; for packed sequences use Operator and cu_seqlens_q")
+    if query.is_nested or key.is_nested or value.is_nested:
+        raise UnsupportedError("got a nested tensor; for packed sequences use Operator and cu_seqlens_q")
+    if not (isinstance(is_causal, _FLAGS) and isinstance(enable_gqa, _FLAGS)):
+        raise InputError(f"is_causal and enable_gqa are {is_causal!r} and {enable_gqa!r}; expected two bools")
     mask = "top_left" if is_causal else "no"
     # By name, because importing that class loads the compiler.
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
             raise InputError("attn_mask is a CausalBias and is_causal is True; expected one of them")
-        mask = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"
-        attn_mask = None
+        mask, attn_mask = _causal_mask(attn_mask, query, key), None
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     if is_plain_eager(query):
@@ -58,21 +63,35 @@ def scaled_dot_product_attention(
     return output
 
 
+def _causal_mask(bias: Any, query: Any, key: Any) -> str:
+    """PyTorch takes any square bias for `is_causal`, whatever the scores' shape."""
+    size = (bias.seq_len_q, bias.seq_len_kv)
+    if bias.variant.name == "UPPER_LEFT" or size[0] == size[1]:
+        return "top_left"
+    scores = (*query.shape[-2:-1], *key.shape[-2:-1])
+    if size != scores:  # PyTorch's kernels disagree here: they ignore its size, broadcast it, or raise.
+        raise InputError(f"attn_mask is causal_lower_right{size}; expected the scores' shape, {scores}")
+    return "bottom_right"
+
+
 def autocast(query: Any, key: Any, value: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
     """The tensors as `torch.autocast`, where it is on, has PyTorch's own attention see them."""
     device = "cuda" if query.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return query, key, value, bias
     dtype = torch.get_autocast_dtype(device)
-    if bias is not None and bias.dtype in DATA_TYPES:
-        bias = bias.to(dtype)
-    query, key, value = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in (query, key, value)]
+    query, key, value, bias = [
+        x.to(dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x for x in (query, key, value, bias)
+    ]
     return query, key, value, bias
 
 
 @lru_cache(maxsize=256)
-def attention_for(dtype: Any, hdim_q: int, hdim_v: int, mask: str, **options: Any) -> Dispatcher:
-    """The dispatcher for tensors of [batch, heads, length, head size]."""
+@delays_forks()
+def attention_for(
+    dtype: Any, hdim_q: int, hdim_v: int, mask: str, target: str | None = None, **options: Any
+) -> Dispatcher:
+    """The dispatcher for tensors of [batch, heads, length, head size]. `target` is from `target_of`."""
     if dtype not in DATA_TYPES:
         raise InputError(
             f"query has dtype {dtype}; expected float16 or bfloat16. Cast it, or use torch.autocast"
@@ -81,7 +100,15 @@ def attention_for(dtype: Any, hdim_q: int, hdim_v: int, mask: str, **options: An
         if not 1 <= size <= _MAX_HEAD_SIZE:
             raise UnsupportedError(f"{name} has head size {size}; expected 1 to {_MAX_HEAD_SIZE}")
     fields = {"data_type": DATA_TYPES[dtype], "hdim_q": hdim_q, "hdim_v": hdim_v, "mask": mask}
-    return setup_dispatcher(FmhaKernelConfig(**fields, **options))
+    if target is None:
+        return setup_dispatcher(FmhaKernelConfig(**fields, **options))
+    chosen = expect_target(target, "DISPATCHER_TARGET") if target else None
+    return Dispatcher(FmhaKernelConfig(**fields, **options), chosen, None)
+
+
+def target_of(query: Any) -> str:
+    """Callers set nothing up here, so `DISPATCHER_TARGET` counts as it is at each call on CPU tensors."""
+    return "" if query.is_cuda else os.environ.get("DISPATCHER_TARGET", "").strip()
 
 
 def _attend(query: Any, key: Any, value: Any, bias: Any, mask: str, scale: float | None, gqa: bool) -> Any:
@@ -89,7 +116,7 @@ def _attend(query: Any, key: Any, value: Any, bias: Any, mask: str, scale: float
     usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
     if not (usual and (q[1] == k[1] or (gqa and q[1] > k[1]))):
         return _attend_broadcast(query, key, value, bias, mask, scale, gqa)
-    fmha = attention_for(query.dtype, q[3], v[3], mask)
+    fmha = attention_for(query.dtype, q[3], v[3], mask, target_of(query))
     out = _token_major_output(query, (*q[:3], v[3])) if _is_token_major(query) else None
     if bias is None and scale is None:
         return fmha(query, key, value, out=out)
@@ -116,7 +143,7 @@ def _attend_broadcast(
     if bias is not None:
         _check_mask(bias, (*output.shape[:-1], key.shape[-2]))
         bias = folded(bias, *(1, 1, 1, *bias.shape)[-3:])
-    attention_for(query.dtype, query.shape[-1], value.shape[-1], mask)(
+    attention_for(query.dtype, query.shape[-1], value.shape[-1], mask, target_of(query))(
         folded(query, heads, length, query.shape[-1]),
         folded(key, kv_heads, *key.shape[-2:]),
         folded(value, kv_heads, *value.shape[-2:]),
@@ -161,7 +188,7 @@ def _empty_output(query: Any, key: Any, value: Any, _bias: Any, _mask: str, _sca
 def _is_token_major(query: Any) -> bool:
     """Whether its memory is [batch, length, heads, head size]. As in PyTorch, so is the output's then."""
     strides = query.stride()
-    return bool(len(strides) == 4 and strides[1] < strides[2])
+    return bool(len(strides) == 4 and 0 < strides[1] < strides[2])
 
 
 def _token_major_output(query: Any, shape: tuple[int, ...]) -> Any:

@@ -83,6 +83,14 @@ def test_causal_bias(one_device, bias, diagonal):
     assert_agrees(ours(q, k, v, bias(9, 20)), q, k, v, torch.ones(9, 20, dtype=torch.bool).tril(diagonal))
 
 
+def test_a_causal_bias_of_another_size_than_the_scores(one_device):
+    q, k, v = normal((1, 2, 5, D), (1, 2, 7, D), (1, 2, 7, D), device=one_device)
+    for bias in (causal_lower_right(5, 5), causal_upper_left(3, 9)):
+        torch.testing.assert_close(ours(q, k, v, bias), theirs(q, k, v, bias), atol=0.03, rtol=0.02)
+    with pytest.raises(InputError, match=r"causal_lower_right\(3, 7\); expected the scores' shape, \(5, 7\)"):
+        ours(q, k, v, causal_lower_right(3, 7))
+
+
 @pytest.mark.parametrize(
     ("q", "k", "v", "gqa"),
     [
@@ -111,6 +119,7 @@ def test_output_follows_the_querys_memory(one_device):
     assert output.transpose(1, 2).is_contiguous()
     assert_agrees(output, q, k, v)
     assert ours(q.contiguous(), k, v).is_contiguous()
+    assert ours(q[:, :1].expand_as(q), k, v).is_contiguous()
 
 
 def test_autocast(one_device):
@@ -124,6 +133,27 @@ def test_autocast(one_device):
     assert_agrees(output, q.bfloat16(), k.bfloat16(), v.bfloat16())
 
 
+def test_autocast_casts_a_float32_mask(one_device):
+    q, k, v = normal(*[(1, 2, 9, D)] * 3, device=one_device, dtype=torch.float32)
+    mask = torch.randn(9, 9, device=one_device) + 4000  # Which float16 rounds to even numbers.
+    mask[1] = -1e9
+    with torch.autocast(one_device, torch.float16):
+        output = ours(q, k, v, mask)
+    with torch.autocast("cpu", torch.float16):
+        expected = theirs(*[x.cpu() for x in (q, k, v, mask)])
+    assert not expected[:, :, 1].any()
+    torch.testing.assert_close(output.cpu(), expected, atol=0.01, rtol=0.01)
+
+
+def test_the_target_is_read_at_each_call(monkeypatch):
+    (q,) = normal((1, 2, 9, D))
+    ours(q, q, q)
+    monkeypatch.setenv("DISPATCHER_TARGET", "nowhere")
+    for tensor in (q, q[0]):
+        with pytest.raises(InputError, match="DISPATCHER_TARGET: unknown backend 'nowhere'"):
+            ours(tensor, tensor, tensor)
+
+
 Q, K = normal((2, 4, 9, D), (2, 2, 9, D))
 
 
@@ -131,6 +161,7 @@ Q, K = normal((2, 4, 9, D), (2, 2, 9, D))
     ("arguments", "options", "error", "message"),
     [
         ((Q, Q, Q), {"dropout_p": 0.1}, UnsupportedError, "dropout_p is 0.1"),
+        ((Q, Q, Q), {"is_causal": "no"}, InputError, "are 'no' and False; expected two bools"),
         ((Q.float(),) * 3, {}, InputError, "query has dtype torch.float32"),
         ((Q, Q.half(), Q), {}, InputError, "k has dtype float16"),
         ((Q, K, K), {}, InputError, "enable_gqa=True"),
