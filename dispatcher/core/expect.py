@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from abc import ABC
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +18,10 @@ from dispatcher.errors import InputError
 
 _REAL_TYPES: Any = (Real, DATA_TYPES["bf16"].type)
 """NumPy's own scalars are `Real`, and bfloat16 is not."""
+
+
+class SymbolicInteger(ABC):  # noqa: B024
+    """A tracer's stand-in for any integer. It passes unread, since the real call checks each value."""
 
 
 class SpellingError(InputError):
@@ -59,6 +64,8 @@ def expect_tensor(
 def expect_number(arguments: Mapping[str, Any], name: str) -> float:
     """The finite number `name`."""
     value = arguments[name]
+    if isinstance(value, SymbolicInteger):
+        return cast(float, value)
     if isinstance(value, _REAL_TYPES) and not isinstance(value, bool):
         with suppress(OverflowError):  # An integer beyond float64.
             if math.isfinite(value):
@@ -69,6 +76,8 @@ def expect_number(arguments: Mapping[str, Any], name: str) -> float:
 def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int = 2**31 - 1) -> int:
     """The integer `name`, from `low` to `high` inclusive."""
     value = arguments[name]
+    if isinstance(value, SymbolicInteger):
+        return cast(int, value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} is {describe(value)}; expected an integer from {low} to {high}")
     return int(value)

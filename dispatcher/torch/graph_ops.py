@@ -10,16 +10,19 @@ from typing import Any
 import torch
 
 from dispatcher import Packed
+from dispatcher.core.expect import SymbolicInteger
 from dispatcher.core.registry import registry
 from dispatcher.core.request import Tensors
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
-from dispatcher.errors import UnsupportedError
+from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.plugin import Output, TensorSpec
 from dispatcher.torch.custom_op import define
 from dispatcher.torch.graph_values import SIGNATURE, dispatcher_of, unflattened
 
 FRESH = "-"
 """Among the names of the overwritten arguments, stands for an output that overwrites none."""
+
+SymbolicInteger.register(torch.SymInt)
 
 
 def custom_ops(op: str) -> tuple[Any, Any]:
@@ -75,7 +78,12 @@ def _overwritten(outputs: Sequence[Any], names: str) -> dict[str, Any]:
 def _outputs(config: str, arguments: Mapping[str, Any]) -> list[Output]:
     dispatcher = dispatcher_of(config)
     described = {name: _described(name, value) for name, value in arguments.items()}
-    return list(dispatcher.op.symbolic_outputs(dispatcher.config, described).values())
+    try:
+        outputs = dispatcher.op.symbolic_outputs(dispatcher.config, described)
+    except (InputError, TypeError):  # It may want real numbers, which tie the graph to their values.
+        real = {name: _real(value) for name, value in described.items()}
+        outputs = dispatcher.op.symbolic_outputs(dispatcher.config, real)
+    return list(outputs.values())
 
 
 def _expect_declared(config: str, outputs: Sequence[Output], declared: list[str]) -> None:
@@ -97,6 +105,10 @@ def _described(name: str, value: Any) -> Any:
         return TensorSpec(name, tuple(value.shape), value.stride(), numpy_dtype(name, value.dtype))
     if isinstance(value, Packed):
         return Tensors([name], [value]).described[name]
+    return value
+
+
+def _real(value: Any) -> Any:
     if isinstance(value, torch.SymInt):
         return int(value)
     return float(value) if isinstance(value, torch.SymFloat) else value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -11,6 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from dispatcher import Dispatcher, Packed, setup_dispatcher
+from dispatcher.core.loading import load_config
 from dispatcher.errors import InputError
 from dispatcher.plugin import OpConfig
 
@@ -25,12 +27,15 @@ _FLAGS = {"True": True, "False": False}
 
 def register_dispatcher(config: OpConfig, target: str | None, variant: str | None) -> str:
     """The key of a dispatcher. It is JSON where it can be, so that an exported graph runs in any process."""
-    fields = {name: value for name, value in config if value is not None}
-    if any(map(callable, fields.values())):
-        key = f"{config.op} with a function, {uuid4().hex}"
-    else:
-        key = json.dumps({"config": config.model_dump(mode="json"), "target": target, "variant": variant})
-    _DISPATCHERS[key] = setup_dispatcher(config, target, variant)
+    dispatcher = setup_dispatcher(config, target, variant)
+    key = f"{config.op} with a function or another value that JSON cannot hold, {uuid4().hex}"
+    if not any(callable(value) for _, value in config):
+        arguments = {"target": target, "variant": variant, "origin": dispatcher._target}
+        with suppress(ValueError):
+            text = json.dumps({"config": config.model_dump(mode="json"), **arguments})
+            if load_config(json.loads(text)["config"]) == config:
+                key = text
+    _DISPATCHERS[key] = dispatcher
     return key
 
 
@@ -38,7 +43,9 @@ def dispatcher_of(key: str) -> Dispatcher:
     if key not in _DISPATCHERS:
         if not key.startswith("{"):
             raise InputError(f"the graph calls {key}; such a config lives only in the process that made it")
-        _DISPATCHERS[key] = setup_dispatcher(**json.loads(key))
+        # "origin" only tells apart those that were made under different values of DISPATCHER_TARGET.
+        stored = json.loads(key)
+        _DISPATCHERS[key] = setup_dispatcher(stored["config"], stored["target"], stored["variant"])
     return _DISPATCHERS[key]
 
 

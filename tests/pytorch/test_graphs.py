@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from pydantic import Field
 
 from dispatcher import (
     FmhaKernelConfig,
@@ -18,7 +19,7 @@ from dispatcher import (
 from dispatcher.plugin import Op
 from dispatcher.torch import Operator, scaled_dot_product_attention
 from dispatcher.torch.graph_ops import custom_ops
-from tests.core.lab import Axpy
+from tests.core.lab import Axpy, AxpyConfig
 from tests.plugins import install, python
 
 ROPE = RopeConfig(data_type="bf16", hdim=64, style="half")
@@ -110,6 +111,19 @@ def test_functions_that_differ_in_a_captured_number():
     assert [traced(scaled_sum(factor), x).tolist() for factor in (2, 3)] == [[100] * 3, [150] * 3]
 
 
+def test_operators_that_differ_only_in_what_json_leaves_out(axpy, monkeypatch):
+    class Private(AxpyConfig):
+        factor: float = Field(1.0, exclude=True)
+
+    monkeypatch.setattr(Axpy, "config_type", Private)
+    monkeypatch.setattr(Axpy, "problem", lambda op, config, given: (given["x"], config.factor, None))
+    operators, x = [Operator(Private(factor=factor), "emu:sm_80") for factor in (2, 3)], torch.ones(3, 5)
+    assert [compiled(add)(x)[0, 0].item() for add in operators] == [2, 3]
+    first = Operator(ROPE)
+    monkeypatch.setenv("DISPATCHER_TARGET", "emu:sm_80")
+    assert Operator(ROPE)._key != first._key
+
+
 def test_numbers_that_change_between_calls(one_device):
     norm = Operator(ReduceConfig(data_type="bf16", function="rmsnorm"))
     x, gain = normal(3, 128, device=one_device), normal(128, device=one_device)
@@ -127,6 +141,36 @@ def test_packed_sequences_with_lse():
         return out, lse, lse.shape
 
     assert_same(compiled(attend)(x), attend(x))
+
+
+def test_one_graph_serves_all_values_of_an_integer(one_device):
+    fmha = Operator(FmhaKernelConfig(data_type="bf16", hdim_q=64))
+    x = normal(30, 2, 64, device=one_device)
+    starts = torch.tensor([0, 12, 30], dtype=torch.int32, device=one_device)
+
+    def attend(x, longest):
+        return fmha(x, x, x, cu_seqlens_q=starts, cu_seqlens_k=starts, max_seqlen_q=longest)
+
+    traced = compiled(attend, dynamic=True)
+    traced(x, 18)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for longest in (19, 25):
+            assert_same(traced(x, longest), attend(x, longest))
+        with pytest.raises(InputError, match="max_seqlen_q"):
+            traced(x, 2**40)
+
+
+def test_a_plugins_integer_stays_symbolic_unless_the_op_wants_a_real_one(axpy, monkeypatch):
+    add, x = Operator(axpy().config, "emu:sm_80"), torch.ones(3, 5)
+    traced = compiled(lambda x, scale: add(x, scale=scale), dynamic=True)
+    traced(x, 7)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(traced(x, 9), 9 * x)
+    monkeypatch.setattr(
+        Axpy, "problem", lambda op, config, given: (given["x"], int.__abs__(given["scale"]), None)
+    )
+    traced = compiled(lambda x, scale: add(x, x, scale), dynamic=True)
+    assert [traced(x, scale)[0, 0].item() for scale in (7, 9)] == [8, 10]
 
 
 def test_packed_weights(one_device):
