@@ -19,7 +19,7 @@ def find_shipped(name: str | os.PathLike[str], folders: Sequence[Path] = (CONFIG
     if (os.path.lexists(path) and not path.is_dir()) or len(path.parts) > 1:
         return path
     shipped = {file.stem: file for folder in folders for file in sorted(folder.glob("*.toml"))}
-    chosen = match(path.name.removesuffix(".toml"), shipped)
+    chosen = match(path.name, shipped)
     if chosen is not None:
         return shipped[chosen]
     beside = [file for suffix in (".toml", ".json") if os.path.lexists(file := path.stem + suffix)]
