@@ -13,7 +13,7 @@ from dispatcher.architectures import get_architecture
 from dispatcher.core.architecture import Architecture
 from dispatcher.core.backend import Device, KernelDevice, LibraryDevice
 from dispatcher.core.binding import Binding, LibraryBinding
-from dispatcher.core.check import Check, check_outputs, expect_mode
+from dispatcher.core.check import Check, check_outputs, expect_mode, judge
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dtypes import DType
 from dispatcher.core.expect import describe, expect_tensor
@@ -28,7 +28,7 @@ from dispatcher.core.op import Call, Op, Variant, Work
 from dispatcher.core.registry import registry
 from dispatcher.core.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.result import Result, one_or_tuple
-from dispatcher.core.routing import Explanation, Route, explain, route, variant_named
+from dispatcher.core.routing import Explanation, Route, explain, is_empty, route, variant_named
 from dispatcher.core.targets import choose_target, device_for, emulates_kernels, get_device, parse_target
 from dispatcher.core.tensors import probe_all
 from dispatcher.core.tensors.packed import Packed
@@ -81,9 +81,7 @@ class Dispatcher:
                 device = self._device(request) if binding is None else binding.device
                 inputs = self._checked_inputs(request) if request.from_host else None
                 if emulates_kernels(device):
-                    call = request.call
-                    work = self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
-                    refuse_hours(work, device.target)
+                    refuse_hours(self._work(request.call, inputs), device.target)
                 binding = binding or self._bind(request, device, len(tensors), operands)
             addresses, owners = list(request.pointers), request.owners
         outputs, _ = binding.execute(values, addresses, owners)
@@ -106,7 +104,7 @@ class Dispatcher:
                 "run() waits for the device, so it cannot be captured; call the dispatcher itself"
             )
         inputs = self._checked_inputs(request)
-        work = self.op.work_of_values(call, inputs)
+        work = self._work(call, inputs)
         if emulates_kernels(device):
             refuse_hours(work, device.target)
         if check != "off":
@@ -120,7 +118,7 @@ class Dispatcher:
         )
         report = None
         if check != "off":
-            report = check_outputs(self.op, call, inputs, _fetch(call, produced), work, check, seed)
+            report = self._check(call, inputs, _fetch(call, produced), work, check, seed)
         result = Result(
             outputs=dict(zip(call.outputs, produced, strict=True)),
             time_ms=time_ms,
@@ -147,7 +145,7 @@ class Dispatcher:
         refuse_host_excess(8 * sum(spec.size for spec in request.call.outputs.values()))
         inputs, _ = self._for_reference(request)
         answers = {name: np.zeros(spec.shape) for name, spec in request.call.outputs.items()}
-        for part in self.op.expected(request.call, inputs, None):
+        for part in () if is_empty(request.call) else self.op.expected(request.call, inputs, None):
             answers[part.output][part.index] = part.value
         return one_or_tuple(list(answers.values()))
 
@@ -160,7 +158,7 @@ class Dispatcher:
         request = self._request(tensors, operands)
         outputs = _fetch(request.call, flatten((), {}, output))
         inputs, work = self._for_reference(request)
-        return check_outputs(self.op, request.call, inputs, outputs, work, check, seed)
+        return self._check(request.call, inputs, outputs, work, check, seed)
 
     @delays_forks()
     def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
@@ -229,9 +227,27 @@ class Dispatcher:
 
     def _for_reference(self, request: Request) -> tuple[HostInputs, Work]:
         inputs = self._checked_inputs(request)
-        work = self.op.work_of_values(request.call, inputs)
+        work = self._work(request.call, inputs)
         refuse_reference_excess(work)
         return inputs, work
+
+    def _work(self, call: Call[Any, Any], inputs: HostInputs | None) -> Work:
+        if is_empty(call):
+            return Work(0, 0, 0)
+        return self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
+
+    def _check(
+        self,
+        call: Call[Any, Any],
+        inputs: HostInputs,
+        outputs: Mapping[str, Any],
+        work: Work,
+        mode: str,
+        seed: int | None,
+    ) -> Check:
+        if is_empty(call):
+            return judge(outputs, ())
+        return check_outputs(self.op, call, inputs, outputs, work, mode, seed)
 
     def _device(self, request: Request) -> Device:
         device = device_for(self._target, request.home())

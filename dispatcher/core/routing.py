@@ -73,8 +73,13 @@ def route(
     return Route(able[0][1] if able else None, losers)
 
 
+def is_empty(call: Call[Any, Any]) -> bool:
+    """Whether no output has an element. The other axes may still be vast, so nothing should walk them."""
+    return not any(output.size for output in call.outputs.values())
+
+
 def plan_of(variant: Variant[Any, Any], call: Call[Any, Any], arch: Architecture) -> Plan:
-    return variant.plan(call, arch) if any(output.size for output in call.outputs.values()) else Plan()
+    return Plan() if is_empty(call) else variant.plan(call, arch)
 
 
 def explain(chosen: Route, call: Call[Any, Any], target: str, arch: Architecture) -> Explanation:

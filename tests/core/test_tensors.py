@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dispatcher import InputError
-from tests.core.lab import OnlyDLPack, numbers
+from tests.core.lab import Axpy, OnlyDLPack, numbers
 from tests.support import to_host
 
 EMU = "emu:sm_80"
@@ -72,6 +72,14 @@ def test_a_field_of_a_packed_record_is_read_through_a_copy(axpy):
 def test_an_empty_tensor(axpy, kind):
     result = axpy(EMU).run(KINDS[kind](numbers(0)))
     assert np.from_dlpack(result.output).shape == (0, 10) and result.check.coverage == 1
+
+
+def test_the_op_walks_no_axis_of_an_empty_call(axpy, monkeypatch):
+    for method in ("expected", "work", "work_of_values"):
+        monkeypatch.setattr(Axpy, method, None)
+    add, x = axpy(EMU), np.zeros((2**24, 0), np.float32)
+    assert add(x).shape == add.reference(x).shape == add.run(x).output.shape == x.shape
+    assert add.verify(x, x, check="sample").passed
 
 
 def freed():
