@@ -42,7 +42,12 @@ def reduce(x: Any, combine: Callable[[Any, Any], Any], identity: float) -> Any:
     """
     if _traced(x):
         return reductions.custom(x, combine, identity)
-    return numeric.fold(reductions.rows(x), combine, float(identity))
+
+    def guarded(a: Any, b: Any) -> Any:
+        result = combine(a, b)
+        return np.where(np.isnan(result) & (a == identity) & (b == identity), identity, result)
+
+    return numeric.fold(reductions.rows(x), guarded, float(identity))
 
 
 def sum(x: Any) -> Any:

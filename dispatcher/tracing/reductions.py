@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dispatcher.tracing import numeric
-from dispatcher.tracing.graph import Graph, Node, Untraceable
+from dispatcher.tracing.graph import REDUCTIONS, Graph, Node, Untraceable
 from dispatcher.tracing.trace import user_line
 from dispatcher.tracing.values import REAL_TYPES, Traced, constant, convert, lift, select
 
@@ -64,4 +64,22 @@ def custom(x: Traced, combine: Callable[[Any, Any], Any], identity: Any) -> Trac
     if op and sorted(result.node.args) == [a.index, b.index]:
         total = _record(op, x)
         return total if identity == numeric.IDENTITIES[op] else select(size(x) == 0, float(identity), total)
+    known = stand_ins(graph) | dict.fromkeys((a.index, b.index), np.float64(identity))
+    with np.errstate(all="ignore"):
+        (both,) = graph.compute([result.index], known, lambda i, found: _step(graph.nodes[i], found))
+    if np.isnan(both):  # As in a log-sum-exp, of which a masked row has many such pairs.
+        result = select((a == identity) & (b == identity), float(identity), result)
     return _record("reduce", x, constant(graph, float(identity)), result, data=first)
+
+
+def _step(node: Node, found: Mapping[int, Any]) -> Any:
+    return numeric.step(node, [found[arg] for arg in node.args])
+
+
+def stand_ins(graph: Graph) -> dict[int, Any]:
+    """A number for all that a combining function may capture, so that it can be tried before any call."""
+    return {
+        index: np.int64(2) if node.kind == "int" else np.float64(2)
+        for index, node in enumerate(graph.nodes)
+        if node.op in ("input", "size", *REDUCTIONS)
+    }

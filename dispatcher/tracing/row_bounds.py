@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from dispatcher.tracing import intervals, numeric
-from dispatcher.tracing.graph import REDUCTIONS, Graph
+from dispatcher.tracing.graph import Graph
 from dispatcher.tracing.intervals import FLOAT_MAX, ROUNDOFF, Interval, hull, rounded, select
+from dispatcher.tracing.reductions import stand_ins
 
 
 def step(graph: Graph, index: int, found: Mapping[int, Interval], depth: int, single: bool) -> Interval:
@@ -85,12 +86,7 @@ class _Combiner:
 
 def broken_law(graph: Graph, index: int) -> str | None:
     """Why the result of a `reduce` node would depend on the order, if a few positive numbers show it."""
-    stand_ins = ("input", "size", *REDUCTIONS)
-    captured = {
-        i: Interval.point(np.int64(2) if node.kind == "int" else np.float64(2))
-        for i, node in enumerate(graph.nodes[:index])
-        if node.op in stand_ins
-    }
+    captured = {node: Interval.point(value) for node, value in stand_ins(graph).items()}
     combine = _Combiner(graph, index, captured)
     a, b, c = (Interval.point(np.array(v)) for v in ([0.25, 3.0, 0.5], [0.75, 1.5, 0.125], [0.375, 7.0, 2.0]))
     ab = combine(a, b)

@@ -143,6 +143,17 @@ def log_sum_exp(x):
     return fn.reduce(x, combine, -math.inf)
 
 
+def test_a_log_sum_exp_of_masked_rows(target):
+    reduce = Reduce(log_sum_exp, target, "fp32")
+    x = reduce.inputs(3, 1000)["x"]
+    x[0, 3:], x[1] = -np.inf, -np.inf
+    want = np.logaddexp.reduce(np.float64(x), -1)
+    np.testing.assert_allclose(reduce.run(x=x), want, rtol=1e-5)
+    assert reduce.dispatcher.verify(want + 0.01, x).failures == 2
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(log_sum_exp(x)[:, 0], want)
+
+
 def p_norm(x, p):
     return fn.reduce(abs(x), lambda a, b: (a**p + b**p) ** (1 / p), identity=0)
 
