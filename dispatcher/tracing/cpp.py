@@ -101,7 +101,9 @@ class Writer:
         """The lines that compute `roots` from the `known` expressions, and the names of all these nodes."""
         names, lines = dict(known), []
         for index in self._graph.needed(roots, known):
-            lines.append(f"const {self.type(index)} t{index} = {self._expression(index, names)};")
+            # A whole exponent goes into the text again, as a template's argument.
+            attribute = "[[maybe_unused]] " if self._graph.nodes[index].op == "constant" else ""
+            lines.append(f"{attribute}const {self.type(index)} t{index} = {self._expression(index, names)};")
             names[index] = f"t{index}"
         return lines, names
 

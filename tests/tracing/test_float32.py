@@ -10,7 +10,7 @@ from dispatcher import FmhaKernelConfig, ReduceConfig, fn, setup_dispatcher
 from dispatcher.plugin import get_architecture
 from dispatcher.tracing import trace_element_function
 from tests.ops.reduce.helpers import Reduce
-from tests.support import compiler_or_skip, on_target, to_host
+from tests.support import compiler_or_skip, gpu_problem, lacking, on_target, to_host
 from tests.tracing.random_functions import NUMPY, build, exact_element_function, exact_row_function
 from tests.tracing.test_element import COUNT, PARAMETERS, inputs, run_cpp, within
 
@@ -48,6 +48,12 @@ def test_random_functions_of_elements(target):
             assert not bound.any() and np.array_equal(got, value), text
         else:
             assert (within(got, value, bound) | np.isinf(bound)).all(), text
+
+
+def test_random_functions_in_amds_machine_code():
+    if problem := gpu_problem("isa"):
+        lacking("disassembler", problem)
+    test_random_functions_of_elements("isa:gfx942")
 
 
 @pytest.mark.parametrize("seed", range(3))
