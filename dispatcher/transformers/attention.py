@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils.output_capturing import _active_collector
 
 from dispatcher.core.check import expect_mode
 from dispatcher.errors import MismatchError, UnsupportedError
 from dispatcher.torch.attention import attention_for, autocast
 from dispatcher.torch.custom_op import define, is_plain_eager
-from dispatcher.transformers.masks import causal_form, make_mask
-
-_NAME = "dispatcher"
+from dispatcher.transformers.families import eager_keywords, means_is_causal
+from dispatcher.transformers.guards import NAME, NO_WEIGHTS, watch_models
+from dispatcher.transformers.lazy import plain, recipe_of
+from dispatcher.transformers.masks import make_mask
+from dispatcher.transformers.packed import offsets_of, same_sequence
 
 # What some models hand to their attention function, and that changes its result.
 _UNSUPPORTED = {
     "indices": "attention over selected keys",
     "block_indices": "attention over selected blocks of keys",
     "sinks": "a sink for each token",
-    "output_attentions": "the attention weights, which the kernels never form",
 }
 
 
@@ -32,8 +34,9 @@ def register(check: str = "off") -> None:
     and the first wrong one raises a `MismatchError` that names its layer.
     """
     expect_mode(check, None)
-    AttentionInterface.register(_NAME, _attention if check == "off" else partial(_attention, _check=check))
-    AttentionMaskInterface.register(_NAME, make_mask)
+    AttentionInterface.register(NAME, _attention if check == "off" else partial(_attention, _check=check))
+    AttentionMaskInterface.register(NAME, make_mask)
+    watch_models()
 
 
 def _attention(
@@ -48,41 +51,76 @@ def _attention(
     position_bias: Any = None,
     softcap: float | None = None,
     s_aux: Any = None,
+    sliding_window: int | None = None,
     _check: str = "off",
     **options: Any,
 ) -> tuple[Any, None]:
-    """From [batch, heads, length, head size] to [batch, length, heads, head size].
-
-    Windows and packed sequences are in the mask, so the options that repeat them need no look.
-    """
-    if dropout:
-        raise UnsupportedError(f"attention dropout is {dropout}; expected 0, so call model.eval()")
-    for name, meaning in _UNSUPPORTED.items():
-        if options.get(name) is not None and options[name] is not False:
-            raise UnsupportedError(f"{name} asks for {meaning}; use attn_implementation='eager'")
-
-    mask, window, bias = "no", None, attention_mask
+    """From [batch, heads, length, head size] to [batch, length, heads, head size]."""
+    _refuse_options(module, dropout, options)
+    offsets = offsets_of(module, options, query.device)
+    form = recipe_of(attention_mask)
+    mask, window, bias = "no", None, None
     if attention_mask is None:
-        # A single query sees the whole cache. Several come with no mask only where the cache was empty.
-        if query.shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-            mask = "top_left"
-    elif form := causal_form(attention_mask, query.shape[2], key.shape[2]):
+        if _is_causal(module, is_causal):
+            mask, window = "bottom_right", sliding_window - 1 if sliding_window else None
+    elif form is not None and (form.queries, form.keys) == (query.shape[2], key.shape[2]):
         mask, window, bias = "bottom_right", form.window_left, form.visible_keys
+        if form.used_keys < form.keys:
+            key, value = key[:, :, : form.used_keys], value[:, :, : form.used_keys]
+            position_bias = None if position_bias is None else position_bias[..., : form.used_keys]
+    else:
+        bias = plain(attention_mask)
     if position_bias is not None:
         bias = _combined(position_bias, bias)
+    has_mask = attention_mask is not None or bias is not None
+    if offsets[0] is not None and has_mask and query.shape[2] != key.shape[2]:
+        raise UnsupportedError(
+            f"cu_seq_lens_q packs {query.shape[2]} queries, and a cache makes {key.shape[2]} keys of them, "
+            "which do not lie sequence by sequence; pass use_cache=False, or a padded batch"
+        )
     query, key, value, bias = autocast(query, key, value, bias)
     if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
+    if s_aux is not None and s_aux.dtype != query.dtype:
+        s_aux = s_aux.float()
 
     layer = "" if _check == "off" else f"layer {getattr(module, 'layer_idx', '?')} ({type(module).__name__})"
     call = _attend if is_plain_eager(query) else _OP
-    return call(query, key, value, bias, s_aux, mask, window, softcap, scaling, _check, layer), None
+    return call(query, key, value, bias, s_aux, mask, window, softcap, scaling, _check, layer, *offsets), None
 
 
-def _combined(position_bias: Any, mask: Any) -> Any:
+def _is_causal(module: Any, keyword: bool | None) -> bool:
+    """With no mask. A whole decoder always has one, so this is a layer called alone, or a user's model."""
+    if (
+        not means_is_causal(type(module))
+        or getattr(getattr(module, "config", None), "is_causal", None) is False
+    ):
+        return False
+    return bool(getattr(module, "is_causal", False) if keyword is None else keyword)
+
+
+def _refuse_options(module: Any, dropout: float, options: dict[str, Any]) -> None:
+    if dropout:
+        raise UnsupportedError(f"attention dropout is {dropout}; expected 0, so call model.eval()")
+    # A model that was switched through its config has no guard, and may keep the keyword to itself.
+    collected = () if torch.compiler.is_compiling() else _active_collector.get() or ()
+    if options.get("output_attentions") or any(name.endswith("attentions") for name in collected):
+        raise UnsupportedError(NO_WEIGHTS)
+    for name, value in options.items():
+        if value is None or value is False:
+            continue
+        if name in _UNSUPPORTED or name in eager_keywords(type(module)):
+            meaning = _UNSUPPORTED.get(name, f"something that only {type(module).__name__}'s own code does")
+            raise UnsupportedError(f"{name} asks for {meaning}; use attn_implementation='eager'")
+
+
+def _combined(first: Any, mask: Any) -> Any:
+    """One bias from two, of which `mask` may be absent."""
     if mask is None:
-        return position_bias
-    return torch.where(mask, position_bias, -torch.inf) if mask.dtype == torch.bool else position_bias + mask
+        return first
+    if mask.dtype != torch.bool:
+        return _combined(mask, first) if first.dtype == torch.bool else first + mask
+    return first & mask if first.dtype == torch.bool else torch.where(mask, first, -torch.inf)
 
 
 def _attend(
@@ -97,20 +135,29 @@ def _attend(
     scale: float | None,
     check: str,
     layer: str,
+    offsets_q: Any = None,
+    offsets_k: Any = None,
 ) -> Any:
     fmha = attention_for(
         query.dtype, query.shape[3], value.shape[3], mask, window_left=window_left, softcap=softcap
     )
-    output = _empty_output(query, key, value)
+    output, sound = _empty_output(query, key, value), None
     operands = {"bias": bias, "sinks": sinks, "scale": scale, "out": output.transpose(1, 2)}
+    if offsets_q is not None and bias is None:
+        query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+        operands |= {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k, "out": output.flatten(0, 1)}
+    elif offsets_q is not None:  # The kernel would count a bias from the start of each sequence.
+        visible, sound = same_sequence(offsets_q, offsets_k, query.shape[0], query.shape[2])
+        operands["bias"] = _combined(visible, bias)
     if check == "off":
         fmha(query, key, value, **operands)
-        return output
-    try:
-        fmha.run(query, key, value, check=check, **operands)
-    except MismatchError as error:
-        raise MismatchError(f"{layer}: {error}", error.result) from None
-    return output
+    else:
+        try:
+            fmha.run(query, key, value, check=check, **operands)
+        except MismatchError as error:
+            raise type(error)(f"{layer}: {error}", error.result) from None
+    # As in the kernel, bad offsets on a GPU give NaN, because nothing waits to read them.
+    return output if sound is None else output.masked_fill_(~sound, torch.nan)
 
 
 def _empty_output(query: Any, _key: Any, value: Any, *_: Any) -> Any:
@@ -120,7 +167,8 @@ def _empty_output(query: Any, _key: Any, value: Any, *_: Any) -> Any:
 
 _OP = define(
     "transformers_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, str mask, "
-    "int? window_left, float? softcap, float? scale, str check, str layer) -> Tensor",
+    "int? window_left, float? softcap, float? scale, str check, str layer, Tensor? offsets_q=None, "
+    "Tensor? offsets_k=None) -> Tensor",
     _attend,
     _empty_output,
 )

@@ -1,91 +1,86 @@
-"""transformers' boolean masks, with a note on those that are only causal, padded and windowed.
+"""transformers' masks, with those that are only causal, padded and windowed left unbuilt.
 
-With the note, the kernel skips the hidden tiles and reads one byte for each key. The mask itself stays
-complete, so a model that copies or changes it, and thereby drops the note, still gets the right result.
+The kernel then skips the hidden tiles and reads one byte for each key. As under `eager`, causal attention
+always gets a mask: its absence would leave the diagonal, and whether there is one, to a guess.
 """
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
-from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import (
+    causal_mask_function,
+    eager_mask,
+    prepare_padding_mask,
+    sdpa_mask,
+    sliding_window_causal_mask_function,
+)
 
-from dispatcher.errors import UnsupportedError
+from dispatcher.transformers.families import takes_boolean_masks
+from dispatcher.transformers.lazy import LazyTensor, can_be_lazy, is_capturing
 
 
 @dataclass(frozen=True)
 class CausalForm:
-    """A mask that equals `"bottom_right"` with this window and this bias."""
+    """A mask that equals `"bottom_right"` on the first `used_keys` keys, with this window and this bias."""
 
+    queries: int
+    keys: int
+    used_keys: int
+    """A static cache has unused keys after the last query's."""
     window_left: int | None
     visible_keys: Any
-    """Boolean [batch, 1, 1, keys], or None where nothing is padded."""
+    """Boolean [batch, 1, 1, used keys], or None where nothing is padded."""
+    build: Callable[[], Any]
 
 
-def make_mask(**options: Any) -> Any:
-    if _knows_only_additive_masks(type(options.get("config"))):
-        return eager_mask(**options)
-    mask = sdpa_mask(**options)
-    if mask is not None and not torch.compiler.is_compiling():
-        mask._dispatcher_form = _form_of(**options)
-    return mask
-
-
-def causal_form(mask: Any, queries: int, keys: int) -> CausalForm | None:
-    if torch.compiler.is_compiling() or mask.shape[-2:] != (queries, keys):
-        return None
-    return getattr(mask, "_dispatcher_form", None)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _knows_only_additive_masks(config_type: type) -> bool:
-    """Such a model may add the mask to scores of its own, where a boolean or absent one would be wrong."""
-    models = _model_classes(config_type.__module__.replace(".configuration_", ".modeling_"))
-    # transformers loads any model with any registered name, even one that would never call it.
-    if models and not any(model._can_set_attn_implementation() for model in models):
-        raise UnsupportedError(
-            f"models with a {config_type.__name__} have attention code of their own; "
-            "use attn_implementation='eager'"
-        )
-    return bool(models) and not any(model._supports_sdpa or model._supports_flash_attn for model in models)
-
-
-@cache
-def _model_classes(module: str) -> list[Any]:
-    members = vars(sys.modules[module]).values() if module in sys.modules else ()
-    classes = [each for each in members if isinstance(each, type) and each.__module__ == module]
-    return [each for each in classes if issubclass(each, PreTrainedModel)]
+def make_mask(allow_is_causal_skip: bool = True, **options: Any) -> Any:
+    is_boolean = takes_boolean_masks(type(options.get("config")))
+    builder = sdpa_mask if is_boolean else eager_mask
+    device = options.get("device", "cpu")
+    # A caller that insists on a mask will read it, or hand it to a compiled step.
+    if allow_is_causal_skip and can_be_lazy(device) and (form := _form_of(builder, **options)):
+        dtype = torch.bool if is_boolean else options.get("dtype", torch.float32)
+        return LazyTensor(form, (options["batch_size"], 1, form.queries, form.keys), dtype, device)
+    return builder(allow_is_causal_skip=False, **options)
 
 
 def _form_of(
-    q_length: int,
-    kv_length: int,
-    q_offset: Any = 0,
-    kv_offset: int = 0,
-    mask_function: Any = causal_mask_function,
-    attention_mask: Any = None,
-    local_size: int | None = None,
-    allow_is_causal_skip: bool = True,
-    config: Any = None,
-    **_: Any,
+    builder: Any, q_offset: Any = 0, attention_mask: Any = None, **options: Any
 ) -> CausalForm | None:
-    # A caller that allows no mask at all has laid no pattern of its own over it. A static cache keeps its
-    # offset on the device, and has unused keys after the last query.
-    ends_with_the_keys = isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
-    if not (allow_is_causal_skip and ends_with_the_keys):
+    window, function = options.get("local_size"), options.get("mask_function", causal_mask_function)
+    known = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
+    if not _is_same(function, known) or options.get("allow_is_bidirectional_skip"):
         return None
-    if local_size is None:
-        is_known = mask_function is causal_mask_function
-    else:  # A window and a chunk both come as `local_size`.
-        is_chunked = getattr(config, "attention_chunk_size", None)
-        is_known = local_size == getattr(config, "sliding_window", None) and not is_chunked
-    if not is_known:
+    if isinstance(q_offset, torch.Tensor) and is_capturing():
         return None
-    padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    visible = None if padding is None else padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    return CausalForm(None if local_size is None else local_size - 1, visible)
+    # Copies, because a static cache advances its offset in place, and the caller may reuse the padding.
+    q_offset, padding = int(q_offset), None if attention_mask is None else attention_mask.clone()
+    queries, keys, first = options["q_length"], options["kv_length"], options.get("kv_offset", 0)
+    used = q_offset + queries - first
+    if not queries <= used <= keys or (window is not None and window < 1):
+        return None
+    visible = None
+    if padding is not None:
+        visible = prepare_padding_mask(padding, keys, first)[:, None, None, first : first + used].bool()
+        if not is_capturing() and visible.all():
+            visible = None
+
+    def build() -> Any:
+        return builder(q_offset=q_offset, attention_mask=padding, allow_is_causal_skip=False, **options)
+
+    return CausalForm(queries, keys, used, None if window is None else window - 1, visible, build)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Whether two of transformers' mask functions are the same code around the same values."""
+    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
+        cells = [tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (a, b)]
+        return a.__code__ is b.__code__ and _is_same(*cells)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return type(a) is type(b) is int and a == b

@@ -42,3 +42,13 @@ def gpu(gpu_target, device_of):
 def one_device(request, device_of):
     """For tests of the host's side, where one emulated layout is enough."""
     return device_of(request.param)
+
+
+@pytest.fixture
+def registered():
+    """Our attention under its name in transformers, and no gradients."""
+    from dispatcher.transformers import register
+
+    register()
+    with torch.no_grad():
+        yield

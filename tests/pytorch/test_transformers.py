@@ -10,23 +10,12 @@ transformers = pytest.importorskip("transformers")
 
 from dispatcher import InputError, MismatchError, UnsupportedError, setup_dispatcher  # noqa: E402
 from dispatcher.transformers import attention, patch_model, register  # noqa: E402
+from tests.pytorch.tiny_models import left_padded, on_our_kernels, random_model  # noqa: E402
 from tests.support import planted  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("registered")
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Weights this large make attention peaked, so that a wrong mask or position shows in the logits.
-TINY = {
-    "vocab_size": 300,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
 SMOLLM2_SIZES = {
     "hidden_size": 576,
     "intermediate_size": 1536,
@@ -36,36 +25,6 @@ SMOLLM2_SIZES = {
     "initializer_range": 1 / 24,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100000.0},
 }
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    register()
-    with torch.no_grad():
-        yield
-
-
-def random_model(family, device="cpu", **fields):
-    config = transformers.AutoConfig.for_model(family, **TINY | fields)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.bfloat16, attn_implementation="eager"
-    )
-    for name, weight in model.named_parameters():
-        if "norm" in name or "sinks" in name:
-            weight.add_(torch.randn_like(weight) / 4)
-    return model.to(device).eval()
-
-
-def on_our_kernels(model, patch=True):
-    model = copy.deepcopy(model)
-    model.set_attn_implementation("dispatcher")
-    return patch_model(model) if patch else model
-
-
-def left_padded(lengths, steps, device):
-    """Tokens and their mask: prompts of these lengths, and `steps` tokens after each."""
-    mask = torch.arange(max(lengths) + steps) >= max(lengths) - torch.tensor(lengths)[:, None]
-    return (torch.randint(2, 300, mask.shape) * mask).to(device), mask.long().to(device)
 
 
 def logits_of(model, tokens, mask, chunks, static=False):

@@ -1,0 +1,140 @@
+"""Refuses what would never reach our attention function: whole models, and keywords that a model drops.
+
+transformers loads any model under any registered name, whether or not the model calls that function.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import warnings
+from functools import cache, wraps
+from typing import Any, NoReturn
+
+from transformers import PreTrainedModel
+
+from dispatcher.errors import UnsupportedError
+from dispatcher.transformers.families import has_interface, members_of, own_attention
+
+NAME = "dispatcher"
+NO_WEIGHTS = (
+    "output_attentions asks for the attention weights, which the kernels never form; "
+    "use attn_implementation='eager'"
+)
+# `has_offsets` says whether `cu_seq_lens_q` has arrived at our attention in the model's current call.
+arrivals = threading.local()
+
+
+@cache
+def watch_models() -> None:
+    """transformers has no hook for a model's choice of attention, so this wraps three of its methods."""
+    choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
+    switch = PreTrainedModel.set_attn_implementation
+
+    @wraps(choose)
+    def get_correct_attn_implementation(model: Any, *arguments: Any, **options: Any) -> Any:
+        chosen = choose(model, *arguments, **options)
+        if chosen == NAME:
+            _fill_tables(model)
+        return chosen
+
+    @wraps(finish)
+    def post_init(model: Any) -> None:
+        finish(model)
+        if _is_ours(model):
+            _guard(model)
+
+    @wraps(switch)
+    def set_attn_implementation(
+        model: Any, attn_implementation: Any, *arguments: Any, **options: Any
+    ) -> None:
+        if attn_implementation == NAME and own_attention(model) and not has_interface(model):
+            _refuse(model)
+        switch(model, attn_implementation, *arguments, **options)
+        parts = [each for each in model.modules() if isinstance(each, PreTrainedModel) and _is_ours(each)]
+        if attn_implementation == NAME and not parts:  # transformers only logs that.
+            raise UnsupportedError(
+                f"transformers cannot switch a loaded {type(model).__name__}; "
+                f"load it with attn_implementation={NAME!r}"
+            )
+        for part in reversed(parts):
+            _guard(part)
+        if has_interface(model):
+            _drop_refusals(model)
+
+    for method in (get_correct_attn_implementation, post_init, set_attn_implementation):
+        setattr(PreTrainedModel, method.__name__, method)
+
+
+def _is_ours(model: Any) -> bool:
+    return bool(model.config._attn_implementation == NAME)
+
+
+def _fill_tables(model: Any) -> None:
+    """Some families look their attention's class up by the implementation's name, and know only their own."""
+    for kind in type(model).__mro__:
+        for name, table in members_of(kind.__module__).items():
+            if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
+                table.setdefault(NAME, _refuse_class)
+
+
+def _refuse_class(config: Any, *_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"models with a {type(config).__name__} have attention code of their own; "
+        f"use attn_implementation='eager', or a dict that gives {NAME!r} to the other sub-configs only"
+    )
+
+
+def _guard(model: Any) -> None:
+    """A part is finished before its whole, which may yet use our attention. So a refusal awaits a call."""
+    own, hooks = own_attention(model), model._forward_pre_hooks.values()
+    if not has_interface(model):
+        if own and _refuse_call not in hooks:
+            model.register_forward_pre_hook(_refuse_call)
+        return
+    _drop_refusals(model)
+    if _before_call not in hooks:
+        model.register_forward_pre_hook(_before_call, with_kwargs=True)
+        if (
+            "input_ids" in inspect.signature(model.forward).parameters
+        ):  # The offsets are not for a vision tower.
+            model.register_forward_hook(_after_call, with_kwargs=True)
+    if own:
+        message = (
+            f"transformers does not let {NAME!r} replace {', '.join(own)}; it serves the other attention"
+        )
+        warnings.warn(message, stacklevel=1)
+
+
+def _drop_refusals(model: Any) -> None:
+    for module in model.modules():
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _refuse_call]:
+            del module._forward_pre_hooks[key]
+
+
+def _refuse_call(model: Any, _arguments: Any) -> None:
+    if _is_ours(model):
+        _refuse(model)
+
+
+def _refuse(model: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"models with a {type(model.config).__name__} have attention code of their own "
+        f"({', '.join(own_attention(model))}); use attn_implementation='eager'"
+    )
+
+
+def _before_call(model: Any, _arguments: Any, options: dict[str, Any]) -> None:
+    asked = options.get("output_attentions")
+    if (model.config.output_attentions if asked is None else asked) and _is_ours(model):
+        raise UnsupportedError(NO_WEIGHTS)
+    if options.get("cu_seq_lens_q") is not None:
+        arrivals.has_offsets = False
+
+
+def _after_call(model: Any, _arguments: Any, options: dict[str, Any], _output: Any) -> None:
+    if options.get("cu_seq_lens_q") is not None and _is_ours(model) and not arrivals.has_offsets:
+        raise UnsupportedError(
+            f"{type(model).__name__} does not hand cu_seq_lens_q to its attention, so the sequences "
+            "could see each other; pass a padded batch"
+        )

@@ -1,0 +1,203 @@
+"""A model's mask and packed offsets mean here what they mean under `eager` and `sdpa`."""
+
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from transformers.masking_utils import create_causal_mask  # noqa: E402
+
+from dispatcher import InputError, UnsupportedError  # noqa: E402
+from dispatcher.transformers import attention  # noqa: E402
+from tests.pytorch.tiny_models import error_of, left_padded, on_our_kernels, random_model  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("registered")
+
+CLOSE, FAR = 0.01, 0.1
+
+
+def both(family="llama", device="cpu", reference="eager", **fields):
+    """In float16, whose noise is well below `CLOSE`."""
+    model = random_model(family, device, **fields).half()
+    model.set_attn_implementation(reference)
+    return model, on_our_kernels(model, patch=False)
+
+
+def mask_for(model, padding):
+    embeddings = torch.empty(*padding.shape, 1, dtype=model.dtype, device=padding.device)
+    return create_causal_mask(model.config, embeddings, padding, None)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The number of keys, the bias's shape, the mask and the window of each kernel call."""
+    seen, attend = [], attention._attend
+
+    def spy(*a):
+        seen.append((a[1].shape[2], None if a[3] is None else tuple(a[3].shape), *a[5:7]))
+        return attend(*a)
+
+    monkeypatch.setattr(attention, "_attend", spy)
+    return seen
+
+
+PREFIX = (..., slice(10), slice(10))
+EDITS = {
+    "item": lambda mask: mask.__setitem__(PREFIX, True),
+    "view": lambda mask: mask[PREFIX].fill_(True),
+    "data": lambda mask: mask.data[PREFIX].fill_(True),
+    "numpy": lambda mask: mask.numpy()[PREFIX].fill(True),
+    "dlpack": lambda mask: torch.from_dlpack(mask)[PREFIX].fill_(True),
+    "out": lambda mask: torch.eq(torch.ones(mask.shape), 1, out=mask),
+    "moved": lambda mask: mask.to("cpu")[PREFIX].fill_(True),
+    "replaced": lambda mask: setattr(mask, "data", torch.ones(mask.shape, dtype=torch.bool)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edit", EDITS)
+def test_mask_that_is_edited_in_place_after_its_first_use(edit, mode):
+    tokens, padding = left_padded([20, 17], 0, "cpu")
+
+    def before_and_after(model):
+        mask = mask_for(model, padding)
+        before = model(tokens, attention_mask=mask).logits
+        EDITS[edit](mask)
+        return before[:, 3:], model(tokens, attention_mask=mask).logits[:, 3:]
+
+    models = both(reference="sdpa")
+    with mode():
+        expected, got = map(before_and_after, models)
+    assert max(map(error_of, got, expected)) < CLOSE < FAR < error_of(*expected)
+
+
+def test_mask_that_a_hook_edits_between_layers(one_device):
+    tokens, padding = left_padded([20, 17], 0, one_device)
+    models = both(device=one_device, reference="sdpa")
+    unedited = models[0](tokens, attention_mask=padding).logits[:, 3:]
+    for model in models:
+        model.model.layers[1].register_forward_pre_hook(
+            lambda _, __, options: EDITS["item"](options["attention_mask"]), with_kwargs=True
+        )
+    expected, got = (model(tokens, attention_mask=padding).logits[:, 3:] for model in models)
+    assert error_of(got, expected) < CLOSE < FAR < error_of(unedited, expected)
+
+
+def test_mask_keeps_the_padding_that_it_was_made_from():
+    tokens, padding = left_padded([20, 5], 0, "cpu")
+    model, ours = both()
+    reused = padding.bool()
+    mask = mask_for(ours, reused)
+    reused.fill_(True)
+    expected = model(tokens, attention_mask=padding).logits[:, 15:]
+    for each in (mask, copy.deepcopy(mask)):
+        assert error_of(ours(tokens, attention_mask=each).logits[:, 15:], expected) < CLOSE
+
+
+def test_mask_from_before_a_graph_is_refused_unless_it_has_memory(gpu):
+    """Or else the graph would keep the mask's form, and miss what is copied into it later."""
+    _, ours = both(device=gpu)
+    mask = mask_for(ours, left_padded([20, 5], 0, gpu)[1])
+    q = torch.randn(2, 4, 20, 64, dtype=torch.float16, device=gpu)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        q.add_(0)
+        with pytest.raises(UnsupportedError, match="before this CUDA graph"):
+            attention._attention(ours.model.layers[0].self_attn, q, q, q, mask)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "lengths", "static", "call"),
+    [
+        ("llama", {}, [20, 20], False, (20, None, "bottom_right", None)),
+        ("llama", {}, [20, 5], True, (20, (2, 1, 1, 20), "bottom_right", None)),
+        ("mistral", {"sliding_window": 8}, [20, 5], False, (20, (2, 1, 1, 20), "bottom_right", 7)),
+    ],
+)
+def test_ordinary_masks_become_the_kernels_own(calls, family, fields, lengths, static, call):
+    tokens, padding = left_padded(lengths, 0, "cpu")
+    _, ours = both(family, **fields)
+    cache = transformers.StaticCache(ours.config, 30) if static else None
+    with torch.inference_mode():
+        ours(tokens, padding, None, cache)
+    assert calls == [call] * 2
+
+
+def test_layers_that_are_compiled_one_by_one(one_device):
+    tokens, padding = left_padded([20, 5], 0, one_device)
+    model, _ = both(device=one_device)
+    ours = on_our_kernels(model)
+    for layer in ours.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    for rows in ([0, 1], [1, 0]):
+        inputs = {"input_ids": tokens[rows], "attention_mask": padding[rows], "use_cache": False}
+        assert error_of(ours(**inputs).logits[:, 15:], model(**inputs).logits[:, 15:]) < CLOSE
+
+
+def test_decoder_layer_called_alone_with_no_mask_is_causal():
+    """As under `sdpa`. After a cache, the last query sees every key."""
+    _, ours = both()
+    q, k, v = torch.randn(1, 4, 3, 64).half(), *torch.randn(2, 1, 4, 9, 64).half()
+    got, _ = attention._attention(ours.model.layers[0].self_attn, q, k, v, None)
+    visible = torch.ones(3, 9, dtype=torch.bool).tril(6)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), visible)
+    assert error_of(got.transpose(1, 2), expected) < CLOSE
+
+
+@pytest.mark.parametrize("family", ["llama", "stablelm"])
+def test_decoder_made_bidirectional_by_its_config(family):
+    """StableLM does not pass the keyword down."""
+    tokens, _ = left_padded([20], 0, "cpu")
+    model, ours = both(family, is_causal=False, head_dim=32)
+    assert error_of(ours(tokens).logits, model(tokens).logits) < CLOSE
+
+
+def offsets(*values, device="cpu", dtype=torch.int32):
+    return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(values, dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize("how", ["plain", "positions", "padding", "window", "int64", "compiled"])
+def test_packed_sequences_are_each_as_if_alone(one_device, how):
+    model, ours = both("mistral", one_device, sliding_window=6 if how == "window" else None)
+    tokens, _ = left_padded([24], 0, one_device)
+    parts = tokens[:, :21].split([9, 1, 11], 1)
+    expected = torch.cat([model(part).logits for part in parts], 1)
+    options = offsets(
+        0, 9, 10, 10, 21, device=one_device, dtype=torch.int64 if how == "int64" else torch.int32
+    )
+    if how == "padding":
+        options["attention_mask"] = (torch.arange(24, device=one_device) < 21)[None]
+    else:
+        tokens = tokens[:, :21]
+    if how == "positions":
+        positions = torch.cat([torch.arange(part.shape[1], device=one_device) for part in parts])
+        options |= {"position_ids": positions[None], "use_cache": False}
+    if how == "compiled":
+        ours, options["use_cache"] = torch.compile(ours, fullgraph=True, backend="aot_eager"), False
+    assert error_of(ours(tokens, **options).logits[:, :21], expected) < CLOSE
+    assert error_of(model(tokens).logits[:, :21], expected) > FAR
+
+
+def test_packed_sequences_that_cannot_be_kept_apart_are_refused():
+    (_, ours), (tokens, padding) = both(), left_padded([12, 9], 0, "cpu")
+    (cache,) = [each for each in ours(tokens[:1]).values() if isinstance(each, transformers.Cache)]
+    with pytest.raises(UnsupportedError, match="a cache makes 24 keys"):
+        ours(tokens[:1], None, None, cache, **offsets(0, 5, 12))
+    with pytest.raises(InputError, match="cu_seq_lens_k is None"):
+        ours(tokens[:1], cu_seq_lens_q=torch.tensor([0, 5, 12]))
+    with pytest.raises(InputError, match="rise from 0 to the 24 tokens"):
+        ours(tokens, padding, **offsets(0, 12, 21))
+
+    class Forgetful(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, *arguments, cu_seq_lens_q, cu_seq_lens_k, **options):
+            return self.layer(*arguments, **options)
+
+    ours(tokens[:1], **offsets(0, 5, 12))
+    ours.model.layers = torch.nn.ModuleList(map(Forgetful, ours.model.layers))
+    with pytest.raises(UnsupportedError, match="does not hand cu_seq_lens_q to its attention"):
+        ours(tokens[:1], **offsets(0, 5, 12))
