@@ -116,8 +116,9 @@ class Mark:
                 return False
             with self._runtime.beside_captures():
                 self._runtime.call("hipEventQuery", self._event)
-        except HipError as error:  # A fault ends the work too, and destroying a stream waits for it.
-            return error.status != "hipErrorNotReady"
+        except HipError as error:
+            # That is a destroyed stream, whose work has ended. In any other doubt, memory must stay alive.
+            return error.status == "hipErrorContextIsDestroyed"
         return True
 
 

@@ -241,6 +241,8 @@ def test_a_mark_neither_waits_nor_disturbs_a_capture(hip, fresh):
     fresh.synchronize(stream)
     with hip.capture(stream):
         assert not ended()
+    hip.failures["hipEventQuery"] = Status.hipErrorStreamCaptureUnsupported
+    assert not ended()
     with hip.capture(other):
         assert ended()
 
