@@ -9,6 +9,8 @@ from dispatcher_emu import Location, SanitizerError, sanitize
 
 from dispatcher import InputError, UnsupportedError
 from dispatcher.core.targets import get_device
+from tests.core.lab import numbers
+from tests.core.test_edits import FromFiles
 from tests.kernel_src.harness import FILE, run
 
 PRELUDE = "float* s = reinterpret_cast<float*>(shared_memory()); using Wide = Vec<float, 4>;\n"
@@ -240,6 +242,15 @@ def test_a_fault_in_a_function_names_its_callers_and_survives_pickling():
 def test_a_block_that_sanitized_nothing_does_not_pass():
     with pytest.raises(UnsupportedError, match="nothing was sanitized"), sanitize():
         get_device("emu").synchronize(0)
+
+
+def test_an_edited_kernel_is_sanitized_in_its_new_text(axpy, tmp_path):
+    variant = FromFiles(tmp_path)
+    add = axpy("emu:sm_80", variant)
+    with sanitize():
+        assert np.array_equal(add.run(numbers()).output, numbers())
+        variant.double()
+        assert np.array_equal(add.run(numbers(), check="off").output, 2 * numbers())
 
 
 def test_the_switches(monkeypatch):
