@@ -25,6 +25,7 @@ MODULES = [
     "dispatcher.transformers",
     "dispatcher.validation",
     "dispatcher_emu",
+    "dispatcher_hip",
 ]
 # Users receive these and never construct them, so the arguments of their constructors are free to change.
 RECEIVED = {
