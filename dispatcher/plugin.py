@@ -18,6 +18,7 @@ from dispatcher.core.cache import compile_cached
 from dispatcher.core.config import OpConfig
 from dispatcher.core.dtypes import DATA_TYPES, Array, DType, cpp_type, is_float, rounding_bound, unit_roundoff
 from dispatcher.core.expect import (
+    Symbolic,
     expect_choice,
     expect_integer,
     expect_number,
@@ -37,7 +38,7 @@ __all__ = [
     "API_VERSION", "ARCHITECTURES", "DATA_TYPES", "Allocation", "Architecture", "Array", "Backend",
     "BackendStatus", "Call", "Compiler", "Constant", "DType", "Device", "Expected", "Kernel", "KernelDevice",
     "Launch", "Launcher", "LibraryDevice", "Op", "OpConfig", "Output", "Plan", "PlanBuilder", "Resources",
-    "Sample", "Source", "TensorMap", "TensorSpec", "Variant", "Work", "architecture_of_device",
+    "Sample", "Source", "Symbolic", "TensorMap", "TensorSpec", "Variant", "Work", "architecture_of_device",
     "compile_cached", "copy_kernel", "cpp_type", "expect_choice", "expect_integer", "expect_number",
     "expect_sizes", "expect_tensor", "expect_within", "get_architecture", "hookimpl", "is_float",
     "keep_alive", "nearest", "rounding_bound", "unit_roundoff",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import ABC
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
@@ -20,8 +19,17 @@ _REAL_TYPES: Any = (Real, DATA_TYPES["bf16"].type)
 """NumPy's own scalars are `Real`, and bfloat16 is not."""
 
 
-class SymbolicInteger(ABC):  # noqa: B024
-    """A tracer's stand-in for any integer. It passes unread, since the real call checks each value."""
+class Symbolic:
+    """Stands for a number of any value while a graph is traced. `expect_number` and `expect_integer` pass it.
+
+    An op that reads it fails, and is asked again with the real number, to which the graph is then tied.
+    """
+
+    def __bool__(self) -> bool:
+        raise TypeError("a symbolic number has no value")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
 
 
 class SpellingError(InputError):
@@ -64,7 +72,7 @@ def expect_tensor(
 def expect_number(arguments: Mapping[str, Any], name: str) -> float:
     """The finite number `name`."""
     value = arguments[name]
-    if isinstance(value, SymbolicInteger):
+    if isinstance(value, Symbolic):
         return cast(float, value)
     if isinstance(value, _REAL_TYPES) and not isinstance(value, bool):
         with suppress(OverflowError):  # An integer beyond float64.
@@ -76,7 +84,7 @@ def expect_number(arguments: Mapping[str, Any], name: str) -> float:
 def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int = 2**31 - 1) -> int:
     """The integer `name`, from `low` to `high` inclusive."""
     value = arguments[name]
-    if isinstance(value, SymbolicInteger):
+    if isinstance(value, Symbolic):
         return cast(int, value)
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} is {describe(value)}; expected an integer from {low} to {high}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,6 +35,14 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     _LIBRARY.impl(name, forward_only, "Autograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op
+
+
+def define_composite(schema: str, body: Callable[..., Any]) -> Any:
+    """An overload, `name.overload(...)`, that Dynamo records whole, and that its backend traces into."""
+    name = schema.partition("(")[0]
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, body, "CompositeImplicitAutograd")
+    return attrgetter(name)(torch.ops.dispatcher)
 
 
 def _refuse_gradients(op: str, arguments: Iterable[tuple[str, Any]]) -> None:

@@ -3,39 +3,69 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from dispatcher import Packed
-from dispatcher.core.expect import SymbolicInteger
 from dispatcher.core.registry import registry
 from dispatcher.core.request import Tensors
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
-from dispatcher.errors import InputError, UnsupportedError
-from dispatcher.plugin import Output, TensorSpec
-from dispatcher.torch.custom_op import define
-from dispatcher.torch.graph_values import SIGNATURE, dispatcher_of, unflattened
+from dispatcher.errors import UnsupportedError
+from dispatcher.plugin import Output, Symbolic, TensorSpec
+from dispatcher.torch.custom_op import define, define_composite
+from dispatcher.torch.graph_values import SIGNATURE, dispatcher_of, floats_in_tensors, unflattened
 
 FRESH = "-"
 """Among the names of the overwritten arguments, stands for an output that overwrites none."""
 
-SymbolicInteger.register(torch.SymInt)
+
+class GraphOp:
+    """A custom op whose schema ends in `SIGNATURE`.
+
+    PyTorch compiles a graph for each value of a custom op's floats, so symbolic ones travel in tensors.
+    """
+
+    def __init__(self, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        self.op = define(schema, real, fake)
+        twin = schema.replace("(", ".symbolic(", 1).replace("float[]", "Scalar[]")
+        self._twin = define_composite(twin, self._with_symbolic_floats)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if arguments[-1] and torch.compiler.is_dynamo_compiling():
+            from torch.fx.experimental.symbolic_shapes import has_static_value
+
+            if not all(has_static_value(value) for value in arguments[-1]):
+                return self._twin(*arguments)
+        return self.op(*arguments)
+
+    def _with_symbolic_floats(self, *arguments: Any) -> Any:
+        from torch._inductor import config as inductor
+
+        *leading, config, names, tensors, integers, floats = arguments
+        # A CUDA graph would replay the value that it saw first.
+        if any(isinstance(value, torch.SymFloat) for value in floats) and not inductor.triton.cudagraphs:
+            flat = floats_in_tensors(names, tensors, integers, floats)
+            written = _overwritten(*leading) if leading else {}
+            if _unread_outputs(config, written | unflattened(*flat, traced=True)) is not None:
+                return self.op(*leading, config, *flat)
+        return self.op(*leading, config, names, tensors, integers, [float(value) for value in floats])
 
 
-def custom_ops(op: str) -> tuple[Any, Any]:
+def custom_ops(op: str) -> tuple[GraphOp, GraphOp]:
     """`torch.ops.dispatcher.<op>` and `.<op>_`, with the name made an identifier."""
     name = re.sub(r"\W", "_", op, flags=re.ASCII).strip("_")
     return _define_pair(name if name[:1].isalpha() else f"op{name}")
 
 
 @cache
-def _define_pair(name: str) -> tuple[Any, Any]:
-    functional = define(f"{name}({SIGNATURE}) -> Tensor[]", _run, _fake)
+def _define_pair(name: str) -> tuple[GraphOp, GraphOp]:
+    functional = GraphOp(f"{name}({SIGNATURE}) -> Tensor[]", _run, _fake)
     schema = f"{name}_(Tensor(a!)[] outputs, str overwritten, {SIGNATURE}) -> ()"
-    return functional, define(schema, _run_in_place, _fake_in_place)
+    return functional, GraphOp(schema, _run_in_place, _fake_in_place)
 
 
 def _call(config: str, arguments: Mapping[str, Any]) -> list[Any]:
@@ -48,7 +78,7 @@ def _run(config: str, *flat: Any) -> list[Any]:
 
 
 def _fake(config: str, *flat: Any) -> list[Any]:
-    arguments = unflattened(*flat)
+    arguments = unflattened(*flat, traced=True)
     outputs = _outputs(config, arguments)
     _expect_declared(config, outputs, [FRESH] * len(outputs))
     return _allocated(outputs, arguments)
@@ -62,12 +92,12 @@ def _run_in_place(outputs: Sequence[Any], overwritten: str, config: str, *flat: 
 
 
 def _fake_in_place(outputs: Sequence[Any], overwritten: str, config: str, *flat: Any) -> None:
-    arguments = _overwritten(outputs, overwritten) | unflattened(*flat)
+    arguments = _overwritten(outputs, overwritten) | unflattened(*flat, traced=True)
     _expect_declared(config, _outputs(config, arguments), overwritten.split())
 
 
-def _fresh_outputs(config: str, *flat: Any) -> list[Any]:
-    arguments = unflattened(*flat)
+def _fresh_outputs(config: str, *flat: Any, traced: bool = False) -> list[Any]:
+    arguments = unflattened(*flat, traced=traced)
     return _allocated([output for output in _outputs(config, arguments) if not output.in_place], arguments)
 
 
@@ -76,14 +106,23 @@ def _overwritten(outputs: Sequence[Any], names: str) -> dict[str, Any]:
 
 
 def _outputs(config: str, arguments: Mapping[str, Any]) -> list[Output]:
+    return _unread_outputs(config, arguments) or _asked(config, arguments, _real)
+
+
+def _unread_outputs(config: str, arguments: Mapping[str, Any]) -> list[Output] | None:
+    """None if the op reads a symbolic number. Any other error comes again with the real ones."""
+    with suppress(Exception):
+        return _asked(config, arguments, lambda _: Symbolic())
+    return None
+
+
+def _asked(config: str, arguments: Mapping[str, Any], number: Callable[[Any], Any]) -> list[Output]:
     dispatcher = dispatcher_of(config)
-    described = {name: _described(name, value) for name, value in arguments.items()}
-    try:
-        outputs = dispatcher.op.symbolic_outputs(dispatcher.config, described)
-    except (InputError, TypeError):  # It may want real numbers, which tie the graph to their values.
-        real = {name: _real(value) for name, value in described.items()}
-        outputs = dispatcher.op.symbolic_outputs(dispatcher.config, real)
-    return list(outputs.values())
+    described = {
+        name: number(value) if isinstance(value, torch.SymInt | torch.SymFloat) else _described(name, value)
+        for name, value in arguments.items()
+    }
+    return list(dispatcher.op.symbolic_outputs(dispatcher.config, described).values())
 
 
 def _expect_declared(config: str, outputs: Sequence[Output], declared: list[str]) -> None:
@@ -109,12 +148,13 @@ def _described(name: str, value: Any) -> Any:
 
 
 def _real(value: Any) -> Any:
-    if isinstance(value, torch.SymInt):
-        return int(value)
-    return float(value) if isinstance(value, torch.SymFloat) else value
+    """Ties the graph to its present value."""
+    return int(value) if isinstance(value, torch.SymInt) else float(value)
 
 
-FRESH_OUTPUTS = define(f"_fresh_outputs({SIGNATURE}) -> Tensor[]", _fresh_outputs, _fresh_outputs)
+FRESH_OUTPUTS = GraphOp(
+    f"_fresh_outputs({SIGNATURE}) -> Tensor[]", _fresh_outputs, partial(_fresh_outputs, traced=True)
+)
 """Unwritten tensors for the outputs that overwrite no argument."""
 
 for _op in registry().ops:  # A saved program is loaded before any `Operator` is made.

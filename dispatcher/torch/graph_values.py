@@ -14,7 +14,7 @@ import torch
 from dispatcher import Dispatcher, Packed, setup_dispatcher
 from dispatcher.core.loading import load_config
 from dispatcher.errors import InputError
-from dispatcher.plugin import OpConfig
+from dispatcher.plugin import OpConfig, Symbolic
 
 SIGNATURE = "str config, str names, Tensor[] tensors, SymInt[] integers, float[] floats"
 """A dispatcher's key, and what `flattened` gives."""
@@ -22,6 +22,7 @@ SIGNATURE = "str config, str names, Tensor[] tensors, SymInt[] integers, float[]
 _DISPATCHERS: dict[str, Dispatcher] = {}
 _PACKED: WeakValueDictionary[str, Packed] = WeakValueDictionary()
 _KINDS = (torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat))
+_IN_TENSOR = ":float"
 _FLAGS = {"True": True, "False": False}
 
 
@@ -73,11 +74,38 @@ def flattened(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     return " ".join(names), *[list(group.values()) for group in groups]
 
 
-def unflattened(
+def floats_in_tensors(
     names: str, tensors: Sequence[Any], integers: Sequence[Any], floats: Sequence[Any]
+) -> tuple[Any, ...]:
+    """The same call, with each symbolic float in a tensor on the CPU."""
+    words, start = names.split(), len(tensors) + len(integers)
+    named = dict(zip(words[start:], floats, strict=False))
+    # The compiler keeps a float symbolic only in arithmetic, and then drops this product.
+    holders = {
+        name: torch.ones((), dtype=torch.float64, device="cpu") * value
+        for name, value in named.items()
+        if isinstance(value, torch.SymFloat)
+    }
+    others = [word for word in words[len(tensors) :] if word not in holders]
+    words = [*words[: len(tensors)], *[name + _IN_TENSOR for name in holders], *others]
+    plain = [value for name, value in named.items() if name not in holders]
+    return " ".join(words), [*tensors, *holders.values()], integers, plain
+
+
+def unflattened(
+    names: str,
+    tensors: Sequence[Any],
+    integers: Sequence[Any],
+    floats: Sequence[Any],
+    *,
+    traced: bool = False,
 ) -> dict[str, Any]:
     words, values = names.split(), [*tensors, *integers, *floats]
     arguments = dict(zip(words, values, strict=False))
+    for word in words[: len(tensors)] if _IN_TENSOR in names else ():
+        if word.endswith(_IN_TENSOR):
+            holder = arguments.pop(word)
+            arguments[word.removesuffix(_IN_TENSOR)] = Symbolic() if traced else holder.item()
     for word in words[len(values) :]:
         name, _, text = word.partition("=")
         arguments[name] = _FLAGS[text] if text in _FLAGS else _PACKED.get(text)

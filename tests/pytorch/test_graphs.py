@@ -160,17 +160,35 @@ def test_one_graph_serves_all_values_of_an_integer(one_device):
             traced(x, 2**40)
 
 
-def test_a_plugins_integer_stays_symbolic_unless_the_op_wants_a_real_one(axpy, monkeypatch):
+@pytest.mark.parametrize("values", [(7, 9, 11), (0.3, 0.7, -1e30)])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_one_graph_serves_all_values_of_a_plugins_number(axpy, values, inplace):
+    add = Operator(axpy(scaled=True).config, "emu:sm_80")
+    traced = compiled(lambda x, scale: add(x, scale=scale, inplace=inplace), dynamic=True)
+    for scale in values:
+        with torch.compiler.set_stance("default" if scale == values[0] else "fail_on_recompile"):
+            assert_same(traced(x := torch.ones(3, 5), scale), (torch.full((3, 5), float(scale)),) * 2)
+        assert x[0, 0] == (scale if inplace else 1)
+
+
+def test_an_op_that_reads_a_number_gets_the_real_one(axpy, monkeypatch):
     add, x = Operator(axpy().config, "emu:sm_80"), torch.ones(3, 5)
-    traced = compiled(lambda x, scale: add(x, scale=scale), dynamic=True)
-    traced(x, 7)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same(traced(x, 9), 9 * x)
-    monkeypatch.setattr(
-        Axpy, "problem", lambda op, config, given: (given["x"], int.__abs__(given["scale"]), None)
-    )
+    monkeypatch.setattr(Axpy, "problem", lambda op, config, given: (given["x"], abs(given["scale"]), None))
     traced = compiled(lambda x, scale: add(x, x, scale), dynamic=True)
-    assert [traced(x, scale)[0, 0].item() for scale in (7, 9)] == [8, 10]
+    assert [traced(x, scale)[0, 0].item() for scale in (-7, -0.5, -1.5)] == [8, 1.5, 2.5]
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_changing_scale_under_inductor(gpu, mode):
+    fmha, q = Operator(FmhaKernelConfig(data_type="bf16", hdim_q=64)), normal(1, 2, 19, 64, device=gpu)
+    traced = torch.compile(
+        lambda q, scale: fmha(q, q, q, scale=scale), fullgraph=True, dynamic=True, mode=mode
+    )
+    for scale in (0.01, 0.01, 0.01, 0.03, 0.03, 0.03, 0.01):
+        with torch.compiler.set_stance(
+            "fail_on_recompile" if (mode, scale) == ("default", 0.03) else "default"
+        ):
+            assert_same(traced(q, scale), fmha(q, q, q, scale=scale))
 
 
 def test_packed_weights(one_device):
@@ -213,7 +231,7 @@ def test_a_write_in_place_must_be_declared(axpy, monkeypatch):
 
 
 def test_any_name_of_an_op_serves():
-    assert [str(op) for op in custom_ops("2d-pool_")] == [
+    assert [str(each.op) for each in custom_ops("2d-pool_")] == [
         f"dispatcher.op2d_pool{end}.default" for end in ("", "_")
     ]
 
