@@ -32,6 +32,7 @@ from dispatcher_cuda.driver_calls import (
     is_pending,
     mark_graph,
     retain_primary_context,
+    synchronize_context,
 )
 from dispatcher_cuda.nvrtc import Nvrtc
 
@@ -135,6 +136,10 @@ class CudaDevice(KernelDevice):
     def synchronize(self, stream: int) -> None:
         with self._current():
             runtime.streamSynchronize(stream)
+
+    def synchronize_all(self) -> None:
+        with self._current():
+            synchronize_context()
 
     def follow(self, stream: int, leader: int) -> None:
         with self._current():

@@ -36,6 +36,10 @@ def retain_primary_context(index: int) -> int:
     return int(_checked("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(index)))
 
 
+def synchronize_context() -> None:
+    _checked("cuCtxSynchronize", driver.cuCtxSynchronize())
+
+
 def is_pending(event: int) -> bool:
     """Asking spoils any capture, unless the thread's mode is relaxed. After a fault nothing is pending."""
     exchange = driver.cuThreadExchangeStreamCaptureMode

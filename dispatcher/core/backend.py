@@ -125,6 +125,10 @@ class KernelDevice(Device):
     def time(self, work: Callable[[], None], stream: int) -> float:
         """Calls `work`, waits, and gives the device time in ms of what it queued; NaN when emulated."""
 
+    def synchronize_all(self) -> None:
+        """Waits for every stream of the device. Override it where there are others than stream 0."""
+        self.synchronize(0)
+
     def follow(self, stream: int, leader: int) -> None:
         """Makes later work on `stream` wait for all that is queued on `leader`. By default the host waits."""
         self.synchronize(leader)

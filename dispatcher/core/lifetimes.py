@@ -1,18 +1,23 @@
 """Keeps memory alive for queued work that its allocator knows nothing of.
 
-No lock is taken, as the garbage collector may come here at any time: each step is one operation of a dict.
+No lock is taken, as the garbage collector may come here at any time: each step is one operation of a
+dict or a list.
 """
 
 from __future__ import annotations
 
 import gc
 import os
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from threading import get_ident
 from typing import TypeAlias
 
 from dispatcher.core.backend import KernelDevice
+from dispatcher.core.gpus import refuse_inherited
+from dispatcher.errors import DispatcherError
 
 _Table: TypeAlias = OrderedDict[object, tuple[Callable[[], bool], Sequence[object]]]
 
@@ -20,6 +25,20 @@ _Table: TypeAlias = OrderedDict[object, tuple[Callable[[], bool], Sequence[objec
 _queued: _Table = OrderedDict()
 _captured: _Table = OrderedDict()
 _parents: list[_Table] = []
+
+_RETURNED_BYTES, _RETURNED_COUNT = 2**28, 256
+_returned: list[tuple[KernelDevice, int, object]] = []
+
+
+class Loan:
+    """Holds memory of the backend's that another library uses on a stream of its own.
+
+    It may give the loan up with work still queued, and may have destroyed that stream by then. So the memory
+    is reused only after a wait for the whole device, and many loans share one such wait.
+    """
+
+    def __init__(self, device: KernelDevice, nbytes: int, owner: object) -> None:
+        weakref.finalize(self, _take_back, (device, nbytes, owner)).atexit = False
 
 
 def keep_alive(device: KernelDevice, stream: int, owners: Sequence[object]) -> None:
@@ -39,6 +58,22 @@ def release_finished() -> None:
     """Lets go of all that the device is done with. It waits for nothing."""
     _release(_queued, thorough=True)
     _release(_captured, thorough=True)
+
+
+def _take_back(loan: tuple[KernelDevice, int, object]) -> None:
+    _returned.append(loan)
+    if len(_returned) < _RETURNED_COUNT and sum(nbytes for _, nbytes, _ in _returned) < _RETURNED_BYTES:
+        return
+    loans = []
+    with suppress(IndexError):
+        while True:
+            loans.append(_returned.pop())
+    try:
+        for device in {device for device, _, _ in loans}:
+            refuse_inherited(device)
+            device.synchronize_all()
+    except DispatcherError:  # Nobody could catch it here, and the next call will raise it.
+        _returned.extend(loans)
 
 
 def _release(table: _Table, thorough: bool = False) -> None:

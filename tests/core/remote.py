@@ -45,6 +45,9 @@ class RemoteDevice(EmulatedDevice):
     def synchronize(self, stream):
         self.log.append(f"wait for {stream}")
 
+    def synchronize_all(self):
+        self.log.append("wait for all")
+
     def follow(self, stream, leader):
         self.log.append(f"{stream} follows {leader}")
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from dispatcher import GemvConfig, setup_dispatcher
+from dispatcher.core import lifetimes
+from dispatcher.core.targets import get_device
 from dispatcher.plugin import KernelDevice
 from tests.core.lab import OnlyDLPack, numbers
 from tests.core.remote import RemoteDevice
@@ -59,6 +61,16 @@ def test_what_its_own_allocator_protects_is_not_held(axpy, remote, remote_cupy, 
     assert not remote.allocations
     remote_cupy.stream.ptr = 7
     assert np.array_equal(add(x, x).host, 2 * numbers())
+
+
+def test_an_output_given_up_on_another_stream_is_reused_only_after_a_wait(axpy, remote, monkeypatch):
+    monkeypatch.setattr(lifetimes, "_returned", [])
+    monkeypatch.setattr(lifetimes, "_RETURNED_BYTES", 3 * numbers().nbytes)
+    add, x, seen = axpy(), on_target(numbers(), "remote"), []
+    for _ in range(4):
+        add(x).__dlpack__(stream=9)
+        seen.append((len(remote.allocations) - 1, remote.log.count("wait for all")))
+    assert seen == [(1, 0), (2, 0), (0, 1), (1, 1)]
 
 
 def test_a_backend_without_marks_waits(axpy, remote, monkeypatch):
@@ -140,6 +152,22 @@ def test_a_dlpack_temporary_whose_allocator_works_on_another_stream(axpy, gpu_to
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
     assert others and (to_host(output) == 1).all()
+
+
+def test_an_output_dropped_under_its_consumers_work(axpy, gpu_torch, gpu_target):
+    torch, add = gpu_torch, axpy()
+    x = torch.ones(6, 10, device="cuda")
+    seen = torch.zeros_like(x)
+    output = add(OnlyDLPack(x))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        taken = torch.from_dlpack(output)
+        torch.cuda._sleep(10**8)
+        seen.copy_(taken)
+    del taken, output
+    others = [add(OnlyDLPack(x), scale=0.0) for _ in range(4)]
+    get_device(gpu_target).synchronize_all()
+    assert others and (seen == 1).all()
 
 
 def test_the_scratch_memory_of_a_cupy_graph_goes_with_it(axpy, cupy):

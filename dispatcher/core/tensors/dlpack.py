@@ -13,6 +13,7 @@ from dispatcher.core import transfer
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.dtypes import DTYPES_BY_NAME, DType
 from dispatcher.core.gpus import refuse_inherited
+from dispatcher.core.lifetimes import Loan
 from dispatcher.core.spec import TensorSpec, dense_strides
 from dispatcher.core.targets import device_at
 from dispatcher.core.tensors.base import (
@@ -127,11 +128,14 @@ class DLPackTensor:
         if place == HOST and stream not in (None, -1):
             raise BufferError(f"stream is {stream!r}; expected None, as the CPU has no streams")
         given = self._copied(to_host=place == HOST) if copy or moves else self
-        if given._device is not None and stream not in (None, -1, given._device.dlpack_default_stream):
-            given._device.follow(stream, 0)
+        owner, device = given._owner, given._device
+        if device is not None and stream not in (None, device.dlpack_default_stream):
+            owner = Loan(device, given._spec.nbytes, owner)
+            if stream != -1:
+                device.follow(stream, 0)
         # NumPy's capsule brings a deleter that is safe from any thread. Only its labels are wrong.
         words = replace(given._spec, dtype=np.dtype(f"u{self.dtype.itemsize}"))
-        capsule = array_at(given._ptr, words, given._owner).__dlpack__(max_version=max_version)
+        capsule = array_at(given._ptr, words, owner).__dlpack__(max_version=max_version)
         tensor, header = _open(capsule)
         tensor.device_type, tensor.device_index = place
         if not words.size:
