@@ -116,6 +116,10 @@ inline float flushed(float x, float smallest = 0x1p-126f) {
   return abs(x) < smallest ? as_float(bits(x) & 0x80000000) : x;
 }
 
+inline float unfused(float a, float b, float c) {
+  return flushed(flushed(flushed(a) * flushed(b)) + flushed(c));
+}
+
 // The bit that v_cmp_class tests.
 template <class T>
 int float_class(T x, T smallest) {
