@@ -13,7 +13,7 @@ COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v cl
 
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-models test-amd lint format clean
+.PHONY: demo test test-models test-amd test-isa lint format clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,12 @@ test-amd: $(VENV)/.dev
 # `test` holds a few of transformers' model families against `eager`. This holds them all, or those in FAMILIES.
 test-models: $(VENV)/.dev
 	$(BIN)/python -m tests.pytorch.sweep $(FAMILIES)
+
+# `test` executes a part of the AMD machine code. This executes all of the thorough suite's, from every compiler.
+test-isa: $(VENV)/.dev
+	scripts/install_toolchains.sh $(BIN)/python
+	DISPATCHER_TEST_ISA_SUITE=thorough $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q -ra \
+		tests/backends/isa/test_kernels.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

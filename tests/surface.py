@@ -26,6 +26,7 @@ MODULES = [
     "dispatcher.validation",
     "dispatcher_emu",
     "dispatcher_hip",
+    "dispatcher_isa",
 ]
 # Users receive these and never construct them, so the arguments of their constructors are free to change.
 RECEIVED = {

@@ -29,10 +29,11 @@ def probe_source(body, includes=()):
     return f"{top}KD_KERNEL(probe) {{ using namespace kd; const int t = thread_id();\n{body}\n}}\n"
 
 
-def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes=(), **arguments):
+def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes=(), top="", **arguments):
     """Runs `body`, in which `t` is the thread's index, and updates the arrays among the arguments in place.
 
     An array becomes a pointer in `p`, an int an `i32`, and a pair of a type's name and a value that type.
+    `top` is text to put before the kernel.
     """
     device = get_device(target)
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
@@ -46,7 +47,7 @@ def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes
             device.upload(memory[name].ptr, _bytes_of(value), 0)
         else:
             params[name], values[name] = value if isinstance(value, tuple) else ("i32", value)
-    headers = {FILE: probe_source(body, includes)}
+    headers = {FILE: top + probe_source(body, includes)}
     kernel = Kernel(FILE, "probe", threads, params, constants or {}, shared, headers=headers)
     blocks = (grid, 1, 1) if isinstance(grid, int) else grid
     launch_once(Plan((Launch(kernel, blocks, values),)), device, buffers, 0)
