@@ -6,9 +6,10 @@ from ctypes import Structure, c_int32, c_uint8, c_uint16, c_uint32, c_uint64, c_
 from enum import IntEnum, IntFlag
 from typing import Any
 
-VCC, TTMP, M0, EXEC, SCC = 106, 108, 124, 126, 128
+VCC, TTMP, M0, EXEC, SCC, INDEX_MODE = 106, 108, 124, 126, 128, 129
 VECTOR, ACCUMULATION, CONSTANT = 256, 512, 768
 POISON = 0xFFF5FFF5
+INDEXED = {"SRC0": 1, "SRC1": 2, "SRC2": 4, "DST": 8}
 LDS_APERTURE, SCRATCH_APERTURE = 0x1000_0000 << 32, 0x2000_0000 << 32
 
 Conversion = IntEnum("Conversion", "WHOLE FIELD HALF LANE_MASK", start=0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dispatcher.plugin import Architecture
 from dispatcher_isa import operands
-from dispatcher_isa.abi import Flag, Kind, Queue, Step, step
+from dispatcher_isa.abi import INDEXED, Flag, Kind, Queue, Step, step
 from dispatcher_isa.exchanges import apply_dpp, apply_swizzle
 from dispatcher_isa.instruction_set import Definition, Slot, bits_of, definitions
 from dispatcher_isa.syntax import Statement, Term, UnknownError
@@ -16,6 +16,7 @@ from dispatcher_isa.syntax import Statement, Term, UnknownError
 _SELECTIONS = {"DWORD": (0, 32), "WORD_0": (0, 16), "WORD_1": (16, 16)} | {
     f"BYTE_{index}": (8 * index, 8) for index in range(4)
 }
+_REGISTERS = ("scc", "vcc", "exec", "m0", "index_mode")
 _FLOATS = ("f16", "f32")
 
 
@@ -47,6 +48,8 @@ def alu_steps(statement: Statement, arch: Architecture) -> list[Step]:
     for part in steps:
         part.function = definition.function
         part.flags |= flags
+    if "_movrel" in name:
+        steps[0].numbers[0] = INDEXED["SRC0" if "movrels" in name else "DST"]
     if name.startswith("ds_"):
         steps[0].queues = Queue.LDS
     (apply_swizzle if name == "ds_swizzle_b32" else apply_dpp)(statement, steps[0])
@@ -73,9 +76,7 @@ def _terms(statement: Statement, definition: Definition) -> tuple[list[Term], li
     slots, written = (*definition.results, *definition.sources), statement.operands
     if len(written) != sum(not slot.place for slot in slots):
         raise UnknownError(f"this form of {statement.name}")
-    places = dict(zip(("d", "second"), written, strict=False)) | {
-        name: name for name in ("scc", "vcc", "exec")
-    }
+    places = dict(zip(("d", "second"), written, strict=False)) | {name: name for name in _REGISTERS}
     rest = iter(written)
     terms = [
         Term.parse(places.get(slot.place) or str(statement.number(slot.place)) if slot.place else next(rest))

@@ -12,7 +12,7 @@ from dispatcher_hip import kernel_metadata, metadata
 
 from dispatcher.errors import LaunchError, UnsupportedError
 from dispatcher.plugin import Array, get_architecture
-from dispatcher_isa.abi import POISON, VECTOR
+from dispatcher_isa.abi import INDEX_MODE, POISON, VECTOR
 
 Triple: TypeAlias = tuple[int, int, int]
 
@@ -89,7 +89,7 @@ class CodeObject:
             b"".join(value.to_bytes(4 * words, "little") for value, words in enabled), np.uint32
         )
         registers = np.full(VECTOR, POISON, np.uint32)
-        registers[: len(user)] = user
+        registers[: len(user)], registers[INDEX_MODE] = user, 0
         if self._rsrc2 & self._properties & 1:  # On gfx90a, the wave's offset in scratch memory comes last.
             registers[(self._rsrc2 >> 1 & 31) + (self._rsrc2 >> 7 & 15).bit_count()] = 0
         return registers

@@ -55,7 +55,7 @@ def _table() -> tuple[dict[str, Definition], dict[str, int]]:
             continue
         names, signature, expressions = line.split(" : ", 2)
         for name in (name for pattern in names.split() for name in _expand(pattern)):
-            formats = _FORMAT.findall(name)
+            formats = _FORMAT.findall(name) or ["b32"]
             words = signature.replace("D", formats[0]).replace("T", formats[-1])
             results, sources = (
                 tuple(Slot(*word.partition("@")[::2]) for word in side.split()) for side in words.split("=")

@@ -11,6 +11,8 @@ from dispatcher_isa.abi import (
     ACCUMULATION,
     CONSTANT,
     EXEC,
+    INDEX_MODE,
+    INDEXED,
     LDS_APERTURE,
     M0,
     SCC,
@@ -31,7 +33,7 @@ _NAMED = (
         for name, index in _PAIRS.items()
         for half in ("lo", "hi")
     }
-    | {"m0": (M0, 1), "scc": (SCC, 1), "src_scc": (SCC, 1)}
+    | {"m0": (M0, 1), "scc": (SCC, 1), "src_scc": (SCC, 1), "index_mode": (INDEX_MODE, 1)}
 )
 _VALUES = {"null": 0, "off": 0, "src_shared_base": LDS_APERTURE, "src_private_base": SCRATCH_APERTURE}
 
@@ -100,6 +102,8 @@ class Term:
         text = self.text
         if text in _VALUES:
             return _VALUES[text]
+        if text.startswith("gpr_idx("):
+            return sum(bit for name, bit in INDEXED.items() if name in text)
         if re.fullmatch(r"-?\d+|-0x[0-9a-f]+", text):
             return int(text, 0) % 2**64
         if re.fullmatch(r"0x[0-9a-f]+", text):  # A literal has 32 bits.

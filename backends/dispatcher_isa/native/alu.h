@@ -8,6 +8,27 @@ namespace isa {
 
 inline u32 lane_count(const Wave& wave, const Step& step) { return step.flags & kUniform ? 8 : wave.size; }
 
+// A bit for each of three sources and for the result: whether M0 is added to its register's number.
+inline u32 indexed_operands(const Wave& wave, const Step& step) {
+  return step.numbers[0] | (step.flags & kUniform ? 0 : wave.scalars[kIndexMode]);
+}
+
+// Beyond the kernel's registers, a source is poison and a result is dropped.
+inline Step indexed(const Machine& m, const Wave& wave, Step step) {
+  const u32 shift = step.numbers[0] ? wave.scalars[kM0] : wave.scalars[kM0] & 255;
+  for (int i = 0; i < 4; ++i) {
+    Operand& operand = i < 3 ? step.sources[i] : step.results[0];
+    if (!(indexed_operands(wave, step) >> i & 1) || !(step.numbers[0] || is_vector(operand))) continue;
+    const u32 end = is_vector(operand) ? kVector + m.job.vector_registers : kTtmp;
+    if (u64(shift) + operand.index + operand.words <= end) {
+      operand.index += shift;
+    } else {
+      operand.index = kConstant, operand.constant = join(kPoison, kPoison), operand.words *= i < 3;
+    }
+  }
+  return step;
+}
+
 inline void compute(Wave& wave, const Step& step, Rows* results) {
   const u32 lanes = lane_count(wave, step);
   Rows spare[4];
@@ -29,11 +50,11 @@ inline void commit(Wave& wave, const Step& step, Rows* results) {
   }
 }
 
-inline void run_alu(Machine& m, Wave& wave, const Step& step) {
+inline void run_alu(Machine& m, Wave& wave, const Step& step, const Step& other) {
   Rows results[3], others[3];
+  expect_arrived(m, wave, step);
   compute(wave, step, results);
   if (step.flags & kPaired) {
-    const Step& other = (&step)[1];
     expect_arrived(m, wave, other);
     compute(wave, other, others);
     commit(wave, other, others);

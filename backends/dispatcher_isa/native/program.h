@@ -6,7 +6,8 @@
 namespace isa {
 
 // All registers have one numbering: scalar ones, then vector ones, then accumulation ones.
-constexpr int kTtmp = 108, kExec = 126, kVector = 256, kRegisters = 768, kConstant = kRegisters;
+constexpr int kTtmp = 108, kM0 = 124, kExec = 126, kIndexMode = 129;
+constexpr int kVector = 256, kRegisters = 768, kConstant = kRegisters;
 
 enum Conversion : u8 { kWhole, kField, kHalf, kLaneMask };
 
@@ -60,7 +61,8 @@ struct Step {
   u8 bytes;   // Of one access.
   u16 flags;
   u16 function;
-  i32 numbers[4];  // Offsets, a matrix's shape, a branch's distance, or a wait's counts.
+  i32 numbers[4];  // Offsets, a matrix's shape, a branch's distance, a wait's counts, or which operands M0
+                   // indexes.
   u64 disabled;    // Lanes that it does not write.
   Operand results[3], sources[4];
   u8 from[64];  // 64 and above give zero.

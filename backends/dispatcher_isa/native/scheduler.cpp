@@ -56,12 +56,16 @@ u32 execute(Machine& m, Wave& wave) {
   // Jumps take one word.
   const auto following = [&] { return m.job.code_address + m.job.offsets[wave.step] + 4; };
   ++m.job.executed[wave.step];
-  if (step.kind != kNothing) expect_arrived(m, wave, step);
+  if (step.kind > kAlu) expect_arrived(m, wave, step);
   switch (step.kind) {
     case kNothing:
       break;
     case kAlu:
-      run_alu(m, wave, step);
+      if (indexed_operands(wave, step)) {
+        run_alu(m, wave, indexed(m, wave, step), indexed(m, wave, (&step)[1]));
+      } else {
+        run_alu(m, wave, step, (&step)[1]);
+      }
       return wave.step + (step.flags & kPaired ? 2 : 1);
     case kLoad:
     case kStore:

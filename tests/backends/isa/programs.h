@@ -92,6 +92,14 @@ KD_DEVICE u32 sorted_digest(u32 a, u32 b, u32 c) {
   return values[b % count] * 65536 + values[170 + a % 20];
 }
 
+// Small enough for registers, which are then indexed.
+KD_DEVICE u32 in_registers(u32 a, u32 b, u32 c) {
+  u32 values __attribute__((vector_size(128)));
+  for (u32 i = 0; i < 32; ++i) values[i] = a * (i + 1) ^ b;
+  values[b % 32] = c;
+  return values[c % 32] + values[a % 32];
+}
+
 // The table is in the code object.
 KD_DEVICE i32 table_lookup(u32 a) {
   static constexpr i8 kTable[19] = {3, -1, 4, -1, 5, -9, 2, -6, 5, -3, 5, -8, 9, -7, 9, -3, 2, -3, 8};
