@@ -16,6 +16,7 @@ constexpr int kWaves = kThreads / kWaveSize;
 constexpr int kColumns = kVectors + 1, kSums = (kRows + 1) * kColumns - 1;
 // A product is at most 2^14, so 32 bits hold a wave's sum over this many of the block's pieces.
 constexpr int kStretch = (1 << 16) / 16 * kWaves;
+constexpr i64 kZeroPointReach = 32768 + 128;  // Once the bytes are signed.
 
 // Piece `piece` of a row of any alignment, as signed bytes, with zeros past the end.
 KD_DEVICE Piece read_anywhere(const u8* row, int length, int piece, u32 flip) {
@@ -156,11 +157,14 @@ KD_KERNEL(gemv_dot) {
   const int r = thread_id() % kRows, v = thread_id() / kRows;
   const int row = operands.first_row + r, vector = operands.first_vector + v;
   if (v >= kVectors || row >= p.rows || vector >= p.vectors) return;
-  // Unsigned, so that zero points far out of range, which only `run` rejects, wrap around.
-  const u64 a = signed_zero_point(affine<kWeightZero>(p, row), p.weight_flip);
-  const u64 b = signed_zero_point(affine<kInputZero>(p, vector), p.x_flip);
-  const i64 sum = totals[r * kColumns + v] - b * totals[r * kColumns + kVectors] -
-                  a * totals[kRows * kColumns + v] + p.length * a * b;
+  const i64 a = signed_zero_point(affine<kWeightZero>(p, row), p.weight_flip);
+  const i64 b = signed_zero_point(affine<kInputZero>(p, vector), p.x_flip);
+  // With larger zero points, which only `run` can refuse, 64 bits may not hold the sum.
+  const bool fits =
+      u64(a + kZeroPointReach) <= 2 * kZeroPointReach && u64(b + kZeroPointReach) <= 2 * kZeroPointReach;
+  const i64 sum = totals[r * kColumns + v] - u64(b) * totals[r * kColumns + kVectors] -
+                  u64(a) * totals[kRows * kColumns + v] + u64(p.length) * a * b;
   const f64 scale = affine<kWeightScale>(p, row) * affine<kInputScale>(p, vector);
-  p.y[vector * p.y_strides[0] + row * p.y_strides[1]] = from_float<Element>(float(scale * f64(sum)));
+  p.y[vector * p.y_strides[0] + row * p.y_strides[1]] =
+      from_float<Element>(fits ? float(scale * f64(sum)) : bit_cast<float>(0x7fc00000));
 }

@@ -18,7 +18,7 @@ FAULTS = {
     "an unwritten row": ("q8_0", "matrix.cpp", "row >= p.rows ||", "row >= p.rows - 1 ||"),
     "x cut to 8 bits": ("q4_0", "inputs.h", "bits = bit_cast<u32>(", "bits = 0 * bit_cast<u32>("),
     "x not zero past its end": ("int8", "inputs.h", "k < length_ ? -1 : 0", "-1"),
-    "no product of zero points": ("dot", "dot.cpp", "p.length * a * b", "0"),
+    "no product of zero points": ("dot", "dot.cpp", "u64(p.length) * a * b", "0"),
     "a sum off by one": ("dot", "dot.cpp", "f64(sum)", "f64(sum + 1)"),
 }
 

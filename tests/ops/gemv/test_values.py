@@ -8,6 +8,7 @@ from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.plugin import DATA_TYPES
 from tests.kernel_src.harness import adds_exactly
 from tests.ops.gemv.helpers import GGUF_FORMATS, KINDS, Gemv
+from tests.support import on_target, to_host
 
 
 def dequantize(weight, name):
@@ -156,3 +157,14 @@ def test_extreme_scales(target, name):
         assert (
             y[0] == 0 and 0 < abs(y[1]) < 1 and abs(y[2]) > 65504 and np.isnan(y).tolist() == [0, 0, 0, 1, 0]
         )
+
+
+def test_zero_points_beyond_their_range_give_nan_on_the_hot_path(target, monkeypatch):
+    # Host arrays would be read and refused, unlike a GPU's.
+    monkeypatch.setattr("dispatcher.ops.gemv.op.check_zero_points", lambda *_: None)
+    wild = np.int32([0, 2**31 - 1])
+    ones = np.ones((2, 16), np.int8)
+    inputs = {"weight": ones, "x": ones, "weight_zero_point": wild, "input_zero_point": wild}
+    gemv = Gemv("dot", target, "fp32").dispatcher
+    y = to_host(gemv(**{name: on_target(value, target) for name, value in inputs.items()}))
+    np.testing.assert_array_equal(y, [[16, np.nan], [np.nan, np.nan]])
