@@ -14,6 +14,7 @@ struct Rotation {
 
 constexpr f64 kQuadrantsPerRadian = 0.6366197723675814;
 constexpr float kRadiansPerQuadrant = 1.5707963267948966f;
+constexpr float kFrequencyLimit = 65536;
 
 // For an angle in quadrants, below 2^51 in size. Each value is good to 2^-22, absolute.
 KD_DEVICE Rotation rotation_by(f64 quadrants) {
@@ -56,24 +57,27 @@ KD_DEVICE Vec<Table, kCount> table_run(const Table* table, const i64 (&strides)[
 // The rotations of the kPairs pairs from `chunk * kPairs` on.
 template <int kPairs>
 KD_DEVICE void find_rotations(Rotation (&rotations)[kPairs], const Params& p, i64 position, int chunk) {
+  // The hot path cannot refuse a position or a frequency that is out of range, so it gives NaN.
+  const float nan = bit_cast<float>(0x7fc00000u);
+  const f64 scale = position == i32(position) ? f64(position) * kQuadrantsPerRadian : f64(nan);
   if constexpr (kFromTables) {
-    // The hot path cannot refuse a position outside the tables. It reads their first row, and gives NaN.
     const bool inside = u64(position) < u64(p.table_rows);
     const i64 row = inside ? position : 0;
     const auto cos = table_run<kPairs>(p.cos, p.cos_strides, row, chunk * kPairs);
     const auto sin = table_run<kPairs>(p.sin, p.sin_strides, row, chunk * kPairs);
     KD_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      rotations[i] = {inside ? to_float(cos[i]) : bit_cast<float>(0x7fc00000u), to_float(sin[i])};
+      rotations[i] = {inside ? to_float(cos[i]) : nan, to_float(sin[i])};
     }
   } else if constexpr (kFromFrequencies) {
-    const f64 scale = f64(position) * kQuadrantsPerRadian;
     KD_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      rotations[i] = rotation_by(scale * p.inv_freq[(chunk * kPairs + i) * p.inv_freq_stride]);
+      const Frequency frequency = p.inv_freq[(chunk * kPairs + i) * p.inv_freq_stride];
+      const bool inside = frequency >= -kFrequencyLimit && frequency <= kFrequencyLimit;
+      rotations[i] = rotation_by(scale * (inside ? frequency : Frequency(nan)));
     }
   } else {
-    f64 quadrants = geometric_term(f64(position) * kQuadrantsPerRadian, p.chunk_ratio, chunk);
+    f64 quadrants = geometric_term(scale, p.chunk_ratio, chunk);
     KD_UNROLL
     for (int i = 0; i < kPairs; ++i, quadrants *= p.pair_ratio) rotations[i] = rotation_by(quadrants);
   }

@@ -270,6 +270,20 @@ def test_hot_path_gives_nan_outside_the_tables(target, monkeypatch):
     assert np.isfinite(output[0, 2]).all()
 
 
+@pytest.mark.parametrize("angles", ["base", "inv_freq"])
+def test_and_for_a_position_or_frequency_out_of_range(target, monkeypatch, angles):
+    rope = setup_dispatcher(INTERLEAVED, target)
+    monkeypatch.setattr(type(rope.op), "check_values", lambda *_: None)
+    inputs = sample(rope, batch=1, seqlen=5, nhead_k=0, angles=angles)
+    inputs["positions"] = np.int64([2**31, 2**31 - 1, -(2**31), -(2**31) - 1, 2**62])
+    wrong = np.zeros(inputs["q"].shape, bool)
+    wrong[0, [0, 3, 4]] = True
+    if angles == "inv_freq":
+        inputs["inv_freq"][:4] = 65537, -1e30, np.inf, -65536
+        wrong[..., :6] = True
+    assert np.array_equal(np.isnan(to_host(rope(**placed(inputs, target)))), wrong)
+
+
 def test_sizes_base_and_positions_share_their_kernels():
     keys = set()
     for base, hdim, seqlen, max_position in [(1e4, 64, 1, 0), (5e5, 128, 300, 9)]:
