@@ -4,6 +4,8 @@
 
 KD_KERNEL(strided_copy) {
   using namespace kd;
+  allow_next_launch();
+  await_previous_launch();
   for (i64 i = i64(block_x()) * kThreads + thread_id(); i < p.count; i += i64(grid_x()) * kThreads) {
     i64 rest = i, from = 0, to = 0;
     // Axis 0 is the innermost. The outermost takes what is left, so one axis costs no division.

@@ -110,7 +110,9 @@ class PlanBuilder:
             "target_strides": target_strides,
         }
         blocks = min(-(-target.size // _THREADS), _MAX_BLOCKS)
-        self.launch(copy_kernel(target.dtype.itemsize, value is not None), blocks, arguments)
+        self.launch(
+            copy_kernel(target.dtype.itemsize, value is not None), blocks, arguments, early_start=True
+        )
 
 
 def _merged_axes(source: TensorSpec, target: TensorSpec) -> list[tuple[int, int, int]]:

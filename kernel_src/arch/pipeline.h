@@ -105,25 +105,7 @@ KD_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Deals the numbers from 0 to `count` - 1 to the threads of a grid, which must draw exactly that many.
-//
-// The counter is scratch memory, and a launch that zeroed it would cost microseconds. So it counts from a
-// fixed 64-bit pattern: whoever finds it elsewhere starts it, and the last draw ends it.
-struct Tickets {
-  static constexpr u64 kOrigin = 0xb5ad4eceda1ce2a9;
-  u64* counter;
-  int count;
-
-  // By each thread that will draw, before it does.
-  KD_DEVICE void join() const {
-    const u64 seen = *static_cast<volatile u64*>(counter);
-    if (seen - kOrigin >= u64(count)) atomicCAS(counter, seen, kOrigin);
-  }
-  KD_DEVICE int draw() const {
-    const int ticket = int(atomicAdd(counter, u64(1)) - kOrigin);
-    if (ticket == count - 1) *counter = 0;
-    return ticket;
-  }
-};
+// Gives what the counter in global memory held before.
+KD_DEVICE int fetch_add(i32* counter, int step) { return atomicAdd(counter, step); }
 
 }  // namespace kd

@@ -82,11 +82,29 @@ KD_DEVICE void store_row(Element* row, i64 stride, bool valid, Fragment (&output
   }
 }
 
-// What "causal" means where the lengths differ is not ours to guess, and the host cannot see them.
-KD_DEVICE Softmax::Total checked_total(const Params& p, const Work& work, const Softmax& softmax, int slot) {
-  const Softmax::Total total = softmax.total(slot);
-  const float nan = bit_cast<float>(0x7fc00000u);
-  return p.square_only && work.seqlen_q != work.seqlen_k ? Softmax::Total{nan, nan} : total;
+// The sum is NaN where the row cannot be trusted.
+KD_DEVICE Total checked_total(const Work& work, const Softmax& softmax, int slot) {
+  const Total total = softmax.total(slot);
+  return {total.top, is_sound(work) && !softmax.is_coarse(slot) ? total.sum : not_a_number()};
+}
+
+// False in some lane if a row of the strip needs recompute.h, and now and then for sound ones. A value that
+// is not finite spoils its column in every row, and such a weight every column of its row.
+template <int kTiles>
+KD_DEVICE bool looks_right(const Softmax& softmax, Fragment (&output)[kTiles]) {
+  float probe = 0.f, held = 0.f;
+  bool coarse = false;
+  KD_UNROLL
+  for (int slot = 0; slot < Unit::kRows; ++slot) {
+    coarse |= softmax.is_coarse(slot);
+    int count = 0;
+    for_each_in_row(output, slot, [&](float& value, int) {
+      if (count == 0) probe = fma(softmax.sum[slot], value, probe);
+      if (slot == 0 && count % 2) probe = fma(held, value, probe);  // One instruction tests two values.
+      held = value, ++count;
+    });
+  }
+  return is_finite(probe) && !coarse;
 }
 
 template <bool kByClass, int kTiles>
@@ -96,14 +114,14 @@ KD_DEVICE void store_part(const Params& p, const Work& work, int first_row, cons
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
-    const Softmax::Total total = checked_total(p, work, softmax, slot);
+    const Total total = checked_total(work, softmax, slot);
     if (!is_real(work, row)) continue;
     const i64 part = offset_of(p.part_strides, work, row) + work.split;
-    if (Unit::column(0) == 0) p.part_lse[part] = total.lse;
+    if (Unit::column(0) == 0) store(p.part_totals + 2 * part, total);
     Vec<float, kRun> run;
     for_each_in_row(output, slot, [&](float& value, int step) {
       const int column = output_column<kByClass>(step + 1 - kRun);
-      run[step % kRun] = value * total.reciprocal;
+      run[step % kRun] = value * total.reciprocal();
       if ((step + 1) % kRun == 0 && (kTiles == kOutputTiles || column < kDimV))
         store(p.parts + part * kDimV + column, run);
     });
@@ -118,10 +136,10 @@ KD_DEVICE void store_output(const Params& p, const Work& work, int first_row, co
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
     const bool valid = is_real(work, row);
-    const Softmax::Total total = checked_total(p, work, softmax, slot);
+    const Total total = checked_total(work, softmax, slot);
     store_row<kByClass>(p.out + offset_of(p.out_strides, work, row), p.out_strides[kColumn], valid, output,
-                        slot, total.reciprocal);
-    if (p.lse && valid && Unit::column(0) == 0) p.lse[offset_of(p.lse_strides, work, row)] = total.lse;
+                        slot, total.reciprocal());
+    if (p.lse && valid && Unit::column(0) == 0) p.lse[offset_of(p.lse_strides, work, row)] = total.lse();
   }
 }
 

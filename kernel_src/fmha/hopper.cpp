@@ -9,6 +9,7 @@
 #include "fmha/epilogue.h"
 #include "fmha/hopper_producer.h"
 #include "fmha/queries.h"
+#include "fmha/recompute.h"
 
 namespace kd::fmha {
 
@@ -21,6 +22,8 @@ class Consumer {
       : p(p), shared(shared), group(wave / 4), wave_row(wave * 16) {}
 
   KD_DEVICE void run() {
+    shared.doubts[wave_row / 16] = false;
+    sync_wave();
     if (group == kConsumers - 1) pass_turn();
     if (!take_job()) return;
     start_scores();
@@ -46,7 +49,7 @@ class Consumer {
       if (!take_job()) {
         start_output();
         finish_output(tiles - 1);
-        return store_output<kStagedV>(p, ended, ended.first_row + wave_row, ended_softmax, output);
+        return finish_job(ended, ended_softmax);
       }
       start_scores();
       start_output();
@@ -55,9 +58,15 @@ class Consumer {
       softmax.update(p, scores);
       finish_output(tiles - 2);
       to_operands(scores, weights);
-      store_output<kStagedV>(p, ended, ended.first_row + wave_row, ended_softmax, output);
+      finish_job(ended, ended_softmax);
       sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
     }
+  }
+
+  // Whether the wave has stored a row that recompute.h must look at.
+  KD_DEVICE bool has_doubts() const {
+    sync_wave();
+    return uniform(shared.doubts[wave_row / 16]);
   }
 
  private:
@@ -143,6 +152,11 @@ class Consumer {
     shared.value_ring.release(tile);
   }
 
+  KD_DEVICE void finish_job(const Work& work, const Softmax& totals) {
+    if (!looks_right(totals, output)) shared.doubts[wave_row / 16] = true;
+    store_output<kStagedV>(p, work, work.first_row + wave_row, totals, output);
+  }
+
   const Params& p;
   Shared& shared;
   const int group, wave_row;
@@ -155,6 +169,15 @@ class Consumer {
   Fragment scores[kKeyTiles];
   Fragment output[kSumTiles];
 };
+
+KD_DEVICE void recompute_own_rows(const Params& p, int wave_row) {
+  for (int item = block_x(); item < p.items; item = p.tickets ? p.next_items[item] : item + grid_x()) {
+    Work work;
+    if (!find_work(p, item, work)) continue;
+    const Job job = job_of(p, work);
+    recompute(p, work, work.first_row + wave_row, 16, {job.first_key, key_step(p), job.tiles});
+  }
+}
 
 // A template, like all that touches the staging buffers, because most kernels have none.
 template <class Buffers = Shared>
@@ -187,7 +210,9 @@ KD_DEVICE void attend(const Params& p) {
     }
   } else {
     grow_registers<kConsumerRegisters>();
-    Consumer(p, shared, wave - 4).run();
+    Consumer consumer(p, shared, wave - 4);
+    consumer.run();
+    if (consumer.has_doubts()) recompute_own_rows(p, (wave - 4) * 16);
   }
 }
 

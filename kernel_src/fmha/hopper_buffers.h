@@ -124,6 +124,7 @@ struct Shared {
   Ring<kQueryStages, true> query_ring;
   Ring<kStages, false, kProducerWaves> key_ring;
   Ring<kStages, false, kStagedV ? kMovers * kWaveSize : kProducerWaves> value_ring;
+  bool doubts[kConsumerWaves];  // The consumers have no register for it.
 };
 static_assert(sizeof(Shared) == kSharedBytes - kUnusedSharedBytes);
 

@@ -14,10 +14,9 @@ struct Piece {
 
 template <bool kEarly = false>
 KD_DEVICE Piece piece_at(const Params& p, const Work& work, int key) {
-  if (u32(key) >= u32(work.seqlen_k)) return {kNoPage, 0};
+  if (key + p.piece_keys <= first_live_key(p, work) || key >= work.seqlen_k) return {kNoPage, 0};
   const int entry = p.page_size.divide(key);
-  const i32* listed =
-      p.block_table + work.batch * p.block_table_strides[0] + entry * p.block_table_strides[1];
+  const i32* listed = page_entry(p, work, entry);
   return {clamp(kEarly ? read_early(listed) : *listed, 0, p.last_page), key - entry * p.page_size.value};
 }
 
@@ -25,7 +24,7 @@ KD_DEVICE Piece piece_at(const Params& p, const Work& work, int key) {
 KD_DEVICE int piece_start(const Params& p) { return lane_id() * p.piece_keys; }
 
 KD_DEVICE Piece own_piece(const Params& p, const Work& work, int first_key) {
-  return piece_at(p, work, piece_start(p) < kBlockN ? first_key + piece_start(p) : -1);
+  return piece_at(p, work, piece_start(p) < kBlockN ? first_key + piece_start(p) : -kBlockN);
 }
 
 // The last `spare` rows of the tile are beyond the sequence, and become zeros. The rest of a page may hold

@@ -111,16 +111,14 @@ KD_DEVICE void load_job(const Params& p, Buffers& shared, int wave, const Job& j
   ++jobs;
 }
 
-// The ticket of the block's turn number `turn`.
-KD_DEVICE int draw_ticket(const Params& p, Shared& shared, int wave, u32 turn) {
-  const Tickets tickets = {p.tickets, p.items};
-  int ticket = 0;
+// The item after `item`, which is the block's turn number `turn`. It is listed for `recompute_own_rows`.
+KD_DEVICE int draw_item(const Params& p, Shared& shared, int wave, int item, u32 turn) {
+  int next = 0;
   if (is_leader(wave)) {
-    if (turn == 0) tickets.join();
-    ticket = tickets.draw();
-    if (kPaged) shared.tickets[turn % 2] = ticket;
+    p.next_items[item] = next = grid_x() + fetch_add(p.tickets, 1);
+    if (kPaged) shared.tickets[turn % 2] = next;
   }
-  if (!kPaged) return ticket;
+  if (!kPaged) return next;
   sync_wave();
   wait_at(1 + kConsumers, kWarpgroupSize);
   return uniform(shared.tickets[turn % 2]);
@@ -133,7 +131,7 @@ KD_DEVICE void produce(const Params& p, Buffers& shared, int wave) {
   for (int item = block_x(); item < p.items;) {
     Work work;
     if (find_work(p, item, work)) load_job(p, shared, wave, job_of(p, work), jobs, tiles);
-    item = grid_x() + (p.tickets ? draw_ticket(p, shared, wave, turn++) : item);
+    item = p.tickets ? draw_item(p, shared, wave, item, turn++) : item + grid_x();
     if (kPaged) sync_wave();  // Else the compiler takes the loop for divergent.
   }
   publish_job(p, shared, wave, {}, jobs);

@@ -1,32 +1,33 @@
 // Joins the parts of attention whose keys were split: each is weighted by its share of the whole sum, which
-// the LSEs tell. The order is fixed, so every run gives the same bits.
+// their totals tell. The order is fixed, so every run gives the same bits.
 //
 // The threads form teams, each a row wide. Where there are many parts, several teams divide those of a row.
-#include "arch/arch.h"
+#include "fmha/total.h"
 
 namespace kd::fmha {
 
 using Values = Vec<float, 4>;
 constexpr int kTeamSize = kDimV / 4, kTeams = kThreads / kTeamSize;
 
-// A weighted sum of parts. The weights are relative to the part with the LSE `top`.
+// A weighted sum of parts, not yet divided by the total's sum.
 struct Mixture {
   Values values;
-  float top, weight;
+  Total total;
 
-  KD_DEVICE void add(const Mixture& other) {
-    const float raised = max(top, other.top), base = raised == -infinity() ? 0.f : raised;
-    const float own = fast_exp2((top - base) * kLog2e), theirs = fast_exp2((other.top - base) * kLog2e);
+  // `factor` is for the other's values: those of a stored part are divided by its sum.
+  KD_DEVICE void add(const Mixture& other, float factor = 1.f) {
+    const float top = max(total.top, other.total.top);
+    const float own = weight_of(total.top, top), theirs = weight_of(other.total.top, top);
     KD_UNROLL
-    for (int i = 0; i < 4; ++i) values[i] = fma(values[i], own, other.values[i] * theirs);
-    weight = fma(weight, own, other.weight * theirs);
-    top = raised;
+    for (int i = 0; i < 4; ++i)
+      values[i] = weighted(values[i], own) + weighted(other.values[i], theirs * factor);
+    total = {top, fma(total.sum, own, other.total.sum * theirs)};
   }
 };
 static_assert(sizeof(Mixture) * kThreads == kSharedBytes);
 
 KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) {
-  const Mixture nothing = {{}, -infinity(), 0.f};
+  const Mixture nothing = {{}, {-infinity(), 0.f}};
   Mixture mixture = nothing;
   for (int first = first_split; first < p.splits; first += kPartsAtOnce * p.teams.value) {
     Mixture parts[kPartsAtOnce];
@@ -35,10 +36,11 @@ KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) 
       const int split = first + i * p.teams.value;
       const i64 part = row * p.splits + split;
       parts[i] = nothing;
-      if (split < p.splits) parts[i] = {load<Values>(p.parts + part * kDimV + column), p.part_lse[part], 1.f};
+      if (split < p.splits)
+        parts[i] = {load<Values>(p.parts + part * kDimV + column), load<Total>(p.part_totals + 2 * part)};
     }
     KD_UNROLL
-    for (int i = 0; i < kPartsAtOnce; ++i) mixture.add(parts[i]);
+    for (int i = 0; i < kPartsAtOnce; ++i) mixture.add(parts[i], parts[i].total.sum);
   }
   return mixture;
 }
@@ -49,7 +51,7 @@ KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture
   const auto offset = [&](const i64* strides) {
     return batch * strides[0] + head * strides[1] + token * strides[2];
   };
-  const float reciprocal = mixture.weight == 0.f ? 0.f : fast_rcp(mixture.weight);
+  const float reciprocal = mixture.total.reciprocal();
   KD_UNROLL
   for (int i = 0; i < 4; ++i) {
     if (column + i < kHeadV) {
@@ -57,7 +59,7 @@ KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture
           from_float<Element>(mixture.values[i] * reciprocal);
     }
   }
-  if (p.lse && column == 0) p.lse[offset(p.lse_strides)] = fma(fast_log2(mixture.weight), kLn2, mixture.top);
+  if (p.lse && column == 0) p.lse[offset(p.lse_strides)] = mixture.total.lse();
 }
 
 KD_DEVICE void merge(const Params& p) {

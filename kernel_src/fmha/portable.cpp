@@ -4,6 +4,7 @@
 // the last keys to the first, because under a causal mask the largest scores tend to be near the diagonal.
 #include "fmha/epilogue.h"
 #include "fmha/queries.h"
+#include "fmha/recompute.h"
 #include "fmha/skewed_copy.h"
 #include "fmha/sources.h"
 
@@ -122,6 +123,23 @@ KD_DEVICE void prefetch_first_tiles(const Params& p) {
   }
 }
 
+// What follows the main loop, for the wave whose rows start `wave_row` into the block's.
+KD_DEVICE void finish(const Params& p, const Work& work, int wave_row, const Softmax (&softmax)[kStrips],
+                      OutputStrip (&output)[kStrips]) {
+  const int first_row = work.first_row + wave_row;
+  // This only saves time. With more strips there are no registers left for it.
+  if (kStrips == 1 && first_row >= row_count(p, work)) return;
+  bool right = true;
+  KD_UNROLL
+  for (int s = 0; s < kStrips; ++s) {
+    right &= looks_right(softmax[s], output[s]);
+    store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
+  }
+  if (!wave_any(!right)) return;
+  const Range tiles = own_tiles(p, work);
+  recompute(p, work, first_row, kWaveRows, {(tiles.end - 1) * kBlockN, kBlockN, tiles.end - tiles.begin});
+}
+
 KD_DEVICE void attend(const Params& p) {
   if constexpr (kPrefetchTiles > 0) prefetch_first_tiles(p);
   await_previous_launch();
@@ -201,11 +219,9 @@ KD_DEVICE void attend(const Params& p) {
     key_copy.finish(shared.keys[stage]);
   }
   wait_copies<0>();
-
-  // This only saves time. With more strips there are no registers left for it.
-  if (kStrips == 1 && first_row >= row_count(p, work)) return;
-  KD_UNROLL
-  for (int s = 0; s < kStrips; ++s) store_output(p, work, first_row + s * Unit::kM, softmax[s], output[s]);
+  // With several strips the main loop has no registers for what only the stores need.
+  if (kStrips > 1) find_work(p, pinned(block_x()), work);
+  finish(p, work, uniform(wave_id()) * kWaveRows, softmax, output);
 }
 
 }  // namespace kd::fmha

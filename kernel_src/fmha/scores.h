@@ -51,15 +51,27 @@ KD_DEVICE float bias_value(T term) {
   return to_float(term);
 }
 
-// Calls visit(score, element of the bias). Outside the bias, where no score counts, one on its edge serves.
+// Outside the bias, where no score counts, an element on its edge serves.
+KD_DEVICE const Bias* bias_row(const Params& p, const Work& work, const Row& row) {
+  return in_global(p.bias) + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
+         min(u32(row.token), u32(p.last_bias_row)) * p.bias_strides[kToken];
+}
+KD_DEVICE float bias_at(const Params& p, const Bias* row, int key) {
+  return bias_value(row[clamp(key, 0, p.last_bias_key) * p.bias_strides[kColumn]]);
+}
+
+KD_DEVICE float slope_of(const Params& p, const Work& work, const Row& row) {
+  const i64 at = work.batch * p.slopes_strides[kBatch] + row.head * p.slopes_strides[kHead];
+  return load_number(p.slopes, p.float_slopes, at);
+}
+
+// Calls visit(score, element of the bias).
 template <int kTiles, class Visit>
 KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_row, int first_key,
                                   Fragment (&strip)[kTiles], Visit visit) {
   const int lane_key = first_key + Unit::column(0);
   const auto row_of = [&](int slot) {
-    const Row row = row_at(p, work, first_row + Unit::row(slot));
-    return in_global(p.bias) + work.batch * p.bias_strides[kBatch] + row.head * p.bias_strides[kHead] +
-           min(u32(row.token), u32(p.last_bias_row)) * p.bias_strides[kToken];
+    return bias_row(p, work, row_at(p, work, first_row + Unit::row(slot)));
   };
   const bool inside = first_key >= 0 && first_key + kTiles * Unit::kN - 1 <= p.last_bias_key;
   if (inside && p.bias_aligned && first_key % Unit::kRun == 0) {
@@ -77,9 +89,8 @@ KD_DEVICE void for_each_with_bias(const Params& p, const Work& work, int first_r
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       const Bias* row = row_of(slot);
-      for_each_in_row(strip, slot, [&](float& score, int step) {
-        visit(score, bias_value(row[clamp(lane_key + step, 0, p.last_bias_key) * p.bias_strides[kColumn]]));
-      });
+      for_each_in_row(strip, slot,
+                      [&](float& score, int step) { visit(score, bias_at(p, row, lane_key + step)); });
     }
   }
 }
@@ -102,8 +113,7 @@ KD_DEVICE void modify_scores(const Params& p, const Work& work, int first_row, i
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     const Row row = row_at(p, work, first_row + Unit::row(slot));
     if constexpr (kAlibi) {
-      const i64 slope_at = work.batch * p.slopes_strides[kBatch] + row.head * p.slopes_strides[kHead];
-      const float slope = load_number(p.slopes, p.float_slopes, slope_at) * p.slope_factor;
+      const float slope = slope_of(p, work, row) * p.slope_factor;
       const float distance = float(diagonal(p, work, row.token) - lane_key);
       for_each_in_row(strip, slot, [&](float& score, int step) {
         score = fma(-slope, abs(distance - float(step)), score);
@@ -125,7 +135,8 @@ template <int kTiles>
 KD_DEVICE void mask_edges(const Params& p, const Work& work, int first_row, int first_key, Range unmasked,
                           Fragment (&strip)[kTiles]) {
   const int lane_key = first_key + Unit::column(0);
-  const auto keys_of = [&](int row) { return visible_keys(p, work, token_of(p, first_row + row)); };
+  // Unless pinned, the ranges are hoisted out of the main loop, which has no registers for them.
+  const auto keys_of = [&](int row) { return visible_keys(p, work, token_of(p, pinned(first_row) + row)); };
   if (first_key + kTiles * Unit::kN > unmasked.end) {
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fmha/scores.h"
+#include "fmha/total.h"
 
 namespace kd::fmha {
 
@@ -9,6 +10,14 @@ namespace kd::fmha {
 // moves, and the output is seldom rescaled. P stays far inside fp16's range.
 constexpr float kTopLag = 8.f;
 constexpr float kLowest = -0x1.fffffep127f;
+
+// A sink is a key that comes before all others, and has no value.
+KD_DEVICE bool has_sink(const Params& p, const Work& work) {
+  return p.sinks && (!kCanSplit || work.split == 0);
+}
+KD_DEVICE float sink_of(const Params& p, const Row& row) {
+  return load_number(p.sinks, p.float_sinks, row.head * p.sinks_stride);
+}
 
 // What the output must be multiplied by, because tops have moved.
 struct Correction {
@@ -33,16 +42,14 @@ struct Softmax {
   float top[Unit::kRows];
   float sum[Unit::kRows];  // This lane's part of the row's sum.
 
-  // A sink is a key that comes before all others, and has no value.
   KD_DEVICE void start(const Params& p, const Work& work, int first_row) {
     KD_UNROLL
     for (int slot = 0; slot < Unit::kRows; ++slot) {
       top[slot] = -infinity();
       sum[slot] = 0.f;
-      if (p.sinks && (!kCanSplit || work.split == 0)) {
-        const int head = row_at(p, work, first_row + Unit::row(slot)).head;
-        top[slot] = load_number(p.sinks, p.float_sinks, head * p.sinks_stride) * (kLog2e / kTopToExponent);
-        sum[slot] = Unit::column(0) == 0;
+      if (has_sink(p, work)) {
+        top[slot] = sink_of(p, row_at(p, work, first_row + Unit::row(slot))) * (kLog2e / kTopToExponent);
+        sum[slot] = pinned(Unit::column(0)) == 0;  // Else it is hoisted, and takes a register.
       }
     }
   }
@@ -80,16 +87,14 @@ struct Softmax {
     for (int slot = 0; slot < Unit::kRows; ++slot) sum[slot] += added[slot];
   }
 
-  struct Total {
-    float reciprocal, lse;
-  };
-
-  // All lanes must call it. A row that saw no key gives 0 and -inf.
+  // All lanes must call it.
   KD_DEVICE Total total(int slot) const {
-    const float whole = Unit::row_reduce(sum[slot], [](float a, float b) { return a + b; });
-    return {whole == 0.f ? 0.f : fast_rcp(whole),
-            fma(fast_log2(whole), kLn2, top[slot] * (kNaturalUnits ? 1.f : kLn2))};
+    return {top[slot] * (kNaturalUnits ? 1.f : kLn2),
+            Unit::row_reduce(sum[slot], [](float a, float b) { return a + b; })};
   }
+
+  // In powers of two, a top is a rounded product. Beyond 2^24 it may be so far off that P leaves its range.
+  KD_DEVICE bool is_coarse(int slot) const { return !kNaturalUnits && abs(finite(top[slot])) > 0x1p24f; }
 
  private:
   static KD_DEVICE float finite(float top) { return top == -infinity() ? 0.f : top; }

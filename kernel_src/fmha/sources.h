@@ -16,14 +16,14 @@ struct StridedSource : Extent {
 struct PagedSource : Extent {
   static constexpr bool kEvenRows = false;
   const Params& p;
+  const Work& work;
   const Element* head;
-  const i32* pages;
   i64 page_stride;
   int first_key;
 
   KD_DEVICE const Element* row(int r, bool early = false) const {
-    const int key = first_key + r, entry = p.page_size.divide(key);
-    const i32* listed = pages + entry * p.block_table_strides[1];
+    const int key = max(first_key + r, first_live_key(p, work)), entry = p.page_size.divide(key);
+    const i32* listed = page_entry(p, work, entry);
     const int page = clamp(early ? read_early(listed) : *listed, 0, p.last_page);
     return head + page * page_stride + (key - entry * p.page_size.value) * row_stride;
   }
@@ -38,8 +38,7 @@ KD_DEVICE auto keys_of(const Params& p, const Work& work, const Element* tensor,
   const Extent extent = kByColumn ? Extent{kHeadSize, keys, strides[kColumn], strides[kToken], aligned}
                                   : Extent{keys, kHeadSize, strides[kToken], strides[kColumn], aligned};
   if constexpr (kPaged) {
-    const i32* pages = in_global(p.block_table) + work.batch * p.block_table_strides[0];
-    return PagedSource{extent, p, head, pages, strides[kBatch], first_key};
+    return PagedSource{extent, p, work, head, strides[kBatch], first_key};
   } else {
     return StridedSource{extent,
                          head + work.batch * strides[kBatch] + (work.k_start + first_key) * strides[kToken]};

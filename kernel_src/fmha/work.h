@@ -2,37 +2,25 @@
 //
 // With kGroupedRows the query heads of one KV head share a tile: its rows run over those heads first, then
 // over the tokens. With kCanSplit several blocks may share the keys of a tile, and merge.cpp joins their
-// parts. Lengths and offsets that come from device memory are clamped, so that wrong ones give wrong numbers
-// but no stray access.
+// parts.
 #pragma once
 
 #include "arch/matrix.h"
-#include "arch/streaming.h"
+#include "fmha/sequences.h"
 
 namespace kd::fmha {
 
 using Unit = Matrix<Element, kMatrixSize>;
 using Fragment = Unit::C;
 
-// The axes of every array of strides.
-enum Axis { kBatch, kHead, kToken, kColumn };
-
-struct Work {
-  int batch;
-  int head;               // The KV head with kGroupedRows, else the query head.
-  int first_row;          // Negative for a first tile that is not full: see `rows_ahead`.
-  int q_start, seqlen_q;  // A start is the first token in a packed tensor, else 0.
-  int k_start, seqlen_k;
+struct Work : Sequence {
+  int head;       // The KV head with kGroupedRows, else the query head.
+  int first_row;  // Negative for a first tile that is not full: see `rows_ahead`.
   int split;
 };
 
 struct Row {
   int token, head;
-};
-
-// From `begin` up to, but not including, `end`.
-struct Range {
-  int begin, end;
 };
 
 KD_DEVICE int rows_per_token(const Params& p) { return kGroupedRows ? p.group.value : 1; }
@@ -55,17 +43,6 @@ KD_DEVICE i64 offset_of(const i64* strides, const Work& work, const Row& row) {
          (work.q_start + row.token) * strides[kToken];
 }
 
-// The key on a query's diagonal.
-KD_DEVICE int diagonal(const Params& p, const Work& work, int token) {
-  return token + (p.top_left ? 0 : work.seqlen_k - work.seqlen_q);
-}
-
-// The keys within a query's window; with no mask the window is wider than any sequence. May be empty.
-KD_DEVICE Range visible_keys(const Params& p, const Work& work, int token) {
-  const int centre = diagonal(p, work, token);
-  return {max(centre - p.window_left, 0), min(centre + p.window_right + 1, work.seqlen_k)};
-}
-
 // The keys that at least one of `rows` rows sees.
 KD_DEVICE Range keys_of_rows(const Params& p, const Work& work, int first_row, int rows) {
   const int last_row = min(first_row + rows, row_count(p, work)) - 1;
@@ -80,18 +57,9 @@ KD_DEVICE Range keys_of_all_rows(const Params& p, const Work& work, int first_ro
           visible_keys(p, work, token_of(p, first_row)).end};
 }
 
-// With kPrefetchTiles, work is also looked up before the launch ahead has ended.
-KD_DEVICE int read_index(const i32* address) { return kPrefetchTiles > 0 ? read_early(address) : *address; }
-
-KD_DEVICE Range packed_range(const i32* starts, i64 stride, int sequence, int tokens) {
-  const int begin = clamp(read_index(starts + sequence * stride), 0, tokens);
-  return {begin, clamp(read_index(starts + (sequence + 1) * stride), begin, tokens)};
-}
-
 // Packed sequences number their tiles with no prefix sum: each may waste one number.
-KD_DEVICE int first_tile(const Params& p, int sequence) {
-  const int start = clamp(read_index(p.cu_seqlens_q + sequence * p.cu_seqlens_q_stride), 0, p.seqlen_q);
-  return start * rows_per_token(p) / kBlockM + sequence;
+KD_DEVICE int first_tile(const Params& p, int batch, int q_start) {
+  return q_start * rows_per_token(p) / kBlockM + batch;
 }
 
 // Under a causal mask the last tile sees the most keys, so the rows that a sequence lacks to fill its tiles
@@ -114,30 +82,21 @@ KD_DEVICE bool find_work(const Params& p, int item, Work& work) {
   const int head = section * p.section_heads.value + within - step * heads.value;
   int tile = p.tiles - 1 - step;
 
-  work = {p.heads.divide(head), 0, 0,          0,
-          p.seqlen_q,           0, p.seqlen_k, kCanSplit ? item - index * p.splits.value : 0};
-  work.head = head - work.batch * p.heads.value;
+  int batch = p.heads.divide(head);
+  work.head = head - batch * p.heads.value;
+  work.split = kCanSplit ? item - index * p.splits.value : 0;
   if (p.cu_seqlens_q) {
-    for (int end = p.batch; end - work.batch > 1;) {
-      const int middle = (work.batch + end) / 2;
-      if (first_tile(p, middle) <= tile) {
-        work.batch = middle;
+    for (int end = p.batch; end - batch > 1;) {
+      const int middle = (batch + end) / 2;
+      if (first_tile(p, middle, query_offset(p, middle)) <= tile) {
+        batch = middle;
       } else {
         end = middle;
       }
     }
-    tile -= first_tile(p, work.batch);
-    const Range queries = packed_range(p.cu_seqlens_q, p.cu_seqlens_q_stride, work.batch, p.seqlen_q);
-    work.q_start = queries.begin;
-    work.seqlen_q = queries.end - queries.begin;
   }
-  if (p.cu_seqlens_k) {
-    const Range keys = packed_range(p.cu_seqlens_k, p.cu_seqlens_k_stride, work.batch, p.seqlen_k);
-    work.k_start = keys.begin;
-    work.seqlen_k = keys.end - keys.begin;
-  }
-  if (p.seqlens_k)
-    work.seqlen_k = clamp(read_index(p.seqlens_k + work.batch * p.seqlens_k_stride), 0, p.seqlen_k);
+  static_cast<Sequence&>(work) = find_sequence(p, batch);
+  if (p.cu_seqlens_q) tile -= first_tile(p, batch, work.q_start);
   if (tile < 0 || tile >= ceil_div(row_count(p, work), kBlockM)) return false;
   work.first_row = tile * kBlockM - rows_ahead(row_count(p, work));
   return true;

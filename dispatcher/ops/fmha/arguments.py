@@ -175,8 +175,10 @@ def _hold_against(stated: object, found: FmhaProblem) -> None:
 def _check_causal(arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
     """Refuses the calls whose shapes alone show a sequence with Sq != Sk."""
     queries, keys = problem.seqlen_q, problem.seqlen_k
+    if "cu_seqlens_q" in arguments:  # Any of its tokens may be spare.
+        return
     if "seqlens_k" not in arguments:
         if queries != keys:
             raise ambiguous_causal(f"there are {queries} queries and {keys} keys")
-    elif queries > keys * (problem.batch if "cu_seqlens_q" in arguments else 1):
+    elif queries > keys:
         raise ambiguous_causal(f"there are {queries} queries and room for {keys} keys in a sequence")

@@ -62,7 +62,9 @@ def check_lengths(call: FmhaCall, inputs: Mapping[str, Any]) -> None:
     if "block_table" in arguments:
         table = inputs["block_table"]
         pages, page_size = arguments["k"].shape[:2]
-        in_use = np.arange(table.shape[1]) * page_size < lengths.k[:, None]
+        first, end = live_keys(call.config, lengths.q[:, None], lengths.k[:, None])
+        page_starts = np.arange(table.shape[1]) * page_size
+        in_use = np.maximum(page_starts, first) < np.minimum(page_starts + page_size, end)
         expect_within("block_table", table, 0, pages - 1, "the pages of k", where=in_use)
     longest = (int(lengths.q.max(initial=0)), int(lengths.k.max(initial=0)))
     for name, length in zip(("max_seqlen_q", "max_seqlen_k"), longest, strict=True):
@@ -98,12 +100,19 @@ def key_range(
     return first, end
 
 
+def live_keys(config: FmhaKernelConfig, seqlen_q: Array, seqlen_k: Array) -> tuple[Array, Array]:
+    """For each sequence, the first key that any of its queries sees, and the end of those."""
+    first, _ = key_range(config, np.zeros_like(seqlen_q), seqlen_q, seqlen_k)
+    _, end = key_range(config, seqlen_q - 1, seqlen_q, seqlen_k)
+    return first, np.where(seqlen_q > 0, end, 0)
+
+
 def _packed_lengths(inputs: Mapping[str, Any], tensor: str, tokens: int) -> Array:
     name = f"cu_seqlens_{tensor}"
     offsets = inputs[name].astype(np.int64)
-    if (offsets[0], offsets[-1]) != (0, tokens):
+    if offsets[0] != 0 or offsets[-1] > tokens:
         raise InputError(
-            f"{name} runs from {offsets[0]} to {offsets[-1]}; expected 0 to {tokens}, the tokens of {tensor}"
+            f"{name} runs from {offsets[0]} to {offsets[-1]}; expected 0 to at most {tokens}, the tokens of {tensor}"
         )
     lengths: Array = np.diff(offsets)
     if (falls := np.flatnonzero(lengths < 0)).size:

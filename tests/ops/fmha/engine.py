@@ -44,10 +44,14 @@ class Engine:
     def portable(self):
         return OnOneUnit(get_device(self.target).arch.matrix)
 
+    @property
+    def wgmma(self):
+        return NeverIdle()
+
     def setup(self, **fields):
         """The defaults are those of most tests, so that few distinct kernels are compiled."""
         config = FmhaKernelConfig(**{"hdim_q": 64, "lse": True} | fields)
-        return setup_dispatcher(config, self.target, NeverIdle() if self.variant else self.portable)
+        return setup_dispatcher(config, self.target, self.wgmma if self.variant else self.portable)
 
     def place(self, inputs):
         return {name: on_target(value, self.target) for name, value in inputs.items()}

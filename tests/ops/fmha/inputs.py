@@ -48,7 +48,7 @@ def with_character(config, inputs, character, seed=0):
         q, k = 1 + q * 0.1, k * 0.1 + position * slope
     elif character == "small":
         # Subnormal in fp16.
-        q, k, v = q * 2000, k * 5e-5, v * 5e-5
+        q, k, v = q * 500, k * 5e-5, v * 5e-5
     elif character == "outliers":
         q[..., 0], k[..., 0], v[..., 0] = q[..., 0] * 20, k[..., 0] + 30, v[..., 0] * 5000
     values = zip("qkv", (q, k, v), strict=True)

@@ -74,8 +74,16 @@ def test_dense(changes, message):
         (CACHED, {"seqlens_k": np.int32([5, 8])}, "seqlens_k[1] is 8; expected 0 to 7"),
         (CACHED, {"seqlens_k": np.int32([-1, 3])}, "seqlens_k[0] is -1; expected 0 to 7"),
         (CACHED, {"max_seqlen_k": 5}, "max_seqlen_k is 5; expected at least 6"),
-        (PACKED, {"cu_seqlens_q": np.int32([0, 2, 4])}, "cu_seqlens_q runs from 0 to 4; expected 0 to 5"),
-        (PACKED, {"cu_seqlens_k": np.int32([1, 4, 10])}, "cu_seqlens_k runs from 1 to 10; expected 0 to 10"),
+        (
+            PACKED,
+            {"cu_seqlens_q": np.int32([0, 2, 6])},
+            "cu_seqlens_q runs from 0 to 6; expected 0 to at most 5",
+        ),
+        (
+            PACKED,
+            {"cu_seqlens_k": np.int32([1, 4, 10])},
+            "cu_seqlens_k runs from 1 to 10; expected 0 to at most 10",
+        ),
         (PACKED, {"cu_seqlens_k": np.int32([0, 11, 10])}, "cu_seqlens_k[2] is 10; expected at least 11"),
         (PACKED, {"cu_seqlens_k": np.int32([0, 10])}, "cu_seqlens_k has shape (2,); expected [3]"),
         (PACKED, {"cu_seqlens_q": np.int32([0])}, "cu_seqlens_q has 1 entries; expected at least 2"),

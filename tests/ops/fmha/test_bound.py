@@ -137,16 +137,38 @@ def test_a_row_with_no_key_must_be_exact():
     assert fmha.verify((out, lse), **inputs).worst_index == (1, 2, 0, 3)
 
 
-def test_a_nan_in_v_spoils_only_its_own_column():
+def test_a_nan_in_v_spoils_only_the_rows_that_see_it():
     fmha = on_cpu(hdim_q=8, mask="causal")
     inputs = sample(fmha.config, batch=1, nhead_q=1, seqlen_q=9)
     inputs["v"][0, 0, 5, 2] = np.nan
     out = fmha.reference(**inputs)
     assert np.argwhere(np.isnan(out[0, 0])).tolist() == [[row, 2] for row in range(5, 9)]
-    out[0, 0, :, 2] = np.nan  # As a kernel gives it, which multiplies the hidden value by zero.
-    assert fmha.verify(out, **inputs).passed
-    out[0, 0, 7, 3] += 0.1
-    assert not fmha.verify(out, **inputs).passed
+    assert fmha.verify(out, **inputs).coverage == 1
+    out[0, 0, :, 2] = np.nan  # As a kernel gives it that multiplies the hidden value by zero.
+    assert fmha.verify(out, **inputs).failures == 5
+
+
+def test_rows_that_any_average_would_pass_are_not_compared():
+    """Float32 loses the scores beside this bias, and float64 does not."""
+    fmha = on_cpu(hdim_q=8)
+    inputs = sample(fmha.config, batch=1, nhead_q=1, seqlen_q=4, seqlen_k=50)
+    bias = np.float32([[0], [-1e9], [-1e9], [-1e9]])
+    out = fmha.reference(**inputs, bias=bias)
+    assert fmha.verify(out, **inputs, bias=bias).coverage == 0.25
+    assert fmha.verify(out, **inputs, bias=bias[1:2]).inconclusive
+    out[0, 0, 2, 3] = np.nan
+    assert fmha.verify(out, **inputs, bias=bias).failures == 1
+
+
+@pytest.mark.parametrize(("size", "excused"), [(1e15, False), (1e20, True)])
+def test_nan_is_excused_only_where_float32_overflows(size, excused):
+    fmha = on_cpu(data_type="bf16", hdim_q=8)
+    inputs = sample(fmha.config, batch=1, nhead_q=1, seqlen_q=2, seqlen_k=50)
+    inputs["q"][0, 0, 0] *= size
+    inputs["k"] *= size
+    out = fmha.reference(**inputs)
+    out[0, 0, 0] = np.nan
+    assert fmha.verify(out, **inputs).passed is excused
 
 
 @pytest.mark.parametrize("feature", ["plain", "packed_unequal", "packed_and_paged"])

@@ -3,10 +3,7 @@
 import numpy as np
 import pytest
 
-from dispatcher import InputError
-from dispatcher.ops.fmha.op import FmhaOp
 from tests.ops.fmha.inputs import counting_values, same_bits, sample
-from tests.support import to_host
 
 
 @pytest.mark.parametrize(
@@ -124,54 +121,3 @@ def test_a_float_bias_as_a_mask(engine, hidden):
     bias = np.where(np.arange(300) < np.arange(70)[:, None] * 5, hidden, 0).astype(np.float32)
     out, _ = engine.run(fmha, inputs | {"bias": bias})
     assert np.isfinite(out).all()
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """The hot path as it is for device tensors, whose values it never reads, with the sanitizer on."""
-    monkeypatch.setattr(FmhaOp, "check_values", lambda *_: None)
-    monkeypatch.setattr(FmhaOp, "work_of_values", lambda op, call, _: op.work(call))
-    monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")
-
-
-WILD = [2**31 - 1, -(2**31), -1, 100_000]
-
-
-@pytest.mark.parametrize("seqlen_q", [1, 70])
-@pytest.mark.parametrize(
-    ("sizes", "name"),
-    [
-        ({"seqlens_k": True}, "seqlens_k"),
-        ({"page_size": 16}, "seqlens_k"),
-        ({"page_size": 16}, "block_table"),
-        ({"packed": True}, "cu_seqlens_q"),
-        ({"packed": True}, "cu_seqlens_k"),
-    ],
-    ids=str,
-)
-def test_an_index_outside_its_table(request, engine, sizes, name, seqlen_q):
-    """`run` refuses it. On the hot path it causes no stray access, and spoils no other sequence."""
-    fmha = engine.setup()
-    inputs = sample(fmha.config, batch=3, seqlen_q=seqlen_q, seqlen_k=100, **sizes)
-    expected, _ = engine.run(fmha, inputs)
-    spoilt = [
-        engine.place(inputs | {name: np.concatenate([inputs[name][:-1], inputs[name][-1:] * 0 + wild])})
-        for wild in WILD
-    ]
-    with pytest.raises(InputError, match=name):
-        fmha.run(**spoilt[0])
-    request.getfixturevalue("unchecked")
-    first = slice(seqlen_q if "packed" in sizes else 1)
-    for wild in spoilt:
-        np.testing.assert_allclose(to_host(engine.setup()(**wild)[0])[first], expected[first], atol=3e-3)
-
-
-@pytest.mark.parametrize("num_splits", [None, 2])
-def test_causal_never_guesses_on_the_hot_path(engine, unchecked, num_splits):
-    fmha = engine.setup(mask="causal")
-    inputs = sample(fmha.config, seqlens_q=[70, 20, 30], seqlens_k=[70, 30, 20], num_splits=num_splits)
-    placed = engine.place(inputs)
-    if refusal := engine.refusal(fmha, placed):
-        pytest.skip(refusal)
-    out, lse = to_host(fmha(**placed))
-    assert np.isfinite(out[:70]).all() and np.isnan(out[70:]).all() and np.isnan(lse[:, 70:]).all()

@@ -22,10 +22,16 @@ FAULTS = [
     *fault("no swap of A and B", [MFMA], "arch/matrix_mfma.h", "mfma<T>(c, b, a)", "mfma<T>(c, a, b)"),
     *fault("wrong lane", [MFMA], "arch/matrix_mfma.h", "lane_id() % kSize", "(lane_id() ^ 1) % kSize"),
     *fault("wrong lane", [MMA], "arch/matrix_mma.h", "lane_id() / 8 % 2 * 8", "lane_id() / 16 * 8"),
-    *fault("one key too many", EMULATED, "fmha/work.h", "window_right + 1", "window_right + 2", WINDOW),
-    *fault("one key too few", [MMA], "fmha/work.h", "window_right + 1", "window_right", WINDOW),
-    *fault("short window", [MFMA], "fmha/work.h", "- p.window_left", "- p.window_left + 1", WINDOW),
-    *fault("dropped last key", EMULATED, "fmha/work.h", "+ 1, work.seqlen_k)", "+ 1, work.seqlen_k - 1)"),
+    *fault("one key too many", EMULATED, "fmha/sequences.h", "window_right + 1", "window_right + 2", WINDOW),
+    *fault("one key too few", [MMA], "fmha/sequences.h", "window_right + 1", "window_right", WINDOW),
+    *fault("short window", [MFMA], "fmha/sequences.h", "- p.window_left", "- p.window_left + 1", WINDOW),
+    *fault(
+        "dropped last key",
+        EMULATED,
+        "fmha/sequences.h",
+        "+ 1, sequence.seqlen_k)",
+        "+ 1, sequence.seqlen_k - 1)",
+    ),
     *fault("missing rescale", EMULATED, "fmha/softmax.h", "value *= factor[slot];", ""),
     # V is square here, so that the wrong reads stay inside it.
     *fault(
@@ -48,8 +54,16 @@ FAULTS = [
         "valid = is_real",
         "valid = row.token != 77 && is_real",
     ),
-    *fault("LSE in base 2", [MMA], "fmha/softmax.h", "fast_log2(whole), kLn2", "fast_log2(whole), 1.f"),
-    *fault("parts weigh the same", [MMA], "fmha/merge.cpp", "p.part_lse[part]", "0.f", {}, {"num_splits": 2}),
+    *fault("LSE in base 2", [MMA], "fmha/total.h", "fast_log2(sum), kLn2", "fast_log2(sum), 1.f"),
+    *fault(
+        "parts weigh the same",
+        [MMA],
+        "fmha/merge.cpp",
+        "load<Total>(p.part_totals + 2 * part)",
+        "{0.f, 1.f}",
+        {},
+        {"num_splits": 2},
+    ),
     *fault(
         "a sink in each part",
         [MFMA],
@@ -72,3 +86,14 @@ def test_a_planted_fault_is_rejected(engine, change, fields, sizes):
         with pytest.raises(MismatchError) as caught:
             faulty.run(**inputs, check=check, seed=0)
         assert caught.value.result.check.max_ratio > 10
+
+
+@pytest.mark.parametrize("engine", EMULATED, ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"bias": "bool", "sinks": True}, {"page_size": 16, "num_splits": 3}], ids=str
+)
+def test_ordinary_rows_are_not_recomputed(engine, sizes):
+    """That would be slow, and could hide a fault of the tiles."""
+    config = engine.setup(**WINDOW).config
+    faulty = planted(engine.portable, "fmha/recompute.h", "plain.values[i] * total.reciprocal()", "7.f")
+    assert setup_dispatcher(config, engine.target, faulty).run(**sample(config, batch=1, **sizes)).check

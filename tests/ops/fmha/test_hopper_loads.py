@@ -5,16 +5,24 @@ import pytest
 
 from dispatcher import MismatchError, setup_dispatcher
 from dispatcher.core.targets import get_device
-from tests.ops.fmha.engine import Engine
+from tests.ops.fmha.engine import Engine, NeverIdle
 from tests.ops.fmha.inputs import sample
 from tests.support import planted
+
+
+class TilesAlone(Engine):
+    """A NaN that is loaded by mistake must show, and not be mended by recomputing its rows."""
+
+    @property
+    def wgmma(self):
+        return planted(NeverIdle(), "fmha/hopper.cpp", "consumer.has_doubts()", "false")
 
 
 @pytest.fixture
 def hopper(gpu_target):
     if "wgmma" not in get_device(gpu_target).arch.features:
         pytest.skip("needs a Hopper GPU")
-    return Engine(gpu_target, "wgmma")
+    return TilesAlone(gpu_target, "wgmma")
 
 
 def with_gap(inputs, gap):
@@ -94,6 +102,6 @@ def test_a_sequence_ends_anywhere_in_its_page(hopper, page_size):
 def test_these_inputs_show_what_is_not_cleared(hopper, file, old, new, sizes):
     config = hopper.setup(vlayout="r" if sizes else "c").config
     inputs = sample(config, seqlen_q=70, seqlens_k=[203, 77], **sizes)
-    fmha = setup_dispatcher(config, hopper.target, planted("fmha/wgmma", f"fmha/{file}", old, new))
+    fmha = setup_dispatcher(config, hopper.target, planted(hopper.wgmma, f"fmha/{file}", old, new))
     with pytest.raises(MismatchError):
         hopper.run(fmha, inputs if sizes else with_gap(inputs, 2))

@@ -103,7 +103,7 @@ def test_wgmma_reads_column_major_v_of_any_length_in_place_with_a_prepared_kerne
         call = fmha._request(tensors, operands).call
         winner = route(VARIANTS, None, call, HOPPER).winner
         plan = winner.plan(call, HOPPER)
-        (launch,) = plan.launches
+        launch = plan.launches[-1]
         assert (winner.name, plan.notes["v"]) == (
             "wgmma",
             "column-major, staged" if staged else "column-major",
@@ -126,6 +126,7 @@ def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayou
     config = FmhaKernelConfig(data_type=data_type, hdim_q=hdim, vlayout=vlayout)
     kernels = setup_dispatcher(config).kernels(HOPPER)
     instructions = {"attention_hopper": "wgmma.mma_async", "attention": "mma.sync", "attention_merge": "ex2"}
+    instructions["strided_copy"] = "griddepcontrol.wait"
     assert {kernel.entry for kernel in kernels} == instructions.keys()
     for kernel in kernels:
         _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
@@ -171,7 +172,7 @@ def test_no_buffer_goes_back_to_tma_while_it_is_being_read(sizes):
 
 def test_a_tile_that_is_too_large_shows_in_the_report():
     greedy = type(VARIANTS[-1])(("prefill", replace(tiles.HOPPER["prefill", 64], keys=192, stages=2)))
-    (kernel,) = setup_dispatcher(FmhaKernelConfig(hdim_q=64), variant=greedy).kernels(HOPPER)
+    kernel = setup_dispatcher(FmhaKernelConfig(hdim_q=64), variant=greedy).kernels(HOPPER)[0]
     _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
     assert report.spill_bytes > 0
     assert any("serialized" in warning for warning in report.warnings)
@@ -199,14 +200,24 @@ def test_pages_in_fused_and_head_major_caches(gpu, hdim, page_size):
     assert len(gpu.run_each(fmha, calls)) == len(calls)
 
 
-def test_jobs_are_dealt_once_whatever_the_scratch_memory_held(gpu_target):
+def test_the_counter_of_jobs_is_cleared_by_a_prepared_kernel():
+    fmha = setup_dispatcher(FmhaKernelConfig(mask="causal"))
+    call = fmha._request([tensor(4, 16, 4096, 128)] * 3, {}).call
+    clear, attention = route(VARIANTS, None, call, HOPPER).winner.plan(call, HOPPER).launches
+    assert (clear.arguments["target"], clear.arguments["value"]) == (attention.arguments["tickets"], 0)
+    assert clear.kernel.key in {kernel.key for kernel in fmha.kernels(HOPPER)}
+
+
+@pytest.mark.parametrize("word", [0, 5, 2**64 - 1, 0xB5AD4ECEDA1CE2A9 + 5])
+def test_jobs_are_dealt_once_whatever_the_scratch_memory_held(gpu_target, word):
     fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=64, mask="causal"), gpu_target)
     inputs = sample(fmha.config, 0, batch=9, nhead_q=16, seqlen_q=400)
     inputs = {name: on_target(value, gpu_target) for name, value in inputs.items()}
-    if fmha.explain(**inputs).variant != "wgmma":
+    plan = fmha.explain(**inputs)
+    if plan.variant != "wgmma":
         pytest.skip("only wgmma deals jobs")
-    assert fmha.explain(**inputs).scratch_bytes
     first = to_host(fmha.run(**inputs).output)
-    for byte in (0, 0x5A, 0xFF):
-        on_target(np.full(255, byte, np.uint8), gpu_target)  # Freed at once, so the next scratch memory.
-        assert same_bits(to_host(fmha.run(**inputs, check="off").output), first)
+    out = on_target(np.zeros_like(first), gpu_target)
+    # Freed at once, so the next scratch memory.
+    on_target(np.full(plan.scratch_bytes // 8 - 1, word, np.uint64), gpu_target)
+    assert same_bits(to_host(fmha(**inputs, out=out)), first)

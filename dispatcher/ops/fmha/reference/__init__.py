@@ -9,7 +9,7 @@ import numpy as np
 
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.reference.scores import Keys, modified_scores
-from dispatcher.ops.fmha.reference.selection import all_rows, sampled_rows
+from dispatcher.ops.fmha.reference.selection import BLOCK_ELEMENTS, all_rows, sampled_rows
 from dispatcher.ops.fmha.reference.softmax import Values, attend
 from dispatcher.ops.fmha.reference.tensors import Tensors
 from dispatcher.ops.fmha.sequences import key_range
@@ -27,9 +27,21 @@ def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -
             first, end = key_range(call.config, rows.i, heads.seqlen_q, heads.seqlen_k)
             columns = slice(int(first.min()), int(end.max()))
             with np.errstate(all="ignore"):
-                scores, errors = modified_scores(tensors, rows, keys, columns)
+                scores = modified_scores(tensors, rows, keys, columns)
                 sinks = inputs["sinks"][rows.h].astype(np.float64) if "sinks" in call.arguments else None
-                out, lse = attend(scores, errors, sinks, values, columns)
+                out, lse = attend(scores, sinks, values, columns)
             yield Expected("out", tensors.row_index(rows), *out)
             if call.config.lse:
                 yield Expected("lse", tensors.lse_index(rows), *lse)
+    if tensors.packed:
+        yield from _spare_tokens(call, tensors.used_tokens)
+
+
+def _spare_tokens(call: FmhaCall, used: int) -> Iterator[Expected]:
+    """Those after the last sequence are as rows that see no key."""
+    tokens, heads, hdim = call.outputs["out"].shape
+    step, zero = max(BLOCK_ELEMENTS // max(heads * hdim, 1), 1), np.zeros(())
+    for start in range(used, tokens, step):
+        yield Expected("out", np.s_[start : start + step, :], zero, zero)
+    if call.config.lse:
+        yield Expected("lse", np.s_[:, used:], np.array(-np.inf), zero)

@@ -23,6 +23,9 @@ LARGEST_PLAIN_CAP = 4096
 """Above it that error would drown small scores, so there the tanh must be relatively accurate near zero."""
 MIN_TILE_KEYS = 16
 """A kernel rescales at most once for so many keys."""
+LARGEST_WEIGHT = 256
+"""The running maximum may lag the true one by so much."""
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 MAX_LOG_SUM = 32
 """The logarithm of a sum of 2^31 weights of 256 is below this."""
 

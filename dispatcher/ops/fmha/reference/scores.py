@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from dispatcher.ops.fmha.mods import mask_function, score_function
@@ -12,6 +14,22 @@ from dispatcher.plugin import Array, DType
 
 _ALIBI_SLACK = 64
 """A kernel may add up a distance from that of a tile's corner and an offset within the tile."""
+_ABSORBED = 2.0**-55
+"""A term that is so much smaller than another changes their sum in no precision."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Of some rows, as [heads, rows, columns]. A hidden key has a score of -inf."""
+
+    values: Array
+    errors: Array
+    shift: Array | float
+    """What was taken off all the scores of a row, which only its LSE shows."""
+    overflows: Array
+    """[heads, rows, 1]: float32 may not hold one of the row's scores."""
+    in_doubt: Array | bool
+    """Likewise: `mask_mod` is too close to call for one of them."""
 
 
 class Keys:
@@ -21,21 +39,25 @@ class Keys:
         self.dtype = dtype
         self.k = k
         self.magnitudes = np.abs(k)
+        self.largest = self.magnitudes.max(initial=0)
         self.flushable = precision.flushable(self.magnitudes, dtype).sum(axis=2)
 
     def products(self, q: Array, scale: float, columns: slice) -> tuple[Array, Array]:
-        """`scale * q k`, and the bound on its error."""
+        """`scale * q k`, and the bound on its error, which is infinite where a sum may overflow."""
         magnitudes = np.abs(q)
         lost = (q.shape[2] + 4) * precision.ADDITION * magnitudes + precision.flushable(
             magnitudes, self.dtype
         )
         errors = (abs(scale) * lost) @ self.magnitudes[:, columns].mT
         errors += abs(scale) * magnitudes.max(axis=2, keepdims=True) * self.flushable[:, None, columns]
+        errors += abs(scale) * q.shape[2] * precision.FLUSHED_SUM
+        room = precision.FLOAT32_MAX / max(1, 2 * abs(scale))  # The change to base 2 is one more factor.
+        if not magnitudes.sum(axis=2).max(initial=0) * self.largest < room:
+            errors[magnitudes @ self.magnitudes[:, columns].mT > room] = np.inf
         return q @ self.k[:, columns].mT * scale, errors
 
 
-def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) -> tuple[Array, Array]:
-    """Scores and their errors as [heads, rows, columns]. A hidden key has a score of -inf."""
+def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) -> Scores:
     call, heads = tensors.call, rows.heads
     config = call.config
     scale = float(call.arguments.get("scale", call.problem.scale))
@@ -44,18 +66,22 @@ def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) ->
     indices, exact = (heads.b[..., None], rows.h[..., None], i, j), (0.0,) * 4
     first, end = key_range(config, i, heads.seqlen_q, heads.seqlen_k)
     visible = (first <= j) & (j < end)
+    absorbed = None
 
     if config.softcap is not None:
         scores = config.softcap * np.tanh(scores / config.softcap)
         reach = np.minimum(precision.LARGEST_PLAIN_CAP + 8 * np.abs(scores), config.softcap)
-        errors = np.fmin(errors, 2 * config.softcap) + precision.TANH * reach
+        np.fmin(errors, 2 * config.softcap, out=errors, where=errors != np.inf)
+        errors += precision.TANH * reach
     if "bias" in call.arguments:
         bias = tensors.bias(rows, columns)
         if bias.dtype == bool:
             visible = visible & bias
         else:
             bias = bias.astype(np.float64)
-            scores += bias
+            if config.score_mod is None and not {"alibi_slopes", "sinks"} & call.arguments.keys():
+                absorbed = np.abs(scores) + errors <= np.abs(bias) * _ABSORBED
+            scores = np.where(bias == -np.inf, -np.inf, scores + bias)  # It hides a NaN too.
             errors += precision.FEW_ROUNDINGS * np.abs(bias)
     if "alibi_slopes" in call.arguments:
         slopes = tensors.slopes(rows)[..., None]
@@ -65,10 +91,26 @@ def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) ->
     if (score_mod := score_function(config)) is not None:
         modified = score_mod.evaluate((scores, *indices), (errors, *exact))
         scores, errors = (part.copy() for part in modified)
+    in_doubt: Array | bool = False
     if (mask_mod := mask_function(config)) is not None:
-        shown, in_doubt = mask_mod.evaluate(indices, exact)
-        if in_doubt.any():  # A comparison of floats too close to call: the row may have any weights.
-            np.copyto(errors, np.inf, where=(visible & (in_doubt > 0)).any(axis=2, keepdims=True))
+        shown, doubt = mask_mod.evaluate(indices, exact)
+        in_doubt = (visible & (doubt > 0)).any(axis=2, keepdims=True)
         visible = visible & shown
     np.copyto(scores, -np.inf, where=~visible)
-    return scores, errors
+    overflows = ((scores != -np.inf) & (errors == np.inf)).any(axis=2, keepdims=True)
+    shift = 0.0 if absorbed is None else _factor_out_bias(scores, errors, absorbed)
+    return Scores(scores, errors, shift, overflows, in_doubt)
+
+
+def _factor_out_bias(scores: Array, errors: Array, absorbed: Array) -> Array:
+    """Where a row's highest scores are nothing but one huge bias, takes that off the row, and returns it.
+
+    Those keys tie in any kernel, as when a mask of the dtype's minimum hides all of a row.
+    """
+    top = scores.max(axis=2, keepdims=True, initial=-np.inf)
+    tied = absorbed & (scores == top) & np.isfinite(top)
+    shift = np.where(tied.any(axis=2, keepdims=True), top, 0.0)
+    scores -= shift
+    errors += precision.FEW_ROUNDINGS * np.abs(shift)
+    errors[tied] = 0
+    return shift

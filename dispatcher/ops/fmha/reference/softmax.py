@@ -15,10 +15,11 @@ from typing import TypeAlias
 import numpy as np
 
 from dispatcher.ops.fmha.reference import precision
+from dispatcher.ops.fmha.reference.scores import Scores
 from dispatcher.plugin import DATA_TYPES, Array, DType, rounding_bound, unit_roundoff
 
-Bounded: TypeAlias = tuple[Array, Array]
-"""Exact values, and the bound on a kernel's distance from each."""
+Bounded: TypeAlias = tuple[Array, Array, Array]
+"""Exact values, the bound on a kernel's distance from each, and where it may overflow."""
 
 
 class Values:
@@ -28,9 +29,8 @@ class Values:
         self.dtype = dtype
         self.raw = v
         finite = np.isfinite(v)
-        self.tainted = ~finite.all(axis=1, keepdims=True)
-        """The columns that hold NaN or an infinity."""
-        self.v = np.where(finite, v, 0.0) if self.tainted.any() else v
+        self.finite = bool(finite.all())
+        self.v = v if self.finite else np.where(finite, v, 0.0)
         self.magnitudes = np.abs(self.v)
         self.largest = self.magnitudes.max(axis=1, keepdims=True, initial=0)
         flushable = precision.flushable(self.magnitudes, dtype)
@@ -43,13 +43,12 @@ class Values:
         error: Array = weights[..., self.small_keys[part] - columns.start] @ self.small_values[:, part]
         return error
 
-    def taint(self, out: Array, bound: Array, visible: Array, columns: slice) -> Bounded:
-        """Adds the values that are not finite. Their columns have no bound: 0 * NaN is NaN, so a row that
-        does not see such a value still gets it if their tile is computed, and not if it is skipped."""
+    def with_specials(self, out: Array, visible: Array, columns: slice) -> Array:
+        """Adds the values that are not finite, to the rows that see them and to no other."""
         v = self.raw[:, columns]
         for special, places in ((np.nan, np.isnan(v)), (np.inf, v == np.inf), (-np.inf, v == -np.inf)):
             out = out + np.where(visible @ places, special, 0.0)
-        return out, np.where(self.tainted, np.inf, bound)
+        return out
 
 
 def _factor_out_dominant(scores: Array, errors: Array, total: Array) -> Array:
@@ -67,10 +66,9 @@ def _factor_out_dominant(scores: Array, errors: Array, total: Array) -> Array:
     return common
 
 
-def attend(
-    scores: Array, errors: Array, sinks: Array | None, values: Values, columns: slice
-) -> tuple[Bounded, Bounded]:
-    """The output and the LSE of [heads, rows, columns] scores, each within `errors` of a kernel's."""
+def attend(given: Scores, sinks: Array | None, values: Values, columns: slice) -> tuple[Bounded, Bounded]:
+    """The output and the LSE of some rows."""
+    scores, errors = given.values, given.errors
     keys = np.s_[..., : scores.shape[2]]
     visible = scores != -np.inf
     seen = np.count_nonzero(visible, axis=2, keepdims=True)
@@ -90,7 +88,7 @@ def attend(
     weights = np.exp(scores)
     total = np.where(empty, 1.0, weights.sum(axis=2, keepdims=True))
     out = weights[keys] @ values.v[:, columns] / total
-    lse = np.where(empty, -np.inf, top + np.log(total))
+    lse = np.where(empty, -np.inf, given.shift + top + np.log(total))
 
     common = _factor_out_dominant(scores, errors, total)
     highest = np.exp(scores + errors)
@@ -105,14 +103,21 @@ def attend(
     # No partial sum exceeds its positive or its negative terms: (sum(p |v|) + |sum(p v)|) / 2.
     moves += highest * np.where(vanishes, 1.0, unit_roundoff(values.dtype) + additions / 2)
     error = moves[keys] @ values.magnitudes[:, columns] + values.flush_error(highest, columns)
+    error += (seen + rescales) * precision.FLUSHED_SUM
     error = (error + np.abs(out) * moved) / least_total
     error += (np.abs(out) + error) * additions
-    # Whatever the weights, the output is an average of values.
-    error = np.fmin(error, np.abs(out) + values.largest * (1 + unit_roundoff(values.dtype) + 2 * additions))
-    bound = np.where(seen == 0, 0.0, rounding_bound(out, error, values.dtype))
-    if values.tainted.any():
-        out, bound = values.taint(out, bound, visible, columns)
+    # Whatever the weights, the output is an average of values. A bound that says no more judges nothing.
+    any_average = np.abs(out) + values.largest * (1 + unit_roundoff(values.dtype) + 2 * additions)
+    overflows = given.overflows | (np.abs(top) > precision.FLOAT32_MAX)
+    unsure = overflows | given.in_doubt
+    sums_overflow = precision.LARGEST_WEIGHT * seen * values.largest > precision.FLOAT32_MAX
+    unbounded = unsure | sums_overflow | (~(error < any_average) & (values.largest > 0))
+    bound = np.where(seen == 0, 0.0, rounding_bound(out, np.fmin(error, any_average), values.dtype))
+    bound[unbounded] = np.inf
+    if not values.finite:
+        out = values.with_specials(out, visible, columns)
 
-    lse_error = common + np.log1p(moved / total) + additions
+    lse_error = common + np.log1p(moved / total) + additions + precision.FEW_ROUNDINGS * np.abs(given.shift)
     lse_bound = np.where(empty, 0.0, rounding_bound(lse, lse_error, DATA_TYPES["fp32"]))
-    return (out, bound), (lse[..., 0], lse_bound[..., 0])
+    lse_bound[unsure | np.isnan(lse_bound)] = np.inf
+    return (out, bound, overflows | sums_overflow), (lse[..., 0], lse_bound[..., 0], unsure[..., 0])

@@ -42,6 +42,7 @@ class Tensors:
         self.inputs = inputs
         self.lengths = lengths_of(call, inputs)
         self.packed = "cu_seqlens_q" in call.arguments
+        self.used_tokens = int(self.lengths.q.sum())
         self.group = call.problem.nhead_q // max(call.problem.nhead_k, 1)
 
     def row_index(self, rows: Rows) -> tuple[Array, ...]:
@@ -56,9 +57,10 @@ class Tensors:
         return (rows.h, self.lengths.q_starts[b] + rows.i) if self.packed else (b, rows.h, rows.i)
 
     def locate(self, output: str, indices: Array) -> tuple[Array, Array, Array]:
-        """The sequence, query head and position of each of some elements of an output."""
+        """The sequence, query head and position of some elements of an output, but for the spare ones."""
         if self.packed:
-            token, h = (indices[:, 0], indices[:, 1]) if output == "out" else (indices[:, 1], indices[:, 0])
+            pairs = indices[:, :2] if output == "out" else indices[:, ::-1]
+            token, h = pairs[pairs[:, 0] < self.used_tokens].T
             b = np.searchsorted(self.lengths.q_starts, token, side="right") - 1
             return b, h, token - self.lengths.q_starts[b]
         b, h, i = indices[:, :3].T
@@ -74,7 +76,9 @@ class Tensors:
         config, j = self.call.config, np.arange(heads.seqlen_k)
         if "block_table" in self.call.arguments:
             slot, offset = np.divmod(j, tensor.shape[1])
-            tensor = tensor[self.inputs["block_table"][heads.b, slot], offset, heads.h]
+            # A page that no query sees may have any number.
+            pages = self.inputs["block_table"][heads.b, slot].clip(0, len(tensor) - 1)
+            tensor = tensor[pages, offset, heads.h]
         elif self.packed:
             tensor = tensor[self.lengths.k_starts[heads.b] + j, heads.h]
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import get_args
 
 import numpy as np
@@ -12,11 +13,12 @@ from dispatcher.ops.fmha.variants.splitting import Split
 from dispatcher.ops.fmha.variants.tensor_maps import add_maps, needs_staging, tma_refusal
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.ops.fmha.variants.tiles import HopperTile, Shape, hopper_tile
-from dispatcher.plugin import Architecture, Launch, PlanBuilder
+from dispatcher.plugin import Architecture, Kernel, Launch, PlanBuilder, copy_kernel
 
 _GROUP_ROWS, _GROUP_THREADS = 64, 128
 _FEW_KEYS = 1024
 """Up to here, splitting the keys would not make up for idle multiprocessors."""
+_COUNTER = np.dtype(np.int32)
 
 
 class HopperVariant(TiledVariant[HopperTile]):
@@ -35,6 +37,10 @@ class HopperVariant(TiledVariant[HopperTile]):
         operands = Operands(call)
         tiles = self.tiles(operands, arch)
         return -1 if "decode" not in tiles and _needs_decode(operands, arch, tiles["prefill"]) else 1
+
+    def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
+        own = list(super().kernels(call, arch))
+        return own and [*own, copy_kernel(_COUNTER.itemsize, fill=True)]
 
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
         if not {"wgmma", "tma"} <= arch.features:
@@ -80,14 +86,18 @@ class HopperVariant(TiledVariant[HopperTile]):
             "kStagingBuffers": tile.staging_buffers,
             "kCanSplit": decode,
             "kPrefetchTiles": tile.prefetch,
+            "kReadsEarly": tile.prefetch > 0,
         }
         add_maps(interface, operands, tile, with_q=not decode)
         items = operands.item_count(tile.rows, grouped=decode) * split.count
-        take_as_long = config.mask == "no" and not (
-            decode or operands.packed or "seqlens_k" in operands.given
+        take_as_long = (config.mask == "no" or decode) and not (
+            operands.packed or "seqlens_k" in operands.given
         )
         dealt = items > arch.units and not take_as_long
-        interface.add("kd::u64*", tickets=builder.scratch((1,), np.dtype(np.uint64)) if dealt else None)
+        tickets, next_items = (builder.scratch((size,), _COUNTER) if dealt else None for size in (1, items))
+        if tickets:
+            builder.fill(tickets, 0)
+        interface.add("kd::i32*", tickets=tickets, next_items=next_items)
         interface.add("i32", items=items)
         threads = (tile.rows // _GROUP_ROWS + 1) * _GROUP_THREADS
         # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then

@@ -90,6 +90,18 @@ class Operands:
         return self.v.transpose(0, 1, 3, 2) if self.column_major_v else self.v
 
     @property
+    def wide_stores(self) -> bool:
+        return self.out.has_aligned_rows() and self.config.hdim_v % 8 == 0
+
+    @property
+    def bias(self) -> TensorSpec | None:
+        """As [B, Hq, rows, keys]. None also where it is empty: there is no key, so nothing to add to."""
+        bias: TensorSpec | None = self.given.get("bias")
+        if bias is None or not bias.size:
+            return None
+        return bias.broadcast_to((self.problem.batch, self.problem.nhead_q, *(1, 1, *bias.shape)[-2:]))
+
+    @property
     def has_additive_bias(self) -> bool:
         return "bias" in self.given and self.given["bias"].dtype != bool
 
@@ -144,14 +156,16 @@ class Operands:
             "kGroupedRows": grouped,
             "kPaged": self.paged,
             "kColumnMajorV": self.column_major_v,
-            "kWideStores": self.out.has_aligned_rows() and config.hdim_v % 8 == 0,
+            "kWideStores": self.wide_stores,
         }
         self.add_outputs(interface)
         interface.add_tensor("const Element*", "q", self.q, 4)
         interface.add("i32", q_aligned=self.q.has_aligned_rows())
         self._add_schedule(interface, block_m, grouped)
-        self._add_sequences(interface)
+        self.add_sequences(interface)
         self._add_scores(interface, _RUNS[arch.matrix])
+        interface.add_tensor("const Element*", "k", self.k, 4)
+        interface.add_tensor("const Element*", "v", self.v, 4)
         return interface
 
     def add_outputs(self, interface: Interface) -> None:
@@ -170,7 +184,7 @@ class Operands:
         interface.add("Divisor", heads=heads, group=self.group, section_items=section * tiles)
         interface.add("Divisor", section_heads=section, last_section_heads=all_heads % section or 1)
 
-    def _add_sequences(self, interface: Interface) -> None:
+    def add_sequences(self, interface: Interface) -> None:
         config, problem, given = self.config, self.problem, self.given
         interface.add("i32", batch=problem.batch, seqlen_q=problem.seqlen_q, seqlen_k=problem.seqlen_k)
         for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k"):
@@ -182,14 +196,14 @@ class Operands:
         right = MAX_LENGTH if config.mask == "no" else config.window_right or 0
         interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))
         interface.add("i32", top_left=config.mask == "top_left", square_only=config.mask == "causal")
+        rows, keys = (1, 1) if self.bias is None else self.bias.shape[2:]
+        interface.add("i32", last_bias_row=rows - 1, last_bias_key=keys - 1)
 
     def _add_scores(self, interface: Interface, run: int) -> None:
         config, problem, given = self.config, self.problem, self.given
         scale = float(given.get("scale", problem.scale))
         to_logit = scale if config.softcap is None else config.softcap
-        bias, slopes, sinks = (given.get(name) for name in ("bias", "alibi_slopes", "sinks"))
-        if bias is not None and not bias.size:  # No key, so nothing to add to.
-            bias = None
+        bias, slopes, sinks = self.bias, given.get("alibi_slopes"), given.get("sinks")
         score, mask = score_function(config), mask_function(config)
         natural = self.has_additive_bias or score is not None or not _FOLDABLE[0] <= to_logit <= _FOLDABLE[1]
         interface.constants |= {
@@ -209,14 +223,11 @@ class Operands:
         interface.add("f32", to_logit=to_logit, to_exponent=0 if natural else to_logit * _LOG2E)
         interface.add("f32", softcap_exponent=2 * _LOG2E * scale / config.softcap if config.softcap else 0)
         interface.add("f32", slope_factor=1 if natural else 1 / to_logit)
-        rows, keys = (1, 1) if bias is None else (1, 1, *bias.shape)[-2:]
         heads = (problem.batch, problem.nhead_q)
-        bias = bias and bias.broadcast_to((*heads, rows, keys))
         interface.add_tensor("const Bias*", "bias", bias, 4)
         interface.add(
             "i32", bias_aligned=bias is not None and bias.has_aligned_rows(min(run * bias.dtype.itemsize, 16))
         )
-        interface.add("i32", last_bias_row=rows - 1, last_bias_key=keys - 1)
         interface.add_tensor("const void*", "slopes", slopes and slopes.broadcast_to(heads), 2)
         interface.add_tensor("const void*", "sinks", sinks, 1)
         interface.add("i32", float_slopes=_is_float32(slopes), float_sinks=_is_float32(sinks))

@@ -44,14 +44,14 @@ class PortableVariant(TiledVariant[Tile]):
         config, k = operands.config, operands.k
         interface = operands.interface(arch, tile.rows, tile.keys, tile.matrix, grouped=True)
         split.add_to(interface, operands)
+        prefetch = tile.prefetch if "tma" in arch.features else 0
         interface.constants |= {
             "kStages": tile.stages,
             "kQueriesInRegisters": tile.queries_in_registers,
             "kCanSplit": shape == "decode",
-            "kPrefetchTiles": tile.prefetch if "tma" in arch.features else 0,
+            "kPrefetchTiles": prefetch,
+            "kReadsEarly": prefetch > 0,
         }
-        interface.add_tensor("const Element*", "k", k, 4)
-        interface.add_tensor("const Element*", "v", operands.v, 4)
         interface.add("i32", k_aligned=k.has_aligned_rows(), v_aligned=operands.v_as_read.has_aligned_rows())
         interface.add("i32", resident_blocks=arch.units * tile.blocks)
         blocks = operands.item_count(tile.rows, grouped=True) * split.count

@@ -40,19 +40,23 @@ class Split:
 
     count: int = 1
     parts: TensorSpec | None = None
-    lses: TensorSpec | None = None
+    totals: TensorSpec | None = None
+    """For each part, its top and its sum."""
 
     @classmethod
     def reserve(cls, operands: Operands, count: int, builder: PlanBuilder) -> Split:
         if count == 1:
             return cls()
-        lses = builder.scratch((*operands.out.shape[:3], count), DATA_TYPES["fp32"])
-        return cls(count, builder.scratch((*lses.shape, padded(operands.config.hdim_v)), lses.dtype), lses)
+        parts, totals = (
+            builder.scratch((*operands.out.shape[:3], count, width), DATA_TYPES["fp32"])
+            for width in (padded(operands.config.hdim_v), 2)
+        )
+        return cls(count, parts, totals)
 
     def add_to(self, interface: Interface, operands: Operands) -> None:
-        batch, head, token, _ = (0, 0, 0, 0) if self.lses is None else self.lses.strides
+        batch, head, token = (0, 0, 0) if self.totals is None else (s // 2 for s in self.totals.strides[:3])
         interface.add("Divisor", splits=self.count)
-        interface.add("float*", parts=self.parts, part_lse=self.lses)
+        interface.add("float*", parts=self.parts, part_totals=self.totals)
         interface.add("i64[3]", part_strides=(0 if operands.packed else batch, head, token))
 
     def merge(self, operands: Operands) -> Launch:
@@ -64,7 +68,7 @@ class Split:
         interface.constants = {"Element": config.dtype, "kHeadV": config.hdim_v, "kDimV": dim}
         interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
         operands.add_outputs(interface)
-        interface.add("const float*", parts=self.parts, part_lse=self.lses)
+        interface.add("const float*", parts=self.parts, part_totals=self.totals)
         interface.add("i32", rows=rows, splits=self.count)
         interface.add("Divisor", heads=heads, tokens=tokens, teams=teams)
         blocks = min(-(-rows // (teams_in_block // teams)), _MAX_BLOCKS)

@@ -1,4 +1,4 @@
-"""What the variants share: a kernel for prefill, one for decoding, and the merge after the latter."""
+"""What the variants share: a kernel for prefill, one for decoding, and the launches that follow them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Generic, get_args
 
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
+from dispatcher.ops.fmha.variants.guard import guard_launches
 from dispatcher.ops.fmha.variants.operands import Operands
 from dispatcher.ops.fmha.variants.splitting import Split, choose_splits
 from dispatcher.ops.fmha.variants.tiles import Shape, TileT
@@ -70,6 +71,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         split = Split.reserve(operands, splits, builder)
         launches = [self.attention(operands, arch, shape, tile, split, builder)]
         launches += [split.merge(operands)] if splits > 1 else []
+        launches += guard_launches(operands, arch)
         for launch in launches:
             builder.launch(launch.kernel, launch.grid, launch.arguments, launch.early_start)
         order = "column" if operands.column_major_v else "row"
@@ -85,4 +87,4 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         tiles = self.tiles_of_any_size(operands, arch)
         launches = [self.attention(operands, arch, *entry, Split(), PlanBuilder()) for entry in tiles]
         launches += [Split().merge(operands)] if "decode" in dict(tiles) else []
-        return [launch.kernel for launch in launches]
+        return [launch.kernel for launch in launches + guard_launches(operands, arch)]

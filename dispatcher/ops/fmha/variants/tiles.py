@@ -97,8 +97,6 @@ HOPPER: dict[tuple[HopperCase, int], HopperTile] = {
 # By matrix unit (or generation), case and head size. Where several are listed, the first whose blocks fit in
 # shared memory counts, else the last. AMD's are chosen by registers and shared memory alone.
 PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
-    # Other generations' compilers spill at 128 keys.
-    ("sm90", "prefill", 64): (Tile(128, 128, 4, 1, False, 2),),
     ("mma", "prefill", 64): (Tile(128, 112, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
     ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
     ("mma", "prefill", 256): (

@@ -1,0 +1,28 @@
+"""The launch that follows attention on packed sequences or a paged cache: see guard.cpp."""
+
+from __future__ import annotations
+
+from dispatcher.ops.fmha.variants.operands import Interface, Operands
+from dispatcher.plugin import Architecture, Launch
+
+_THREADS, _ROWS_IN_BLOCK = 256, 256
+
+
+def guard_launches(operands: Operands, arch: Architecture) -> list[Launch]:
+    if not (operands.packed or operands.paged):
+        return []
+    config, (_, heads, tokens, _) = operands.config, operands.out.shape
+    interface = Interface()
+    interface.constants = {
+        "Element": config.dtype,
+        "kHeadV": config.hdim_v,
+        "kWideStores": operands.wide_stores,
+        "kReadsEarly": True,
+    }
+    operands.add_outputs(interface)
+    operands.add_sequences(interface)
+    interface.add("Divisor", heads=max(heads, 1))
+    spare_rows = heads * tokens if operands.packed else 0  # At the most.
+    blocks = min(max(operands.problem.batch, spare_rows // _ROWS_IN_BLOCK), arch.units)
+    votes = 4 * _THREADS // arch.wave_size
+    return [interface.launch("fmha/guard.cpp", "attention_guard", blocks, _THREADS, votes)]

@@ -1,0 +1,94 @@
+// Where a sequence's queries and keys are, and which keys a query sees.
+//
+// The hot path never reads the offsets, lengths and pages on the host. Whatever they hold, they cause no
+// stray access here, and the rows that depend on a wrong one end as NaN: by `is_sound`, or else by guard.cpp.
+#pragma once
+
+#include "arch/arch.h"
+#include "arch/hints.h"
+#include "arch/streaming.h"
+
+namespace kd::fmha {
+
+// The axes of every array of strides.
+enum Axis { kBatch, kHead, kToken, kColumn };
+
+struct Sequence {
+  int batch;
+  int q_start, seqlen_q;  // A start is the first token in a packed tensor, else 0.
+  int k_start, seqlen_k;
+};
+
+// From `begin` up to, but not including, `end`.
+struct Range {
+  int begin, end;
+};
+
+// As `seqlen_k`, for a length that is wrong. Such a sequence shows no key.
+constexpr int kUnsound = -1;
+
+KD_DEVICE bool is_sound(const Sequence& sequence) { return sequence.seqlen_k != kUnsound; }
+KD_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
+
+KD_DEVICE int read_index(const i32* address) { return kReadsEarly ? read_early(address) : *address; }
+
+KD_DEVICE int given_query_offset(const Params& p, int batch) {
+  return read_index(p.cu_seqlens_q + batch * p.cu_seqlens_q_stride);
+}
+
+// An offset outside Q counts as the next one inside it, so that it misleads no search for another sequence.
+KD_DEVICE int query_offset(const Params& p, int batch, int given) {
+  KD_NO_UNROLL
+  while (u32(given) > u32(p.seqlen_q)) given = ++batch > p.batch ? p.seqlen_q : given_query_offset(p, batch);
+  return given;
+}
+KD_DEVICE int query_offset(const Params& p, int batch) {
+  return query_offset(p, batch, given_query_offset(p, batch));
+}
+
+KD_DEVICE Sequence find_sequence(const Params& p, int batch) {
+  Sequence sequence = {batch, 0, p.seqlen_q, 0, p.seqlen_k};
+  if (p.cu_seqlens_q) {
+    const int begin = given_query_offset(p, batch), end = given_query_offset(p, batch + 1);
+    sequence.q_start = query_offset(p, batch, begin);
+    sequence.seqlen_q = max(query_offset(p, batch + 1, end) - sequence.q_start, 0);
+  }
+  if (p.cu_seqlens_k) {
+    const int begin = read_index(p.cu_seqlens_k + batch * p.cu_seqlens_k_stride);
+    const int end = read_index(p.cu_seqlens_k + (batch + 1) * p.cu_seqlens_k_stride);
+    const bool inside = u32(begin) <= u32(end) && u32(end) <= u32(p.seqlen_k);
+    sequence.k_start = inside ? begin : 0;
+    sequence.seqlen_k = inside ? end - begin : kUnsound;
+  }
+  if (p.seqlens_k) {
+    const int length = read_index(p.seqlens_k + batch * p.seqlens_k_stride);
+    sequence.seqlen_k = u32(length) <= u32(p.seqlen_k) ? length : kUnsound;
+  }
+  // What "causal" means where the lengths differ is not ours to guess.
+  if (p.square_only && sequence.seqlen_q != sequence.seqlen_k) sequence.seqlen_k = kUnsound;
+  return sequence;
+}
+
+// The key on a query's diagonal.
+KD_DEVICE int diagonal(const Params& p, const Sequence& sequence, int token) {
+  return token + (p.top_left ? 0 : sequence.seqlen_k - sequence.seqlen_q);
+}
+
+// The keys within a query's window; with no mask the window is wider than any sequence. May be empty.
+KD_DEVICE Range visible_keys(const Params& p, const Sequence& sequence, int token) {
+  const int centre = diagonal(p, sequence, token);
+  return {max(centre - p.window_left, 0), min(centre + p.window_right + 1, sequence.seqlen_k)};
+}
+
+// No query sees a key before this one. Servers free the pages there, so those are never read.
+KD_DEVICE int first_live_key(const Params& p, const Sequence& sequence) {
+  return visible_keys(p, sequence, 0).begin;
+}
+
+// The entry of the block table for the sequence's page number `index`.
+KD_DEVICE const i32* page_entry(const Params& p, const Sequence& sequence, int index) {
+  return in_global(p.block_table) + sequence.batch * p.block_table_strides[0] +
+         index * p.block_table_strides[1];
+}
+
+}  // namespace kd::fmha
