@@ -157,10 +157,11 @@ class KernelBinding(Binding):
         return there, allocations
 
     def _poison(self, addresses: list[int], stream: int) -> None:
-        """So that an element that no kernel writes cannot pass for a right one."""
-        for name, spec in self._seen.outputs.items():
-            if spec.buffer != name:
-                continue
+        """So that an element that no kernel writes, or one made from old scratch, cannot pass as right."""
+        fresh = {name: spec for name, spec in self._seen.outputs.items() if spec.buffer == name}
+        if self._scratch is not None:
+            fresh[SCRATCH] = self._buffers[SCRATCH]
+        for name, spec in fresh.items():
             ptr = addresses[self._slots[name]]
             if self._device.dlpack_device == HOST:
                 array_at(ptr, spec)[...] = np.frombuffer(POISON * spec.dtype.itemsize, spec.dtype)[0]

@@ -10,7 +10,7 @@ from dispatcher_emu import Location, SanitizerError, sanitize
 from dispatcher import InputError, UnsupportedError
 from dispatcher.core.targets import get_device
 from tests.core.lab import numbers
-from tests.core.test_edits import FromFiles
+from tests.core.test_staleness import FromFiles
 from tests.kernel_src.harness import FILE, run
 
 PRELUDE = "float* s = reinterpret_cast<float*>(shared_memory()); using Wide = Vec<float, 4>;\n"

@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from dispatcher import CompileError, MismatchError
 from dispatcher.core import loaded
-from dispatcher.plugin import Kernel
+from dispatcher.plugin import Kernel, PlanBuilder
 from tests.core.lab import SOURCE, Axpy, Dense, numbers
 from tests.support import on_target, to_host
 
@@ -37,6 +38,14 @@ class FromFiles(Dense):
         (launch,) = (plan := super().plan(call, arch)).launches
         kernel = replace(launch.kernel, headers=dict(self.headers), include_dirs=(self.folder,))
         return replace(plan, launches=(replace(launch, kernel=kernel),))
+
+
+class AddsScratch(Dense):
+    def plan(self, call, arch):
+        (launch,), builder = super().plan(call, arch).launches, PlanBuilder()
+        unwritten = builder.scratch(call.problem[0].shape, call.problem[0].dtype)
+        builder.launch(launch.kernel, launch.grid, {**launch.arguments, "y": unwritten})
+        return builder.build()
 
 
 @pytest.mark.parametrize("file", ["axpy.cpp", "factor.h"])
@@ -77,6 +86,27 @@ def test_run_asks_the_variant_again(axpy, tmp_path):
     variant.headers["factor.h"] = "constexpr float kFactor = 2;"
     with pytest.raises(MismatchError):
         add.run(numbers())
+
+
+def test_a_kernel_that_counts_on_what_scratch_memory_held_fails(axpy, remote, monkeypatch):
+    """As where an allocator hands out the zeros of fresh pages."""
+
+    def zeros(nbytes, stream):
+        memory = np.zeros(nbytes + 256, np.uint8)
+        return SimpleNamespace(memory=memory, ptr=memory.ctypes.data + -memory.ctypes.data % 256)
+
+    monkeypatch.setattr(remote, "allocate", zeros)
+    add = axpy("remote", AddsScratch())
+    assert np.array_equal(add(numbers()), numbers())
+    with pytest.raises(MismatchError):
+        add.run(numbers())
+
+
+def test_scratch_memory_is_poisoned_on_a_gpu(axpy, gpu_torch):
+    x = gpu_torch.ones(6, 10, device="cuda")
+    with pytest.raises(MismatchError) as caught:
+        axpy(None, AddsScratch()).run(x)
+    assert caught.value.result.output.isnan().all()
 
 
 def test_a_kernels_file_as_editors_save_it(axpy, tmp_path):
