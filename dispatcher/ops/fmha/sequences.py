@@ -112,7 +112,8 @@ def _packed_lengths(inputs: Mapping[str, Any], tensor: str, tokens: int) -> Arra
     offsets = inputs[name].astype(np.int64)
     if offsets[0] != 0 or offsets[-1] > tokens:
         raise InputError(
-            f"{name} runs from {offsets[0]} to {offsets[-1]}; expected 0 to at most {tokens}, the tokens of {tensor}"
+            f"{name} runs from {offsets[0]} to {offsets[-1]}; "
+            f"expected 0 to at most {tokens}, the tokens of {tensor}"
         )
     lengths: Array = np.diff(offsets)
     if (falls := np.flatnonzero(lengths < 0)).size:

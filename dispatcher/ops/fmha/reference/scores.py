@@ -94,7 +94,7 @@ def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) ->
     in_doubt: Array | bool = False
     if (mask_mod := mask_function(config)) is not None:
         shown, doubt = mask_mod.evaluate(indices, exact)
-        in_doubt = (visible & (doubt > 0)).any(axis=2, keepdims=True)
+        in_doubt = np.asarray((visible & (doubt > 0)).any(axis=2, keepdims=True))
         visible = visible & shown
     np.copyto(scores, -np.inf, where=~visible)
     overflows = ((scores != -np.inf) & (errors == np.inf)).any(axis=2, keepdims=True)
