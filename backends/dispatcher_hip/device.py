@@ -122,6 +122,10 @@ class HipDevice(KernelDevice):
         with self._runtime.on_device(self._index):
             self._runtime.call("hipStreamSynchronize", stream)
 
+    def synchronize_all(self) -> None:
+        with self._runtime.on_device(self._index):
+            self._runtime.call("hipDeviceSynchronize")
+
     def follow(self, stream: int, leader: int) -> None:
         runtime = self._runtime
         with runtime.on_device(self._index), runtime.event(timed=False) as event:

@@ -234,6 +234,14 @@ def test_one_stream_follows_another_and_the_host_does_not_wait(hip, fresh):
         fresh.follow(stream, leader)
 
 
+def test_a_wait_for_the_device_covers_all_its_streams(hip):
+    done = []
+    for index in (0, 1):
+        hip.stream(hip.new_stream(index)).queue(lambda index=index: done.append(index))
+    get_device("hip:1").synchronize_all()
+    assert done == [1]
+
+
 def test_a_mark_neither_waits_nor_disturbs_a_capture(hip, fresh):
     stream, other = hip.new_stream(0), hip.new_stream(0)
     ended = fresh.mark(stream)

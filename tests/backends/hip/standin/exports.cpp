@@ -17,6 +17,7 @@ extern "C" {
 void standin_attach(Model callback) { model = callback; }
 
 int hipGetLastError() { return int(forward("hipGetLastError")); }
+int hipDeviceSynchronize() { return int(forward("hipDeviceSynchronize")); }
 const char* hipGetErrorString(int status) { return (const char*)forward("hipGetErrorString", status); }
 EXPORT(hipRuntimeGetVersion, (int* version), version)
 EXPORT(hipGetDeviceCount, (int* count), count)

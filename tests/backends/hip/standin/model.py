@@ -178,6 +178,10 @@ class Model:
         self._refuse_during_capture()
         return self._wait(self.stream(handle))
 
+    def hipDeviceSynchronize(self):
+        self._refuse_during_capture()
+        self.finish(self.thread.device)
+
     def hipStreamGetCaptureInfo(self, handle, status, identifier):
         graph = self.stream(handle).graph
         _put(c_int, status, graph is not None)
