@@ -6,6 +6,7 @@ The results were measured by AMD, on a Radeon Pro W7900 and a Radeon AI Pro R970
 import numpy as np
 import pytest
 
+from dispatcher import setup_dispatcher
 from tests.kernel_src.conversions import HALVES
 from tests.kernel_src.harness import run
 
@@ -74,3 +75,13 @@ def test_rdna4_takes_the_lower_half_wave_first():
     )
     # In the order of k, as in wave64, the last bit is 0.
     assert dot("gfx1201", F16, a, b, np.uint32(0xBF6BA3B9).view(np.float32)) == 0x43DFC44B
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx90a"])
+@pytest.mark.parametrize(("keys", "values", "scale"), [(1e-19, 1, 1e37), (1, 1e-36, 0.5)])
+def test_attentions_bound_allows_for_sums_that_are_flushed(arch, keys, values, scale):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 200, 64))
+    inputs = (q * keys, k * keys, (np.sign(v) + v) * values)
+    fmha = setup_dispatcher({"op": "fmha", "data_type": "bf16", "hdim_q": 64}, f"emu:{arch}")
+    check = fmha.run(*(each.astype(BF16) for each in inputs), scale=scale).check
+    assert check.passed and check.coverage == 1
