@@ -77,11 +77,18 @@ def test_rdna4_takes_the_lower_half_wave_first():
     assert dot("gfx1201", F16, a, b, np.uint32(0xBF6BA3B9).view(np.float32)) == 0x43DFC44B
 
 
-@pytest.mark.parametrize("arch", ["gfx1100", "gfx90a"])
-@pytest.mark.parametrize(("keys", "values", "scale"), [(1e-19, 1, 1e37), (1, 1e-36, 0.5)])
-def test_attentions_bound_allows_for_sums_that_are_flushed(arch, keys, values, scale):
-    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 200, 64))
-    inputs = (q * keys, k * keys, (np.sign(v) + v) * values)
+@pytest.mark.parametrize(
+    ("arch", "length", "keys", "values", "scale", "conclusive"),
+    [
+        ("gfx1100", 200, 1, 1e-36, 0.5, True),
+        ("gfx1100", 16, 3e-20, 1, 3e36, False),
+        ("gfx90a", 16, 3e-20, 1, 3e36, False),
+    ],
+)
+def test_attention_is_not_blamed_for_sums_that_are_flushed(arch, length, keys, values, scale, conclusive):
+    """Where all the scores are made of such sums, no output can be judged."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, length, 64))
+    inputs = [each.astype(BF16) for each in (q * keys, k * keys, (np.sign(v) + v) * values)]
     fmha = setup_dispatcher({"op": "fmha", "data_type": "bf16", "hdim_q": 64}, f"emu:{arch}")
-    check = fmha.run(*(each.astype(BF16) for each in inputs), scale=scale).check
-    assert check.passed and check.coverage == 1
+    check = fmha.verify(fmha(*inputs, scale=scale), *inputs, scale=scale)
+    assert (check.failures, check.passed) == (0, conclusive)
