@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dispatcher import InputError, UnsupportedError
-from tests.core.lab import LARGE, numbers
+from tests.core.lab import LARGE, OnlyDLPack, numbers
 from tests.support import on_target, to_host
 
 VIEWS = {
@@ -105,6 +105,17 @@ def test_tensors_run_where_they_live(axpy, remote):
         axpy()(first, out=numbers())
     with pytest.raises(InputError, match="y is on remote:0 and x on the host"):
         axpy()(numbers(), first)
+
+
+def test_a_runtime_that_did_not_survive_a_fork(axpy, remote_cupy, monkeypatch):
+    def broken(_):
+        raise RuntimeError("cudaErrorInitializationError")
+
+    x = remote_cupy.asarray(numbers())
+    monkeypatch.setattr(remote_cupy.ndarray, "__dlpack_device__", broken)
+    for tensor in (x, OnlyDLPack(x)):
+        with pytest.raises(UnsupportedError, match=r"cudaErrorInitializationError.*'spawn'"):
+            axpy()(tensor)
 
 
 def test_host_arrays_follow_a_packed_weight(axpy, remote):

@@ -13,6 +13,7 @@ import numpy as np
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.dtypes import Array, DType
 from dispatcher.core.spec import ALIGNMENT, TensorSpec
+from dispatcher.errors import UnsupportedError
 
 Place = tuple[int, int]
 """DLPack's device type and index."""
@@ -73,6 +74,18 @@ class Framework(ABC):
     def finisher(self, fresh: bool) -> Finisher | None:
         """For an output that is `fresh`, or else the caller's own; None where there is nothing to do."""
         return None
+
+
+def place_of(tensor: Any) -> Place:
+    """A library may ask its GPU's runtime for this, which is the first thing to fail in a forked child."""
+    try:
+        kind, index = tensor.__dlpack_device__()
+    except RuntimeError as error:
+        raise UnsupportedError(
+            f"a tensor's library cannot tell its device: {error}. "
+            "If this process was forked after its parent used the GPU, start it with 'spawn' instead."
+        ) from error
+    return int(kind), int(index)
 
 
 def device_allocator(nbytes: int, device: KernelDevice) -> Allocator:

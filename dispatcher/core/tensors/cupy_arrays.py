@@ -7,7 +7,7 @@ from typing import Any
 
 from dispatcher.core.backend import KernelDevice
 from dispatcher.core.spec import TensorSpec
-from dispatcher.core.tensors.base import Allocator, Framework, Layout, Place
+from dispatcher.core.tensors.base import Allocator, Framework, Layout, Place, place_of
 from dispatcher.errors import InputError
 
 
@@ -25,7 +25,7 @@ class CupyFramework(Framework):
         shape, strides, dtype, index = signature
         if any(step % dtype.itemsize for step in strides):
             raise InputError(f"{name} has elements that are not aligned to their own size, {dtype.itemsize}")
-        place = (int(tensor.__dlpack_device__()[0]), index)
+        place = (place_of(tensor)[0], index)
         return Layout(shape, tuple(stride // dtype.itemsize for stride in strides), dtype, place)
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:

@@ -25,6 +25,7 @@ from dispatcher.core.tensors.base import (
     Place,
     array_at,
     device_allocator,
+    place_of,
 )
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 from dispatcher.errors import InputError
@@ -160,7 +161,7 @@ class DLPackFramework(Framework):
     """Such a library has no current stream that we could know, so its work goes on the default one."""
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
-        kind, index = map(int, tensor.__dlpack_device__())
+        kind, index = place_of(tensor)
         place = HOST if kind in _HOST_TYPES else (kind, index)
         capsule = _export(tensor, place)
         found, header = _open(capsule)
