@@ -11,10 +11,10 @@ from transformers.utils.output_capturing import _active_collector
 
 from dispatcher.core.check import expect_mode
 from dispatcher.errors import MismatchError, UnsupportedError
-from dispatcher.torch.attention import attention_for, autocast
+from dispatcher.torch.attention import DATA_TYPES, attention_for, autocast, target_of
 from dispatcher.torch.custom_op import define, is_plain_eager
-from dispatcher.transformers.families import eager_keywords, means_is_causal
-from dispatcher.transformers.guards import NAME, NO_WEIGHTS, watch_models
+from dispatcher.transformers.families import NAME, eager_keywords, means_is_causal
+from dispatcher.transformers.guards import NO_WEIGHTS, watch_models
 from dispatcher.transformers.lazy import plain, recipe_of
 from dispatcher.transformers.masks import make_mask
 from dispatcher.transformers.packed import offsets_of, same_sequence
@@ -78,11 +78,11 @@ def _attention(
             f"cu_seq_lens_q packs {query.shape[2]} queries, and a cache makes {key.shape[2]} keys of them, "
             "which do not lie sequence by sequence; pass use_cache=False, or a padded batch"
         )
-    query, key, value, bias = autocast(query, key, value, bias)
+    query, key, value, _ = autocast(query, key, value, None)
+    # Under autocast, `eager` adds these in float32, where float32's minimum stays finite.
+    bias, s_aux = (_widened(each, query.dtype) for each in (bias, s_aux))
     if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
-    if s_aux is not None and s_aux.dtype != query.dtype:
-        s_aux = s_aux.float()
 
     layer = "" if _check == "off" else f"layer {getattr(module, 'layer_idx', '?')} ({type(module).__name__})"
     call = _attend if is_plain_eager(query) else _OP
@@ -114,6 +114,15 @@ def _refuse_options(module: Any, dropout: float, options: dict[str, Any]) -> Non
             raise UnsupportedError(f"{name} asks for {meaning}; use attn_implementation='eager'")
 
 
+def _widened(tensor: Any, dtype: Any) -> Any:
+    """The kernel takes the query's dtype or float32, which holds the other half-precision type exactly."""
+    return (
+        tensor.float()
+        if tensor is not None and tensor.dtype != dtype and tensor.dtype in DATA_TYPES
+        else tensor
+    )
+
+
 def _combined(first: Any, mask: Any) -> Any:
     """One bias from two, of which `mask` may be absent."""
     if mask is None:
@@ -139,7 +148,13 @@ def _attend(
     offsets_k: Any = None,
 ) -> Any:
     fmha = attention_for(
-        query.dtype, query.shape[3], value.shape[3], mask, window_left=window_left, softcap=softcap
+        query.dtype,
+        query.shape[3],
+        value.shape[3],
+        mask,
+        target_of(query),
+        window_left=window_left,
+        softcap=softcap,
     )
     output, sound = _empty_output(query, key, value), None
     operands = {"bias": bias, "sinks": sinks, "scale": scale, "out": output.transpose(1, 2)}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+NAME = "dispatcher"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 # Encoders whose `is_causal` is true all the same. Under `eager`, which never reads it, they see every key.
 _NOT_CAUSAL = ("Phi4MultimodalVisionAttention", "Phi4MultimodalAudioAttention")
@@ -20,9 +21,8 @@ _NOT_CAUSAL = ("Phi4MultimodalVisionAttention", "Phi4MultimodalAudioAttention")
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def takes_boolean_masks(config_type: type) -> bool:
     """Other models may add the mask to scores of their own, as `eager` does."""
-    members = members_of(config_type.__module__.replace(".configuration_", ".modeling_"))
-    models = _model_classes(members["__name__"]) if members else []
-    return not models or (_INTERFACE in members and any(model._supports_sdpa for model in models))
+    models = _model_classes(config_type.__module__.replace(".configuration_", ".modeling_"))
+    return not models or any(model._supports_sdpa for model in models)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -45,17 +45,26 @@ def eager_keywords(attention_type: type) -> tuple[str, ...]:
     return tuple(code.co_varnames[5 : code.co_argcount + code.co_kwonlyargcount])
 
 
-def has_interface(model: Any) -> bool:
-    return any(_calls_interface(type(module)) for module in model.modules())
+def is_served(model: Any) -> bool:
+    """Whether any module in it will call our attention."""
+    return any(map(_calls_ours, model.modules()))
 
 
 def own_attention(module: Any) -> list[str]:
-    """The classes of the outermost attention modules in it that do not call transformers' interface."""
-    if _calls_interface(type(module)):
+    """The classes of the outermost attention modules in it that will not."""
+    if _calls_ours(module):
         return []
-    if re.search("Attention|Attn", type(module).__name__) and not has_interface(module):
+    if re.search("Attention|Attn", type(module).__name__) and not is_served(module):
         return [type(module).__name__]
     return sorted({name for child in module.children() for name in own_attention(child)})
+
+
+def _calls_ours(module: Any) -> bool:
+    kind: Any = type(module)
+    if not _calls_interface(kind):
+        return False
+    # Not every model hands its choice down to the configs of its parts.
+    return bool(getattr(getattr(module, "config", None), "_attn_implementation", NAME) == NAME)
 
 
 @cache
@@ -66,16 +75,24 @@ def _calls_interface(kind: type) -> bool:
     members = [each for base in kind.__mro__ if base is not torch.nn.Module for each in vars(base).values()]
     methods = [inspect.unwrap(each) for each in members if isinstance(each, FunctionType)]
     named = [each.__globals__.get(name) for each in methods for name in each.__code__.co_names]
-    return any(
-        _INTERFACE in each.__code__.co_names for each in methods + named if isinstance(each, FunctionType)
+    names = [each.__code__.co_names for each in methods + named if isinstance(each, FunctionType)]
+    # Kosmos 2.5 looks the name up with `getattr`, which never finds one.
+    is_lost = kind.__name__ == "Kosmos2_5VisionAttention" and not any(
+        "get_interface" in each for each in names
     )
+    return not is_lost and any(_INTERFACE in each for each in names)
 
 
 def members_of(module: str) -> dict[str, Any]:
     return vars(sys.modules[module]) if module in sys.modules else {}
 
 
-@cache
 def _model_classes(module: str) -> list[Any]:
+    return _model_classes_among(module, len(members_of(module)))
+
+
+@cache
+def _model_classes_among(module: str, _count: int) -> list[Any]:
+    """The count of the module's names is in the key, since a module may be imported, or grow, later."""
     classes = [each for each in members_of(module).values() if isinstance(each, type)]
     return [each for each in classes if each.__module__ == module and issubclass(each, PreTrainedModel)]

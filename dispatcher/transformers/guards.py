@@ -14,9 +14,8 @@ from typing import Any, NoReturn
 from transformers import PreTrainedModel
 
 from dispatcher.errors import UnsupportedError
-from dispatcher.transformers.families import has_interface, members_of, own_attention
+from dispatcher.transformers.families import NAME, is_served, members_of, own_attention
 
-NAME = "dispatcher"
 NO_WEIGHTS = (
     "output_attentions asks for the attention weights, which the kernels never form; "
     "use attn_implementation='eager'"
@@ -48,18 +47,16 @@ def watch_models() -> None:
     def set_attn_implementation(
         model: Any, attn_implementation: Any, *arguments: Any, **options: Any
     ) -> None:
-        if attn_implementation == NAME and own_attention(model) and not has_interface(model):
-            _refuse(model)
+        before = model.config._attn_implementation
         switch(model, attn_implementation, *arguments, **options)
-        parts = [each for each in model.modules() if isinstance(each, PreTrainedModel) and _is_ours(each)]
-        if attn_implementation == NAME and not parts:  # transformers only logs that.
-            raise UnsupportedError(
-                f"transformers cannot switch a loaded {type(model).__name__}; "
-                f"load it with attn_implementation={NAME!r}"
-            )
-        for part in reversed(parts):
-            _guard(part)
-        if has_interface(model):
+        # Where it cannot switch, transformers only logs that.
+        if attn_implementation == NAME and own_attention(model) and not is_served(model):
+            switch(model, before)
+            _refuse(model)
+        for part in reversed(list(model.modules())):
+            if isinstance(part, PreTrainedModel) and _is_ours(part):
+                _guard(part)
+        if is_served(model):
             _drop_refusals(model)
 
     for method in (get_correct_attn_implementation, post_init, set_attn_implementation):
@@ -88,16 +85,15 @@ def _refuse_class(config: Any, *_: Any, **__: Any) -> NoReturn:
 def _guard(model: Any) -> None:
     """A part is finished before its whole, which may yet use our attention. So a refusal awaits a call."""
     own, hooks = own_attention(model), model._forward_pre_hooks.values()
-    if not has_interface(model):
+    if not is_served(model):
         if own and _refuse_call not in hooks:
             model.register_forward_pre_hook(_refuse_call)
         return
     _drop_refusals(model)
     if _before_call not in hooks:
         model.register_forward_pre_hook(_before_call, with_kwargs=True)
-        if (
-            "input_ids" in inspect.signature(model.forward).parameters
-        ):  # The offsets are not for a vision tower.
+        # The offsets are not meant for a vision tower.
+        if "input_ids" in inspect.signature(model.forward).parameters:
             model.register_forward_hook(_after_call, with_kwargs=True)
     if own:
         message = (
@@ -113,14 +109,15 @@ def _drop_refusals(model: Any) -> None:
 
 
 def _refuse_call(model: Any, _arguments: Any) -> None:
-    if _is_ours(model):
+    if _is_ours(model) and not is_served(model):
         _refuse(model)
 
 
 def _refuse(model: Any) -> NoReturn:
     raise UnsupportedError(
         f"models with a {type(model.config).__name__} have attention code of their own "
-        f"({', '.join(own_attention(model))}); use attn_implementation='eager'"
+        f"({', '.join(own_attention(model))}), or do not pass the choice on to it; "
+        "use attn_implementation='eager'"
     )
 
 

@@ -12,7 +12,7 @@ from dispatcher.transformers.guards import arrivals
 
 def offsets_of(module: Any, options: dict[str, Any], device: Any) -> tuple[Any, Any]:
     """Both as the kernel takes them, or None twice."""
-    offsets = {name: options.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k")}
+    offsets: dict[str, Any] = {name: options.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k")}
     if all(each is None for each in offsets.values()):
         return None, None
     for name, each in offsets.items():

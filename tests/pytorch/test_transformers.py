@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 from dispatcher import InputError, MismatchError, UnsupportedError, setup_dispatcher  # noqa: E402
 from dispatcher.transformers import attention, patch_model, register  # noqa: E402
-from tests.pytorch.tiny_models import left_padded, on_our_kernels, random_model  # noqa: E402
+from tests.pytorch.tiny_models import error_of, left_padded, on_our_kernels, random_model  # noqa: E402
 from tests.support import planted  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("registered")
@@ -151,6 +151,17 @@ def test_generate_gives_each_padded_prompt_its_own_logits(one_device):
     batch = model.generate(tokens, attention_mask=mask, **options)
     alone = model(batch.sequences[1:, 15:-1]).logits[0, -4:].float()
     assert (torch.stack(batch.logits)[:, 1] - alone).norm() < 0.03 * alone.norm()
+
+
+def test_generate_with_a_static_cache():
+    model = random_model("mistral", sliding_window=8).half()
+    tokens, mask = left_padded([20, 5], 0, "cpu")
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    got = on_our_kernels(model).generate(
+        tokens, attention_mask=mask, cache_implementation="static", **options
+    )
+    expected = model(got.sequences[1:, 15:-1]).logits[0, -3:]
+    assert error_of(torch.stack(got.logits)[:, 1], expected) < 0.01
 
 
 def test_compiled_model(one_device):

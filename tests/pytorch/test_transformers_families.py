@@ -34,8 +34,8 @@ def test_family_matches_eager(family):
     assert {"plain", "float16", *MATCHED[family].split()} <= set(verdict.cases)
 
 
-@pytest.mark.parametrize("family", ["deberta", "deberta_v2", "mpnet", "superglue", "falcon", "gptj"])
-def test_family_with_attention_of_its_own_in_some_version(family):
+@pytest.mark.parametrize("family", ["deberta", "deberta_v2", "mpnet", "rag", "superglue", "falcon", "gptj"])
+def test_family_that_keeps_to_its_own_attention_in_some_version(family):
     verdict = judge(family)
     is_refused = verdict.status == "refused" and "attention code of their own" in verdict.notes[0]
     assert is_refused or (verdict.status == "matched" and verdict.reached), verdict.notes

@@ -74,14 +74,15 @@ def test_mask_that_is_edited_in_place_after_its_first_use(edit, mode):
 
 
 def test_mask_that_a_hook_edits_between_layers(one_device):
-    tokens, padding = left_padded([20, 17], 0, one_device)
+    """Padded on the right, because `sdpa`'s kernels differ in what they give a query that sees no key."""
+    tokens, padding = (each.flip(1) for each in left_padded([20, 17], 0, one_device))
     models = both(device=one_device, reference="sdpa")
-    unedited = models[0](tokens, attention_mask=padding).logits[:, 3:]
+    unedited = models[0](tokens, attention_mask=padding).logits
     for model in models:
         model.model.layers[1].register_forward_pre_hook(
             lambda _, __, options: EDITS["item"](options["attention_mask"]), with_kwargs=True
         )
-    expected, got = (model(tokens, attention_mask=padding).logits[:, 3:] for model in models)
+    expected, got = (model(tokens, attention_mask=padding).logits for model in models)
     assert error_of(got, expected) < CLOSE < FAR < error_of(unedited, expected)
 
 
@@ -157,7 +158,7 @@ def offsets(*values, device="cpu", dtype=torch.int32):
     return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(values, dtype=dtype, device=device))
 
 
-@pytest.mark.parametrize("how", ["plain", "positions", "padding", "window", "int64", "compiled"])
+@pytest.mark.parametrize("how", ["plain", "positions", "padding", "spare", "window", "int64", "compiled"])
 def test_packed_sequences_are_each_as_if_alone(one_device, how):
     model, ours = both("mistral", one_device, sliding_window=6 if how == "window" else None)
     tokens, _ = left_padded([24], 0, one_device)
@@ -168,7 +169,7 @@ def test_packed_sequences_are_each_as_if_alone(one_device, how):
     )
     if how == "padding":
         options["attention_mask"] = (torch.arange(24, device=one_device) < 21)[None]
-    else:
+    elif how != "spare":
         tokens = tokens[:, :21]
     if how == "positions":
         positions = torch.cat([torch.arange(part.shape[1], device=one_device) for part in parts])

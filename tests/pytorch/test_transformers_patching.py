@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from dispatcher.torch import Operator  # noqa: E402
 from dispatcher.transformers import patch_model  # noqa: E402
-from tests.pytorch.tiny_models import error_of, random_model  # noqa: E402
+from tests.pytorch.tiny_models import error_of, on_our_kernels, random_model  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("registered")
 
@@ -107,11 +107,11 @@ def test_layer_that_is_offloaded_to_disk(tmp_path, ops, patch_first):
 
 
 def test_saved_whole_and_loaded_in_a_new_process(tmp_path):
-    model = random_model("llama").float()
-    torch.save((patch_model(copy.deepcopy(model)), TOKENS), tmp_path / "model.pt")
+    model = random_model("llama").half()
+    torch.save((on_our_kernels(model), TOKENS), tmp_path / "model.pt")
     program = (
         "import torch; model, tokens = torch.load('model.pt', weights_only=False)\n"
         "with torch.no_grad(): torch.save(model(tokens).logits, 'logits.pt')"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
-    assert error_of(torch.load(tmp_path / "logits.pt"), model(TOKENS).logits) < CLOSE[torch.float32]
+    assert error_of(torch.load(tmp_path / "logits.pt"), model(TOKENS).logits) < CLOSE[torch.float16]

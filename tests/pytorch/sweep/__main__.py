@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import time
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +20,6 @@ parser.add_argument("families", nargs="*", help="folders of transformers.models;
 parser.add_argument(
     "--resume", type=Path, help="keeps the verdicts in this file, and runs only what it lacks"
 )
-parser.add_argument("-v", action="store_true")
 options = parser.parse_args()
 if unknown := set(options.families) - set(families()):
     parser.error(f"transformers has no {', '.join(sorted(unknown))}")
@@ -30,11 +28,9 @@ transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 register()
 verdicts = json.loads(options.resume.read_text()) if options.resume and options.resume.exists() else {}
 for family in options.families or [each for each in families() if each not in verdicts]:
-    start = time.time()
     verdict = verdicts[family] = asdict(judge(family))
-    verdict["s"] = time.time() - start
-    print(f"{family}: {verdict['status']}", *verdict["cases"], f"{verdict['s']:.1f}", flush=True)
-    if verdict["status"] != "matched" or options.v:
+    print(f"{family}: {verdict['status']}", *verdict["cases"], flush=True)
+    if verdict["status"] != "matched" or options.families:
         print(*(f"    {note}\n" for note in verdict["notes"]), sep="", end="")
     if options.resume:
         options.resume.write_text(json.dumps(verdicts, indent=1))

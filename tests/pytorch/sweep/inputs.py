@@ -25,7 +25,7 @@ def _first(value):
     return value[0] if isinstance(value, (list, tuple)) else value
 
 
-def _images(config):
+def images(config):
     size = setting(config, "image_size", "img_size", default=64)
     size = size[-2:] if isinstance(size, (list, tuple)) else (size, size)
     return torch.randn(BATCH, setting(config, "num_channels", default=3), *size)
@@ -33,14 +33,19 @@ def _images(config):
 
 def _videos(config):
     frames = setting(config, "num_frames", "frames_per_clip", default=2)
-    return torch.stack([_images(config) for _ in range(frames)], 1)
+    return torch.stack([images(config) for _ in range(frames)], 1)
 
 
 def _patches(config):
     """Two images of 4 x 4 patches, as the towers of Qwen2-VL's kind take them."""
     patch = _first(setting(config, "patch_size", default=14))
     width = 3 * setting(config, "temporal_patch_size", default=1) * patch**2
-    return [torch.randn(32, width), torch.randn(32, 3, patch, patch), torch.randn(1, 32, 3, patch, patch)]
+    return [
+        torch.randn(32, width),
+        torch.randn(32, 2 * width),
+        torch.randn(32, 3, patch, patch),
+        torch.randn(1, 32, 3, patch, patch),
+    ]
 
 
 def _features(config):
@@ -65,15 +70,13 @@ def _choices(name, config):
         case "decoder_input_ids":
             return [tokens(TOKENS - 3)]
         case "pixel_values":
-            return [_images(config), _videos(config)]
+            return [images(config), _videos(config)]
         case "pixel_values_videos":
             return [_videos(config)]
         case "input_features" | "audio_features":
             return _features(config)
         case "input_values":
             return [torch.randn(BATCH, 4000), torch.randn(BATCH, 1, 4000), *_features(config)]
-        case "past_values":
-            return [torch.randn(BATCH, config.context_length, config.num_input_channels)]
         case "inputs_embeds" | "hidden_states" | "encoder_hidden_states" | "query_embeds":
             return [torch.randn(BATCH, TOKENS, width)]
     return []
@@ -91,6 +94,8 @@ def candidates(model, special=None):
             yield {names[0]: patches, grid: torch.tensor([[1, 4, 4]] * 2)}
         return
     required = [name for name in names if parameters[name].default is inspect.Parameter.empty]
+    if getattr(config, "add_cross_attention", False) and "encoder_hidden_states" in names:
+        required.append("encoder_hidden_states")
     media = ("pixel_values", "input_features", "input_values", "pixel_values_videos")
     text = [name for name in ("input_ids", "decoder_input_ids") if name in names]
     for chosen in [[*text, name] for name in media if name in names] + [text, names[:1], ["inputs_embeds"]]:
@@ -104,7 +109,7 @@ def candidates(model, special=None):
             yield {name: values[min(index, len(values) - 1)] for name, values in choices.items()}
 
 
-def _ends_early(length):
+def ends_early(length):
     return (torch.arange(length) < torch.tensor([[length], [length - max(length // 6, 1)]])).long()
 
 
@@ -113,16 +118,16 @@ def padded(model, inputs):
     names = inspect.signature(model.forward).parameters
     masks = {}
     if "decoder_input_ids" in inputs and "decoder_attention_mask" in names:
-        masks["decoder_attention_mask"] = _ends_early(inputs["decoder_input_ids"].shape[1])
+        masks["decoder_attention_mask"] = ends_early(inputs["decoder_input_ids"].shape[1])
     if "pixel_mask" in names and "pixel_values" in inputs:
         height, width = inputs["pixel_values"].shape[-2:]
-        masks["pixel_mask"] = _ends_early(width)[:, None].expand(-1, height, -1)
+        masks["pixel_mask"] = ends_early(width)[:, None].expand(-1, height, -1)
     name = next(
         (each for each in ("attention_mask", "input_features_mask", "padding_mask") if each in names), None
     )
-    main = inputs.get("input_ids", next(iter(inputs.values())))
+    main = inputs.get("input_ids", next((x for n, x in inputs.items() if "decoder" not in n), None))
     if name and isinstance(main, torch.Tensor) and main.shape[0] == BATCH:
         for length in [each for each in main.shape[1:3] if each > 3]:
-            yield inputs | masks | {name: _ends_early(length)}
+            yield inputs | masks | {name: ends_early(length)}
     if masks:
         yield inputs | masks

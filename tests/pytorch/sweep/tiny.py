@@ -6,14 +6,16 @@ import re
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import CLIPVisionConfig, PreTrainedConfig, ResNetConfig
 
-from tests.pytorch.sweep.special import FIELDS
+from tests.pytorch.sweep.special_configs import FIELDS
 
 WIDTH, HEADS, HEAD, VOCABULARY, LAYERS, EXPERTS = 64, 4, 16, 256, 2, 4
 _LAYERS = r"(.*_)?(layers|n_layer|depth|num_blocks)"
 # The first pattern that matches a field's whole name gives its largest value. None leaves it.
 _LIMITS = {
+    r"max_source_positions": 32,
+    r"num_frames|frames_per_clip": 4,
     r".*(position|_pos_emb|rate|theta|_base|seed|mel|fft|hop_length|scal|temperature|distance).*": None,
     r".*(patch_size|kernel_size|feature_size|input_feat.*|max_.*|_per_token|crop_size|image_size)": None,
     r"num_feat_extract_layers|.*tokenizer_chunk_size|frame_size|spec_size|.*_feat.*_sizes": None,
@@ -39,13 +41,13 @@ _LIMITS = {
 _MISSING = {"vocab_size": VOCABULARY, "prediction_length": 8, "n_routed_experts": EXPERTS}
 
 
-def tiny_config(default):
+def tiny_config(default, **amends):
     fields = _shrunk(default)
-    special = FIELDS.get(type(default).__name__.removesuffix("Config"), {})
-    for name, value in (special(default) if callable(special) else special).items():
+    for name, value in (FIELDS.get(type(default).__name__.removesuffix("Config"), {}) | amends).items():
         part = getattr(default, name, None) if isinstance(value, dict) else None
         if isinstance(part, PreTrainedConfig):
-            value = type(part)(**_shrunk(part) | copy.deepcopy(value))
+            part = fields[name] if part.model_type.startswith("timm") else part
+            value = tiny_config(part, **value)
         fields[name] = value
     return type(default)(**{name: copy.deepcopy(value) for name, value in fields.items() if value is not ...})
 
@@ -94,7 +96,9 @@ def _shrunk(default):
 
 def _field(name, value):
     if isinstance(value, PreTrainedConfig):
-        return tiny_config(value)
+        if value.model_type == "timm_backbone":  # The sweep does without timm.
+            value = ResNetConfig(out_indices=list(value.out_indices))
+        return tiny_config(CLIPVisionConfig() if value.model_type == "timm_wrapper" else value)
     if isinstance(value, dict):
         return {key: _field(str(key), each) for key, each in value.items()}
     if isinstance(value, (list, tuple)):
@@ -134,7 +138,7 @@ def randomize(model):
     """Weights that keep activations near 1, so that attention is peaked and no gate hides it."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
-        for weight in module.parameters(recurse=False):
+        for name, weight in module.named_parameters(recurse=False):
             if not weight.is_floating_point() or not weight.numel():
                 continue
             noise = torch.randn(weight.shape, generator=generator)
@@ -145,5 +149,5 @@ def randomize(model):
                 noise *= 2**0.5 if isinstance(module, torch.nn.Conv2d) else 1
                 weight.copy_(noise / (max(weight.shape[1:]) if is_stack else weight[0].numel()) ** 0.5)
             else:
-                weight.copy_(weight.nan_to_num().clamp(-2, 2) + noise / 8)
+                weight.copy_(weight.nan_to_num().clamp(-2, 2) + noise / 8 + (name == "temp"))
     return model
