@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dispatcher import Dispatcher, FmhaKernelConfig, setup_dispatcher
+from dispatcher import Dispatcher, FmhaKernelConfig
 from dispatcher.core.forks import delays_forks
 from dispatcher.core.targets import expect_target
 from dispatcher.errors import InputError, UnsupportedError
@@ -89,7 +89,7 @@ def autocast(query: Any, key: Any, value: Any, bias: Any) -> tuple[Any, Any, Any
 @lru_cache(maxsize=256)
 @delays_forks()
 def attention_for(
-    dtype: Any, hdim_q: int, hdim_v: int, mask: str, target: str | None = None, **options: Any
+    dtype: Any, hdim_q: int, hdim_v: int, mask: str, target: str = "", **options: Any
 ) -> Dispatcher:
     """The dispatcher for tensors of [batch, heads, length, head size]. `target` is from `target_of`."""
     if dtype not in DATA_TYPES:
@@ -100,8 +100,6 @@ def attention_for(
         if not 1 <= size <= _MAX_HEAD_SIZE:
             raise UnsupportedError(f"{name} has head size {size}; expected 1 to {_MAX_HEAD_SIZE}")
     fields = {"data_type": DATA_TYPES[dtype], "hdim_q": hdim_q, "hdim_v": hdim_v, "mask": mask}
-    if target is None:
-        return setup_dispatcher(FmhaKernelConfig(**fields, **options))
     chosen = expect_target(target, "DISPATCHER_TARGET") if target else None
     return Dispatcher(FmhaKernelConfig(**fields, **options), chosen, None)
 
