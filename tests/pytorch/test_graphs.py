@@ -171,6 +171,14 @@ def test_one_graph_serves_all_values_of_a_plugins_number(axpy, values, inplace):
         assert x[0, 0] == (scale if inplace else 1)
 
 
+def test_one_graph_serves_all_values_of_eps():
+    norm, x, gain = Operator(ReduceConfig(data_type="bf16", function="rmsnorm")), normal(3, 128), normal(128)
+    traced = compiled(lambda x, eps: norm(x, gain, eps), dynamic=True)
+    traced(x, 0.25)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(traced(x, 7.0), norm(x, gain, 7.0))
+
+
 def test_an_op_that_reads_a_number_gets_the_real_one(axpy, monkeypatch):
     add, x = Operator(axpy().config, "emu:sm_80"), torch.ones(3, 5)
     monkeypatch.setattr(Axpy, "problem", lambda op, config, given: (given["x"], abs(given["scale"]), None))

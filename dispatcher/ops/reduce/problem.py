@@ -11,7 +11,7 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
+from dispatcher.plugin import DATA_TYPES, Call, Symbolic, TensorSpec, expect_tensor
 from dispatcher.tracing.intervals import FLOAT_MAX
 from dispatcher.tracing.values import REAL_TYPES
 
@@ -76,6 +76,8 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
 
 
 def _scalar(name: str, value: Any) -> float:
+    if isinstance(value, Symbolic):
+        return math.nan  # Only the outputs' shapes are asked for.
     if isinstance(value, bool) or not isinstance(value, REAL_TYPES):
         raise InputError(f"{name} is {type(value).__name__} {value!r:.60}; expected a number or a tensor")
     if isinstance(value, np.generic):
