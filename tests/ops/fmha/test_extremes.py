@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from dispatcher import FmhaKernelConfig, setup_dispatcher
 from tests.ops.fmha.features import FEATURES
 from tests.ops.fmha.inputs import counting_values, same_bits, sample
 
@@ -112,6 +113,17 @@ def test_any_scores_that_float32_holds(engine, data_type, factor, num_splits):
     out, lse = engine.run(fmha, inputs | {"num_splits": num_splits})
     assert np.isfinite(lse).all()
     np.testing.assert_array_equal(out[0, 0].astype(float), plain_attention(**inputs))
+
+
+@pytest.mark.parametrize(("data_type", "factor"), [("fp16", 20_000), ("bf16", 1e15)])
+def test_zeros_fail_however_large_the_scores(data_type, factor):
+    fmha = setup_dispatcher(FmhaKernelConfig(data_type=data_type, hdim_q=64))
+    inputs = one_head(fmha, 8, 8)
+    for name in "qk":
+        inputs[name] = (inputs[name].astype(np.float32).clip(-3, 3) * factor).astype(fmha.config.dtype)
+    exact = plain_attention(**inputs)[None, None]
+    assert fmha.verify(exact, **inputs).passed
+    assert fmha.verify(0 * exact, **inputs).failures == exact.size
 
 
 @SPLITS

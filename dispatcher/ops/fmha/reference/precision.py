@@ -25,6 +25,8 @@ MIN_TILE_KEYS = 16
 """A kernel rescales at most once for so many keys."""
 LARGEST_WEIGHT = 256
 """The running maximum may lag the true one by so much."""
+LARGEST_LIFT = 4
+"""Rounding may put it so far above the true one. With no limit, a row could lose all its weights and pass."""
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MAX_LOG_SUM = 32
 """The logarithm of a sum of 2^31 weights of 256 is below this."""

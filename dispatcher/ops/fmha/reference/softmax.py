@@ -99,7 +99,8 @@ def attend(given: Scores, sinks: Array | None, values: Values, columns: slice) -
 
     # A weight may vanish if it is subnormal as P. Only its rounding lifts the running maximum too high.
     floor = precision.smallest_normal(values.dtype) * highest.max(axis=2, keepdims=True, initial=0)
-    vanishes = scores - errors < np.log(floor) + precision.ADDITION * np.abs(top)
+    lift = np.minimum(precision.ADDITION * np.abs(top), precision.LARGEST_LIFT)
+    vanishes = scores - errors < np.log(floor) + lift
     # No partial sum exceeds its positive or its negative terms: (sum(p |v|) + |sum(p v)|) / 2.
     moves += highest * np.where(vanishes, 1.0, unit_roundoff(values.dtype) + additions / 2)
     error = moves[keys] @ values.magnitudes[:, columns] + values.flush_error(highest, columns)
