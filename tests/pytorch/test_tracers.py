@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from dispatcher import InputError
+from dispatcher import InputError, ReduceConfig, setup_dispatcher
 from dispatcher.torch import Operator
 
 
@@ -40,6 +40,13 @@ def test_a_bare_dispatcher_names_operator(axpy, tracer):
     for call in (lambda x: add(x), lambda x: add(x, out=x + 1), lambda x: add.run(x).output):
         with pytest.raises(InputError, match=r"use dispatcher\.torch\.Operator"):
             trace(call, x)(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_no_call_is_planned_from_the_sizes_of_a_jit_trace():
+    softmax = setup_dispatcher(ReduceConfig(data_type="fp32", function="softmax"), "emu:sm_80")
+    with pytest.raises(InputError, match=r"use dispatcher\.torch\.Operator"):
+        torch.jit.trace(lambda x: softmax(x), torch.ones(2, 16))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

@@ -95,7 +95,8 @@ class TorchFramework(Framework):
 
     def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
         shape, strides, dtype, device, needs_grad, negated = signature
-        if self._is_traced() and not tensor.data_ptr():
+        # Under `torch.jit.trace` a tensor has memory, but its sizes are tensors.
+        if self._is_traced() and (not tensor.data_ptr() or self._torch.jit.is_tracing()):
             raise InputError(f"{name} {_TRACED}")
         if needs_grad:
             raise InputError(
