@@ -37,12 +37,20 @@ KD_DEVICE void fill(const Params& p, int batch, Range tokens, float value, float
   }
 }
 
-// Then the sequences overlap, and no row has one owner.
-KD_DEVICE bool query_offsets_fall(const Params& p) {
+// Among this thread's share of those inside their tensor. Then sequences overlap, and nothing tells whose
+// tokens are whose.
+KD_DEVICE bool offsets_fall(const Params& p, const i32* offsets, i64 stride, u32 tokens) {
+  if (!offsets) return false;
   bool falls = false;
-  for (int batch = thread_id(); batch < p.batch; batch += kThreads)
-    falls |= query_offset(p, batch) > query_offset(p, batch + 1);
-  return block_any(falls);
+  for (int batch = thread_id(); batch < p.batch; batch += kThreads) {
+    const u32 own = read_index(offsets + batch * stride);
+    if (own > tokens) continue;
+    u32 next = ~0u;
+    for (int later = batch + 1; later <= p.batch && next > tokens; ++later)
+      next = read_index(offsets + later * stride);
+    falls |= next < own;
+  }
+  return falls;
 }
 
 KD_DEVICE bool has_wrong_offset(const Params& p, const Sequence& sequence) {
@@ -73,7 +81,8 @@ KD_DEVICE bool has_wrong_page(const Params& p, const Sequence& sequence) {
 KD_DEVICE void guard(const Params& p) {
   allow_next_launch();
   const float nan = not_a_number();
-  if (p.cu_seqlens_q && query_offsets_fall(p)) {
+  if (p.cu_seqlens_q && block_any(offsets_fall(p, p.cu_seqlens_q, p.cu_seqlens_q_stride, p.seqlen_q) ||
+                                  offsets_fall(p, p.cu_seqlens_k, p.cu_seqlens_k_stride, p.seqlen_k))) {
     await_previous_launch();
     return fill(p, 0, {0, p.seqlen_q}, nan, nan, block_x(), grid_x());
   }

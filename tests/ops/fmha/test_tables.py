@@ -91,10 +91,12 @@ def test_a_wrong_offset_gives_nan_in_the_sequences_on_both_sides(engine, hot_pat
         fmha.run(**engine.place(changed(inputs, name, 5, 235)))
 
 
-def test_offsets_of_queries_that_fall_leave_no_row_with_one_owner(engine, hot_path):
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize("offsets", [[0, 60, 20, 80], [0, 60, -1, 20]], ids=str)
+def test_offsets_that_fall_leave_no_token_with_one_owner(engine, hot_path, name, offsets):
     fmha = engine.setup()
-    inputs = sample(fmha.config, nhead_q=1, seqlens_q=[20, 30, 30], seqlens_k=[9, 70, 30])
-    out, lse = hot_path(fmha, inputs | {"cu_seqlens_q": np.int32([0, 20, 10, 5])})
+    inputs = sample(fmha.config, nhead_q=1, seqlens_q=[20, 30, 30], seqlens_k=[9, 41, 30])
+    out, lse = hot_path(fmha, inputs | {name: np.int32(offsets)})
     assert np.isnan(out).all() and np.isnan(lse).all()
 
 
