@@ -45,6 +45,10 @@ def eager_keywords(attention_type: type) -> tuple[str, ...]:
     return tuple(code.co_varnames[5 : code.co_argcount + code.co_kwonlyargcount])
 
 
+def is_ours(model: Any) -> bool:
+    return bool(model.config._attn_implementation == NAME)
+
+
 def is_served(model: Any) -> bool:
     """Whether any module in it will call our attention."""
     return any(map(_calls_ours, model.modules()))

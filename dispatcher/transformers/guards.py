@@ -5,8 +5,6 @@ transformers loads any model under any registered name, whether or not the model
 
 from __future__ import annotations
 
-import inspect
-import threading
 import warnings
 from functools import cache, wraps
 from typing import Any, NoReturn
@@ -14,14 +12,13 @@ from typing import Any, NoReturn
 from transformers import PreTrainedModel
 
 from dispatcher.errors import UnsupportedError
-from dispatcher.transformers.families import NAME, is_served, members_of, own_attention
+from dispatcher.transformers.families import NAME, is_ours, is_served, members_of, own_attention
+from dispatcher.transformers.packed import watch_offsets
 
 NO_WEIGHTS = (
     "output_attentions asks for the attention weights, which the kernels never form; "
     "use attn_implementation='eager'"
 )
-# `has_offsets` says whether `cu_seq_lens_q` has arrived at our attention in the model's current call.
-arrivals = threading.local()
 
 
 @cache
@@ -40,7 +37,7 @@ def watch_models() -> None:
     @wraps(finish)
     def post_init(model: Any) -> None:
         finish(model)
-        if _is_ours(model):
+        if is_ours(model):
             _guard(model)
 
     @wraps(switch)
@@ -54,17 +51,13 @@ def watch_models() -> None:
             switch(model, before)
             _refuse(model)
         for part in reversed(list(model.modules())):
-            if isinstance(part, PreTrainedModel) and _is_ours(part):
+            if isinstance(part, PreTrainedModel) and is_ours(part):
                 _guard(part)
         if is_served(model):
             _drop_refusals(model)
 
     for method in (get_correct_attn_implementation, post_init, set_attn_implementation):
         setattr(PreTrainedModel, method.__name__, method)
-
-
-def _is_ours(model: Any) -> bool:
-    return bool(model.config._attn_implementation == NAME)
 
 
 def _fill_tables(model: Any) -> None:
@@ -90,11 +83,9 @@ def _guard(model: Any) -> None:
             model.register_forward_pre_hook(_refuse_call)
         return
     _drop_refusals(model)
-    if _before_call not in hooks:
-        model.register_forward_pre_hook(_before_call, with_kwargs=True)
-        # The offsets are not meant for a vision tower.
-        if "input_ids" in inspect.signature(model.forward).parameters:
-            model.register_forward_hook(_after_call, with_kwargs=True)
+    if _refuse_weights not in hooks:
+        model.register_forward_pre_hook(_refuse_weights, with_kwargs=True)
+        watch_offsets(model)
     if own:
         message = (
             f"transformers does not let {NAME!r} replace {', '.join(own)}; it serves the other attention"
@@ -109,7 +100,7 @@ def _drop_refusals(model: Any) -> None:
 
 
 def _refuse_call(model: Any, _arguments: Any) -> None:
-    if _is_ours(model) and not is_served(model):
+    if is_ours(model) and not is_served(model):
         _refuse(model)
 
 
@@ -121,17 +112,7 @@ def _refuse(model: Any) -> NoReturn:
     )
 
 
-def _before_call(model: Any, _arguments: Any, options: dict[str, Any]) -> None:
+def _refuse_weights(model: Any, _arguments: Any, options: dict[str, Any]) -> None:
     asked = options.get("output_attentions")
-    if (model.config.output_attentions if asked is None else asked) and _is_ours(model):
+    if (model.config.output_attentions if asked is None else asked) and is_ours(model):
         raise UnsupportedError(NO_WEIGHTS)
-    if options.get("cu_seq_lens_q") is not None:
-        arrivals.has_offsets = False
-
-
-def _after_call(model: Any, _arguments: Any, options: dict[str, Any], _output: Any) -> None:
-    if options.get("cu_seq_lens_q") is not None and _is_ours(model) and not arrivals.has_offsets:
-        raise UnsupportedError(
-            f"{type(model).__name__} does not hand cu_seq_lens_q to its attention, so the sequences "
-            "could see each other; pass a padded batch"
-        )

@@ -178,7 +178,7 @@ def test_check_names_the_layer_that_goes_wrong(monkeypatch):
     register(check="full")
     assert torch.equal(model(tokens).logits, unchecked)
 
-    good = attention.attention_for(torch.bfloat16, 64, 64, "top_left")
+    good = attention.attention_for(torch.bfloat16, 64, 64, "bottom_right", "emu:gfx942")
     fault = planted("fmha/mfma", "arch/matrix_mfma.h", "mfma<T>(c, b, a)", "mfma<T>(c, a, b)")
     dispatchers = [good, setup_dispatcher(good.config, variant=fault)]
     monkeypatch.setattr(attention, "attention_for", lambda *_, **__: dispatchers.pop(0))

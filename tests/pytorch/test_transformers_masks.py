@@ -202,3 +202,21 @@ def test_packed_sequences_that_cannot_be_kept_apart_are_refused():
     ours.model.layers = torch.nn.ModuleList(map(Forgetful, ours.model.layers))
     with pytest.raises(UnsupportedError, match="does not hand cu_seq_lens_q to its attention"):
         ours(tokens[:1], **offsets(0, 5, 12))
+
+
+def test_packed_sequences_count_their_positions_from_their_own_start():
+    (model, ours), (tokens, _) = both("gpt2"), left_padded([12], 0, "cpu")
+    expected = torch.cat([model(part).logits for part in tokens.split([5, 7], 1)], 1)
+    assert error_of(ours(tokens, **offsets(0, 5, 12)).logits, expected) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "error", "words"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, UnsupportedError, "Conv1d would run across"),
+        ("roberta", {"is_decoder": True}, InputError, "position_ids is missing"),
+    ],
+)
+def test_packed_sequences_that_would_meet_outside_attention_are_refused(family, fields, error, words):
+    with pytest.raises(error, match=words):
+        both(family, **fields)[1](torch.ones(1, 12).long(), **offsets(0, 5, 12))

@@ -240,13 +240,17 @@ FIELDS = {
         },
         "low_res_mask_size": 16,
     },
+    "SwitchTransformers": {"num_experts": 1},
+    "Mimi": {"upsample_groups": 64},
+    "LightGlue": {"keypoint_detector_config": {"descriptor_decoder_dim": 64}},
     "Zaya": {"num_experts_per_tok": 1},
 }
 
-# Here `eager` is itself broken: it adds a boolean mask to the scores, inverts an additive one, or raises.
+# Here `eager` is itself broken: it adds a boolean mask, inverts an additive one, gets none, or raises.
 REFERENCES = {
     "GroundingDinoConfig": {"": "eager", "text_config": "sdpa", "backbone_config": "eager"},
     "MMGroundingDinoConfig": {"": "eager", "text_config": "sdpa", "backbone_config": "eager"},
+    "KyutaiSpeechToTextConfig": "sdpa",
     "Nemotron3_5AsrConfig": "sdpa",
     "Qwen2_5OmniDiTConfig": "sdpa",
     "NemotronAsrStreamingConfig": "sdpa",
@@ -254,4 +258,14 @@ REFERENCES = {
 }
 
 # Arguments without which a config cannot be made at all.
-DEFAULTS = {"Gemma4Assistant": _ASSISTANT, "Gemma4UnifiedAssistant": _ASSISTANT}
+_BERT, _DECODER = (
+    {"model_type": "bert"},
+    {"model_type": "bert", "is_decoder": True, "add_cross_attention": True},
+)
+DEFAULTS = {
+    "EncoderDecoder": {"encoder": _BERT, "decoder": _DECODER},
+    "SpeechEncoderDecoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _DECODER},
+    "VisionEncoderDecoder": {"encoder": {"model_type": "vit"}, "decoder": _DECODER},
+    "Gemma4Assistant": _ASSISTANT,
+    "Gemma4UnifiedAssistant": _ASSISTANT,
+}

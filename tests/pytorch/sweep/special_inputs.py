@@ -201,6 +201,8 @@ INPUTS = {
         "aspect_ratio_mask": tensor([[[1, 1, 0, 0]]]),
     },
     "MllamaForCausalLM": lambda _: {"input_ids": tokens(), "cross_attention_states": randn(BATCH, 5, 64)},
+    # In transformers 5.17, `eager` is causal only if it is given a mask.
+    "MoshiForCausalLM": lambda _: {"input_ids": tokens(), "attention_mask": ones(BATCH, TOKENS).long()},
     "Molmo2VisionModel": _molmo,
     "Molmo3VisionModel": _molmo,
     "MuseGlimmerAssistantModel": lambda c: {

@@ -10,7 +10,6 @@ import re
 import traceback
 from contextlib import contextmanager, suppress
 from itertools import islice
-from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -200,8 +199,10 @@ class Trial:
             cache, results = None, []
             for start, end in ((0, length - 4), (length - 4, length - 1), (length - 1, length)):
                 step = (inputs if prefix or not start else {}) | {f"{prefix}input_ids": tokens[:, start:end]}
-                if padding:
-                    step[f"{prefix}attention_mask"] = (torch.arange(end) >= torch.tensor([[0], [2]])).long()
+                if padding or f"{prefix}attention_mask" in inputs:
+                    step[f"{prefix}attention_mask"] = (
+                        torch.arange(end) >= torch.tensor([[0], [padding]])
+                    ).long()
                 if "logits_to_keep" in self.arguments:
                     step["logits_to_keep"] = 2
                 torch.manual_seed(0)
@@ -210,50 +211,34 @@ class Trial:
                 results.append(_tensors(output)[0][:, -2:])
             return results
 
-        for padding in (False, True):
+        for padding in (0, 2):
             with blame(NotBuilt):
                 expected = steps(self.eager, padding)
             self.hold("cache", lambda padding=padding: steps(self.ours, padding), expected)
 
     def packed(self, inputs):
-        """As transformers' `DataCollatorWithFlattening` hands it over."""
+        """By offsets alone, and with the positions that transformers' `DataCollatorWithFlattening` adds."""
         if list(inputs) != ["input_ids"] or inputs["input_ids"].ndim != 2:
             return
         parts = [inputs["input_ids"][:1, :7], inputs["input_ids"][1:, :5]]
+        offsets = dict.fromkeys(
+            ("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 7, 12], dtype=torch.int32)
+        )
 
-        def run(model, parts, **options):
-            if "position_ids" in self.arguments:
+        def run(model, parts, has_positions, **options):
+            if has_positions:
                 options["position_ids"] = torch.cat([torch.arange(each.shape[1]) for each in parts])[None]
-            return _tensors(model(input_ids=torch.cat(parts, 1), **options))[0]
+            try:
+                return _tensors(model(input_ids=torch.cat(parts, 1), **options))[0]
+            except InputError as error:
+                raise (UnsupportedError(error) if "position_ids" in str(error) else error) from None
 
-        offsets = torch.tensor([0, 7, 12], dtype=torch.int32)
-        options = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 7, "max_length_k": 7}
-        options["seq_idx"] = torch.tensor([[0] * 7 + [1] * 5], dtype=torch.int32)
-        with blame(NotBuilt):
-            expected = torch.cat([run(self.eager, [each]) for each in parts], 1)
-            if run(self.eager, parts, **options).shape != expected.shape:
-                return
-        with suppress(Exception), self.kept_apart(options["seq_idx"][0]):
-            apart = run(self.eager, parts, **options)
-            # Positions that count on, or a recurrent layer, join sequences whatever the attention does.
-            if distance([apart], [expected]) > TOLERANCE:
-                self.verdict.notes.append(f"{self.name} joins packed sequences outside its attention")
-                expected = apart
-        self.hold("packed", lambda: [run(self.ours, parts, **options)], [expected])
-
-    @contextmanager
-    def kept_apart(self, sequence):
-        """Has the model's own `eager` attention hide the keys of other sequences."""
-        apart = torch.where(sequence[:, None] == sequence, 0.0, -torch.inf)[None, None]
-
-        def attention(module, query, key, value, attention_mask, **options):
-            mask = apart if attention_mask is None else attention_mask + apart
-            return inspect.getmodule(module).eager_attention_forward(
-                module, query, key, value, mask, **options
-            )
-
-        with patch.dict(AttentionInterface._global_mapping, eager=attention):
-            yield
+        for has_positions in (True, False):
+            with blame(NotBuilt):
+                expected = torch.cat([run(self.eager, [each], has_positions) for each in parts], 1)
+                if run(self.eager, parts, has_positions, **offsets).shape != expected.shape:
+                    return
+            self.hold("packed", lambda p=has_positions: [run(self.ours, parts, p, **offsets)], [expected])
 
     def with_weights(self, inputs):
         def weights(model):
