@@ -263,6 +263,7 @@ _BERT, _DECODER = (
     {"model_type": "bert", "is_decoder": True, "add_cross_attention": True},
 )
 DEFAULTS = {
+    "Rag": {"question_encoder": {"model_type": "dpr"}, "generator": {"model_type": "bart"}},
     "EncoderDecoder": {"encoder": _BERT, "decoder": _DECODER},
     "SpeechEncoderDecoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _DECODER},
     "VisionEncoderDecoder": {"encoder": {"model_type": "vit"}, "decoder": _DECODER},

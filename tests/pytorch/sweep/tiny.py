@@ -49,8 +49,8 @@ def tiny_config(default, **amends):
             part = fields[name] if part.model_type.startswith("timm") else part
             value = tiny_config(part, **value)
         fields[name] = value
-    if type(default).__name__.endswith("EncoderDecoderConfig"):
-        fields |= {name: fields[name].to_dict() for name in ("encoder", "decoder")}
+    if type(default).__name__.endswith(("EncoderDecoderConfig", "RagConfig")):
+        fields |= {name: x.to_dict() for name, x in fields.items() if isinstance(x, PreTrainedConfig)}
     return type(default)(**{name: copy.deepcopy(value) for name, value in fields.items() if value is not ...})
 
 
