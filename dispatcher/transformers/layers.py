@@ -34,8 +34,15 @@ _ROPE_TYPES = ("default", "linear", "llama3")
 _DATA_TYPES = {**DATA_TYPES, torch.float32: "fp32"}
 
 
+def _is_redefined(module: Any) -> bool:
+    """Whether transformers' class has been given another `forward` than the one that ours stands for."""
+    return module._original.forward is not type(module)._original_forward
+
+
 class _RMSNorm(torch.nn.Module):  # type: ignore[misc]
     def forward(self, hidden_states: Any) -> Any:
+        if _is_redefined(self):
+            return super().forward(hidden_states)
         dtype = torch.promote_types(hidden_states.dtype, self.weight.dtype)
         norm = self.operators[_data_type(dtype)]
         return norm(hidden_states.to(dtype), self.weight.to(dtype), self.variance_epsilon)
@@ -59,7 +66,7 @@ class _Angles:
 class _RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]
     def forward(self, x: Any, position_ids: Any) -> Any:
         is_lazy = can_be_lazy(x.device)
-        is_fixed = self.rope_type in _ROPE_TYPES and self.attention_scaling == 1
+        is_fixed = self.rope_type in _ROPE_TYPES and self.attention_scaling == 1 and not _is_redefined(self)
         # In a graph the layers get no tensors at all, which is nothing to hand to a hook.
         if not is_fixed or position_ids.is_floating_point() or (not is_lazy and self._forward_hooks):
             return super().forward(x, position_ids)
@@ -72,12 +79,13 @@ class _RotaryEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _route_rotation(sys.modules[type(self).__bases__[1].__module__])
+        _route_rotation(sys.modules[self._original.__module__])
 
 
 def _subclass(modeling: Any, name: str, ours: type) -> tuple[type, type]:
     original = getattr(modeling, name)
-    patched = type(f"Dispatcher{name}", (ours, original), {"__module__": __name__})
+    members = {"__module__": __name__, "_original": original, "_original_forward": original.forward}
+    patched = type(f"Dispatcher{name}", (ours, original), members)
     globals()[patched.__name__] = patched  # Where pickle looks for it.
     return original, patched
 

@@ -115,3 +115,19 @@ def test_saved_whole_and_loaded_in_a_new_process(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     assert error_of(torch.load(tmp_path / "logits.pt"), model(TOKENS).logits) < CLOSE[torch.float16]
+
+
+@pytest.mark.parametrize("name", ["norm", "rotary_emb"])
+def test_a_class_that_is_redefined_after_patching(monkeypatch, name):
+    model = random_model("llama").float()
+    patched, unchanged = patch_model(copy.deepcopy(model)), model(TOKENS).logits
+    kind = type(getattr(model.model, name))
+    forward = kind.forward
+
+    def redefined(*arguments, **options):
+        output = forward(*arguments, **options)
+        return output[::-1] if isinstance(output, tuple) else -output
+
+    monkeypatch.setattr(kind, "forward", redefined)
+    assert error_of(model(TOKENS).logits, unchanged) > 0.01
+    assert_alike(patched, model)
