@@ -91,15 +91,16 @@ def _floating(
     value, total = x @ weight.T, magnitudes @ sizes.T
     # Below float32's normal range, hardware may flush a part of x, or any sum, to zero.
     error = growth * total + 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
-    if call.config.data_type == "fp16":
-        subnormal = (magnitudes < _SMALLEST_HALF) & (x != 0)
-        if subnormal.any():
-            error += _ALIGNMENT_UNITS * _FLOAT * _SMALLEST_HALF * (subnormal @ sizes.T)
     # Sums come before their scale: an int8 row's is applied at the end, and a group's after that group.
     if (magnitudes.sum(axis=1) * (ZERO_POINT_LIMIT + 256) * (1 + growth) >= _LARGEST).any():
         before_scale = magnitudes @ unscaled.T if format is INT8 else _largest_group(format, raw, magnitudes)
         total = np.fmax(total, before_scale)
     error[total * (1 + growth) >= _LARGEST] = np.inf
+    if call.config.data_type == "fp16":
+        # In place, since x may be vast.
+        subnormal = np.less(magnitudes, _SMALLEST_HALF, out=magnitudes, where=x != 0)
+        if subnormal.any():
+            error += _ALIGNMENT_UNITS * _FLOAT * _SMALLEST_HALF * (subnormal @ sizes.T)
     return np.where(np.isfinite(value), value, np.nan), error
 
 

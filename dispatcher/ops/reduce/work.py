@@ -24,7 +24,7 @@ def count_work(function: RowFunction, operands: Collection[str], rows: int, leng
     visited = elements if length or function.root in varying else _EMPTY_ROW_COST * rows
     weighted = visited * (2 if length > _LONG_ROW else 1)
     # The reference takes whole rows: two float64 for each value that is held, and the temporaries of a step.
-    per_element = 120 + 16 * _most_held(function, varying)
+    per_element = 104 + 16 * _most_held(function, varying)
     return Work(
         flops=elements * operations,
         bytes=nbytes,
