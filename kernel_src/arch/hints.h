@@ -45,6 +45,19 @@ KD_DEVICE T* in_global(T* pointer) {
 #endif
 }
 
+// The kernel's `p`, loaded anew. Else AMD's compiler loads every parameter at the start, and holds or spills
+// those that the main loop does not need.
+template <class Params>
+KD_DEVICE const Params& reloaded([[maybe_unused]] const Params& p) {
+#if KD_AMD && !KD_EMULATED
+  auto* arguments = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(arguments));
+  return *(const Params*)arguments;
+#else
+  return p;
+#endif
+}
+
 // No instruction moves across this point, so an unrolled loop cannot start all its loads at once.
 KD_DEVICE void schedule_fence() {
 #if KD_AMD && !KD_EMULATED

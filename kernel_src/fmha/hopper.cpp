@@ -212,7 +212,8 @@ KD_DEVICE void attend(const Params& p) {
     grow_registers<kConsumerRegisters>();
     Consumer consumer(p, shared, wave - 4);
     consumer.run();
-    if (consumer.has_doubts()) recompute_own_rows(p, (wave - 4) * 16);
+    // At a head size of 256, keeping `wave` spills with a bias, and finding it anew spills with pages.
+    if (consumer.has_doubts()) recompute_own_rows(p, ((kPaged ? wave : uniform(wave_id())) - 4) * 16);
   }
 }
 

@@ -145,7 +145,7 @@ KD_DEVICE void attend(const Params& p) {
   await_previous_launch();
   allow_next_launch();
   Work work;
-  if (!find_work(p, block_x(), work)) return;
+  if (!find_work(reloaded(p), block_x(), work)) return;
   const Range tiles = own_tiles(p, work);
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_keys = keys_of_rows(p, work, first_row, kWaveRows);
@@ -219,9 +219,9 @@ KD_DEVICE void attend(const Params& p) {
     key_copy.finish(shared.keys[stage]);
   }
   wait_copies<0>();
-  // With several strips the main loop has no registers for what only the stores need.
-  if (kStrips > 1) find_work(p, pinned(block_x()), work);
-  finish(p, work, uniform(wave_id()) * kWaveRows, softmax, output);
+  // In prefill the main loop has no registers for what only the stores need.
+  if (!kCanSplit) find_work(reloaded(p), pinned(block_x()), work);
+  finish(reloaded(p), work, uniform(wave_id()) * kWaveRows, softmax, output);
 }
 
 }  // namespace kd::fmha

@@ -104,7 +104,7 @@ def test_attention(arch, hdim, kind):
 def test_attention_waits_for_its_writes_where_a_fence_alone_would_not(kind):
     arch = get_architecture("gfx942")
     kernel = next(
-        each for each in kernels_of(arch, {"op": "fmha", "hdim_q": 64}) if each.entry == "attention"
+        each for each in kernels_of(arch, {"op": "fmha", "hdim_q": 128}) if each.entry == "attention"
     )
     fenced = edited(kernel, arch, "arch/threads.h", "  await_own_accesses();\n", "")
     early = [
