@@ -63,12 +63,17 @@ KD_DEVICE u64 fresh(u64 x) {
 // For the host's side of the builtins.
 template <class A, class B>
 KD_DEVICE u32 dot(u32 a, u32 b, u32 sum, int width) {
-  for (int shift = 0; shift < 32; shift += width) sum += u32(A(a << shift) >> (32 - width)) * (B(b << shift) >> (32 - width));
+  for (int shift = 0; shift < 32; shift += width)
+    sum += u32(A(a << shift) >> (32 - width)) * (B(b << shift) >> (32 - width));
   return sum;
 }
-KD_DEVICE float maximum(float x, float y) { return x != x || y != y ? x + y : x != y ? most(x, y) : x == 0 ? x + y : x; }
+KD_DEVICE float maximum(float x, float y) {
+  return x != x || y != y ? x + y : x != y ? most(x, y) : x == 0 ? x + y : x;
+}
 KD_DEVICE float minimum(float x, float y) { return -maximum(-x, -y); }
-KD_DEVICE Half toward_zero(float x) { return bit_cast<Half>(u16(bit_cast<u16>(Half(x)) - (fabs(Half(x)) > fabs(x)))); }
+KD_DEVICE Half toward_zero(float x) {
+  return bit_cast<Half>(u16(bit_cast<u16>(Half(x)) - (fabs(Half(x)) > fabs(x))));
+}
 KD_DEVICE i32 within(i32 x, i32 low, i32 high) { return lesser(greater(x, low), high); }
 
 // Lanes leave this loop at different times.
@@ -111,8 +116,7 @@ inline
 #else
 static __attribute__((device, noinline))
 #endif
-    u32
-    called(u32 a, u32 b) {
+    u32 called(u32 a, u32 b) {
   return a % 3 ? a * b + 1 : collatz(b);
 }
 
