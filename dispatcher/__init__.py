@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dispatcher.core.forks import delays_forks
 from dispatcher.errors import (
     CompileError,
     DispatcherError,
@@ -13,13 +12,14 @@ from dispatcher.errors import (
     MismatchError,
     UnsupportedError,
 )
+from dispatcher.support.forks import delays_forks
 
 if TYPE_CHECKING:
-    from dispatcher.core.check import Check
-    from dispatcher.core.dispatcher import Dispatcher, setup_dispatcher
-    from dispatcher.core.registry import register_plugin
-    from dispatcher.core.result import Result
-    from dispatcher.core.routing import Explanation
+    from dispatcher.core.call.dispatcher import Dispatcher, setup_dispatcher
+    from dispatcher.core.call.result import Result
+    from dispatcher.core.call.routing import Explanation
+    from dispatcher.core.check.compare import Check
+    from dispatcher.core.plugins.registry import register_plugin
     from dispatcher.core.tensors.packed import Packed
     from dispatcher.ops.fmha import FmhaKernelConfig, FmhaProblem
     from dispatcher.ops.gemv import GemvConfig
@@ -30,19 +30,19 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that importing the package is quick.
 _HOMES = {
-    "Check": "core.check",
-    "Dispatcher": "core.dispatcher",
-    "Explanation": "core.routing",
+    "Check": "core.check.compare",
+    "Dispatcher": "core.call.dispatcher",
+    "Explanation": "core.call.routing",
     "FmhaKernelConfig": "ops.fmha",
     "FmhaProblem": "ops.fmha",
     "GemvConfig": "ops.gemv",
     "Packed": "core.tensors.packed",
     "ReduceConfig": "ops.reduce",
-    "Result": "core.result",
+    "Result": "core.call.result",
     "RopeConfig": "ops.rope",
     "fn": "tracing",
-    "register_plugin": "core.registry",
-    "setup_dispatcher": "core.dispatcher",
+    "register_plugin": "core.plugins.registry",
+    "setup_dispatcher": "core.call.dispatcher",
     "validate": "validation",
 }
 

@@ -1,8 +1,7 @@
 """Everything that a plugin needs. The built-in backends and ops use nothing else of the core."""
 
-from dispatcher.architectures import ARCHITECTURES, architecture_of_device, get_architecture
-from dispatcher.core.architecture import Architecture
-from dispatcher.core.backend import (
+from dispatcher.core.compile.cache import compile_cached
+from dispatcher.core.contract.backend import (
     Allocation,
     Backend,
     BackendStatus,
@@ -13,11 +12,18 @@ from dispatcher.core.backend import (
     LibraryDevice,
     Resources,
 )
-from dispatcher.core.builder import PlanBuilder, copy_kernel
-from dispatcher.core.cache import compile_cached
-from dispatcher.core.config import OpConfig
-from dispatcher.core.dtypes import DATA_TYPES, Array, DType, cpp_type, is_float, rounding_bound, unit_roundoff
-from dispatcher.core.expect import (
+from dispatcher.core.contract.builder import PlanBuilder, copy_kernel
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.dtypes import (
+    DATA_TYPES,
+    Array,
+    DType,
+    cpp_type,
+    is_float,
+    rounding_bound,
+    unit_roundoff,
+)
+from dispatcher.core.contract.expect import (
     Symbolic,
     expect_choice,
     expect_integer,
@@ -26,13 +32,15 @@ from dispatcher.core.expect import (
     expect_tensor,
     expect_within,
 )
-from dispatcher.core.hookspecs import API_VERSION, hookimpl
-from dispatcher.core.kernel import Constant, Kernel, Source
-from dispatcher.core.lifetimes import keep_alive
-from dispatcher.core.op import Call, Expected, Op, Output, Sample, Variant, Work
-from dispatcher.core.plan import Launch, Plan, TensorMap
-from dispatcher.core.spec import TensorSpec
-from dispatcher.core.spelling import nearest
+from dispatcher.core.contract.hookspecs import API_VERSION, hookimpl
+from dispatcher.core.contract.kernel import Constant, Kernel, Source
+from dispatcher.core.contract.op import Call, Expected, Op, Output, Sample, Variant, Work
+from dispatcher.core.contract.plan import Launch, Plan, TensorMap
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.tensors.lifetimes import keep_alive
+from dispatcher.hardware.architecture import Architecture
+from dispatcher.hardware.architectures import ARCHITECTURES, architecture_of_device, get_architecture
+from dispatcher.support.spelling import nearest
 
 __all__ = [
     "API_VERSION", "ARCHITECTURES", "DATA_TYPES", "Allocation", "Architecture", "Array", "Backend",

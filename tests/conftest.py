@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from safetensors.numpy import load_file
 
 from dispatcher import setup_dispatcher
-from dispatcher.core.registry import registry
+from dispatcher.core.plugins.registry import registry
 from tests.core import lab
 from tests.support import LAYER12, gpu_problem, lacking
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from dispatcher import DispatcherError, UnsupportedError
-from dispatcher.core.registry import registry
-from dispatcher.core.request import Tensors
-from dispatcher.core.spec import ALIGNMENT
-from dispatcher.core.targets import get_device
+from dispatcher.core.call.request import Tensors
+from dispatcher.core.contract.spec import ALIGNMENT
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.core.tensors.base import HOST
 from dispatcher.core.tensors.dlpack import DLPackTensor
 from dispatcher.plugin import Variant

@@ -9,8 +9,8 @@ import typer
 from pydantic import BaseModel
 
 from dispatcher.cli.app import app
-from dispatcher.core import hookspecs
-from dispatcher.core.registry import registry
+from dispatcher.core.contract import hookspecs
+from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import ARCHITECTURES
 
 LISTING = Path(__file__).with_name("surface.txt")

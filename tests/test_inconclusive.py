@@ -8,7 +8,7 @@ import pytest
 from dispatcher import InconclusiveError, fmha_utils, setup_dispatcher
 from dispatcher.bench.measure import Measurement
 from dispatcher.bench.results import Report
-from dispatcher.core.registry import registry
+from dispatcher.core.plugins.registry import registry
 from dispatcher.testing import BackendConformance
 from tests.bench.fakes import CONFIG, MACHINE, FakeGpu, row
 

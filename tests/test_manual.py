@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from dispatcher.cli.app import app
-from dispatcher.core.loading import load_config
+from dispatcher.core.config.loading import load_config
 from dispatcher.validation.suite import Suite
 
 ROOT = Path(__file__).resolve().parents[1]

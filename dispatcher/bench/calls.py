@@ -10,9 +10,9 @@ import torch
 from dispatcher.bench.compiling import kernel_device
 from dispatcher.bench.gpu import Gpu
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
-from dispatcher.core.registry import registry
-from dispatcher.core.request import Request, Tensors
-from dispatcher.core.routing import route
+from dispatcher.core.call.request import Request, Tensors
+from dispatcher.core.call.routing import route
+from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.packed import Packed
 from dispatcher.plugin import Architecture, Kernel
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from dispatcher.core.targets import get_device, parse_target
+from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.plugin import Architecture, Compiler, Kernel, KernelDevice, Resources, Source, compile_cached
 
 

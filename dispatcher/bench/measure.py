@@ -26,7 +26,7 @@ from dispatcher.bench.compiling import compile_seconds, kernel_device
 from dispatcher.bench.gpu import Gpu, Replay
 from dispatcher.bench.results import Machine, RowResult, Timing, reason
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
-from dispatcher.core.check import POISON
+from dispatcher.core.check.compare import POISON
 from dispatcher.errors import UnsupportedError
 
 L2_MULTIPLE, STREAMING_L2_MULTIPLE = 4, 32

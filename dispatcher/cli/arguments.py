@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from dispatcher.cli.tensor_files import TensorFile
-from dispatcher.core.config import OpConfig
-from dispatcher.core.documents import parse_document
-from dispatcher.core.registry import registry
-from dispatcher.core.sizes import read_sizes
-from dispatcher.core.spelling import fold, match, nearest
+from dispatcher.core.config.documents import parse_document
+from dispatcher.core.config.sizes import read_sizes
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.plugins.registry import registry
 from dispatcher.errors import InputError
+from dispatcher.support.spelling import fold, match, nearest
 
 _LISTED_NAMES = 40
 _LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")

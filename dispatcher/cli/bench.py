@@ -10,8 +10,8 @@ import typer
 
 from dispatcher.cli.common import SVG, Json, Target, conclude, print_json, say, show, table
 from dispatcher.cli.timing import TIMINGS, Only, Save, Seconds, Skip, figure, run_request, say_machine
-from dispatcher.core.files import Kind, check_destinations, whole_file
 from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.support.files import Kind, check_destinations, whole_file
 
 if TYPE_CHECKING:
     from dispatcher.bench.results import Report, RowResult, Timing

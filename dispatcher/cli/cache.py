@@ -6,7 +6,7 @@ import typer
 from rich.filesize import decimal
 
 from dispatcher.cli.common import Json, guarded, print_json, say
-from dispatcher.core.cache import cache_info, clear_cache
+from dispatcher.core.compile.cache import cache_info, clear_cache
 
 command = typer.Typer(help="The compile cache. DISPATCHER_CACHE_DIR moves it.", no_args_is_help=True)
 

@@ -24,9 +24,9 @@ from rich.table import Table
 from rich.text import Text
 
 from dispatcher.cli import BAD_INPUT, FAILED, INTERRUPTED
-from dispatcher.core.files import Kind, explain_os_error, xml_start
-from dispatcher.core.text import printable
 from dispatcher.errors import CompileError, DispatcherError, InputError, LaunchError, MismatchError
+from dispatcher.support.files import Kind, explain_os_error, xml_start
+from dispatcher.support.text import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 ConfigArgument = Annotated[
@@ -78,7 +78,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], title: str |
 
 def print_json(document: object) -> None:
     """Strict JSON: NaN and infinities become null."""
-    from dispatcher.core.json_values import jsonable
+    from dispatcher.support.json_values import jsonable
 
     with _printing():
         print(json.dumps(jsonable(document), indent=2, allow_nan=False), flush=True)
@@ -133,7 +133,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
         except ValueError as error:
             from pydantic import ValidationError
 
-            from dispatcher.core.lenient import summary
+            from dispatcher.core.contract.lenient import summary
 
             if not isinstance(error, ValidationError):
                 raise

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from dispatcher.architectures import ARCHITECTURES, get_architecture
 from dispatcher.cli.common import ConfigArgument, Json, Sizes, print_json, say, show, table
-from dispatcher.core.spelling import lacking, match
+from dispatcher.hardware.architectures import ARCHITECTURES, get_architecture
+from dispatcher.support.spelling import lacking, match
 
 _COLUMNS = ("kernel", "threads", "registers", "spills", "scratch", "shared", "waves/SIMD", "limited by")
 
@@ -33,9 +33,9 @@ def command(
     """Build a config's kernels with no GPU, and report registers, spills, shared memory and occupancy."""
     from dispatcher.cli.arguments import parse_sizes
     from dispatcher.cli.compiling import build_all
-    from dispatcher.core.dispatcher import Dispatcher
-    from dispatcher.core.loading import load_config
-    from dispatcher.core.samples import sample_inputs
+    from dispatcher.core.call.dispatcher import Dispatcher
+    from dispatcher.core.call.samples import sample_inputs
+    from dispatcher.core.config.loading import load_config
 
     words = [config, *(more or ())]
     # After `--arch A B`, the parser cannot know which word is the config.

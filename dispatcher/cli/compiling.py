@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dispatcher.cli.occupancy import occupancy
-from dispatcher.core.architecture import Architecture
-from dispatcher.core.backend import Compiler
-from dispatcher.core.cache import cache_key
-from dispatcher.core.dispatcher import Dispatcher
-from dispatcher.core.files import Kind, whole_file
-from dispatcher.core.kernel import Kernel, Source
-from dispatcher.core.registry import registry
+from dispatcher.core.call.dispatcher import Dispatcher
+from dispatcher.core.compile.cache import cache_key
+from dispatcher.core.contract.backend import Compiler
+from dispatcher.core.contract.kernel import Kernel, Source
+from dispatcher.core.plugins.registry import registry
 from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.hardware.architecture import Architecture
+from dispatcher.hardware.occupancy import occupancy
+from dispatcher.support.files import Kind, whole_file
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,9 @@ def _build(job: _Job, out: Path | None) -> dict[str, Any]:
         "spill_bytes": resources.spill_bytes,
         "scratch_bytes": resources.scratch_bytes,
         "shared_bytes": kernel.shared_bytes + resources.static_shared_bytes,
-        "occupancy": occupancy(job.arch, kernel, resources),
+        "occupancy": occupancy(
+            job.arch, kernel.threads, resources.registers, kernel.shared_bytes + resources.static_shared_bytes
+        ),
         "warnings": resources.warnings,
         "files": files,
     }

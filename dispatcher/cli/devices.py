@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from dispatcher.cli.common import Json, print_json, say
 
 if TYPE_CHECKING:
-    from dispatcher.core.backend import Device
+    from dispatcher.core.contract.backend import Device
 
 
 def command(as_json: Json = False) -> None:
     """List backends, devices and compilers. For each one missing: why, and the fix."""
-    from dispatcher.core.registry import registry
+    from dispatcher.core.plugins.registry import registry
 
     found = registry()
     backends = [_survey(name) for name in found.ranked_backends()]
@@ -28,8 +28,8 @@ def command(as_json: Json = False) -> None:
 
 
 def _survey(name: str) -> dict[str, Any]:
-    from dispatcher.core.backend import BackendStatus
-    from dispatcher.core.registry import registry
+    from dispatcher.core.contract.backend import BackendStatus
+    from dispatcher.core.plugins.registry import registry
 
     try:
         status = registry().backend(name).status()
@@ -47,8 +47,8 @@ def _survey(name: str) -> dict[str, Any]:
 
 
 def _describe(device: Device) -> dict[str, Any]:
-    from dispatcher.core.backend import KernelDevice
-    from dispatcher.core.json_values import jsonable
+    from dispatcher.core.contract.backend import KernelDevice
+    from dispatcher.support.json_values import jsonable
 
     return {
         "target": device.target,

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from rich.text import Text
 
-from dispatcher.cli.lanes import Grid, Instruction, Product
+from dispatcher.hardware.lanes import Grid, Instruction, Product
 
 _AXES = {"A": "i down, k across", "B": "k down, j across", "C": "i down, j across"}
 _MARKED = "#1b2a41"

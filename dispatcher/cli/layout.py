@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from dispatcher.architectures import get_architecture
 from dispatcher.cli.common import SVG, Json, console, print_json, say, show
-from dispatcher.core.files import is_stream, whole_file
-from dispatcher.core.spelling import fold
 from dispatcher.errors import InputError
+from dispatcher.hardware.architectures import get_architecture
+from dispatcher.support.files import is_stream, whole_file
+from dispatcher.support.spelling import fold
 
 
 def command(
@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Draw which lane holds which element of A, B and C, plain and with A and B swapped."""
     from dispatcher.cli.lane_pictures import as_svg, as_text, heading
-    from dispatcher.cli.lanes import instructions
+    from dispatcher.hardware.lanes import instructions
 
     arch = get_architecture(name)
     known = instructions(arch)

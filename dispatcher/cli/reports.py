@@ -8,7 +8,7 @@ from collections.abc import Callable
 from rich.text import Text
 
 from dispatcher.cli.common import conclude, print_json, say, show, table
-from dispatcher.core.text import printable
+from dispatcher.support.text import printable
 from dispatcher.validation import words
 from dispatcher.validation.report import FAULTS, Outcome, Report
 from dispatcher.validation.writing import UnwrittenError

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from dispatcher.cli.common import ConfigArgument, Json, Sizes, Targets, conclude, print_json, say
-from dispatcher.core.files import check_destinations
 from dispatcher.errors import InputError
+from dispatcher.support.files import check_destinations
 
 
 def command(
@@ -47,10 +47,10 @@ def command(
     """Run one config on random inputs or on a file, and check the result."""
     from dispatcher.cli import running
     from dispatcher.cli.tensor_files import check_suffix, outputs_kind, write_tensors
-    from dispatcher.core.check import expect_mode
-    from dispatcher.core.dispatcher import Dispatcher
-    from dispatcher.core.loading import load_config
-    from dispatcher.core.request import Request
+    from dispatcher.core.call.dispatcher import Dispatcher
+    from dispatcher.core.call.request import Request
+    from dispatcher.core.check.compare import expect_mode
+    from dispatcher.core.config.loading import load_config
 
     loaded = load_config(config)
     check = check.strip().lower()

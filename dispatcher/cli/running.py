@@ -11,11 +11,17 @@ import numpy as np
 
 from dispatcher.cli.arguments import name_arguments, parse_sizes, read_inputs, read_pairs, read_values
 from dispatcher.cli.common import say
-from dispatcher.core.config import OpConfig
-from dispatcher.core.dispatcher import Dispatcher
-from dispatcher.core.result import Result
-from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import choose_target, device_for, emulates_kernels, get_device, read_target
+from dispatcher.core.call.dispatcher import Dispatcher
+from dispatcher.core.call.result import Result
+from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.plugins.targets import (
+    choose_target,
+    device_for,
+    emulates_kernels,
+    get_device,
+    read_target,
+)
 from dispatcher.errors import InputError, MismatchError
 
 _LISTED_NAMES = 12

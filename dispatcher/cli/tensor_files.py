@@ -14,10 +14,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from dispatcher.core.dtypes import DATA_TYPES, Array
-from dispatcher.core.files import Kind, whole_file
-from dispatcher.core.limits import host_bytes
+from dispatcher.core.call.limits import host_bytes
+from dispatcher.core.contract.dtypes import DATA_TYPES, Array
 from dispatcher.errors import InputError
+from dispatcher.support.files import Kind, whole_file
 
 _EXPECTED = "expected a .safetensors or .npz file"
 _NO_PICKLES = "pickles are never loaded, since they can run code. Save it with safetensors or numpy.savez"

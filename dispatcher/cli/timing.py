@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dispatcher.cli.common import console, say
-from dispatcher.core.files import Kind, check_destinations, is_stream, whole_file
 from dispatcher.errors import InputError
+from dispatcher.support.files import Kind, check_destinations, is_stream, whole_file
 
 if TYPE_CHECKING:
     from dispatcher.bench.request import Request
@@ -44,7 +44,7 @@ def run_request(
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     from dispatcher.bench.runner import run
-    from dispatcher.core.json_values import jsonable
+    from dispatcher.support.json_values import jsonable
 
     check_destinations([(save, TIMINGS)])
     unwritten: list[str] = []

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from dispatcher.cli.common import Html, Json, Junit, Targets, print_json, say
-from dispatcher.core.text import printable
 from dispatcher.errors import InputError
+from dispatcher.support.text import printable
 
 
 def command(

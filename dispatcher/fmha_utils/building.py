@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import TypeAlias
 
 from dispatcher import setup_dispatcher
-from dispatcher.core.cache import cache_dir
-from dispatcher.core.files import Kind, whole_file
-from dispatcher.core.targets import get_device, parse_target
+from dispatcher.core.compile.cache import cache_dir
+from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, translate
 from dispatcher.fmha_utils.runner import FAILURES, FmhaRunner, reason
 from dispatcher.ops import fmha
 from dispatcher.plugin import Architecture, KernelDevice, compile_cached
+from dispatcher.support.files import Kind, whole_file
 
 Folder: TypeAlias = str | os.PathLike[str]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from functools import cache
 
-from dispatcher.core.gpus import Gpus, find_gpus
-from dispatcher.core.targets import choose_target
+from dispatcher.core.plugins.gpus import Gpus, find_gpus
+from dispatcher.core.plugins.targets import choose_target
 from dispatcher.plugin import KernelDevice, get_architecture
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from dispatcher import Check, Dispatcher, Result, setup_dispatcher
-from dispatcher.core.lenient import summary
+from dispatcher.core.contract.lenient import summary
 from dispatcher.errors import DispatcherError, InputError, MismatchError, UnsupportedError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, mask_name
 from dispatcher.ops import fmha

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from dispatcher import Dispatcher, setup_dispatcher
-from dispatcher.core.targets import get_device, parse_target
+from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.plugin import Array, Backend
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.errors import CompileError
 from dispatcher.plugin import Allocation, Array, Kernel, KernelDevice, Launch, compile_cached
 from dispatcher.testing.backends import BackendConformance

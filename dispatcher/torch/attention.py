@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from dispatcher import Dispatcher, FmhaKernelConfig
-from dispatcher.core.forks import delays_forks
-from dispatcher.core.targets import expect_target
+from dispatcher.core.plugins.targets import expect_target
 from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.support.forks import delays_forks
 from dispatcher.torch.custom_op import define, is_plain_eager, refuse_opaque
 
 DATA_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}

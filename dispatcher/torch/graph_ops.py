@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from dispatcher import Packed
-from dispatcher.core.registry import registry
-from dispatcher.core.request import Tensors
+from dispatcher.core.call.request import Tensors
+from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
 from dispatcher.errors import UnsupportedError
 from dispatcher.plugin import Output, Symbolic, TensorSpec

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from dispatcher import Dispatcher, Packed, setup_dispatcher
-from dispatcher.core.loading import load_config
+from dispatcher.core.config.loading import load_config
 from dispatcher.errors import InputError
 from dispatcher.plugin import OpConfig, Symbolic
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dispatcher import Dispatcher, Packed
-from dispatcher.core.loading import load_config
+from dispatcher.core.config.loading import load_config
 from dispatcher.errors import InputError
 from dispatcher.torch.custom_op import is_plain_eager, refuse_opaque
 from dispatcher.torch.graph_ops import FRESH, FRESH_OUTPUTS, custom_ops

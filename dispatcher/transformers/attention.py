@@ -9,7 +9,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.output_capturing import _active_collector
 
-from dispatcher.core.check import expect_mode
+from dispatcher.core.check.compare import expect_mode
 from dispatcher.errors import MismatchError, UnsupportedError
 from dispatcher.torch.attention import DATA_TYPES, attention_for, autocast, target_of
 from dispatcher.torch.custom_op import define, is_plain_eager

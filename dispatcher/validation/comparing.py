@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from dispatcher.core.files import Destination, check_destinations
 from dispatcher.errors import InputError
+from dispatcher.support.files import Destination, check_destinations
 from dispatcher.validation.elements import Side, compare_sides
 from dispatcher.validation.report import CaseReport, Outcome, Report, idle_targets
 from dispatcher.validation.saved import Reader, Record

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.check import error_ratio
-from dispatcher.core.dtypes import Array
-from dispatcher.core.op import Expected
+from dispatcher.core.check.compare import error_ratio
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.op import Expected
 from dispatcher.validation.report import Comparison
 
 MAX_KEPT = 16384

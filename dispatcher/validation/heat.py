@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from dispatcher.core.check import Check, error_ratio
-from dispatcher.core.dtypes import Array
-from dispatcher.core.op import Expected
+from dispatcher.core.check.compare import Check, error_ratio
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.op import Expected
 from dispatcher.validation.elements import flat_indices
 from dispatcher.validation.report import HeatMap
 

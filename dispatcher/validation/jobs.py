@@ -15,20 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.backend import Device, KernelDevice
-from dispatcher.core.check import judge
-from dispatcher.core.dispatcher import Dispatcher
-from dispatcher.core.dtypes import Array, is_float
-from dispatcher.core.gpus import find_gpus
-from dispatcher.core.json_values import jsonable
-from dispatcher.core.kernel_binding import call_on
-from dispatcher.core.op import Expected, Sample
-from dispatcher.core.registry import registry
-from dispatcher.core.request import HostInputs, Request
-from dispatcher.core.routing import route
-from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import get_device, parse_target
+from dispatcher.core.call.dispatcher import Dispatcher
+from dispatcher.core.call.kernel_binding import call_on
+from dispatcher.core.call.request import HostInputs, Request
+from dispatcher.core.call.routing import route
+from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.check.compare import judge
+from dispatcher.core.contract.backend import Device, KernelDevice
+from dispatcher.core.contract.dtypes import Array, is_float
+from dispatcher.core.contract.op import Expected, Sample
+from dispatcher.core.plugins.gpus import find_gpus
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
+from dispatcher.support.json_values import jsonable
 from dispatcher.validation.elements import Chooser, Packed, Positions, take
 from dispatcher.validation.heat import heat_map
 from dispatcher.validation.report import DeviceRecord, Outcome

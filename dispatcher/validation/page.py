@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dispatcher.core.text import printable
+from dispatcher.support.text import printable
 from dispatcher.validation import words
 from dispatcher.validation.report import FAULTS, Report
 

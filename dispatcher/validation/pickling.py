@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import cloudpickle
 
-from dispatcher.core.registry import register_plugin, registry
+from dispatcher.core.plugins.registry import register_plugin, registry
 from dispatcher.errors import InputError
 
 _PACKING = threading.Lock()  # cloudpickle's choice of modules is one for the whole process.

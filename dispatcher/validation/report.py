@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from dispatcher.core.json_values import jsonable
+from dispatcher.support.json_values import jsonable
 
 Status = Literal[
     "passed", "failed", "inconclusive", "error", "crashed", "timeout", "invalid", "unsupported", "absent"

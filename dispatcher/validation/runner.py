@@ -14,13 +14,13 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from dispatcher.core.expect import expect_integer, expect_number
-from dispatcher.core.files import Destination, check_destinations
-from dispatcher.core.json_values import jsonable
-from dispatcher.core.registry import registry
-from dispatcher.core.spelling import match, nearest
-from dispatcher.core.targets import choose_target, read_target
+from dispatcher.core.contract.expect import expect_integer, expect_number
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import choose_target, read_target
 from dispatcher.errors import InputError
+from dispatcher.support.files import Destination, check_destinations
+from dispatcher.support.json_values import jsonable
+from dispatcher.support.spelling import match, nearest
 from dispatcher.validation.elements import Elements, Packed, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings

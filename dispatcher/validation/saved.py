@@ -28,9 +28,9 @@ import msgpack
 import numpy as np
 from pydantic import TypeAdapter
 
-from dispatcher.core.dtypes import is_float
-from dispatcher.core.files import Kind, is_stream, whole_file
+from dispatcher.core.contract.dtypes import is_float
 from dispatcher.errors import InputError
+from dispatcher.support.files import Kind, is_stream, whole_file
 from dispatcher.validation.elements import Elements, Packed
 from dispatcher.validation.report import CaseReport, DeviceRecord
 

@@ -15,20 +15,20 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from dispatcher.core.config import OpConfig
-from dispatcher.core.documents import parse_document, read_document
-from dispatcher.core.json_values import jsonable
-from dispatcher.core.lenient import LenientModel, problem, retitled
-from dispatcher.core.loading import load_config
-from dispatcher.core.registry import registry
-from dispatcher.core.resources import CONFIG_DIR
-from dispatcher.core.routing import variant_named
-from dispatcher.core.shipped import SUITE_DIR, find_shipped
-from dispatcher.core.sizes import read_sizes, tidy_names
-from dispatcher.core.spelling import fold, match, nearest
-from dispatcher.core.targets import expect_target, read_target
-from dispatcher.core.text import printable
+from dispatcher.core.call.routing import variant_named
+from dispatcher.core.config.documents import parse_document, read_document
+from dispatcher.core.config.loading import load_config
+from dispatcher.core.config.shipped import SUITE_DIR, find_shipped
+from dispatcher.core.config.sizes import read_sizes, tidy_names
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.lenient import LenientModel, problem, retitled
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import expect_target, read_target
 from dispatcher.errors import InputError
+from dispatcher.support.json_values import jsonable
+from dispatcher.support.resources import CONFIG_DIR
+from dispatcher.support.spelling import fold, match, nearest
+from dispatcher.support.text import printable
 
 MAX_CASES = 100_000
 MAX_NAME_LENGTH = 1000

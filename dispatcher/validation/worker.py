@@ -10,8 +10,8 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from dispatcher.core.files import NO_ROOM, explain_os_error
 from dispatcher.errors import DispatcherError, InputError, LaunchError, UnsupportedError
+from dispatcher.support.files import NO_ROOM, explain_os_error
 from dispatcher.validation.pickling import register_packed
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
 
-from dispatcher.core.files import Destination, Kind, whole_file, xml_start
-from dispatcher.core.text import printable
 from dispatcher.errors import InputError
+from dispatcher.support.files import Destination, Kind, whole_file, xml_start
+from dispatcher.support.text import printable
 from dispatcher.validation.page import render_page
 from dispatcher.validation.report import Report
 from dispatcher.validation.words import disagreement

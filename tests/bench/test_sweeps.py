@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dispatcher.bench.rows import gemv, reduce, rope
-from dispatcher.core.registry import registry
-from dispatcher.core.routing import route
+from dispatcher.core.call.routing import route
+from dispatcher.core.plugins.registry import registry
 from dispatcher.ops.gemv import tuning
 from dispatcher.ops.gemv.packing import Packing
 from dispatcher.ops.reduce.tiles import GLOBAL, tiles_for

@@ -4,7 +4,7 @@ from dispatcher import setup_dispatcher
 from dispatcher.bench.compiling import precompile
 from dispatcher.bench.results import Report, RowResult, Timing
 from dispatcher.bench.tuning import rankings, winners
-from dispatcher.core.registry import registry
+from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import compile_cached, get_architecture
 from tests.bench.fakes import CONFIG, MACHINE
 

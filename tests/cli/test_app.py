@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dispatcher.core.documents import MAX_FILE_BYTES
+from dispatcher.core.config.documents import MAX_FILE_BYTES
 from tests.plugins import install, python
 
 RUN = ["run", "rope_fp16", "-t", "emu:gfx942"]

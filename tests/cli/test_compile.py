@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from dispatcher import setup_dispatcher
-from dispatcher.cli.occupancy import occupancy
-from dispatcher.plugin import Kernel, Resources, get_architecture
+from dispatcher.hardware.occupancy import occupancy
+from dispatcher.plugin import get_architecture
 
 
 @pytest.fixture
@@ -67,6 +67,5 @@ def test_out_must_be_a_folder(cli, config):
     ],
 )
 def test_occupancy(arch, threads, registers, shared, blocks, limit):
-    kernel = Kernel("k.cpp", "k", threads, {}, shared_bytes=shared)
-    found = occupancy(get_architecture(arch), kernel, Resources(registers, 0, 0, 0, "", ""))
+    found = occupancy(get_architecture(arch), threads, registers, shared)
     assert (found.blocks_per_unit, found.limited_by) == (blocks, limit)

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from dispatcher.core import loaded
-from dispatcher.core.registry import registry
-from dispatcher.core.targets import device_at
+from dispatcher.core.compile import loaded
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import device_at
 from tests.core.remote import RemoteBackend, mock_cupy
 
 

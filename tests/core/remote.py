@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 from dispatcher_emu.device import EmulatedDevice
 
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Backend, BackendStatus
 
 DLPACK_TYPE = 12

@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import pytest
 
 from dispatcher import CompileError, DispatcherError, ReduceConfig, fn, setup_dispatcher
-from dispatcher.core import cache
+from dispatcher.core.compile import cache
 from dispatcher.plugin import Compiler, Kernel, Source, compile_cached, get_architecture
 
 SOURCE = Source("entry", "main", {"a.h": "first"})

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dispatcher import InconclusiveError, InputError, MismatchError
-from dispatcher.core.check import judge
+from dispatcher.core.check.compare import judge
 from dispatcher.plugin import Expected, Sample, rounding_bound
 from tests.core.lab import Axpy, Dense, numbers
 

@@ -18,9 +18,9 @@ from dispatcher import (
     UnsupportedError,
     setup_dispatcher,
 )
-from dispatcher.core import dispatcher as dispatcher_module
-from dispatcher.core import loaded, program
-from dispatcher.core.registry import registry
+from dispatcher.core.call import dispatcher as dispatcher_module
+from dispatcher.core.compile import loaded, program
+from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import Output, Variant, get_architecture
 from tests.core.lab import LARGE, Axpy, Dense, numbers
 

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from dispatcher import InputError
-from dispatcher.core.files import Kind, whole_file
+from dispatcher.support.files import Kind, whole_file
 
 TEXT = Kind.starting("a text", b"old")
 

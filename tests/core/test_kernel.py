@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dispatcher import CompileError, DispatcherError, InputError, UnsupportedError
-from dispatcher.core.params import params_layout
-from dispatcher.core.program import launch_once
-from dispatcher.core.request import Tensors
-from dispatcher.core.targets import get_device
+from dispatcher.core.call.request import Tensors
+from dispatcher.core.compile.program import launch_once
+from dispatcher.core.contract.params import params_layout
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Kernel, PlanBuilder, TensorSpec, architecture_of_device, get_architecture
 from tests.core.lab import Dense, kernel, numbers
 

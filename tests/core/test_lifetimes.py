@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from dispatcher import GemvConfig, setup_dispatcher
-from dispatcher.core import lifetimes
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
+from dispatcher.core.tensors import lifetimes
 from dispatcher.plugin import KernelDevice
 from tests.core.lab import OnlyDLPack, numbers
 from tests.core.remote import RemoteDevice

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dispatcher import FmhaKernelConfig, LaunchError, UnsupportedError, setup_dispatcher
-from dispatcher.core import limits
+from dispatcher.core.call import limits
 from tests.core.lab import numbers
 from tests.support import resident_bytes
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dispatcher import FmhaKernelConfig, GemvConfig, InputError, ReduceConfig, RopeConfig
-from dispatcher.core.documents import MAX_NESTING, parse_document
-from dispatcher.core.loading import load_config
-from dispatcher.core.resources import CONFIG_DIR
+from dispatcher.core.config.documents import MAX_NESTING, parse_document
+from dispatcher.core.config.loading import load_config
 from dispatcher.plugin import OpConfig
+from dispatcher.support.resources import CONFIG_DIR
 
 FIELDS = {"op": "fmha", "data_type": "bf16", "hdim_q": 64, "vlayout": "c", "mask": "top_left", "lse": True}
 CONFIG = FmhaKernelConfig(**FIELDS)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
 
 from dispatcher import InputError
-from dispatcher.core.overlap import overlaps_itself
+from dispatcher.core.tensors.overlap import overlaps_itself
 from dispatcher.plugin import TensorSpec
 from tests.core.lab import OnlyDLPack, numbers
 

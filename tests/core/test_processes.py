@@ -10,8 +10,8 @@ from tests.plugins import install, python
 PRELUDE = """
 import multiprocessing, os, signal, sys
 import dispatcher
-from dispatcher.core.cache import cache_info
-from dispatcher.core.targets import get_device
+from dispatcher.core.compile.cache import cache_info
+from dispatcher.core.plugins.targets import get_device
 from tests.core import lab
 
 target, fork = sys.argv[1], multiprocessing.get_context("fork")
@@ -138,7 +138,7 @@ def test_a_child_of_a_process_that_used_the_gpu_is_told_to_spawn(script, where):
         "emu:sm_80",
         f"""
         import pytest
-        from dispatcher.core.registry import registry
+        from dispatcher.core.plugins.registry import registry
         from tests.core.remote import RemoteBackend
         from tests.support import on_target
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from dispatcher import InputError, UnsupportedError, setup_dispatcher, validate
-from dispatcher.core import limits
-from dispatcher.core.request import Request
-from dispatcher.core.samples import sample_inputs
+from dispatcher.core.call import limits
+from dispatcher.core.call.request import Request
+from dispatcher.core.call.samples import sample_inputs
 
 WINDOW = {"op": "fmha", "mask": "bottom_right", "window_left": 40}
 CALLS = [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dispatcher import CompileError, MismatchError
-from dispatcher.core import loaded
+from dispatcher.core.compile import loaded
 from dispatcher.plugin import Kernel, PlanBuilder
 from tests.core.lab import SOURCE, Axpy, Dense, numbers
 from tests.support import on_target, to_host

@@ -5,8 +5,8 @@ import warnings
 import pytest
 
 from dispatcher import InputError, UnsupportedError, setup_dispatcher
-from dispatcher.core import targets
-from dispatcher.core.registry import registry
+from dispatcher.core.plugins import targets
+from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import Backend, BackendStatus
 from dispatcher.validation.jobs import probe
 from tests.core.lab import numbers

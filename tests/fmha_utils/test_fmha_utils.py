@@ -9,8 +9,8 @@ import pytest
 
 from dispatcher import FmhaKernelConfig as NativeConfig
 from dispatcher import InputError, UnsupportedError, setup_dispatcher
-from dispatcher.core.gpus import Gpus
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.gpus import Gpus
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.fmha_utils import (
     FmhaKernelConfig,
     FmhaKernelSpec,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dispatcher.core.program import launch_once
-from dispatcher.core.targets import get_device
+from dispatcher.core.compile.program import launch_once
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Kernel, Launch, Plan, TensorSpec, cpp_type
 
 FILE = "probe.cpp"

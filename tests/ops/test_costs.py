@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from dispatcher import InputError, UnsupportedError, setup_dispatcher
-from dispatcher.core import limits
-from dispatcher.core.request import Request
-from dispatcher.core.samples import sample_inputs
+from dispatcher.core.call import limits
+from dispatcher.core.call.request import Request
+from dispatcher.core.call.samples import sample_inputs
 from dispatcher.plugin import get_architecture
 
 FMHA, ROPE, INT8 = {"op": "fmha"}, {"op": "rope"}, {"op": "gemv", "weight_format": "int8"}

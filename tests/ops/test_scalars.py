@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from dispatcher import FmhaKernelConfig, FmhaProblem, InputError, RopeConfig, fn, setup_dispatcher
-from dispatcher.core.samples import sample_inputs
+from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.tensors import probe_all
 
 OPERANDS = [

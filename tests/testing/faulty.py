@@ -6,7 +6,7 @@ import numpy as np
 from dispatcher_emu.device import EmulatedDevice
 
 from dispatcher import InputError
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Backend, BackendStatus, hookimpl
 
 

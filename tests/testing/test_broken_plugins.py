@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dispatcher import DispatcherError, register_plugin
-from dispatcher.core import registry as registry_module
+from dispatcher.core.plugins import registry as registry_module
 from dispatcher.plugin import Backend, BackendStatus, hookimpl
 from tests.plugins import install, python
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Kernel, compile_cached
 from tests.plugins import install, python
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dispatcher import register_plugin
-from dispatcher.core import registry
+from dispatcher.core.plugins import registry
 from tests.cli.conftest import cli  # noqa: F401
 from tests.validation import lab
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dispatcher import InputError, register_plugin, validate
-from dispatcher.core import registry
+from dispatcher.core.plugins import registry
 from dispatcher.plugin import BackendStatus, Variant, hookimpl
 from dispatcher.validation import compare
 from tests.validation import lab

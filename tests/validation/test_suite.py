@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dispatcher import FmhaKernelConfig, InputError, ReduceConfig, RopeConfig, fn, validate
-from dispatcher.core.lenient import summary
-from dispatcher.core.loading import load_config
+from dispatcher.core.config.loading import load_config
+from dispatcher.core.contract.lenient import summary
 from dispatcher.validation.suite import Suite
 
 CLEAN = """

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.dtypes import DATA_TYPES
-from dispatcher.core.spec import ALIGNMENT
+from dispatcher.core.contract.dtypes import DATA_TYPES
+from dispatcher.core.contract.spec import ALIGNMENT
 from dispatcher.core.tensors.base import Framework
 from dispatcher.core.tensors.cupy_arrays import CupyFramework
 from dispatcher.core.tensors.dlpack import DLPackFramework

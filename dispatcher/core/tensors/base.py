@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.backend import KernelDevice
-from dispatcher.core.dtypes import Array, DType
-from dispatcher.core.spec import ALIGNMENT, TensorSpec
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.dtypes import Array, DType
+from dispatcher.core.contract.spec import ALIGNMENT, TensorSpec
 from dispatcher.errors import UnsupportedError
 
 Place = tuple[int, int]

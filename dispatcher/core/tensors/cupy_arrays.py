@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dispatcher.core.backend import KernelDevice
-from dispatcher.core.spec import TensorSpec
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.base import Allocator, Framework, Layout, Place, place_of
 from dispatcher.errors import InputError
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core import transfer
-from dispatcher.core.backend import KernelDevice
-from dispatcher.core.dtypes import DTYPES_BY_NAME, DType
-from dispatcher.core.gpus import refuse_inherited
-from dispatcher.core.lifetimes import Loan
-from dispatcher.core.spec import TensorSpec, dense_strides
-from dispatcher.core.targets import device_at
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.dtypes import DTYPES_BY_NAME, DType
+from dispatcher.core.contract.spec import TensorSpec, dense_strides
+from dispatcher.core.plugins.gpus import refuse_inherited
+from dispatcher.core.plugins.targets import device_at
+from dispatcher.core.tensors import transfer
 from dispatcher.core.tensors.base import (
     HOST,
     Allocator,
@@ -27,6 +26,7 @@ from dispatcher.core.tensors.base import (
     device_allocator,
     place_of,
 )
+from dispatcher.core.tensors.lifetimes import Loan
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 from dispatcher.errors import InputError
 

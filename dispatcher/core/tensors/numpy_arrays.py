@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.backend import KernelDevice
-from dispatcher.core.dtypes import Array
-from dispatcher.core.spec import TensorSpec
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.base import HOST, Allocator, Framework, Layout
 from dispatcher.errors import InputError
 

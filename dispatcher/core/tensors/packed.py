@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.backend import KernelDevice
-from dispatcher.core.dtypes import Array
-from dispatcher.core.spec import TensorSpec
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.base import Layout
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 

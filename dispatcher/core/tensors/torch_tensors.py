@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.backend import KernelDevice
-from dispatcher.core.dtypes import DTYPES_BY_NAME, DType
-from dispatcher.core.spec import TensorSpec
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.dtypes import DTYPES_BY_NAME, DType
+from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.base import HOST, Allocator, Finisher, Framework, Layout, Place
 from dispatcher.errors import InputError
 

@@ -3,7 +3,7 @@
 import sys
 
 from dispatcher import setup_dispatcher
-from dispatcher.core.samples import sample_inputs
+from dispatcher.core.call.samples import sample_inputs
 from tests.ops.fmha.engine import NeverIdle
 from tests.support import planted
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from tests.backends.cuda.sanitized_calls import GROUPS
 
 pytestmark = pytest.mark.gpu

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dispatcher import FmhaKernelConfig, InputError, LaunchError, setup_dispatcher
-from dispatcher.core.registry import registry
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Launch, compile_cached, copy_kernel
 from tests.support import to_host
 

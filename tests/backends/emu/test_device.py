@@ -6,7 +6,7 @@ from dispatcher_emu.backend import EmuBackend
 from numpy.testing import assert_array_equal
 
 from dispatcher import CompileError, InputError, LaunchError
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import ARCHITECTURES, Kernel, Launch, compile_cached
 from tests.kernel_src.harness import run
 

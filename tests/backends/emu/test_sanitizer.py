@@ -8,7 +8,7 @@ import pytest
 from dispatcher_emu import Location, SanitizerError, sanitize
 
 from dispatcher import InputError, UnsupportedError
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from tests.core.lab import numbers
 from tests.core.test_staleness import FromFiles
 from tests.kernel_src.harness import FILE, run

@@ -24,7 +24,7 @@ EXERCISE = """
     check_rotation(3)
     for check in (check_chain, check_narrowing, check_widening):
         check("emu", HALVES[0])
-    from dispatcher.core.targets import get_device
+    from dispatcher.core.plugins.targets import get_device
     print(get_device("emu").compiler.identity)"""
 
 

@@ -11,7 +11,7 @@ from dispatcher_hip.compilers import Clang, Hiprtc, compiler_for
 from dispatcher_hip.libraries import UnavailableError
 
 from dispatcher import CompileError, InputError, UnsupportedError
-from dispatcher.cli.occupancy import occupancy
+from dispatcher.hardware.occupancy import occupancy
 from dispatcher.plugin import ARCHITECTURES, Kernel, copy_kernel, get_architecture
 from tests.backends.hip.toolchains import both_compilers
 
@@ -129,7 +129,12 @@ def test_occupancy_agrees_with_the_compilers_own(name, values):
     kernel = kernel_of(holding(values), threads=4 * arch.wave_size)
     _, resources = Clang(arch).inspect(kernel.source(arch))
     stated = int(re.search(r"; Occupancy: (\d+)", resources.assembly)[1])
-    assert occupancy(arch, kernel, resources).waves_per_simd == stated
+    assert (
+        occupancy(
+            arch, kernel.threads, resources.registers, kernel.shared_bytes + resources.static_shared_bytes
+        ).waves_per_simd
+        == stated
+    )
 
 
 @both_compilers

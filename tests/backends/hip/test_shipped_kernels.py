@@ -7,8 +7,8 @@ from dispatcher_emu import sanitize
 from dispatcher_hip.compilers import Hiprtc, compiler_for
 
 from dispatcher import setup_dispatcher
-from dispatcher.cli.occupancy import occupancy
-from dispatcher.core.samples import sample_inputs
+from dispatcher.core.call.samples import sample_inputs
+from dispatcher.hardware.occupancy import occupancy
 from dispatcher.plugin import get_architecture
 from tests.backends.hip.assembly import Assembly
 from tests.backends.hip.toolchains import FIVE, both_compilers, edited
@@ -54,7 +54,12 @@ def build(arch, kernel, waves=1):
     which = f"{kernel.entry} {dict(kernel.constants)}"
     assert (resources.spill_bytes, resources.scratch_bytes, resources.warnings) == (0, 0, ()), which
     assert kernel.shared_bytes + resources.static_shared_bytes <= arch.shared_per_block, which
-    assert occupancy(arch, kernel, resources).waves_per_simd >= waves, which
+    assert (
+        occupancy(
+            arch, kernel.threads, resources.registers, kernel.shared_bytes + resources.static_shared_bytes
+        ).waves_per_simd
+        >= waves
+    ), which
     assert not Assembly(resources.assembly).early_barriers(), which
     return resources.assembly
 

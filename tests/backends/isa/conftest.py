@@ -1,7 +1,7 @@
 import pytest
 from dispatcher_isa.device import IsaDevice
 
-from dispatcher.core.registry import registry
+from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import get_architecture
 from tests.backends.hip.conftest import _hiprtc  # noqa: F401  (finds hiprtc 6.3, or skips)
 from tests.backends.isa.tampering import Tampering

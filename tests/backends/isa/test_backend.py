@@ -8,8 +8,8 @@ from dispatcher_isa import Executable, count_instructions
 from dispatcher_isa.backend import IsaBackend
 
 from dispatcher import InputError, LaunchError, UnsupportedError
-from dispatcher.core.gpus import find_gpus
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.gpus import find_gpus
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import Source, compile_cached
 from tests.backends.hip.toolchains import FIVE
 from tests.kernel_src.harness import run

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dispatcher import LaunchError, MismatchError, setup_dispatcher
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from tests.support import planted
 
 ATTENTION = (

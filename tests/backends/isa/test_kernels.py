@@ -11,7 +11,7 @@ import pytest
 from dispatcher_isa.device import IsaDevice
 
 from dispatcher import setup_dispatcher
-from dispatcher.core.resources import KERNEL_DIR
+from dispatcher.support.resources import KERNEL_DIR
 from dispatcher.validation.suite import Suite
 from tests.backends.hip.toolchains import FIVE, ROOT, python_with_rocm7
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, settings
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from tests.conftest import BOTH_VENDORS, GPU

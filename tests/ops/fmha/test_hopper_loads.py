@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dispatcher import MismatchError, setup_dispatcher
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from tests.ops.fmha.engine import Engine, NeverIdle
 from tests.ops.fmha.inputs import sample
 from tests.support import planted

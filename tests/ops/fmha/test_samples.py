@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dispatcher import FmhaKernelConfig, InputError
-from dispatcher.core.request import Request
+from dispatcher.core.call.request import Request
 from dispatcher.ops.fmha.op import FmhaOp
 from tests.ops.fmha.inputs import on_cpu, sample
 

@@ -9,7 +9,7 @@ import pytest
 from dispatcher_cuda.nvrtc import Nvrtc
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
-from dispatcher.core.routing import explain, route
+from dispatcher.core.call.routing import explain, route
 from dispatcher.ops.fmha.variants import VARIANTS, tiles
 from dispatcher.plugin import ARCHITECTURES, get_architecture
 from tests.ops.fmha.inputs import same_bits, sample

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dispatcher import ReduceConfig, fn, setup_dispatcher
-from dispatcher.core.request import Request
+from dispatcher.core.call.request import Request
 from dispatcher.ops.reduce.problem import MAX_CHAIN
 from dispatcher.ops.reduce.variant import PortableReduce
 from dispatcher.plugin import ARCHITECTURES, get_architecture

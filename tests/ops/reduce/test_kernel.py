@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dispatcher import fn
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.reduce.presets import PRESETS
 from dispatcher.ops.reduce.tiles import tiles_for
 from dispatcher.ops.reduce.variant import PortableReduce

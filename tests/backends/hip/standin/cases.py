@@ -14,9 +14,9 @@ from dispatcher_hip.backend import HipBackend
 from safetensors.numpy import load_file
 
 from dispatcher import InputError, LaunchError, MismatchError, RopeConfig, UnsupportedError, setup_dispatcher
-from dispatcher.core.registry import registry
-from dispatcher.core.samples import sample_inputs
-from dispatcher.core.targets import default_device, get_device
+from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import default_device, get_device
 from dispatcher.plugin import Launch, compile_cached, copy_kernel
 from tests.backends.hip.standin.model import MEMORY_BYTES, MS_PER_LAUNCH, Gpu, Status
 from tests.backends.hip.standin.tensors import Foreign, mock_cupy, mock_torch

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from dispatcher.core.targets import get_device
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.core.tensors.base import array_at
 from dispatcher.core.tensors.dlpack import DLPackTensor
 from dispatcher.plugin import DATA_TYPES, TensorSpec

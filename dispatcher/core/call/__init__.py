@@ -1,0 +1,1 @@
+"""The way of a call: request, routing, binding, launch and result."""

@@ -1,0 +1,126 @@
+"""Calls of one signature, made ready to run again and again. A binding holds none of the caller's tensors."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.call.limits import refuse_host_excess
+from dispatcher.core.call.request import Request
+from dispatcher.core.contract.backend import Device, KernelDevice, LibraryDevice
+from dispatcher.core.contract.op import Op
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.tensors.base import Allocator, array_at
+from dispatcher.core.tensors.overlap import share_memory
+from dispatcher.core.tensors.packed import Packed
+from dispatcher.errors import InputError, LaunchError, UnsupportedError
+
+
+class Binding(ABC):
+    """Addresses come as a list: one for each of the call's values, then fresh outputs, then scratch."""
+
+    variant: str
+
+    def __init__(self, op: Op[Any, Any], request: Request, device: Device) -> None:
+        self.device = device
+        self.call = call = request.call
+        self.on_host = request.from_host
+        self.checks_values = self.on_host and type(op).check_values is not Op.check_values
+        self._lead = 0 if request.lead is None else request.slots[request.lead]
+        self._given = len(request.values)
+        self._slots = {name: request.slots[name] for name in call.arguments if name in request.layouts}
+        self._specs: dict[str, TensorSpec] = {name: call.arguments[name] for name in self._slots}
+        self._allocators: list[Allocator] = []
+        self._finishers = []
+        self._guards = {guard for library in request.frameworks.values() if (guard := library.guard())}
+        memory = device if isinstance(device, KernelDevice) and not self.on_host else None
+        for name, spec in call.outputs.items():
+            if name in request.written:
+                slot = request.slots[request.written[name]]
+                finisher = request.frameworks[request.written[name]].finisher(fresh=False)
+            else:
+                slot, finisher = self._given + len(self._allocators), request.framework.finisher(fresh=True)
+                self._allocators.append(request.framework.allocator(spec, memory))
+            self._slots[spec.buffer], self._specs[spec.buffer] = slot, spec
+            self._finishers.append((slot, finisher))
+        self._labels = {name: request.label(name) for name in self._specs} if request.written else {}
+        self._rivals = [
+            (self._slots[spec.buffer], self._slots[other], spec.span, rival.span, spec, rival)
+            for spec in (call.outputs[name] for name in request.written)
+            for other, rival in self._specs.items()
+            if other != spec.buffer and self._slots[other] < self._given
+        ]
+        if self.on_host:
+            refuse_host_excess(
+                sum(spec.nbytes for name, spec in call.outputs.items() if name not in request.written)
+            )
+
+    @abstractmethod
+    def execute(
+        self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
+    ) -> tuple[list[Any], float]:
+        """The outputs. With `measure` it poisons them first, waits, and gives the time in ms.
+
+        `owners` keep the addresses valid.
+        """
+
+    def _allocate(self, values: list[Any], addresses: list[int], stream: int) -> None:
+        for guard in self._guards:
+            guard(values)
+        for slot, other, (low, high), (other_low, other_high), spec, rival in self._rivals:
+            distance = addresses[other] - addresses[slot]
+            if (
+                distance + other_low < high
+                and low < distance + other_high
+                and share_memory(spec, rival, distance)
+            ):
+                written, read = self._labels[spec.buffer], self._labels[rival.buffer]
+                raise InputError(f"{written} is written and overlaps {read}; expected separate memory")
+        for allocate in self._allocators:
+            tensor, ptr = allocate(stream)
+            values.append(tensor)
+            addresses.append(ptr)
+
+    def _outputs(self, values: list[Any]) -> list[Any]:
+        outputs = []
+        for slot, finish in self._finishers:
+            outputs.append(values[slot] if finish is None else finish(values[slot], values[self._lead]))
+        return outputs
+
+    def _host_view(self, name: str, addresses: list[int]) -> Any:
+        return array_at(addresses[self._slots[name]], self._specs[name])
+
+
+class LibraryBinding(Binding):
+    def __init__(self, op: Op[Any, Any], request: Request, device: LibraryDevice) -> None:
+        super().__init__(op, request, device)
+        self.variant = device.target.partition(":")[0]
+        self._op, self._device = op.name, device
+        refusal = device.refusal(op.name, request.call)
+        if refusal is not None:
+            raise UnsupportedError(f"{device.target} cannot serve this call of {op.name}: {refusal}")
+
+    def execute(
+        self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
+    ) -> tuple[list[Any], float]:
+        self._allocate(values, addresses, 0)
+        inputs = dict(self.call.arguments)
+        for name in inputs.keys() & self._slots.keys():
+            value = values[self._slots[name]]
+            inputs[name] = value.raw if isinstance(value, Packed) else self._host_view(name, addresses)
+        results, time_ms = self._device.execute(self._op, self.call, inputs)
+        for name, spec in self.call.outputs.items():
+            result = results.get(name)
+            if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (spec.shape, spec.dtype):
+                got = (
+                    f"{result.dtype} {result.shape}"
+                    if isinstance(result, np.ndarray)
+                    else type(result).__name__
+                )
+                raise LaunchError(
+                    f"{self._device.target} gave {got} for {name}; expected {spec.dtype} {spec.shape}"
+                )
+            self._host_view(spec.buffer, addresses)[...] = result
+        return self._outputs(values), time_ms

@@ -1,0 +1,318 @@
+"""The object that users call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.call.binding import Binding, LibraryBinding
+from dispatcher.core.call.kernel_binding import KernelBinding, call_on
+from dispatcher.core.call.limits import refuse_host_excess, refuse_hours, refuse_reference_excess
+from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
+from dispatcher.core.call.result import Result, one_or_tuple
+from dispatcher.core.call.routing import Explanation, Route, explain, is_empty, route, variant_named
+from dispatcher.core.check.compare import Check, check_outputs, expect_mode, judge
+from dispatcher.core.compile.loaded import load_kernels
+from dispatcher.core.config.loading import load_config
+from dispatcher.core.contract.backend import Device, KernelDevice, LibraryDevice
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.dtypes import DType
+from dispatcher.core.contract.expect import describe, expect_tensor
+from dispatcher.core.contract.kernel import Kernel
+from dispatcher.core.contract.op import Call, Op, Variant, Work
+from dispatcher.core.plugins.registry import registry
+from dispatcher.core.plugins.targets import (
+    choose_target,
+    device_for,
+    emulates_kernels,
+    get_device,
+    parse_target,
+)
+from dispatcher.core.tensors import probe_all
+from dispatcher.core.tensors.lifetimes import release_finished
+from dispatcher.core.tensors.packed import Packed
+from dispatcher.errors import InconclusiveError, InputError, MismatchError, UnsupportedError
+from dispatcher.hardware.architecture import Architecture
+from dispatcher.hardware.architectures import get_architecture
+from dispatcher.support.forks import delays_forks
+
+_REMEMBERED_SIGNATURES = 512
+
+
+@delays_forks()
+def setup_dispatcher(
+    config: Any, target: str | None = None, variant: str | Variant[Any, Any] | None = None
+) -> Dispatcher:
+    """A dispatcher for `config`: a model, a dict, the path of a TOML or JSON file, or a shipped name.
+
+    `target` is `backend[:device]`, such as `cuda:1` or `emu:gfx942`; without one, the config's `target`
+    counts, then `DISPATCHER_TARGET`. `variant` forces one variant. No GPU is touched until the first call.
+    """
+    loaded = load_config(config)
+    return Dispatcher(loaded, choose_target(target, loaded.target, config), variant)
+
+
+class Dispatcher:
+    """Runs one config. It may be called from several threads at once."""
+
+    config: OpConfig
+    op: Op[Any, Any]
+    """Its `sample_inputs` makes arguments for a trial."""
+
+    def __init__(self, config: OpConfig, target: str | None, variant: str | Variant[Any, Any] | None) -> None:
+        self.config = config
+        self.op = registry().op(config.op)
+        self._variants = registry().variants(config.op)
+        self._target = target
+        self._bindings: dict[Any, Binding] = {}
+        if target is not None and parse_target(target)[0].priority <= 0:
+            get_device(target)  # No GPU, so a wrong name can be told now.
+        self._forced = _forced_variant(config.op, self._variants, variant)
+
+    def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
+        """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
+        values = flatten(tensors, operands, out)
+        try:
+            signatures, addresses, owners = probe_all(values)
+            binding = self._bindings.get((signatures, len(tensors), tuple(operands)))
+        except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.
+            binding = None
+        if binding is None or binding.checks_values:
+            with delays_forks():
+                request = self._request(tensors, operands, out)
+                device = self._device(request) if binding is None else binding.device
+                inputs = self._checked_inputs(request) if request.from_host else None
+                if emulates_kernels(device):
+                    refuse_hours(self._work(request.call, inputs), device.target)
+                binding = binding or self._bind(request, device, len(tensors), operands)
+            addresses, owners = list(request.pointers), request.owners
+        outputs, _ = binding.execute(values, addresses, owners)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    @delays_forks()
+    def run(
+        self, /, *tensors: Any, check: str = "auto", seed: int | None = None, out: Any = None, **operands: Any
+    ) -> Result:
+        """Runs, times and checks one call. Raises `MismatchError` unless the check passes.
+
+        `check` is `"full"`, `"sample"`, `"off"`, or `"auto"`: full where that takes under about a second.
+        `seed` repeats an earlier sample.
+        """
+        expect_mode(check, seed)
+        request = self._request(tensors, operands, out)
+        call, device = request.call, self._device(request)
+        if isinstance(device, KernelDevice) and device.is_capturing(request.stream()):
+            raise UnsupportedError(
+                "run() waits for the device, so it cannot be captured; call the dispatcher itself"
+            )
+        inputs = self._checked_inputs(request)
+        work = self._work(call, inputs)
+        if emulates_kernels(device):
+            refuse_hours(work, device.target)
+        if check != "off":
+            refuse_reference_excess(work)
+        binding = self._bind(request, device, len(tensors), operands, reread=True)
+        for spec in call.outputs.values():
+            if spec.buffer in inputs and check != "off":
+                inputs.snapshot(spec.buffer)
+        produced, time_ms = binding.execute(
+            list(request.values), list(request.pointers), request.owners, measure=True
+        )
+        report = None
+        if check != "off":
+            report = self._check(call, inputs, _fetch(call, produced), work, check, seed)
+        result = Result(
+            outputs=dict(zip(call.outputs, produced, strict=True)),
+            time_ms=time_ms,
+            tflops=work.flops / 1e9 / time_ms if time_ms else math.nan,
+            gbps=work.bytes / 1e6 / time_ms if time_ms else math.nan,
+            target=device.target,
+            arch=device.arch.name if isinstance(device, KernelDevice) else None,
+            variant=binding.variant,
+            emulated=device.emulated,
+            check=report,
+            _side_outputs=self.op.side_outputs,
+        )
+        if report is not None and not report.passed:
+            subject = f"{self.op.name} by {binding.variant} on {device.target}"
+            if report.inconclusive:
+                raise InconclusiveError(f'{subject} is {report}. check="off" runs it unchecked', result)
+            raise MismatchError(f"{subject} {report}", result)
+        return result
+
+    @delays_forks()
+    def reference(self, /, *tensors: Any, **operands: Any) -> Any:
+        """The answer in float64, as NumPy arrays."""
+        request = self._request(tensors, operands)
+        refuse_host_excess(8 * sum(spec.size for spec in request.call.outputs.values()))
+        inputs, _ = self._for_reference(request)
+        answers = {name: np.zeros(spec.shape) for name, spec in request.call.outputs.items()}
+        for part in () if is_empty(request.call) else self.op.expected(request.call, inputs, None):
+            answers[part.output][part.index] = part.value
+        return one_or_tuple(list(answers.values()))
+
+    @delays_forks()
+    def verify(
+        self, output: Any, /, *tensors: Any, check: str = "auto", seed: int | None = None, **operands: Any
+    ) -> Check:
+        """Judges an output from anywhere, in the form that the hot path gives. A failure is not raised."""
+        expect_mode(check, seed, allow_off=False)
+        request = self._request(tensors, operands)
+        outputs = _fetch(request.call, flatten((), {}, output))
+        inputs, work = self._for_reference(request)
+        return self._check(request.call, inputs, outputs, work, check, seed)
+
+    @delays_forks()
+    def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
+        """What that call would run, and why each other candidate lost; bare, a typical call."""
+        request = self._request_or_typical(tensors, operands, out)
+        device = self._device(request)
+        if isinstance(device, LibraryDevice):
+            name, refusal = device.target.partition(":")[0], device.refusal(self.op.name, request.call)
+            if refusal is not None:
+                return Explanation(device.target, None, None, {name: refusal})
+            return Explanation(device.target, None, name, {})
+        assert isinstance(device, KernelDevice)
+        call = call_on(request, device)
+        return explain(self._route(call, device.arch), call, device.target, device.arch)
+
+    @delays_forks()
+    def prepare(self, /, *tensors: Any, out: Any = None, **operands: Any) -> None:
+        """Compiles and loads every kernel that calls like this one can need, whatever their sizes."""
+        request = self._request_or_typical(tensors, operands, out)
+        device = self._device(request)
+        if isinstance(device, KernelDevice):
+            load_kernels(device, self._kernels(call_on(request, device), device.arch), request.stream())
+
+    @delays_forks()
+    def kernels(
+        self, arch: Architecture | str, /, *tensors: Any, out: Any = None, **operands: Any
+    ) -> list[Kernel]:
+        """The kernels that `prepare` would compile on that architecture. Needs no device."""
+        request = self._request_or_typical(tensors, operands, out)
+        return self._kernels(request.call, arch if isinstance(arch, Architecture) else get_architecture(arch))
+
+    @delays_forks()
+    def pack(self, weight: Any) -> Packed:
+        """Uploads and rearranges a weight once. `run` and the hot path take the result in its place."""
+        given = Tensors(["weight"], [weight])
+        if "weight" not in given.layouts or isinstance(weight, Packed):
+            raise InputError(f"weight is {describe(weight)}; expected a tensor that is not packed yet")
+        device = device_for(self._target, given.device_of("weight"))
+        if not isinstance(device, KernelDevice):
+            raise UnsupportedError(f"{device.target} takes weights as they are, and packs none")
+        raw = np.array(given.on_host("weight"), order="C")
+        raw.flags.writeable = False
+        release_finished()  # The weight that this one replaces, perhaps.
+        return Packed(raw, *self.op.pack(self.config, raw, device.arch), device)
+
+    def __reduce__(self) -> Any:
+        """A copy, in this process or another, starts with no kernel bound."""
+        forced: Any = self._forced
+        return Dispatcher, (self.config, self._target, forced.name if forced in self._variants else forced)
+
+    def __repr__(self) -> str:
+        return f"Dispatcher({self.config!r}, target={self._target!r})"
+
+    def _request(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any = None) -> Request:
+        return Request(self.op, self.config, tensors, operands, out)
+
+    def _request_or_typical(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Request:
+        if not tensors and not operands:
+            operands = self.op.sample_inputs(self.config, np.random.default_rng(0))
+        return self._request(tensors, operands, out)
+
+    def _checked_inputs(self, request: Request) -> HostInputs:
+        inputs = HostInputs(request)
+        self.op.check_values(request.call, inputs)
+        return inputs
+
+    def _for_reference(self, request: Request) -> tuple[HostInputs, Work]:
+        inputs = self._checked_inputs(request)
+        work = self._work(request.call, inputs)
+        refuse_reference_excess(work)
+        return inputs, work
+
+    def _work(self, call: Call[Any, Any], inputs: HostInputs | None) -> Work:
+        if is_empty(call):
+            return Work(0, 0, 0)
+        return self.op.work(call) if inputs is None else self.op.work_of_values(call, inputs)
+
+    def _check(
+        self,
+        call: Call[Any, Any],
+        inputs: HostInputs,
+        outputs: Mapping[str, Any],
+        work: Work,
+        mode: str,
+        seed: int | None,
+    ) -> Check:
+        if is_empty(call):
+            return judge(outputs, ())
+        return check_outputs(self.op, call, inputs, outputs, work, mode, seed)
+
+    def _device(self, request: Request) -> Device:
+        device = device_for(self._target, request.home())
+        if self._forced is not None and not isinstance(device, KernelDevice):
+            raise UnsupportedError(f"{device.target} runs whole ops, so not the variant {self._forced.name}")
+        return device
+
+    def _route(self, call: Call[Any, Any], arch: Architecture) -> Route:
+        return route(self._variants, self._forced, call, arch)
+
+    def _kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
+        self._route(call, arch).require(self.op.name, arch.name)
+        variants = self._variants if self._forced is None else [self._forced]
+        kernels = {kernel.key: kernel for variant in variants for kernel in variant.kernels(call, arch)}
+        return list(kernels.values())
+
+    def _bind(
+        self,
+        request: Request,
+        device: Device,
+        positional: int,
+        operands: Mapping[str, Any],
+        reread: bool = False,
+    ) -> Binding:
+        """Plans the call anew, and remembers that. With `reread`, no loaded kernel is taken on trust."""
+        binding: Binding
+        if isinstance(device, LibraryDevice):
+            binding = LibraryBinding(self.op, request, device)
+        else:
+            assert isinstance(device, KernelDevice)
+            variant = self._route(call_on(request, device), device.arch).require(self.op.name, device.target)
+            binding = KernelBinding(self.op, request, device, variant, reread)
+        if len(self._bindings) >= _REMEMBERED_SIGNATURES:
+            self._bindings = {}
+        with suppress(TypeError):  # An op may take a value that cannot be hashed.
+            self._bindings[request.signatures, positional, tuple(operands)] = binding
+        return binding
+
+
+def _forced_variant(
+    op: str, known: Sequence[Variant[Any, Any]], given: str | Variant[Any, Any] | None
+) -> Variant[Any, Any] | None:
+    if given is None:
+        return None
+    if isinstance(given, Variant):
+        if given.op != op:
+            raise InputError(f"variant {given.name} is one of {given.op}; expected one of {op}")
+        return given
+    return variant_named(op, known, given)
+
+
+def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:
+    """The call's outputs on the host, by name."""
+    if len(produced) != len(call.outputs) or any(tensor is None for tensor in produced):
+        raise InputError(
+            f"output has {len(produced)} tensors; expected {len(call.outputs)}: {', '.join(call.outputs)}"
+        )
+    tensors = Tensors(list(call.outputs), produced)
+    for name, spec in call.outputs.items():
+        wide: list[DType] = [np.dtype(np.float32), np.dtype(np.float64)]
+        expect_tensor(tensors.described, name, list(dict.fromkeys([spec.dtype, *wide])), spec.shape)
+    return {name: tensors.on_host(name) for name in call.outputs}

@@ -1,0 +1,171 @@
+"""The binding of a device that runs plans."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.call.binding import Binding
+from dispatcher.core.call.limits import refuse_device_excess
+from dispatcher.core.call.request import Request
+from dispatcher.core.call.routing import plan_of
+from dispatcher.core.check.compare import POISON
+from dispatcher.core.compile.loaded import Edition
+from dispatcher.core.compile.program import Program, launch_once
+from dispatcher.core.contract.backend import Device, KernelDevice
+from dispatcher.core.contract.builder import PlanBuilder
+from dispatcher.core.contract.op import Call, Op, Variant
+from dispatcher.core.contract.plan import SCRATCH
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.tensors import NUMPY
+from dispatcher.core.tensors.base import HOST, array_at, device_allocator
+from dispatcher.core.tensors.lifetimes import keep_alive
+from dispatcher.core.tensors.packed import PackedLayout
+from dispatcher.core.tensors.transfer import download, upload, uploaded_spec
+
+_BYTE = np.dtype(np.uint8)
+
+
+def is_staged(request: Request, device: Device) -> bool:
+    """Whether the call's tensors are on the host, and the device cannot reach them there."""
+    return request.from_host and isinstance(device, KernelDevice) and device.dlpack_device != HOST
+
+
+def call_on(request: Request, device: Device) -> Call[Any, Any]:
+    """The call as that device's kernels will see it."""
+    call = request.call
+    if not is_staged(request, device):
+        return call
+    arguments = {
+        name: uploaded_spec(value) if isinstance(value, TensorSpec) and value.packing is None else value
+        for name, value in call.arguments.items()
+    }
+    outputs = {
+        name: arguments.get(spec.buffer) or TensorSpec.dense(name, spec.shape, spec.dtype)
+        for name, spec in call.outputs.items()
+    }
+    return replace(call, arguments=arguments, outputs=outputs)
+
+
+class KernelBinding(Binding):
+    def __init__(
+        self,
+        op: Op[Any, Any],
+        request: Request,
+        device: KernelDevice,
+        variant: Variant[Any, Any],
+        reread: bool,
+    ) -> None:
+        super().__init__(op, request, device)
+        self.variant = variant.name
+        self._device = device
+        self._staged = is_staged(request, device)
+        self._seen = seen = call_on(request, device)
+        plan = plan_of(variant, seen, device.arch)
+        self._buffers = {name: seen.arguments.get(name) or seen.outputs[name] for name in self._specs}
+        self._packed = {name for name, layout in request.layouts.items() if isinstance(layout, PackedLayout)}
+        self._scratch = None
+        if plan.scratch_bytes:
+            self._slots[SCRATCH] = self._given + len(self._allocators)
+            self._buffers[SCRATCH] = TensorSpec.dense(SCRATCH, (plan.scratch_bytes,), _BYTE)
+            allocator = device_allocator if self.on_host else request.framework.scratch_allocator
+            self._scratch = allocator(plan.scratch_bytes, device)
+        new = [
+            spec for name, spec in self._buffers.items() if self._staged or self._slots[name] >= self._given
+        ]
+        refuse_device_excess(sum(high - low for low, high in (spec.span for spec in new)), device)
+        place = device.dlpack_device
+        self._stream = (NUMPY if self.on_host else request.framework).stream_getter(place)
+        libraries = {library for name, library in request.frameworks.items() if name not in self._packed}
+        guests = () if self.on_host else libraries - {request.framework}
+        self._guest_streams = [guest.stream_getter(place) for guest in guests]
+        # Nothing can tell a library with unknown streams when its own tensor has been written.
+        self._waits = self.on_host or any(
+            not request.frameworks[name].knows_streams for name in request.written.values()
+        )
+        # Nor will its allocator wait for our launches. That of a packed weight waits for stream 0 alone.
+        unaware = {name for name, library in request.frameworks.items() if not library.knows_streams}
+        self._held = [request.slots[name] for name in unaware]
+        self._held_on_stream_0 = [request.slots[name] for name in unaware - self._packed]
+        self._program = Program(plan, device, self._slots, self._stream(), reread)
+
+    def execute(
+        self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
+    ) -> tuple[list[Any], float]:
+        stream = self._stream()
+        if self._program.edition is not Edition.current:
+            self._program = self._program.renewed(stream)
+        self._allocate(values, addresses, stream)
+        if self._scratch is not None:
+            _scratch, ptr = self._scratch(stream)
+            addresses.append(ptr)
+        others = self._other_streams(stream) if self._guest_streams else ()
+        for other in others:
+            self._device.follow(stream, other)
+        if measure or self._waits:
+            time_ms = self._run_and_wait(addresses, stream, measure)
+        else:
+            self._program.launch(addresses, stream)
+            time_ms = math.nan
+            if held := self._held if stream else self._held_on_stream_0:
+                keep_alive(self._device, stream, [owners[slot] for slot in held])
+        for other in others:
+            self._device.follow(other, stream)
+        return self._outputs(values), time_ms
+
+    def _other_streams(self, stream: int) -> set[int]:
+        """Those of the call's other libraries, which may be filling a tensor, and may reuse it afterwards."""
+        others = {current() for current in self._guest_streams} - {stream}
+        if others and self._device.is_capturing(stream):  # A graph cannot wait for work outside it.
+            return set(filter(self._device.is_capturing, others))
+        return others
+
+    def _run_and_wait(self, addresses: list[int], stream: int, measure: bool) -> float:
+        device = self._device
+        there, _allocations = self._stage(addresses, stream) if self._staged else (addresses, [])
+        if measure:
+            self._poison(there, stream)
+        spans = {name: (there[self._slots[name]], spec.span) for name, spec in self._buffers.items()}
+        with device.regions({name: (ptr + low, ptr + high) for name, (ptr, (low, high)) in spans.items()}):
+            if measure:
+                self._program.pack(there)  # The device would sit idle meanwhile, with the clock running.
+                time_ms = device.time(lambda: self._program.launch(there, stream), stream)
+            else:
+                self._program.launch(there, stream)
+                device.synchronize(stream)
+                time_ms = math.nan
+        for spec in self._seen.outputs.values() if self._staged else ():
+            self._host_view(spec.buffer, addresses)[...] = download(
+                there[self._slots[spec.buffer]], spec, device, stream
+            )
+        return time_ms
+
+    def _stage(self, addresses: list[int], stream: int) -> tuple[list[int], list[Any]]:
+        there, allocations = list(addresses), []
+        for name, spec in self._specs.items():
+            slot = self._slots[name]
+            if name in self._packed:
+                continue
+            if name in self.call.arguments:
+                allocation, there[slot] = upload(addresses[slot], spec, self._device, stream)
+            else:
+                allocation, there[slot] = device_allocator(spec.nbytes, self._device)(stream)
+            allocations.append(allocation)
+        return there, allocations
+
+    def _poison(self, addresses: list[int], stream: int) -> None:
+        """So that an element that no kernel writes, or one made from old scratch, cannot pass as right."""
+        fresh = {name: spec for name, spec in self._seen.outputs.items() if spec.buffer == name}
+        if self._scratch is not None:
+            fresh[SCRATCH] = self._buffers[SCRATCH]
+        for name, spec in fresh.items():
+            ptr = addresses[self._slots[name]]
+            if self._device.dlpack_device == HOST:
+                array_at(ptr, spec)[...] = np.frombuffer(POISON * spec.dtype.itemsize, spec.dtype)[0]
+            else:
+                builder = PlanBuilder()
+                builder.fill(spec, POISON * spec.dtype.itemsize)
+                launch_once(builder.build(), self._device, {name: (ptr, spec)}, stream)

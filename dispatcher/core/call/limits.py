@@ -1,0 +1,81 @@
+"""Refuses, before anything starts, a call that could not end well."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.op import Work
+from dispatcher.core.tensors.base import HOST
+from dispatcher.errors import UnsupportedError
+
+# For an op that gives no estimate of its own: the best that one core does with any built-in kernel.
+_EMULATED_FLOPS, _EMULATED_BYTES = 1.1e9, 5e8
+_EMULATED_SECONDS = 3600
+_TRIFLING_BYTES = 2**26
+_MEMORY_FILES = (
+    ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
+    ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+    ("/proc/self/limits", r"Max address space\s+(\d+)", 1),
+)
+
+
+def refuse_hours(work: Work, emulator: str) -> None:
+    seconds = work.emulator_seconds
+    if seconds is None:
+        seconds = max(work.flops / _EMULATED_FLOPS, work.bytes / _EMULATED_BYTES)
+    if seconds > _EMULATED_SECONDS:
+        raise UnsupportedError(
+            f"this call would take {emulator} about {seconds / 3600:.1f} hours; use a GPU or smaller sizes"
+        )
+
+
+def refuse_reference_excess(work: Work) -> None:
+    """Even a sample computes whole rows, in float64 and with their bounds."""
+    if work.working_bytes < _TRIFLING_BYTES:  # Not worth asking the system.
+        return
+    free = free_host_bytes()
+    if free is not None and work.working_bytes > free:
+        raise UnsupportedError(
+            f"the reference of this call needs about {work.working_bytes / 2**30:.1f} GiB on the host, and "
+            f'{free / 2**30:.1f} GiB are free; use shorter rows, or run with check="off"'
+        )
+
+
+def refuse_device_excess(nbytes: int, device: KernelDevice) -> None:
+    if device.memory_bytes is None and device.dlpack_device == HOST:
+        refuse_host_excess(nbytes)
+    else:
+        _refuse_excess(nbytes, device.target, device.memory_bytes)
+
+
+def refuse_host_excess(nbytes: int) -> None:
+    """The system would grant such memory, and kill the process when it is filled."""
+    _refuse_excess(nbytes, "the host", host_bytes())
+
+
+def free_host_bytes() -> int | None:
+    """What this process could still fill: less than all where others run, or under a limit."""
+    known = [host_bytes()]
+    for path, pattern, unit in _MEMORY_FILES:
+        with suppress(OSError):
+            if found := re.search(pattern, Path(path).read_text()):
+                known.append(int(found[1]) * unit)
+    return min((nbytes for nbytes in known if nbytes is not None), default=None)
+
+
+def _refuse_excess(nbytes: int, where: str, capacity: int | None) -> None:
+    if capacity is not None and nbytes > capacity:
+        raise UnsupportedError(
+            f"this call needs {nbytes / 2**30:.1f} GiB on {where}, which has {capacity / 2**30:.1f} GiB"
+        )
+
+
+@cache
+def host_bytes() -> int | None:
+    """All of the host's memory, where the system tells."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None

@@ -1,0 +1,227 @@
+"""The arguments of one call: named, checked by the op, and placed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dispatcher.core.contract.backend import Device, KernelDevice
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.expect import describe, expect_tensor
+from dispatcher.core.contract.op import Call, Op, Output
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.plugins.gpus import refuse_inherited
+from dispatcher.core.plugins.targets import device_at
+from dispatcher.core.tensors import NUMPY, framework_of, probe_all
+from dispatcher.core.tensors.base import HOST, Framework, Layout, array_at
+from dispatcher.core.tensors.overlap import overlaps_itself
+from dispatcher.core.tensors.packed import Packed, PackedLayout
+from dispatcher.core.tensors.transfer import download
+from dispatcher.errors import DispatcherError, InputError
+from dispatcher.support.spelling import nearest
+
+_SEQUENCES = (tuple, list)
+
+
+def flatten(tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> list[Any]:
+    """All values of a call in one list. A value's index there is its slot."""
+    values = [*tensors, *operands.values()]
+    if out is not None:
+        values += out if isinstance(out, _SEQUENCES) and out else (out,)
+    return values
+
+
+class Tensors:
+    """Named values, and how to reach those that are tensors."""
+
+    def __init__(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        self.values = list(values)
+        self.signatures, self.pointers, self.owners = probe_all(values, [_label(name) for name in names])
+        self.slots = {name: slot for slot, name in enumerate(names) if values[slot] is not None}
+        self.frameworks: dict[str, Framework] = {}
+        self.layouts: dict[str, Layout] = {}
+        self.described: dict[str, Any] = {}
+        """A `TensorSpec` for each tensor, and other values as given."""
+        for name, slot in self.slots.items():
+            value = self.described[name] = values[slot]
+            kind: type = type(value)
+            if framework := framework_of(kind):
+                label, ptr = _label(name), self.pointers[slot]
+                layout = self.layouts[name] = framework.layout(label, value, self.signatures[slot][1])
+                if not ptr and all(layout.shape):
+                    raise InputError(f"{label} has no memory of its own; expected a tensor that holds data")
+                if ptr % layout.dtype.alignment:
+                    raise InputError(
+                        f"{label} starts at address {ptr:#x}; expected a multiple of {layout.dtype.alignment}"
+                    )
+                self.frameworks[name] = framework
+                self.described[name] = layout.spec(name, ptr)
+
+    def device_of(self, name: str) -> KernelDevice | None:
+        """None for a tensor on the host."""
+        layout = self.layouts[name]
+        if isinstance(layout, PackedLayout):
+            device = layout.device
+        elif layout.place == HOST:
+            return None
+        else:
+            device = device_at(layout.place)
+        refuse_inherited(device)
+        return device
+
+    def on_host(self, name: str) -> Any:
+        """A tensor as a NumPy array, after the work that its library has queued; another value as it is."""
+        slot = self.slots[name]
+        value = self.values[slot]
+        if isinstance(value, Packed):
+            return value.raw
+        if name not in self.layouts:
+            return value
+        device, ptr = self.device_of(name), self.pointers[slot]
+        if device is None:
+            view = array_at(ptr, self.described[name], self.owners[slot])
+            view.flags.writeable = False
+            return view
+        stream = self.frameworks[name].stream_getter(self.layouts[name].place)()
+        return download(ptr, self.described[name], device, stream)
+
+
+class HostInputs(Mapping[str, Any]):
+    """A call's arguments on the host. Each tensor is fetched when it is first looked up."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._fetched: dict[str, Any] = {}
+
+    def snapshot(self, name: str) -> None:
+        """Keeps the present values of an argument that is about to be overwritten."""
+        array: Array = self[name]
+        self._fetched[name] = array.copy()
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._fetched:
+            if name not in self:
+                raise KeyError(name)
+            self._fetched[name] = self._request.on_host(name)
+        return self._fetched[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._request.call.arguments
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._request.call.arguments)
+
+    def __len__(self) -> int:
+        return len(self._request.call.arguments)
+
+
+class Request(Tensors):
+    """A valid call. Making one raises every `InputError` that needs no look at the data."""
+
+    def __init__(
+        self,
+        op: Op[Any, Any],
+        config: OpConfig,
+        tensors: Sequence[Any],
+        operands: Mapping[str, Any],
+        out: Any,
+    ) -> None:
+        values = flatten(tensors, operands, out)
+        names = _argument_names(op, config, len(tensors), operands, values)
+        given = len(values) - len(names)
+        outs = ["out="] if given == 1 else [f"out=[{index}]" for index in range(given)]
+        super().__init__(names + outs, values)
+        arguments = {name: self.described[name] for name in names if name in self.slots}
+        problem = op.problem(config, arguments)
+        wanted = op.outputs(config, problem)
+        for name in wanted.keys() & arguments.keys():  # The two would be one buffer to the kernels.
+            raise DispatcherError(f"{op.name} calls both an argument and an output {name!r}; rename one")
+        if out is not None and given != len(wanted):
+            raise InputError(f"out has {given} tensors; expected {len(wanted)}: {', '.join(wanted)}")
+        self.written: dict[str, str] = {}
+        """For each output that is the caller's own tensor, the name of that value."""
+        outputs = {
+            name: self._output(name, output, outs[index] if outs else None)
+            for index, (name, output) in enumerate(wanted.items())
+        }
+        self.call: Call[Any, Any] = Call(config, problem, arguments, outputs)
+        self.lead = next(
+            (name for name, at in self.layouts.items() if not isinstance(at, PackedLayout)), None
+        )
+        """The tensor whose library gives the outputs their kind, and the call its stream."""
+        self.framework: Framework = NUMPY if self.lead is None else self.frameworks[self.lead]
+        self.from_host = self.lead is None or self.layouts[self.lead].place == HOST
+
+    def label(self, buffer: str) -> str:
+        """What the caller knows a buffer as."""
+        return _label(self.written.get(buffer, buffer))
+
+    def home(self) -> Device | None:
+        """The one device that the tensors are on, or None if they are all on the host."""
+        devices = {name: self.device_of(name) for name in self.layouts}
+        # Host arrays may go with a packed weight, and are uploaded to it.
+        placed = [name for name, device in devices.items() if device is not None or not self.from_host]
+        for name in placed:
+            packed = isinstance(self.layouts[name], PackedLayout)
+            first = self.lead if self.from_host and not packed else placed[0]
+            if first is not None and devices[name] is not devices[first]:
+                here, there = (getattr(devices[n], "target", "the host") for n in (name, first))
+                raise InputError(
+                    f"{_label(name)} is on {here} and {first} on {there}; expected one device for all"
+                )
+        return devices[placed[0]] if placed else None
+
+    def stream(self) -> int:
+        if self.lead is None or self.from_host:
+            return 0
+        return self.framework.stream_getter(self.layouts[self.lead].place)()
+
+    def _output(self, name: str, output: Output, out: str | None) -> TensorSpec:
+        if out is not None and output.in_place:
+            raise InputError(f"{name} is written in place, over {output.in_place}; expected no out")
+        source = output.in_place or out
+        if source is None:
+            return TensorSpec.dense(name, output.shape, output.dtype)
+        label = _label(source)
+        if source not in self.layouts:
+            raise InputError(f"{label} is {describe(self.described.get(source))}; expected a tensor")
+        spec = expect_tensor({label: self.described[source]}, label, output.dtype, output.shape)
+        if not self.layouts[source].writeable:
+            raise InputError(
+                f"{label} is read-only, or not aligned to its elements; expected a writable tensor"
+            )
+        if overlaps_itself(spec):
+            raise InputError(
+                f"{label} has strides {spec.strides}, so its elements overlap; expected distinct ones"
+            )
+        self.written[name] = source
+        return spec if output.in_place else replace(spec, buffer=name)
+
+
+def _label(name: str) -> str:
+    """The tensors of `out` have names that no argument can have."""
+    return name.replace("=", "")
+
+
+def _argument_names(
+    op: Op[Any, Any], config: OpConfig, positional: int, operands: Mapping[str, Any], values: Sequence[Any]
+) -> list[str]:
+    required, optional = op.parameters(config)
+    known = (*required, *optional)
+    if positional > len(known):
+        raise InputError(
+            f"{op.name} got {positional} arguments; expected at most {len(known)}: {', '.join(known)}"
+        )
+    names = list(known[:positional])
+    for name in operands:
+        if name not in known:
+            raise InputError(f"{op.name} has no argument {name!r}{nearest(name, known)}")
+        if name in names:
+            raise InputError(f"{op.name} got {name} twice, by position and by name")
+    names += operands
+    for name in required:
+        if name not in names or values[names.index(name)] is None:
+            raise InputError(f"{name} is missing; {op.name} expects {', '.join(required)}")
+    return names

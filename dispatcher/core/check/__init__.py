@@ -1,0 +1,1 @@
+"""Holds outputs against an op's reference."""

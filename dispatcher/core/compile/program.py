@@ -1,0 +1,104 @@
+"""A plan made ready for one device: kernels loaded, and parameters packed but for their addresses."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dispatcher.core.compile.loaded import Edition, functions_of, load_kernels
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.plan import Launch, Plan, TensorMap
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.plugins.gpus import refuse_inherited
+from dispatcher.errors import CompileError, UnsupportedError
+
+_POINTER = struct.Struct("<Q")
+_MAX_GRID_X, _MAX_GRID_Y_Z = 2**31 - 1, 65535
+_REMEMBERED_ADDRESSES = 128
+
+
+class _Step:
+    def __init__(self, launch: Launch, function: Any, device: KernelDevice, slots: Mapping[str, int]) -> None:
+        kernel = launch.kernel
+        if launch.arguments.keys() != kernel.params.keys():
+            odd = ", ".join(sorted(launch.arguments.keys() ^ kernel.params.keys()))
+            raise CompileError(f"the arguments and the params of the kernel {kernel.entry} differ in: {odd}")
+        x, y, z = launch.grid
+        if x > _MAX_GRID_X or x * kernel.threads > device.arch.max_threads_x or max(y, z) > _MAX_GRID_Y_Z:
+            raise UnsupportedError(
+                f"a grid of {launch.grid} blocks is more than {device.arch.name} can launch"
+            )
+        self._device = device
+        self._template = kernel.layout.template(launch.arguments)
+        self._pointers: list[tuple[int, int, int]] = []
+        self._maps: list[tuple[int, int, TensorMap]] = []
+        for field in kernel.layout.addressed:
+            value = launch.arguments[field.name]
+            if isinstance(value, TensorSpec):
+                self._pointers.append((field.offset, slots[value.buffer], value.offset))
+            elif isinstance(value, TensorMap):
+                self._maps.append((field.offset, slots[value.tensor.buffer], value))
+            elif value is not None:
+                field.write(self._template, value)
+        self.launcher = device.launcher(function, launch)
+
+    def params(self, addresses: Sequence[int]) -> bytes:
+        block = self._template.copy()
+        for offset, slot, shift in self._pointers:
+            _POINTER.pack_into(block, offset, addresses[slot] + shift)
+        for offset, slot, tensor_map in self._maps:
+            encoded = self._device.encode_tensor_map(tensor_map, addresses[slot] + tensor_map.tensor.offset)
+            block[offset : offset + len(encoded)] = encoded
+        return bytes(block)
+
+
+class Program:
+    """`slots` says where in a list of addresses each buffer of the plan is."""
+
+    def __init__(
+        self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int, reread: bool = False
+    ) -> None:
+        self._recipe = (plan, device, slots)
+        self._kernels = [launch.kernel for launch in plan.launches]
+        if reread:
+            load_kernels(device, self._kernels, stream)
+        self.edition: object = Edition.current
+        """While that lasts, the program needs no `renewed`. None where its files are watched."""
+        self._loaded = functions_of(device, self._kernels, stream)
+        self._steps = []
+        for launch, loaded in zip(plan.launches, self._loaded, strict=True):
+            self._steps.append(_Step(launch, loaded.function, device, slots))
+            if loaded.stamps:
+                self.edition = None
+        self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}
+
+    def renewed(self, stream: int) -> Program:
+        """This program with its kernels' present text."""
+        device = self._recipe[1]
+        refuse_inherited(device)
+        if self.edition is None and functions_of(device, self._kernels, stream) == self._loaded:
+            return self
+        return Program(*self._recipe, stream)
+
+    def pack(self, addresses: Sequence[int]) -> list[tuple[Any, bytes]]:
+        """Each launcher and its parameters. Allocators hand out the same few addresses again and again."""
+        if len(self._packed) >= _REMEMBERED_ADDRESSES:
+            self._packed.clear()
+        packed = [(step.launcher, step.params(addresses)) for step in self._steps]
+        self._packed[tuple(addresses)] = packed
+        return packed
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        for launcher, params in self._packed.get(tuple(addresses)) or self.pack(addresses):
+            launcher(params, stream)
+
+
+def launch_once(
+    plan: Plan, device: KernelDevice, buffers: Mapping[str, tuple[int, TensorSpec]], stream: int
+) -> None:
+    """Runs a plan that needs no scratch memory, given each buffer's address and extent."""
+    program = Program(plan, device, {name: slot for slot, name in enumerate(buffers)}, stream)
+    spans = {name: (ptr + spec.span[0], ptr + spec.span[1]) for name, (ptr, spec) in buffers.items()}
+    with device.regions(spans):
+        program.launch([ptr for ptr, _ in buffers.values()], stream)

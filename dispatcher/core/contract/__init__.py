@@ -1,0 +1,1 @@
+"""What ops, variants and backends provide, and the values that pass between them."""

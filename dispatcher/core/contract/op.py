@@ -1,0 +1,194 @@
+"""What an op and its variants provide. They know no runtime."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.dtypes import Array, DType
+from dispatcher.core.contract.kernel import Kernel
+from dispatcher.core.contract.plan import Plan
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.errors import UnsupportedError
+from dispatcher.hardware.architecture import Architecture
+
+ConfigT = TypeVar("ConfigT", bound=OpConfig)
+ProblemT = TypeVar("ProblemT")
+
+
+@dataclass(frozen=True)
+class Output:
+    """An output that a call will have."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    in_place: str | None = None
+    """The argument that this output overwrites. For `torch.compile`, `Op.overwrites` must say so too."""
+
+
+@dataclass(frozen=True)
+class Call(Generic[ConfigT, ProblemT]):
+    """One valid call, without its data."""
+
+    config: ConfigT
+    problem: ProblemT
+    arguments: Mapping[str, Any]
+    """By name: a `TensorSpec` for each tensor, and other values as given. Those that were None are absent."""
+    outputs: Mapping[str, TensorSpec]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a call must do at the least, which gives the rates, and estimates of what it costs the host."""
+
+    flops: float
+    bytes: float
+    reference_seconds: float
+    """For the whole reference on one core. It chooses a full or a sampled check."""
+    emulator_seconds: float | None = None
+    """For the kernels on the emulator. With None it is guessed from `flops` and `bytes`."""
+    working_bytes: float = 0
+    """The host memory that the reference holds at once beside the tensors, where that grows with the call."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A part of the reference: `output[index]` must be within `bound` of `value`, both float64.
+
+    An infinite bound on a finite value passes any number, and the element counts as not compared.
+    """
+
+    output: str
+    index: tuple[Any, ...]
+    value: Array
+    bound: Array
+    may_overflow: Array | bool = False
+    """Where a correct kernel may overflow or divide by zero. With an infinite bound, NaN passes there too."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Asks the reference for some whole rows: the first, the last, tile edges, and random ones."""
+
+    rng: np.random.Generator
+    suspects: Mapping[str, Array]
+    """For each output, [n, ndim] indices that hold NaN or infinity. Their rows must be included."""
+
+    def rows(self, count: int, random: int = 32, include: Iterable[int] = ()) -> Array:
+        """Such a choice among `count` rows, sorted."""
+        edges = [edge + side for edge in (16, 32, 64, 128, 192, 256) for side in (-1, 0)]
+        last_edges = [(count - 1) // tile * tile + side for tile in (64, 128, 192) for side in (-1, 0)]
+        drawn = self.rng.integers(0, max(count, 1), random)
+        rows = np.unique(np.array([0, count - 1, *edges, *last_edges, *drawn, *include], dtype=np.int64))
+        chosen: Array = rows[(rows >= 0) & (rows < count)]
+        return chosen
+
+
+class Op(ABC, Generic[ConfigT, ProblemT]):
+    """An operation: its config, its arguments, and its float64 reference with an error bound."""
+
+    name: str
+    config_type: type[ConfigT]
+    side_outputs: tuple[str, ...] = ()
+    """Outputs that a `Result` offers under their own name, and leaves out of `output`."""
+
+    @abstractmethod
+    def parameters(self, config: ConfigT) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The names of the required arguments and of the optional ones, in positional order."""
+
+    @abstractmethod
+    def problem(self, config: ConfigT, arguments: Mapping[str, Any]) -> ProblemT:
+        """Checks the arguments, as `Call.arguments` holds them, and gives the sizes. Raises `InputError`."""
+
+    @abstractmethod
+    def outputs(self, config: ConfigT, problem: ProblemT) -> Mapping[str, Output]:
+        """In the order in which they are returned. An output may not have an argument's name."""
+
+    @abstractmethod
+    def work(self, call: Call[ConfigT, ProblemT]) -> Work:
+        """The operations and bytes of the call, judged by its shapes."""
+
+    @abstractmethod
+    def expected(
+        self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any], sample: Sample | None
+    ) -> Iterable[Expected]:
+        """The reference, in parts of modest size: all of every output, or the sample.
+
+        `inputs` are the arguments with NumPy arrays for tensors. The bound is a worst case, which no correct
+        kernel exceeds.
+        """
+
+    @abstractmethod
+    def sample_inputs(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
+        """Arguments made to expose faults: a small typical call, changed by `sizes`.
+
+        The same generator state gives the same bytes on every machine. An unknown size is an `InputError`.
+        """
+
+    def sample_work(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> Work | None:
+        """Roughly the work of that sample call, without making it, so that vast sizes are refused at once.
+
+        `bytes` is the size of its tensors, which may be held twice. `working_bytes` also covers what drawing
+        them takes beyond that, and `reference_seconds` is not used. None if the op cannot tell.
+        """
+        return None
+
+    def work_of_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> Work:
+        """Like `work`, for an op whose work depends on lengths that are held in tensors."""
+        return self.work(call)
+
+    def check_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> None:
+        """Raises `InputError` for indices or lengths outside their tables. The hot path skips this for device
+        tensors, so kernels must stay in bounds regardless. A tensor is fetched when it is looked up."""
+        return
+
+    def symbolic_outputs(self, config: ConfigT, arguments: Mapping[str, Any]) -> Mapping[str, Output]:
+        """The outputs while a graph is traced, when sizes may be symbols that act like integers.
+
+        Override it where `problem` needs real integers, which would tie the graph to one size.
+        """
+        return self.outputs(config, self.problem(config, arguments))
+
+    def overwrites(self, config: ConfigT, given: Collection[str]) -> tuple[str | None, ...]:
+        """Each output's `in_place`, or nothing where all are None. A graph must know before it has shapes.
+
+        `given` names the arguments that are neither None nor False. `torch.compile` traces this method.
+        """
+        return ()
+
+    def pack(self, config: ConfigT, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
+        """A weight rearranged for the kernels, and what `TensorSpec.packing` will say of it."""
+        raise UnsupportedError(f"{self.name} has no weights to pack")
+
+
+class Variant(ABC, Generic[ConfigT, ProblemT]):
+    """One way to run an op. Of those that do not refuse a call, the highest rank runs it."""
+
+    op: str
+    name: str
+
+    @abstractmethod
+    def refusal(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> str | None:
+        """Why it cannot serve this call on `arch`, or None if it can."""
+
+    def rank(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> float:
+        """Higher is faster. Equal ranks go by name."""
+        return 0
+
+    @abstractmethod
+    def plan(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> Plan:
+        """Not asked where every output is empty."""
+
+    def kernels(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> Iterable[Kernel]:
+        """Every kernel that it may launch for calls that differ from this one in their sizes alone.
+
+        Asked even where it refuses this very call. Override it where sizes choose among kernels.
+        """
+        if self.refusal(call, arch) is not None or not any(output.size for output in call.outputs.values()):
+            return ()
+        return [launch.kernel for launch in self.plan(call, arch).launches]

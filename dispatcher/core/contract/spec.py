@@ -1,0 +1,104 @@
+"""A tensor without its data: what ops and variants see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from dispatcher.core.contract.dtypes import DType
+
+ALIGNMENT = 16
+"""The widest access of any kernel, in bytes. Fresh allocations have at least this alignment."""
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Row-major strides, in elements."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A view of a named buffer. As a kernel argument it stands for the address of its first element."""
+
+    buffer: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements; may be zero or negative."""
+    dtype: DType
+    misalignment: int = 0
+    """The buffer's address modulo 16."""
+    offset: int = 0
+    """Bytes from the buffer's address to the first element."""
+    packing: Hashable | None = None
+    """What `Op.pack` said of its arrangement, where the tensor came from there."""
+
+    @classmethod
+    def dense(cls, buffer: str, shape: Sequence[int], dtype: DType) -> TensorSpec:
+        """Row-major, with no gaps."""
+        return cls(buffer, tuple(shape), dense_strides(shape), dtype)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the elements, without any gaps between them."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is row-major, with no gaps."""
+        pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(extent == 1 or stride == dense for extent, stride, dense in pairs)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest byte and the end of the highest, counted from the first element."""
+        low, high = 0, 1
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if not extent:
+                return 0, 0
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return low * self.dtype.itemsize, high * self.dtype.itemsize
+
+    def has_aligned_rows(self, alignment: int = ALIGNMENT) -> bool:
+        """Whether the last axis is contiguous and every row starts on a multiple of `alignment` bytes."""
+        if (self.misalignment + self.offset) % alignment or (self.shape[-1] > 1 and self.strides[-1] != 1):
+            return False
+        outer = zip(self.shape[:-1], self.strides[:-1], strict=True)
+        return all(extent == 1 or stride * self.dtype.itemsize % alignment == 0 for extent, stride in outer)
+
+    def transpose(self, *axes: int) -> TensorSpec:
+        """The view with its axes in that order."""
+        shape = tuple([self.shape[axis] for axis in axes])
+        return self._view(shape, tuple([self.strides[axis] for axis in axes]), self.offset)
+
+    def narrow(self, axis: int, start: int, count: int) -> TensorSpec:
+        """The view of `count` elements along `axis`, from `start` on."""
+        shape = list(self.shape)
+        shape[axis] = count
+        skipped = start * self.strides[axis] * self.dtype.itemsize
+        return self._view(tuple(shape), self.strides, self.offset + skipped)
+
+    def broadcast_to(self, shape: Sequence[int]) -> TensorSpec:
+        """The view with stride 0 along every axis that is added or has one element."""
+        own = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
+        return self._view(tuple(shape), (0,) * (len(shape) - self.ndim) + tuple(own), self.offset)
+
+    def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> TensorSpec:
+        """Faster than `dataclasses.replace`, and every new shape pays for several."""
+        return TensorSpec(self.buffer, shape, strides, self.dtype, self.misalignment, offset, self.packing)

@@ -1,0 +1,1 @@
+"""Finds the plugins, their GPUs, and the device that a target names."""

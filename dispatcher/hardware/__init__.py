@@ -1,0 +1,1 @@
+"""The vendors' facts, as data: architectures, lane layouts and occupancy."""
