@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import typer
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
+import dispatcher
 from dispatcher.cli.app import app
 from dispatcher.core.config.loading import load_config
 from dispatcher.validation.suite import Suite
@@ -115,3 +117,7 @@ def test_a_toml_block_loads(text, readers_folder):
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+
+
+def test_the_version_is_the_release():
+    assert dispatcher.__version__ == metadata.version("kernel-dispatcher")
