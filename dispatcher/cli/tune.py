@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Compile, check and time every candidate for an op's tuning table, and print the winners."""
     from dispatcher.bench.request import Request
-    from dispatcher.bench.tuning import winners
+    from dispatcher.tuning.search import winners
 
     request = Request(op, only, skip, tune=True, seconds=seconds, target=target)
     report, unwritten = run_request(request, save, _to_json, None if as_json else _show_ranking)
@@ -41,14 +41,14 @@ def command(
 
 
 def _to_json(report: Report) -> dict[str, Any]:
-    from dispatcher.bench.tuning import rankings, winners
+    from dispatcher.tuning.search import rankings, winners
 
     ranked = {key: [asdict(each) for each in standings] for key, standings in rankings(report).items()}
     return report.to_json() | {"groups": ranked, "table": winners(report)}
 
 
 def _show_ranking(report: Report, key: str) -> None:
-    from dispatcher.bench.tuning import rankings
+    from dispatcher.tuning.search import rankings
 
     rows = report.groups[key]
     standings = rankings(report)[key]

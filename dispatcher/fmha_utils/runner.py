@@ -13,7 +13,7 @@ from dispatcher.core.contract.lenient import summary
 from dispatcher.errors import DispatcherError, InputError, MismatchError, UnsupportedError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, mask_name
 from dispatcher.ops import fmha
-from dispatcher.ops.fmha.arguments import OPTIONAL
+from dispatcher.ops.common.attention.arguments import OPTIONAL
 from dispatcher.plugin import Array, DType, is_float, nearest
 
 FAILURES = (DispatcherError, ValidationError)

@@ -8,7 +8,7 @@ from dispatcher import setup_dispatcher
 from dispatcher.bench.request import Request
 from dispatcher.bench.row import Ours
 from dispatcher.bench.rows import fmha
-from dispatcher.ops.fmha.variants import tiles
+from dispatcher.ops.fmha import tuning as tiles
 from dispatcher.plugin import get_architecture
 
 

@@ -11,8 +11,8 @@ from dispatcher.core.call.routing import route
 from dispatcher.core.plugins.registry import registry
 from dispatcher.ops.gemv import tuning
 from dispatcher.ops.gemv.packing import Packing
-from dispatcher.ops.reduce.tiles import GLOBAL, tiles_for
-from dispatcher.ops.rope.variant import TILES
+from dispatcher.ops.reduce.tuning import GLOBAL, tiles_for
+from dispatcher.ops.rope.variants import TILES
 from dispatcher.plugin import Call, TensorSpec, get_architecture
 
 SM_90 = get_architecture("sm_90")

@@ -3,9 +3,9 @@ import pytest
 from dispatcher import setup_dispatcher
 from dispatcher.bench.compiling import precompile
 from dispatcher.bench.results import Report, RowResult, Timing
-from dispatcher.bench.tuning import rankings, winners
 from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import compile_cached, get_architecture
+from dispatcher.tuning.search import rankings, winners
 from tests.bench.fakes import CONFIG, MACHINE
 
 

@@ -14,7 +14,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dispatcher import FmhaKernelConfig
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
-from dispatcher.ops.fmha.variants import candidates, tiles
+from dispatcher.ops.fmha import tuning as tiles
+from dispatcher.ops.fmha.variants import candidates
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from dispatcher.plugin import Architecture

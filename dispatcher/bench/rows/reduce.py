@@ -10,8 +10,8 @@ import torch
 
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.reduce import ReduceConfig
-from dispatcher.ops.reduce.tiles import GLOBAL, PACKET_BYTES, Tile, tiles_for
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, Tile, tiles_for
+from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import DATA_TYPES, Architecture
 
 _POWERS_OF_TWO = [(32768, 1024), (16384, 4096), (8192, 16384), (1024, 131072)]

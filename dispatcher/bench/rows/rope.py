@@ -12,7 +12,7 @@ import torch
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.rope import RopeConfig
 from dispatcher.ops.rope.problem import shape_of
-from dispatcher.ops.rope.variant import TILES, PortableRope
+from dispatcher.ops.rope.variants import TILES, PortableRope
 from dispatcher.plugin import Architecture
 
 # Batch, tokens, query heads, KV heads, head size, style, layout.

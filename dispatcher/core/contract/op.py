@@ -19,6 +19,7 @@ from dispatcher.hardware.architecture import Architecture
 
 ConfigT = TypeVar("ConfigT", bound=OpConfig)
 ProblemT = TypeVar("ProblemT")
+ConfigT_co = TypeVar("ConfigT_co", bound=OpConfig, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Call(Generic[ConfigT, ProblemT]):
+class Call(Generic[ConfigT_co, ProblemT]):
     """One valid call, without its data."""
 
-    config: ConfigT
+    config: ConfigT_co
     problem: ProblemT
     arguments: Mapping[str, Any]
     """By name: a `TensorSpec` for each tensor, and other values as given. Those that were None are absent."""

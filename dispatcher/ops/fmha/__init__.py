@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.op import FmhaOp
-from dispatcher.ops.fmha.problem import FmhaProblem
 from dispatcher.plugin import Op, Variant, hookimpl
 
 __all__ = ["FmhaKernelConfig", "FmhaProblem"]

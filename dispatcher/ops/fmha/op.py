@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.fmha.arguments import OPTIONAL, REQUIRED, infer_problem
+from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, infer_problem
+from dispatcher.ops.common.attention.problem import FmhaProblem
+from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
-from dispatcher.ops.fmha.sequences import check_lengths, lengths_of
+from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.work import count_work, even_lengths
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work, expect_tensor
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.sequences import key_range, starts
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.sequences import key_range, starts
 from dispatcher.ops.fmha.sizes import PASSED_ON, Sizes, read_sizes
 from dispatcher.ops.fmha.work import emulator_seconds, working_bytes
 from dispatcher.plugin import DATA_TYPES, Array, DType, Work

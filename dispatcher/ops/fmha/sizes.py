@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dispatcher.errors import InputError
+from dispatcher.ops.common.attention.sequences import Lengths
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.sequences import Lengths
 from dispatcher.plugin import Array, expect_choice, expect_integer, expect_sizes
 
 COUNTS = ("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k")

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.problem import FmhaProblem
+from dispatcher.ops.common.attention.sequences import Lengths, key_range
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
-from dispatcher.ops.fmha.sequences import Lengths, key_range
+from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.plugin import Array, Work
 
 MIN_BLOCK_ROWS = 32

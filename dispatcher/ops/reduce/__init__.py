@@ -6,7 +6,7 @@ from typing import Any
 
 from dispatcher.ops.reduce.config import ReduceConfig
 from dispatcher.ops.reduce.op import ReduceOp
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import Op, Variant, hookimpl
 
 __all__ = ["ReduceConfig"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.op import RopeOp
-from dispatcher.ops.rope.variant import PortableRope
+from dispatcher.ops.rope.variants import PortableRope
 from dispatcher.plugin import Op, Variant, hookimpl
 
 __all__ = ["RopeConfig"]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.rotary.angles import check_angles
 from dispatcher.ops.rope import reference, samples
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import (
     RopeCall,
     RopeProblem,
-    check_values,
     infer_problem,
     moved_columns,
     output_name,
@@ -63,4 +63,4 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
         return samples.sample_work(config, sizes)
 
     def check_values(self, call: RopeCall, inputs: Mapping[str, Any]) -> None:
-        check_values(call, inputs)
+        check_angles(call.arguments, inputs)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from dispatcher.ops.common.rotary.angles import POSITION_LIMIT, Angles
 from dispatcher.ops.rope.config import RopeConfig
-from dispatcher.ops.rope.problem import POSITION_LIMIT, Angles, shape_of
+from dispatcher.ops.rope.problem import shape_of
 from dispatcher.ops.rope.work import count_work
 from dispatcher.plugin import DATA_TYPES, Array, Work, expect_choice, expect_integer, expect_sizes
 

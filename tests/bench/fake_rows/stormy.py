@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from dispatcher.bench.row import Peer, Sweep
-from dispatcher.ops.rope.variant import PortableRope
+from dispatcher.ops.rope.variants import PortableRope
 from tests.bench.fakes import FakeGpu, peer, row
 
 

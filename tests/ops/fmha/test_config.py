@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from dispatcher import FmhaKernelConfig, FmhaProblem, InputError
-from dispatcher.ops.fmha.mods import mask_function, score_function
+from dispatcher.ops.common.attention.mods import mask_function, score_function
 from tests.ops.fmha.features import relative_tanh
 
 

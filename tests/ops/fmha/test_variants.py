@@ -10,7 +10,8 @@ from dispatcher_cuda.nvrtc import Nvrtc
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.core.call.routing import explain, route
-from dispatcher.ops.fmha.variants import VARIANTS, tiles
+from dispatcher.ops.fmha import tuning as tiles
+from dispatcher.ops.fmha.variants import VARIANTS
 from dispatcher.plugin import ARCHITECTURES, get_architecture
 from tests.ops.fmha.inputs import same_bits, sample
 from tests.support import on_target, to_host

@@ -1,8 +1,8 @@
 import numpy as np
 
 from dispatcher import ReduceConfig, fn, setup_dispatcher
-from dispatcher.ops.reduce.tiles import Tile
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce.tuning import Tile
+from dispatcher.ops.reduce.variants import PortableReduce
 from tests.support import on_target, to_host
 
 # Each sends short rows where only long ones would go.

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from dispatcher import InconclusiveError, MismatchError, ReduceConfig, fn, setup_dispatcher
-from dispatcher.ops.reduce import variant
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce import variants
+from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.tracing import cpp
 from tests.ops.reduce.helpers import Reduce, total
 from tests.support import planted
@@ -46,7 +46,7 @@ def test_planted_faults_are_rejected(target, fault):
 
 def test_a_fault_in_writing_cpp_is_rejected(target, monkeypatch):
     monkeypatch.setitem(cpp._FORMS["float"], "sub", "kd::sub_rn({1}, {0})")
-    monkeypatch.setattr(variant, "program_of", variant.program_of.__wrapped__)
+    monkeypatch.setattr(variants, "program_of", variants.program_of.__wrapped__)
     reduce = Reduce(lambda x: x - fn.max(x), target, "fp32")
     with pytest.raises(MismatchError, match="failed at"):
         reduce.run(**reduce.inputs(19, 1000))

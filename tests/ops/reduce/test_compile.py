@@ -8,7 +8,7 @@ import pytest
 from dispatcher import ReduceConfig, fn, setup_dispatcher
 from dispatcher.core.call.request import Request
 from dispatcher.ops.reduce.problem import MAX_CHAIN
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import ARCHITECTURES, get_architecture
 from tests.ops.reduce.helpers import long_chain
 from tests.support import compile_cleanly, compiler_or_skip

@@ -9,8 +9,8 @@ import pytest
 from dispatcher import fn
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.reduce.presets import PRESETS
-from dispatcher.ops.reduce.tiles import tiles_for
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce.tuning import tiles_for
+from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import DATA_TYPES
 from tests.ops.reduce.helpers import IN_GLOBAL, IN_SHARED, Reduce, gated, long_chain, total
 from tests.support import shifted

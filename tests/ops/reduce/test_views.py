@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dispatcher import fn
-from dispatcher.ops.reduce.variant import PortableReduce
+from dispatcher.ops.reduce.variants import PortableReduce
 from tests.ops.reduce.helpers import IN_GLOBAL, Reduce, gated, total
 from tests.support import on_target, shifted, to_host
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dispatcher import MismatchError, RopeConfig, setup_dispatcher
-from dispatcher.ops.rope.variant import PortableRope
+from dispatcher.ops.rope.variants import PortableRope
 from tests.support import planted
 
 CONFIG = RopeConfig(data_type="bf16", hdim=80, rotary_dim=64, style="half")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dispatcher import RopeConfig, setup_dispatcher
-from dispatcher.ops.rope.variant import PortableRope
+from dispatcher.ops.rope.variants import PortableRope
 from dispatcher.plugin import DATA_TYPES
 from tests.support import on_target, shifted, to_host
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.sequences import key_range
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.reference.scores import Keys, modified_scores
 from dispatcher.ops.fmha.reference.selection import BLOCK_ELEMENTS, all_rows, sampled_rows
 from dispatcher.ops.fmha.reference.softmax import Values, attend
 from dispatcher.ops.fmha.reference.tensors import Tensors
-from dispatcher.ops.fmha.sequences import key_range
 from dispatcher.plugin import Expected, Sample
 
 

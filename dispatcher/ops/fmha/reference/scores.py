@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dispatcher.ops.fmha.mods import mask_function, score_function
+from dispatcher.ops.common.attention.mods import mask_function, score_function
+from dispatcher.ops.common.attention.sequences import diagonal, key_range
 from dispatcher.ops.fmha.reference import precision
 from dispatcher.ops.fmha.reference.tensors import Rows, Tensors
-from dispatcher.ops.fmha.sequences import diagonal, key_range
 from dispatcher.plugin import Array, DType
 
 _ALIBI_SLACK = 64

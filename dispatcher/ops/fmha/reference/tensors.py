@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.sequences import lengths_of
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.ops.fmha.sequences import lengths_of
 from dispatcher.plugin import Array
 
 

@@ -5,7 +5,7 @@ Those for `"prefill"` serve `"causal"` too.
 
 from __future__ import annotations
 
-from dispatcher.ops.fmha.variants.tiles import Case, HopperCase, HopperTile, Tile
+from dispatcher.ops.fmha.tuning import Case, HopperCase, HopperTile, Tile
 
 HOPPER: dict[tuple[HopperCase, int], tuple[HopperTile, ...]] = {
     ("prefill", 64): (

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dispatcher.ops.fmha.variants.operands import Interface, Operands
+from dispatcher.ops.common.attention.operands import Operands
+from dispatcher.ops.common.interface import Interface
 from dispatcher.plugin import Architecture, Launch
 
 _THREADS, _ROWS_IN_BLOCK = 256, 256

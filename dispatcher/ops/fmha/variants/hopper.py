@@ -7,12 +7,12 @@ from typing import get_args
 
 import numpy as np
 
+from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.ops.fmha.variants.operands import Operands
+from dispatcher.ops.fmha.tuning import HopperTile, Shape, hopper_tile
 from dispatcher.ops.fmha.variants.splitting import Split
 from dispatcher.ops.fmha.variants.tensor_maps import add_maps, needs_staging, tma_refusal
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
-from dispatcher.ops.fmha.variants.tiles import HopperTile, Shape, hopper_tile
 from dispatcher.plugin import Architecture, Kernel, Launch, PlanBuilder, copy_kernel
 
 _GROUP_ROWS, _GROUP_THREADS = 64, 128

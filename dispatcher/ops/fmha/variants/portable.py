@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dispatcher.ops.fmha.variants.operands import Operands
+from dispatcher.ops.common.attention.operands import Operands
+from dispatcher.ops.fmha.tuning import Shape, Tile, portable_tile
 from dispatcher.ops.fmha.variants.splitting import Split
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
-from dispatcher.ops.fmha.variants.tiles import Shape, Tile, portable_tile
 from dispatcher.plugin import Architecture, Launch, PlanBuilder
 
 _FEW_ROWS = 64

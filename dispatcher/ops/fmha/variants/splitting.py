@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dispatcher.ops.fmha.variants.operands import Interface, Operands, padded
-from dispatcher.ops.fmha.variants.tiles import HopperTile, Tile
+from dispatcher.ops.common.attention.operands import Operands, padded
+from dispatcher.ops.common.interface import Interface
+from dispatcher.ops.fmha.tuning import HopperTile, Tile
 from dispatcher.plugin import DATA_TYPES, Architecture, Launch, PlanBuilder, TensorSpec
 
 _MAX_SPLITS, _MAX_ROUNDS = 128, 8

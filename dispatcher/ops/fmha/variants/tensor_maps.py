@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from dispatcher.ops.fmha.variants.operands import Interface, Operands, padded
-from dispatcher.ops.fmha.variants.tiles import HopperTile
+from dispatcher.ops.common.attention.operands import Operands, padded
+from dispatcher.ops.common.interface import Interface
+from dispatcher.ops.fmha.tuning import HopperTile
 from dispatcher.plugin import TensorMap, TensorSpec
 
 _PANEL, _CLASSES = 64, 8

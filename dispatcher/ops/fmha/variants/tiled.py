@@ -6,12 +6,13 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Generic, get_args
 
+from dispatcher.ops.common.attention.operands import Operands
+from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.problem import FmhaCall, FmhaProblem
+from dispatcher.ops.fmha.problem import FmhaCall
+from dispatcher.ops.fmha.tuning import Shape, TileT
 from dispatcher.ops.fmha.variants.guard import guard_launches
-from dispatcher.ops.fmha.variants.operands import Operands
 from dispatcher.ops.fmha.variants.splitting import Split, choose_splits
-from dispatcher.ops.fmha.variants.tiles import Shape, TileT
 from dispatcher.plugin import Architecture, Kernel, Launch, Plan, PlanBuilder, Variant
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.rotary.angles import ANGLE_PARAMS, angle_arguments
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import RopeCall, RopeProblem, moved_columns, token_major
 from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant
@@ -45,15 +46,7 @@ _PARAMS = {
     "positions": "const void*",
     "positions_strides": "i64[2]",
     "first_token": "i64",
-    "pair_ratio": "f64",
-    "chunk_ratio": "f64",
-    "inv_freq": "const Frequency*",
-    "inv_freq_stride": "i64",
-    "cos": "const Table*",
-    "sin": "const Table*",
-    "cos_strides": "i64[2]",
-    "sin_strides": "i64[2]",
-    "table_rows": "i64",
+    **ANGLE_PARAMS,
 }
 
 
@@ -111,7 +104,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
             "rotary_chunks": config.pairs // chunk.pairs,
             "hdim": config.hdim,
             "heads_inner": abs(views["q"].strides[2]) <= abs(views["q"].strides[1]),
-            **_angle_arguments(call, chunk),
+            **angle_arguments(config, call.arguments, chunk.pairs),
         }
         if "positions" in call.arguments:
             views["positions"] = call.arguments["positions"].broadcast_to((problem.batch, problem.seqlen))
@@ -191,20 +184,3 @@ def _view_arguments(views: dict[str, TensorSpec], batches: range, tokens: range)
         arguments[name] = view.narrow(0, batches.start, len(batches)).narrow(1, tokens.start, len(tokens))
         arguments[f"{name}_strides"] = view.strides
     return arguments
-
-
-def _angle_arguments(call: RopeCall, chunk: _Chunk) -> dict[str, Any]:
-    config = call.config
-    positions, inv_freq, cos, sin = map(call.arguments.get, ("positions", "inv_freq", "cos", "sin"))
-    return {
-        "wide_positions": positions is not None and positions.dtype == np.int64,
-        "pair_ratio": config.base ** (-1 / config.pairs),
-        "chunk_ratio": config.base ** (-chunk.pairs / config.pairs),
-        "inv_freq": inv_freq,
-        "inv_freq_stride": inv_freq.strides[0] if inv_freq else 0,
-        "cos": cos,
-        "sin": sin,
-        "cos_strides": cos.strides if cos else (0, 0),
-        "sin_strides": sin.strides if sin else (0, 0),
-        "table_rows": cos.shape[0] if cos else 0,
-    }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
-from dispatcher.ops.fmha.variants.operands import Operands, padded
+from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.plugin import Architecture
 
 Shape: TypeAlias = Literal["prefill", "decode"]

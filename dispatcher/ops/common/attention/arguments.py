@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dispatcher.errors import InputError
-from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.problem import FmhaProblem, PackedProblem
+from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
 from dispatcher.plugin import DATA_TYPES, TensorSpec, expect_integer, expect_number, expect_tensor
 
 REQUIRED = ("q", "k", "v")
@@ -25,7 +25,7 @@ _Axes = dict[str, int | str]
 """For each letter of a layout, the size that it must have, or its name where any size will do."""
 
 
-def infer_problem(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
+def infer_problem(config: AttentionConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
     """The sizes of a valid call. Raises `InputError` for any other."""
     _check_combination(config, arguments)
     problem = _measure(config, arguments)
@@ -51,7 +51,7 @@ def ambiguous_causal(found: str) -> InputError:
     )
 
 
-def _check_combination(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> None:
+def _check_combination(config: AttentionConfig, arguments: Mapping[str, Any]) -> None:
     given = arguments.keys()
     if "cu_seqlens_k" in given:
         if "cu_seqlens_q" not in given:
@@ -73,7 +73,7 @@ def _check_combination(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -
 
 
 def _sizes(
-    config: FmhaKernelConfig, arguments: Mapping[str, Any], name: str, order: str, axes: _Axes
+    config: AttentionConfig, arguments: Mapping[str, Any], name: str, order: str, axes: _Axes
 ) -> dict[str, int]:
     """The size of each axis of a tensor whose axes are in `order`."""
     wanted = [axes[letter] for letter in order]
@@ -91,7 +91,7 @@ def _sizes(
     return dict(zip(order, tensor.shape, strict=True))
 
 
-def _measure(config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
+def _measure(config: AttentionConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
     packed, paged = "cu_seqlens_q" in arguments, "block_table" in arguments
     q_axes: _Axes = {"b": "B", "h": "Hq", "s": "Sq", "t": "tokens", "d": config.hdim_q}
     q = _sizes(config, arguments, "q", "thd" if packed else config.layout, q_axes)
@@ -126,7 +126,7 @@ def _count_sequences(arguments: Mapping[str, Any], tokens: int) -> int:
     return int(entries) - 1
 
 
-def _check_operands(config: FmhaKernelConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
+def _check_operands(config: AttentionConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
     floats = (DATA_TYPES["fp32"], config.dtype)
     if "scale" in arguments and abs(expect_number(arguments, "scale")) > float(np.finfo(np.float32).max):
         raise InputError(f"scale is {arguments['scale']}; expected a number within the range of float32")
@@ -147,7 +147,7 @@ def _check_operands(config: FmhaKernelConfig, arguments: Mapping[str, Any], prob
         expect_integer(arguments, "max_seqlen_k", 0 if varies else problem.seqlen_k)
 
 
-def _check_bias(config: FmhaKernelConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
+def _check_bias(config: AttentionConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
     shape = expect_tensor(arguments, "bias", (config.dtype, DATA_TYPES["fp32"], np.dtype(bool))).shape
     full = (problem.batch, problem.nhead_q, problem.seqlen_q, problem.seqlen_k)
     padded = (1,) * (4 - len(shape)) + shape

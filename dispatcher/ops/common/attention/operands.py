@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from dispatcher.ops.fmha.mods import mask_function, score_function
-from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.plugin import Architecture, Constant, Kernel, Launch, TensorSpec
+from dispatcher.ops.common.attention.mods import mask_function, score_function
+from dispatcher.ops.common.attention.problem import AttentionCall
+from dispatcher.ops.common.interface import Interface
+from dispatcher.plugin import Architecture, TensorSpec
 
 MAX_LENGTH = 2**29
 """Of the keys, and of the rows of one KV head: sums of a few such numbers must fit 32 bits."""
@@ -30,42 +30,10 @@ def padded(head_size: int) -> int:
     return head_size + -head_size % 32
 
 
-@dataclass
-class Interface:
-    """A kernel's params with their values, its constants and its generated headers."""
-
-    params: dict[str, str] = field(default_factory=dict)
-    arguments: dict[str, Any] = field(default_factory=dict)
-    constants: dict[str, Constant] = field(default_factory=dict)
-    headers: dict[str, str] = field(default_factory=dict)
-
-    def add(self, kind: str, **values: Any) -> None:
-        self.params |= dict.fromkeys(values, kind)
-        self.arguments |= values
-
-    def add_tensor(self, kind: str, name: str, tensor: TensorSpec | None, axes: int) -> None:
-        """Its address and its strides; null and zeros for None."""
-        strides = (0,) * axes if tensor is None else tensor.strides
-        self.add(kind, **{name: tensor})
-        if axes == 1:
-            self.add("i64", **{f"{name}_stride": strides[0]})
-        else:
-            self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
-
-    def launch(
-        self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
-    ) -> Launch:
-        constants = self.constants | {"kSharedBytes": shared}
-        kernel = Kernel(
-            file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers
-        )
-        return Launch(kernel, (blocks, 1, 1), self.arguments, early_start=True)
-
-
 class Operands:
     """The tensors as [batch, head, token, column]. Packed, the batch is 1; paged, it is the pages."""
 
-    def __init__(self, call: FmhaCall) -> None:
+    def __init__(self, call: AttentionCall) -> None:
         self.config, self.problem, self.given = call.config, call.problem, call.arguments
         self.packed = "cu_seqlens_q" in self.given
         self.paged = "block_table" in self.given

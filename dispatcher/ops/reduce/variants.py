@@ -10,7 +10,7 @@ from typing import Any
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import MAX_CHAIN, OUTPUT, ReduceCall, ReduceProblem
 from dispatcher.ops.reduce.program import Program, program_of
-from dispatcher.ops.reduce.tiles import GLOBAL, PACKET_BYTES, Tile, tiles_for
+from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, Tile, tiles_for
 from dispatcher.ops.reduce.views import merge_rows, pieces
 from dispatcher.plugin import (
     DATA_TYPES,

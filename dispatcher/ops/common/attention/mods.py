@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, Literal
 from dispatcher.errors import InputError
 
 if TYPE_CHECKING:
-    from dispatcher.ops.fmha.config import FmhaKernelConfig
+    from dispatcher.ops.common.attention.config import AttentionConfig
     from dispatcher.tracing import ElementFunction
 
 
-def score_function(config: FmhaKernelConfig) -> ElementFunction | None:
+def score_function(config: AttentionConfig) -> ElementFunction | None:
     return _traced(config, "score_mod")
 
 
-def mask_function(config: FmhaKernelConfig) -> ElementFunction | None:
+def mask_function(config: AttentionConfig) -> ElementFunction | None:
     return _traced(config, "mask_mod")
 
 
-def _traced(config: FmhaKernelConfig, field: str) -> ElementFunction | None:
+def _traced(config: AttentionConfig, field: str) -> ElementFunction | None:
     function = getattr(config, field)
     return None if function is None else config._traced(field, function, partial(_trace, field))
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dispatcher.errors import InputError
-from dispatcher.ops.fmha.arguments import ambiguous_causal
-from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.problem import FmhaCall
+from dispatcher.ops.common.attention.arguments import ambiguous_causal
+from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.plugin import Array, expect_within
 
 
@@ -38,7 +38,7 @@ class Lengths:
         return starts(self.k)
 
 
-def lengths_of(call: FmhaCall, inputs: Mapping[str, Any]) -> Lengths:
+def lengths_of(call: AttentionCall, inputs: Mapping[str, Any]) -> Lengths:
     """Raises `InputError` for an offset or a length that points outside its tensor."""
     problem = call.problem
     queries = np.full(problem.batch, problem.seqlen_q, np.int64)
@@ -53,7 +53,7 @@ def lengths_of(call: FmhaCall, inputs: Mapping[str, Any]) -> Lengths:
     return Lengths(queries, keys)
 
 
-def check_lengths(call: FmhaCall, inputs: Mapping[str, Any]) -> None:
+def check_lengths(call: AttentionCall, inputs: Mapping[str, Any]) -> None:
     """Every check that needs the data of an index tensor."""
     arguments = call.arguments
     if not {"cu_seqlens_q", "seqlens_k"} & arguments.keys():
@@ -82,13 +82,13 @@ def check_lengths(call: FmhaCall, inputs: Mapping[str, Any]) -> None:
         raise ambiguous_causal(f"sequence {b} has {lengths.q[b]} queries and {lengths.k[b]} keys")
 
 
-def diagonal(config: FmhaKernelConfig, seqlen_q: Array | int, seqlen_k: Array | int) -> Array | int:
+def diagonal(config: AttentionConfig, seqlen_q: Array | int, seqlen_k: Array | int) -> Array | int:
     """The key on the diagonal of query 0, for the mask, the window and ALiBi."""
     return 0 if config.mask == "top_left" else seqlen_k - seqlen_q
 
 
 def key_range(
-    config: FmhaKernelConfig, rows: Array, seqlen_q: Array | int, seqlen_k: Array | int
+    config: AttentionConfig, rows: Array, seqlen_q: Array | int, seqlen_k: Array | int
 ) -> tuple[Array, Array]:
     """For each query in `rows`, the first key that the mask and the window show it, and the end of those."""
     first, end = np.zeros_like(rows), np.full_like(rows, seqlen_k)
@@ -100,7 +100,7 @@ def key_range(
     return first, end
 
 
-def live_keys(config: FmhaKernelConfig, seqlen_q: Array, seqlen_k: Array) -> tuple[Array, Array]:
+def live_keys(config: AttentionConfig, seqlen_q: Array, seqlen_k: Array) -> tuple[Array, Array]:
     """For each sequence, the first key that any of its queries sees, and the end of those."""
     first, _ = key_range(config, np.zeros_like(seqlen_q), seqlen_q, seqlen_k)
     _, end = key_range(config, seqlen_q - 1, seqlen_q, seqlen_k)

@@ -1,0 +1,1 @@
+"""What several ops share. Ops import from here, and never from each other."""

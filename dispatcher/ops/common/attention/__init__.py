@@ -1,0 +1,1 @@
+"""Attention's options, arguments and masks, which are the same forward and backward."""

@@ -1,0 +1,40 @@
+"""States each of a kernel's params once, with its type and its value."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dispatcher.plugin import Constant, Kernel, Launch, TensorSpec
+
+
+@dataclass
+class Interface:
+    """A kernel's params with their values, its constants and its generated headers."""
+
+    params: dict[str, str] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Constant] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def add(self, kind: str, **values: Any) -> None:
+        self.params |= dict.fromkeys(values, kind)
+        self.arguments |= values
+
+    def add_tensor(self, kind: str, name: str, tensor: TensorSpec | None, axes: int) -> None:
+        """Its address and its strides; null and zeros for None."""
+        strides = (0,) * axes if tensor is None else tensor.strides
+        self.add(kind, **{name: tensor})
+        if axes == 1:
+            self.add("i64", **{f"{name}_stride": strides[0]})
+        else:
+            self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
+
+    def launch(
+        self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
+    ) -> Launch:
+        constants = self.constants | {"kSharedBytes": shared}
+        kernel = Kernel(
+            file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers
+        )
+        return Launch(kernel, (blocks, 1, 1), self.arguments, early_start=True)

@@ -1,0 +1,1 @@
+"""RoPE's options and angles, for every op that turns Q or K."""

@@ -1,0 +1,1 @@
+"""Tuning tables, and the search that fills them."""
