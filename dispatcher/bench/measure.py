@@ -26,7 +26,8 @@ from dispatcher.bench.compiling import compile_seconds, kernel_device
 from dispatcher.bench.gpu import Gpu, Replay
 from dispatcher.bench.results import Machine, RowResult, Timing, reason
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
-from dispatcher.core.check.compare import POISON
+from dispatcher.core.contract.dtypes import element_type
+from dispatcher.core.tensors.torch_tensors import numpy_dtype
 from dispatcher.errors import UnsupportedError
 
 L2_MULTIPLE, STREAMING_L2_MULTIPLE = 4, 32
@@ -132,7 +133,7 @@ class Measurement:
         if runner.dispatcher:
             for output in outputs:
                 for tensor in tensors_of(output):
-                    tensor.untyped_storage().fill_(POISON[0])
+                    tensor.untyped_storage().fill_(element_type(numpy_dtype("out", tensor.dtype)).poison)
 
     def _await(self, runner: _Runner) -> None:
         self._watch(runner.timing.name, True)

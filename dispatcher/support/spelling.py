@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 SYNONYMS = (
+    {"fp8", "float8e4m3fn", "e4m3"},
     {"fp16", "float16", "f16", "half"},
     {"bf16", "bfloat16"},
     {"fp32", "float32", "f32", "single"},

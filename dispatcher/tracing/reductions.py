@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dispatcher.plugin import REAL_TYPES
 from dispatcher.tracing import numeric
 from dispatcher.tracing.graph import REDUCTIONS, Graph, Node, Untraceable
 from dispatcher.tracing.trace import user_line
-from dispatcher.tracing.values import REAL_TYPES, Traced, constant, convert, lift, select
+from dispatcher.tracing.values import Traced, constant, convert, lift, select
 
 _BUILTIN_FOR = {"add": "sum", "max": "max_of", "min": "min_of"}
 

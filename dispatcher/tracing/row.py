@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dispatcher.plugin import REAL_TYPES
 from dispatcher.tracing import numeric, row_bounds
 from dispatcher.tracing.graph import REDUCTIONS, Graph
 from dispatcher.tracing.intervals import Interval, with_nearest
 from dispatcher.tracing.reference import estimate
 from dispatcher.tracing.trace import refusal, trace
-from dispatcher.tracing.values import REAL_TYPES
 
 MAX_PARAMETERS = 16
 _NEGLIGIBLE = 2.0**-100

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 
+from dispatcher.plugin import REAL_TYPES
 from dispatcher.tracing.graph import Graph, Kind, Node, Untraceable
 
 FUNCTIONS = (
@@ -21,7 +21,6 @@ _CAPTURED = (
     "Pass it as an argument (to attention, as `bias`), or compute its values in the function"
 )
 _MAX_INTEGER_POWER = 64
-REAL_TYPES: Any = (Real, ml_dtypes.bfloat16)
 
 
 def constant(graph: Graph, value: Any) -> Traced:

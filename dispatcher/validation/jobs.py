@@ -22,7 +22,7 @@ from dispatcher.core.call.routing import route
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.check.compare import judge
 from dispatcher.core.contract.backend import Device, KernelDevice
-from dispatcher.core.contract.dtypes import Array, is_float
+from dispatcher.core.contract.dtypes import Array, is_float, is_poison
 from dispatcher.core.contract.op import Expected, Sample
 from dispatcher.core.plugins.gpus import find_gpus
 from dispatcher.core.plugins.registry import registry
@@ -201,6 +201,6 @@ def _inputs_on(device: DeviceRecord, case: Case) -> dict[str, Any]:
 
 
 def _is_suspect(output: Array) -> bool:
-    """Whether it holds NaN, infinity, or the set bits of an element that was never written."""
-    sound = np.isfinite(output) if is_float(output.dtype) else ~output != 0
+    """Whether it holds NaN, infinity, or the poison of an element that was never written."""
+    sound = np.isfinite(output) if is_float(output.dtype) else ~is_poison(output)
     return not sound.all()

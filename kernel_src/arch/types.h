@@ -23,6 +23,10 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+// OCP's E4M3, on every vendor: no infinities, and NaN where all seven low bits are set.
+struct fp8 {
+  u8 bits;
+};
 
 // N values that move as one access (several above 16 bytes). N * sizeof(T) is a power of two.
 template <class T, int N>

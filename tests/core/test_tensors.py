@@ -28,6 +28,12 @@ def test_the_output_is_of_the_first_inputs_kind(axpy, first, second):
     assert np.array_equal(to_host(x), numbers().T)
 
 
+def test_fp8_arrives_from_pytorch_and_through_dlpack():
+    tensor = torch.tensor([0.5, -448.0]).to(torch.float8_e4m3fn)
+    for array in (to_host(tensor), to_host(OnlyDLPack(tensor))):
+        assert array.dtype == ml_dtypes.float8_e4m3fn and array.tolist() == [0.5, -448.0]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_bf16(axpy, kind):
     tensor = torch.from_numpy(numbers()).bfloat16()

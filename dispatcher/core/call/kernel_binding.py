@@ -12,11 +12,11 @@ from dispatcher.core.call.binding import Binding
 from dispatcher.core.call.limits import refuse_device_excess
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import plan_of
-from dispatcher.core.check.compare import POISON
 from dispatcher.core.compile.loaded import Edition
 from dispatcher.core.compile.program import Program, launch_once
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.builder import PlanBuilder
+from dispatcher.core.contract.dtypes import poison
 from dispatcher.core.contract.op import Call, Op, Variant
 from dispatcher.core.contract.plan import SCRATCH
 from dispatcher.core.contract.spec import TensorSpec
@@ -164,8 +164,8 @@ class KernelBinding(Binding):
         for name, spec in fresh.items():
             ptr = addresses[self._slots[name]]
             if self._device.dlpack_device == HOST:
-                array_at(ptr, spec)[...] = np.frombuffer(POISON * spec.dtype.itemsize, spec.dtype)[0]
+                array_at(ptr, spec)[...] = np.frombuffer(poison(spec.dtype), spec.dtype)[0]
             else:
                 builder = PlanBuilder()
-                builder.fill(spec, POISON * spec.dtype.itemsize)
+                builder.fill(spec, poison(spec.dtype))
                 launch_once(builder.build(), self._device, {name: (ptr, spec)}, stream)

@@ -8,17 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from dispatcher.core.contract.dtypes import Array, DType, is_float
+from dispatcher.core.contract.dtypes import Array, DType, element_type, is_float, is_poison
 from dispatcher.core.contract.op import Call, Expected, Op, Sample, Work
 from dispatcher.errors import InputError
 from dispatcher.support.json_values import jsonable
 from dispatcher.support.spelling import nearest
-
-POISON = b"\xff"
-"""Every byte of an output before `run` launches: a NaN in each floating-point type."""
 
 NO_BOUND = (
     "no element of an output has a finite error bound, so any values would pass; on these inputs a float32 "
@@ -133,7 +129,7 @@ def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
             same |= np.isinf(there) & (np.sign(there) * want + np.where(free, 0, bound) > _largest(got.dtype))
             excused = free & (np.isfinite(there) | np.broadcast_to(expected.may_overflow, got.shape)[odd])
             error[odd] = np.where(same, 0, np.nan_to_num(error[odd], nan=np.inf, posinf=np.inf))
-            ratio[odd] = np.where(same | (excused & ~_is_poison(got[odd])), 0, np.inf)
+            ratio[odd] = np.where(same | (excused & ~is_poison(got[odd])), 0, np.inf)
     return error, ratio
 
 
@@ -187,19 +183,13 @@ def judge(
 
 
 def _largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).max) if is_float(dtype) else math.inf
+    return element_type(dtype).largest
 
 
 def _is_unbounded(value: Array, bound: Array, dtype: DType) -> Array:
     """Where every number of `dtype` is in bounds. A reference that is not finite must be met exactly."""
     unbounded: Array = (bound >= _largest(dtype) + np.abs(value)) & np.isfinite(value)
     return unbounded
-
-
-def _is_poison(array: Array) -> Array:
-    words = array.view(f"u{array.dtype.itemsize}")
-    poisoned: Array = words == np.iinfo(words.dtype).max
-    return poisoned
 
 
 def _suspects(array: Array) -> Array:
@@ -209,11 +199,11 @@ def _suspects(array: Array) -> Array:
         exponent = np.array(np.inf, array.dtype).view(words.dtype)
         odd = np.flatnonzero(words & exponent == exponent)
     else:
-        odd = np.flatnonzero(_is_poison(array))
+        odd = np.flatnonzero(is_poison(array))
     found = array.flat[odd]
     chosen = []
     # Each kind apart, so that many rightful ones, such as the -inf of empty rows, hide no other kind.
-    for kind in (odd[_is_poison(found)], odd[found != found], odd[found == np.inf], odd):
+    for kind in (odd[is_poison(found)], odd[found != found], odd[found == np.inf], odd):
         chosen.append(kind[:: max(len(kind) // _SUSPECTS, 1)][:_SUSPECTS])
     flat = np.array(list(dict.fromkeys(np.concatenate(chosen).tolist())), np.int64)
     if not array.ndim:

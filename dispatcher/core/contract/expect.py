@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, cast
 
 import numpy as np
 
-from dispatcher.core.contract.dtypes import DATA_TYPES, Array, DType
+from dispatcher.core.contract.dtypes import REAL_TYPES, Array, DType
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.errors import InputError
 from dispatcher.support.spelling import nearest
-
-_REAL_TYPES: Any = (Real, DATA_TYPES["bf16"].type)
-"""NumPy's own scalars are `Real`, and bfloat16 is not."""
 
 
 class Symbolic:
@@ -74,7 +71,7 @@ def expect_number(arguments: Mapping[str, Any], name: str) -> float:
     value = arguments[name]
     if isinstance(value, Symbolic):
         return cast(float, value)
-    if isinstance(value, _REAL_TYPES) and not isinstance(value, bool):
+    if isinstance(value, REAL_TYPES) and not isinstance(value, bool):
         with suppress(OverflowError):  # An integer beyond float64.
             if math.isfinite(value):
                 return float(value)

@@ -14,9 +14,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from dispatcher.core.contract.dtypes import DATA_TYPES
 from dispatcher.support.spelling import SYNONYMS, fold, lacking, match, nearest
 
-_FLOATS = {"fp16", "bf16", "fp32"}
 _AMBIGUOUS = {
     "float": "it is 32 bits in C and PyTorch, and 64 in Python and NumPy",
     "16": "both fp16 and bf16 have 16 bits",
@@ -104,7 +104,9 @@ def _read_value(value: Any, annotation: Any) -> Any:
     kinds = list(_alternatives(annotation))
     literals = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     choices = [choice for choice in literals if isinstance(choice, str)]
-    if _FLOATS & set(choices) and (isinstance(value, type | np.dtype) or type(value).__name__ == "dtype"):
+    if DATA_TYPES.keys() & choices and (
+        isinstance(value, type | np.dtype) or type(value).__name__ == "dtype"
+    ):
         value = getattr(value, "__name__", str(value)).removeprefix("torch.")
     if choices and isinstance(value, str | int | float) and value not in literals:
         chosen = match(value, choices)
@@ -121,7 +123,7 @@ def _read_value(value: Any, annotation: Any) -> Any:
 
 
 def _unknown(value: object, choices: Sequence[str]) -> str:
-    cause = _AMBIGUOUS.get(fold(value)) if _FLOATS & set(choices) else None
+    cause = _AMBIGUOUS.get(fold(value)) if DATA_TYPES.keys() & choices else None
     if cause:
         return f"{value!r} is ambiguous: {cause}; write one of: {', '.join(choices)}"
     if message := lacking(value, choices):

@@ -63,7 +63,7 @@ class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
     def __missing__(self, kind: type) -> Callable[[Any], tuple[Any, int, Any]]:
         if framework := framework_of(kind):
             self[kind] = framework.probe
-        elif issubclass(kind, float | np.floating) or kind is DATA_TYPES["bf16"].type:
+        elif issubclass(kind, (float, np.floating, *(dtype.type for dtype in DATA_TYPES.values()))):
             self[kind] = _probe_float
         elif issubclass(kind, tuple):
             self[kind] = _probe_tuple

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.contract.backend import KernelDevice
-from dispatcher.core.contract.dtypes import DTYPES_BY_NAME, DType
+from dispatcher.core.contract.dtypes import ELEMENT_TYPES, DType, element_type
 from dispatcher.core.contract.spec import TensorSpec, dense_strides
 from dispatcher.core.plugins.gpus import refuse_inherited
 from dispatcher.core.plugins.targets import device_at
@@ -31,7 +31,7 @@ from dispatcher.core.tensors.numpy_arrays import NumpyFramework
 from dispatcher.errors import InputError
 
 _HOST_TYPES = (1, 3, 11)  # Plain memory, and memory that a runtime has pinned.
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_DTYPES = {(row.dlpack_code, 8 * row.dtype.itemsize): row.dtype for row in ELEMENT_TYPES.values()}
 _READ_ONLY, _IS_COPY = 1, 2
 _MAJOR = 1
 
@@ -141,7 +141,7 @@ class DLPackTensor:
         tensor.device_type, tensor.device_index = place
         if not words.size:
             tensor.data = None
-        tensor.code = next(code for code, kind in _KINDS.items() if self.dtype.name.startswith(kind))
+        tensor.code = element_type(self.dtype).dlpack_code
         if header is not None and given is not self:
             header.flags |= _IS_COPY
         return capsule
@@ -168,15 +168,17 @@ class DLPackFramework(Framework):
         flags = 0 if header is None else header.flags
         shape = tuple(found.shape[: found.ndim]) if found.ndim else ()
         strides = tuple(found.strides[: found.ndim]) if found.strides else dense_strides(shape)
-        name = _KINDS.get(found.code, f"code {found.code} of ") + ("" if found.code == 6 else str(found.bits))
-        signature = (shape, strides, name, found.lanes, place, not flags & (_READ_ONLY | _IS_COPY))
+        writeable = not flags & (_READ_ONLY | _IS_COPY)
+        signature = (shape, strides, found.code, found.bits, found.lanes, place, writeable)
         return signature, (found.data or 0) + found.byte_offset, capsule
 
     def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
-        shape, strides, dtype, lanes, place, writeable = signature
-        if dtype not in DTYPES_BY_NAME or lanes != 1:
-            raise InputError(f"{name} has the DLPack type {dtype} x {lanes}, which no kernel takes")
-        return Layout(shape, strides, DTYPES_BY_NAME[dtype], place, writeable)
+        shape, strides, code, bits, lanes, place, writeable = signature
+        if (code, bits) not in _DTYPES or lanes != 1:
+            raise InputError(
+                f"{name} has the DLPack type code {code} of {bits} x {lanes}; no kernel takes it"
+            )
+        return Layout(shape, strides, _DTYPES[code, bits], place, writeable)
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
         memory = (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.contract.backend import KernelDevice
-from dispatcher.core.contract.dtypes import DTYPES_BY_NAME, DType
+from dispatcher.core.contract.dtypes import ELEMENT_TYPES, DType
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.base import HOST, Allocator, Finisher, Framework, Layout, Place
 from dispatcher.errors import InputError
@@ -22,10 +22,10 @@ _TRACED = (
 
 def numpy_dtype(name: str, dtype: Any) -> DType:
     """For the PyTorch dtype of the tensor `name`."""
-    known = DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
+    known = ELEMENT_TYPES.get(str(dtype).removeprefix("torch."))
     if known is None:
         raise InputError(f"{name} has dtype {dtype}, which no kernel takes")
-    return known
+    return known.dtype
 
 
 def redefines(kind: type, hook: str, torch: Any) -> bool:
@@ -75,7 +75,7 @@ class TorchFramework(Framework):
         self._torch = torch
         self._grad_enabled = torch.is_grad_enabled
         self._is_traced, self._forward_ad = tracing_test(torch), torch.autograd.forward_ad
-        self._theirs = {ours: getattr(torch, name, None) for name, ours in DTYPES_BY_NAME.items()}
+        self._theirs = {ours.dtype: getattr(torch, name, None) for name, ours in ELEMENT_TYPES.items()}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
         needs_grad = tensor.requires_grad and self._grad_enabled()

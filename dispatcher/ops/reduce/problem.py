@@ -11,9 +11,8 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.plugin import DATA_TYPES, Call, Symbolic, TensorSpec, expect_tensor
+from dispatcher.plugin import DATA_TYPES, REAL_TYPES, Call, Symbolic, TensorSpec, expect_tensor
 from dispatcher.tracing.intervals import FLOAT_MAX
-from dispatcher.tracing.values import REAL_TYPES
 
 OUTPUT = "out"
 _VECTOR_DTYPES = [DATA_TYPES[name] for name in ("fp16", "bf16", "fp32")]

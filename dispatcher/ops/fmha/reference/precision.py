@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
-from dispatcher.plugin import Array, DType
+from dispatcher.plugin import Array, DType, element_type
 
 ADDITION = 2.0**-23
 """Relative, for one step of a float32 sum. Matrix units truncate, which loses twice what rounding does."""
@@ -33,7 +32,7 @@ MAX_LOG_SUM = 32
 
 
 def smallest_normal(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).smallest_normal)
+    return element_type(dtype).smallest_normal
 
 
 def flushable(magnitudes: Array, dtype: DType) -> Array:
