@@ -7,7 +7,7 @@ import pytest
 
 from dispatcher import InconclusiveError, fmha_utils, setup_dispatcher
 from dispatcher.bench.measure import Measurement
-from dispatcher.bench.results import Report
+from dispatcher.bench.results import BenchReport
 from dispatcher.core.plugins.registry import registry
 from dispatcher.testing import BackendConformance
 from tests.bench.fakes import CONFIG, MACHINE, FakeGpu, row
@@ -31,12 +31,15 @@ def test_bench_gives_no_time(remove_bounds):
     remove_bounds("rope")
     result = Measurement(row("g", "r"), FakeGpu(), MACHINE, lambda *_: None).run(1e-6, {})
     assert result.timings[0].microseconds is None and "is inconclusive" in result.timings[0].problem
-    assert not Report(MACHINE, ["g"], [result]).passed
+    assert not BenchReport(MACHINE, ["g"], [result]).passed
 
 
 def test_a_benchmark_that_stopped_midway_has_not_passed():
     result = Measurement(row("g", "r"), FakeGpu(), MACHINE, lambda *_: None).run(1e-6, {})
-    assert [Report(MACHINE, ["g"] * rows, [result]).to_json()["passed"] for rows in (1, 2)] == [True, False]
+    assert [BenchReport(MACHINE, ["g"] * rows, [result]).to_json()["passed"] for rows in (1, 2)] == [
+        True,
+        False,
+    ]
 
 
 def test_fmha_utils_reports_no_success(remove_bounds, monkeypatch):

@@ -13,7 +13,7 @@ from dispatcher.plugin import Architecture, Backend, BackendStatus, Compiler, De
 from dispatcher_hip.compilers import compiler_for, compiler_names
 from dispatcher_hip.device import DLPACK_ROCM, HipDevice, OwnGraphicsError
 from dispatcher_hip.libraries import UnavailableError, runtime_library
-from dispatcher_hip.runtime import HipError, Runtime
+from dispatcher_hip.runtime import HipError, HipRuntime
 
 _DRIVER = Path("/dev/kfd")
 _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -65,7 +65,7 @@ class HipBackend(Backend):
         """For each index, the device or why it cannot be used."""
         with self._lock:
             if self._found is None:
-                runtime = Runtime(runtime_library())
+                runtime = HipRuntime(runtime_library())
                 try:
                     count = runtime.call("hipGetDeviceCount")
                     found = [_open(runtime, index) for index in range(count)]
@@ -77,7 +77,7 @@ class HipBackend(Backend):
             return self._found
 
 
-def _open(runtime: Runtime, index: int) -> HipDevice | UnavailableError:
+def _open(runtime: HipRuntime, index: int) -> HipDevice | UnavailableError:
     try:
         return HipDevice(runtime, index)
     except UnavailableError as error:

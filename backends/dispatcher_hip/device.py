@@ -23,7 +23,7 @@ from dispatcher.plugin import (
 from dispatcher_hip.compilers import compiler_for
 from dispatcher_hip.libraries import UnavailableError
 from dispatcher_hip.memory import Pool
-from dispatcher_hip.runtime import Mark, Runtime, faults_as_errors
+from dispatcher_hip.runtime import HipRuntime, Mark, faults_as_errors
 
 DLPACK_ROCM = 10
 
@@ -54,7 +54,7 @@ class _Extra(Structure):
 class HipDevice(KernelDevice):
     dlpack_default_stream = 0
 
-    def __init__(self, runtime: Runtime, index: int) -> None:
+    def __init__(self, runtime: HipRuntime, index: int) -> None:
         properties = runtime.properties(index)
         self.target, self.dlpack_device = f"hip:{index}", (DLPACK_ROCM, index)
         self._isa = _text(properties.gcnArchName)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TypeAlias
 
-from dispatcher_hip.runtime import HipError, Runtime
+from dispatcher_hip.runtime import HipError, HipRuntime
 
 IDLE_LIMIT = 2**28
 """Idle blocks go back to the runtime when a new one is needed and they hold more bytes than this."""
@@ -33,7 +33,7 @@ class Block:
 class Pool:
     """It takes no lock, as a finalizer may run at any time: each step is one atomic operation of a list."""
 
-    def __init__(self, runtime: Runtime, index: int) -> None:
+    def __init__(self, runtime: HipRuntime, index: int) -> None:
         self._runtime, self._index = runtime, index
         self._idle: dict[_Key, list[int]] = {}
 

@@ -24,7 +24,7 @@ class HipError(LaunchError):
     """Such as `hipErrorOutOfMemory`."""
 
 
-class Runtime:
+class HipRuntime:
     def __init__(self, library: Library) -> None:
         self.api = library.api
         # hip-python treats this call's argument as a result, and passes an uninitialised mode.
@@ -103,7 +103,7 @@ class Runtime:
 class Mark:
     """A place in a stream of the current device. Calling it tells whether the work before it has ended."""
 
-    def __init__(self, runtime: Runtime, stream: int) -> None:
+    def __init__(self, runtime: HipRuntime, stream: int) -> None:
         self._runtime, self._stream = runtime, stream
         self._event = runtime.call("hipEventCreateWithFlags", _EVENT_WITHOUT_TIMING)
         weakref.finalize(self, runtime.api.hipEventDestroy, self._event).atexit = False

@@ -54,7 +54,7 @@ def step(kind: int, results: Any = (), sources: Any = (), **fields: Any) -> Step
     return Step(kind, results=results, sources=sources, **fields)
 
 
-class Job(Structure):
+class IsaJob(Structure):
     _fields_ = _fields(
         (c_void_p, "steps offsets step_at executed regions scalars"),
         (c_uint64, "code_address"),

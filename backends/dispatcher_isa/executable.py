@@ -9,7 +9,7 @@ import numpy as np
 
 from dispatcher.errors import LaunchError, UnsupportedError
 from dispatcher_isa import runtime
-from dispatcher_isa.abi import CONSTANT, VECTOR, Job, Step
+from dispatcher_isa.abi import CONSTANT, VECTOR, IsaJob, Step
 from dispatcher_isa.code_object import CodeObject, Triple
 from dispatcher_isa.counting import counters
 from dispatcher_isa.decode import decode, instruction_class
@@ -72,7 +72,7 @@ class Executable:
         scalars = code.scalars(packet.ctypes.data, arguments.ctypes.data)
         executed = np.zeros(len(self._steps), np.uint64)
         tables = (self._steps, self._offsets, self._step_at, executed, regions, scalars)
-        job = Job(
+        job = IsaJob(
             *(table.ctypes.data for table in tables),
             code_address=code.code_address,
             code_words=len(self._step_at),

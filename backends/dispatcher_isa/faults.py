@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from dispatcher_isa.abi import CONSTANT, Fault, Job
+from dispatcher_isa.abi import CONSTANT, Fault, IsaJob
 from dispatcher_isa.syntax import register_name
 
 # In the order of `Problem`, in native/program.h.
@@ -22,7 +22,9 @@ _PROBLEMS = (
 )
 
 
-def describe(fault: Fault, job: Job, buffers: Mapping[str, tuple[int, int]], at: Callable[[int], str]) -> str:
+def describe(
+    fault: Fault, job: IsaJob, buffers: Mapping[str, tuple[int, int]], at: Callable[[int], str]
+) -> str:
     """`at` names the instruction of a step."""
     problem = _PROBLEMS[fault.problem - 1].format(
         job=job,

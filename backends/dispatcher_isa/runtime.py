@@ -11,7 +11,7 @@ from pathlib import Path
 from dispatcher_emu import host_library
 
 from dispatcher.plugin import Source
-from dispatcher_isa.abi import Fault, Job
+from dispatcher_isa.abi import Fault, IsaJob
 from dispatcher_isa.code_object import aligned
 from dispatcher_isa.instruction_set import functions_cpp
 
@@ -19,7 +19,7 @@ _FLAGS = ("-O2", "-g0", "-ftree-vectorize", "-fwrapv", "-ffp-contract=off", "-fn
 _INSTRUCTIONS_BETWEEN_SIGNALS = 200_000
 
 
-def run(job: Job) -> Fault | None:
+def run(job: IsaJob) -> Fault | None:
     """Each call has a machine of its own, so threads share nothing."""
     native, fault = library(), Fault()
     machine = aligned(native.kd_isa_machine_bytes(job))
@@ -34,7 +34,7 @@ def library() -> ctypes.CDLL:
     paths = (*sorted(Path(__file__).with_name("native").iterdir()), files("dispatcher_emu") / "native/wmma.h")
     headers = {path.name: path.read_text(encoding="utf-8") for path in paths}
     native = host_library(Source("isa", f'#include "scheduler.cpp"\n{functions_cpp()}', headers), _FLAGS)
-    native.kd_isa_machine_bytes.argtypes, native.kd_isa_machine_bytes.restype = (POINTER(Job),), c_uint64
-    native.kd_isa_start.argtypes = (c_void_p, POINTER(Job))
+    native.kd_isa_machine_bytes.argtypes, native.kd_isa_machine_bytes.restype = (POINTER(IsaJob),), c_uint64
+    native.kd_isa_start.argtypes = (c_void_p, POINTER(IsaJob))
     native.kd_isa_resume.argtypes, native.kd_isa_resume.restype = (c_void_p, c_int64, POINTER(Fault)), c_bool
     return native

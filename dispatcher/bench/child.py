@@ -11,20 +11,20 @@ from dispatcher.bench.calls import InputSets, peer_call, planned
 from dispatcher.bench.compiling import kernel_device
 from dispatcher.bench.measure import DeviceLost, Measurement, blank_result
 from dispatcher.bench.messages import Lost, Survey, Working
-from dispatcher.bench.request import Request
-from dispatcher.bench.results import Machine
+from dispatcher.bench.request import BenchRequest
+from dispatcher.bench.results import BenchMachine
 from dispatcher.bench.row import Ours, Peer
 from dispatcher.plugin import Source
 
 Send = Callable[[Any], None]
 
 
-def survey(send: Send, request: Request) -> None:
+def survey(send: Send, request: BenchRequest) -> None:
     """Finds the rows, the ceilings and everything that can be compiled ahead."""
     gpu = request.gpu()
     device = kernel_device(gpu.target)
     rows = request.rows(device.arch)
-    machine = Machine(device.name, device.arch.name, gpu.versions(), *gpu.ceilings())
+    machine = BenchMachine(device.name, device.arch.name, gpu.versions(), *gpu.ceilings())
     found = Survey(gpu.target, device.arch, machine, [blank_result(row, {}) for row in rows])
     sources: dict[object, Source] = {}
     packed_configs = []
@@ -47,7 +47,7 @@ def survey(send: Send, request: Request) -> None:
     send(found)
 
 
-def warm_peers(send: Send, request: Request, index: int) -> None:
+def warm_peers(send: Send, request: BenchRequest, index: int) -> None:
     """Fills the disk cache of `torch.compile` for one row."""
     _compile_in_process()
     gpu = request.gpu()
@@ -61,7 +61,11 @@ def warm_peers(send: Send, request: Request, index: int) -> None:
 
 
 def measure(
-    send: Send, request: Request, machine: Machine, first: int, excluded: Mapping[int, Mapping[str, str]]
+    send: Send,
+    request: BenchRequest,
+    machine: BenchMachine,
+    first: int,
+    excluded: Mapping[int, Mapping[str, str]],
 ) -> None:
     """Measures the rows from `first` on. `excluded` holds, by row, the contenders that must not run."""
     _compile_in_process()

@@ -24,7 +24,7 @@ from dispatcher import Dispatcher, setup_dispatcher
 from dispatcher.bench.calls import InputSets, on_host, peer_call, planned, tensor_bytes, tensors_of
 from dispatcher.bench.compiling import compile_seconds, kernel_device
 from dispatcher.bench.gpu import Gpu, Replay
-from dispatcher.bench.results import Machine, RowResult, Timing, reason
+from dispatcher.bench.results import BenchMachine, RowResult, Timing, reason
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
 from dispatcher.core.contract.dtypes import element_type
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
@@ -59,7 +59,7 @@ class _Runner:
 
 
 class Measurement:
-    def __init__(self, row: Row, gpu: Gpu, machine: Machine, watch: Watch) -> None:
+    def __init__(self, row: Row, gpu: Gpu, machine: BenchMachine, watch: Watch) -> None:
         self._row, self._gpu, self._machine, self._watch = row, gpu, machine, watch
         self._inputs = InputSets(row, gpu)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dispatcher.bench.results import Machine, RowResult
+from dispatcher.bench.results import BenchMachine, RowResult
 from dispatcher.plugin import Architecture, Source
 
 
@@ -12,7 +12,7 @@ from dispatcher.plugin import Architecture, Source
 class Survey:
     target: str
     arch: Architecture
-    machine: Machine
+    machine: BenchMachine
     rows: list[RowResult]
     """With no times yet."""
     sources: dict[tuple[int, str], list[Source]] = field(default_factory=dict)

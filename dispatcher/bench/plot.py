@@ -6,12 +6,12 @@ import io
 
 from matplotlib.figure import Figure
 
-from dispatcher.bench.results import Report, summary
+from dispatcher.bench.results import BenchReport, summary
 
 _FASTER, _SLOWER = "#2a7ab0", "#d9822b"
 
 
-def plot(report: Report, image_format: str) -> bytes:
+def plot(report: BenchReport, image_format: str) -> bytes:
     """A bar for each row that has a ratio, and a panel for each group."""
     groups = {name: [row for row in rows if row.ratio] for name, rows in report.groups.items()}
     groups = {name: rows for name, rows in groups.items() if rows}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchRequest:
     op: str | None = None
     only: str | None = None
     skip: str | None = None

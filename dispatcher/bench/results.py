@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Machine:
+class BenchMachine:
     device: str
     arch: str
     versions: dict[str, str]
@@ -67,15 +67,15 @@ class RowResult:
             return None
         return (self.flops / 1e6 if self.flops else self.bytes / 1e3) / timing.microseconds
 
-    def share(self, machine: Machine) -> float | None:
+    def share(self, machine: BenchMachine) -> float | None:
         """Our rate over the ceiling."""
         rate = self.rate(self.timings[0])
         return rate and rate / (machine.matrix_tflops if self.flops else machine.stream_gbps)
 
 
 @dataclass
-class Report:
-    machine: Machine
+class BenchReport:
+    machine: BenchMachine
     planned: list[str]
     """The group of every row, those still to come included."""
     rows: list[RowResult] = field(default_factory=list)

@@ -13,8 +13,8 @@ from typing import Any
 
 from dispatcher.bench.messages import Lost, Survey, Working
 from dispatcher.bench.process import Child
-from dispatcher.bench.request import Request
-from dispatcher.bench.results import Report, RowResult
+from dispatcher.bench.request import BenchRequest
+from dispatcher.bench.results import BenchReport, RowResult
 from dispatcher.errors import LaunchError, UnsupportedError
 from dispatcher.plugin import Resources
 
@@ -33,8 +33,11 @@ class Patience:
 
 
 def run(
-    request: Request, progress: Progress, on_row: Callable[[Report], None], patience: Patience | None = None
-) -> Report:
+    request: BenchRequest,
+    progress: Progress,
+    on_row: Callable[[BenchReport], None],
+    patience: Patience | None = None,
+) -> BenchReport:
     """`on_row` is given the report so far, after each row."""
     if importlib.util.find_spec("torch") is None:
         raise UnsupportedError("the peers and the timer need PyTorch: pip install 'kernel-dispatcher[torch]'")
@@ -45,7 +48,7 @@ def run(
     if isinstance(survey, Lost):
         raise LaunchError(f"the benchmark could not start: {survey.reason}")
     resources = _compile_ahead(request, survey, progress, patience)
-    report = Report(survey.machine, [row.group for row in survey.rows])
+    report = BenchReport(survey.machine, [row.group for row in survey.rows])
 
     def finish(result: RowResult) -> None:
         index = len(report.rows)
@@ -95,7 +98,7 @@ def run(
 
 
 def _compile_ahead(
-    request: Request, survey: Survey, progress: Progress, patience: Patience
+    request: BenchRequest, survey: Survey, progress: Progress, patience: Patience
 ) -> dict[int, Any]:
     """Each source's `Resources`, by its id, where asked for. A failure shows again when it is measured."""
     sources = {id(source): source for own in survey.sources.values() for source in own}

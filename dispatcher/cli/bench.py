@@ -14,7 +14,7 @@ from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.support.files import Kind, check_destinations, whole_file
 
 if TYPE_CHECKING:
-    from dispatcher.bench.results import Report, RowResult, Timing
+    from dispatcher.bench.results import BenchReport, RowResult, Timing
 
 _IMAGES = {
     ".png": Kind.starting("a PNG picture", b"\x89PNG"),
@@ -36,17 +36,17 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Time our kernels beside other libraries' on a GPU, and check every timed output."""
-    from dispatcher.bench.request import Request
-    from dispatcher.bench.results import Report
+    from dispatcher.bench.request import BenchRequest
+    from dispatcher.bench.results import BenchReport
 
-    request = Request(op, only, skip, seconds=seconds, target=target)
+    request = BenchRequest(op, only, skip, seconds=seconds, target=target)
     if plot:
         if plot.suffix.lower() not in _IMAGES:
             raise InputError(f"--plot is {plot}; expected a name that ends in {', '.join(_IMAGES)}")
         if importlib.util.find_spec("matplotlib") is None:
             raise UnsupportedError("--plot needs matplotlib: pip install 'kernel-dispatcher[plot]'")
         check_destinations([(save, TIMINGS), (plot, _IMAGES[plot.suffix.lower()])])
-    report, unwritten = run_request(request, save, Report.to_json, None if as_json else _show_group)
+    report, unwritten = run_request(request, save, BenchReport.to_json, None if as_json else _show_group)
     if as_json:
         print_json(report.to_json())
     else:
@@ -62,7 +62,7 @@ def command(
     conclude(not report.passed, unwritten)
 
 
-def _show_group(report: Report, group: str) -> None:
+def _show_group(report: BenchReport, group: str) -> None:
     rows = report.groups[group]
     peers = {t.name: t.name if t.rival else f"{t.name} (for scale)" for row in rows for t in row.timings[1:]}
     unit = "TFLOP/s" if rows[0].flops else "GB/s" if rows[0].bytes else None
@@ -94,7 +94,7 @@ def _time(row: RowResult, timing: Timing) -> str:
     )
 
 
-def _show_summary(report: Report) -> None:
+def _show_summary(report: BenchReport) -> None:
     from dispatcher.bench.results import summary
 
     cells = [

@@ -14,8 +14,8 @@ from dispatcher.errors import InputError
 from dispatcher.support.files import Kind, check_destinations, is_stream, whole_file
 
 if TYPE_CHECKING:
-    from dispatcher.bench.request import Request
-    from dispatcher.bench.results import Machine, Report
+    from dispatcher.bench.request import BenchRequest
+    from dispatcher.bench.results import BenchMachine, BenchReport
 
 Only = Annotated[
     str | None, typer.Option(metavar="REGEX", help="Run only the rows whose op/group/name has a match.")
@@ -32,11 +32,11 @@ TIMINGS = Kind.starting("the JSON of bench or tune", rb'\s*\{\s*"version":\s*\d+
 
 
 def run_request(
-    request: Request,
+    request: BenchRequest,
     save: Path | None,
-    to_json: Callable[[Report], Any],
-    show_group: Callable[[Report, str], None] | None,
-) -> tuple[Report, list[str]]:
+    to_json: Callable[[BenchReport], Any],
+    show_group: Callable[[BenchReport, str], None] | None,
+) -> tuple[BenchReport, list[str]]:
     """Runs under a progress bar, and shows each group as soon as it is whole.
 
     With the report comes the reason, if `save` could not be written.
@@ -69,7 +69,7 @@ def run_request(
     def progress(what: str, done: int, total: int) -> None:
         bar.update(task, description=what, completed=done, total=total, refresh=True)
 
-    def on_row(report: Report) -> None:
+    def on_row(report: BenchReport) -> None:
         if save and (report.complete or not is_stream(save)):  # A stream gets one document.
             try:
                 with whole_file(save, TIMINGS) as file:
@@ -92,7 +92,7 @@ def figure(value: float | None, spec: str) -> str:
     return "-" if value is None else format(value, spec)
 
 
-def say_machine(machine: Machine) -> None:
+def say_machine(machine: BenchMachine) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     say(f"{machine.device} ({machine.arch}); {versions}")
     say(f"Ceilings in this run: {machine.stream_gbps:,.0f} GB/s, {machine.matrix_tflops:,.0f} TFLOP/s")

@@ -11,7 +11,7 @@ from dispatcher.cli.common import Json, Target, conclude, print_json, say, show,
 from dispatcher.cli.timing import Only, Save, Seconds, Skip, figure, run_request, say_machine
 
 if TYPE_CHECKING:
-    from dispatcher.bench.results import Report
+    from dispatcher.bench.results import BenchReport
 
 
 def command(
@@ -24,10 +24,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Compile, check and time every candidate for an op's tuning table, and print the winners."""
-    from dispatcher.bench.request import Request
+    from dispatcher.bench.request import BenchRequest
     from dispatcher.tuning.search import winners
 
-    request = Request(op, only, skip, tune=True, seconds=seconds, target=target)
+    request = BenchRequest(op, only, skip, tune=True, seconds=seconds, target=target)
     report, unwritten = run_request(request, save, _to_json, None if as_json else _show_ranking)
     best = winners(report)
     if as_json:
@@ -40,14 +40,14 @@ def command(
     conclude(not report.passed or not all(best.values()), unwritten)
 
 
-def _to_json(report: Report) -> dict[str, Any]:
+def _to_json(report: BenchReport) -> dict[str, Any]:
     from dispatcher.tuning.search import rankings, winners
 
     ranked = {key: [asdict(each) for each in standings] for key, standings in rankings(report).items()}
     return report.to_json() | {"groups": ranked, "table": winners(report)}
 
 
-def _show_ranking(report: Report, key: str) -> None:
+def _show_ranking(report: BenchReport, key: str) -> None:
     from dispatcher.tuning.search import rankings
 
     rows = report.groups[key]

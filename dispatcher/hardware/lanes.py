@@ -15,13 +15,13 @@ Grid: TypeAlias = list[list[tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
-class Operand:
+class Fragment:
     lanes: list[list[tuple[int, int]]]
     """For each lane, the row and the column of its values, in the order of its registers."""
 
     @property
-    def transposed(self) -> Operand:
-        return Operand([[(column, row) for row, column in values] for values in self.lanes])
+    def transposed(self) -> Fragment:
+        return Fragment([[(column, row) for row, column in values] for values in self.lanes])
 
     @property
     def grid(self) -> Grid:
@@ -37,12 +37,12 @@ class Operand:
 class Product:
     """C[i][j] += A[i][k] * B[k][j]."""
 
-    a: Operand
-    b: Operand
-    c: Operand
+    a: Fragment
+    b: Fragment
+    c: Fragment
 
     @property
-    def operands(self) -> dict[str, Operand]:
+    def operands(self) -> dict[str, Fragment]:
         return {"A": self.a, "B": self.b, "C": self.c}
 
     @property
@@ -74,10 +74,10 @@ class Instruction:
 def instructions(arch: Architecture) -> list[Instruction]:
     """Those that the portable kernels use. fp16 and bf16 share their layouts."""
 
-    def operand(values: int, place: Place) -> Operand:
-        return Operand([[place(lane, e) for e in range(values)] for lane in range(arch.wave_size)])
+    def operand(values: int, place: Place) -> Fragment:
+        return Fragment([[place(lane, e) for e in range(values)] for lane in range(arch.wave_size)])
 
-    def amd(family: str, shape: str, a: Operand, c: Operand) -> Instruction:
+    def amd(family: str, shape: str, a: Fragment, c: Fragment) -> Instruction:
         return Instruction(family, shape, Product(a, a.transposed, c))
 
     def mfma(n: int) -> Instruction:

@@ -6,7 +6,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from dispatcher.bench.results import Report, RowResult
+from dispatcher.bench.results import BenchReport, RowResult
 
 MARGIN = 0.02
 """Smaller gains change from run to run, and the table would never settle."""
@@ -28,7 +28,7 @@ class Standing:
     """Why it cannot go into the table."""
 
 
-def rankings(report: Report) -> dict[str, list[Standing]]:
+def rankings(report: BenchReport) -> dict[str, list[Standing]]:
     """For each key, the fastest first."""
     ranked = {}
     for key, rows in report.groups.items():
@@ -37,7 +37,7 @@ def rankings(report: Report) -> dict[str, list[Standing]]:
     return ranked
 
 
-def winners(report: Report) -> dict[str, str | None]:
+def winners(report: BenchReport) -> dict[str, str | None]:
     """For each key the fastest fit candidate, or the current one if it is within `MARGIN` of that."""
     return {
         key: _winner(standings, current=report.groups[key][0].timings[0].name)

@@ -19,14 +19,14 @@ MAX_KEPT = 16384
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class PackedVector:
     """A vector as little-endian bytes."""
 
     dtype: str
     data: bytes
 
     @classmethod
-    def of(cls, array: Array) -> Packed:
+    def of(cls, array: Array) -> PackedVector:
         return cls(array.dtype.name, array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
 
     def unpack(self) -> Array:
@@ -38,9 +38,9 @@ class Positions:
     """Which elements of an output are kept, and the error bound of each."""
 
     shape: tuple[int, ...]
-    indices: Packed | None
+    indices: PackedVector | None
     """Ascending, into the flattened output. None stands for all of it."""
-    bound: Packed
+    bound: PackedVector
 
     def flat(self) -> Array:
         return np.arange(math.prod(self.shape)) if self.indices is None else self.indices.unpack()
@@ -51,7 +51,7 @@ class Elements:
     """Of one case: the positions by output, and the values by target and output."""
 
     positions: dict[str, Positions]
-    values: dict[str, dict[str, Packed]]
+    values: dict[str, dict[str, PackedVector]]
 
 
 def flat_indices(shape: tuple[int, ...], index: tuple[Any, ...]) -> Array:
@@ -86,12 +86,14 @@ class Chooser:
         self._merge()
         size = math.prod(self._shape)
         indices = (
-            None if len(self._indices) == size else Packed.of(self._indices.astype(np.min_scalar_type(size)))
+            None
+            if len(self._indices) == size
+            else PackedVector.of(self._indices.astype(np.min_scalar_type(size)))
         )
         with np.errstate(over="ignore"):
             bound = self._bound.astype(np.float32)
             bound = np.where(bound < self._bound, np.nextafter(bound, np.float32(np.inf)), bound)
-        return Positions(self._shape, indices, Packed.of(bound))
+        return Positions(self._shape, indices, PackedVector.of(bound))
 
     def _merge(self) -> None:
         parts = [(self._indices, self._bound), *self._pending]
@@ -105,9 +107,10 @@ class Chooser:
         self._bound = np.concatenate([bound for _, bound in parts])[first][keep]
 
 
-def take(outputs: Mapping[str, Array], positions: Mapping[str, Positions]) -> dict[str, Packed]:
+def take(outputs: Mapping[str, Array], positions: Mapping[str, Positions]) -> dict[str, PackedVector]:
     return {
-        name: Packed.of(outputs[name].flat[kept.flat().astype(np.intp)]) for name, kept in positions.items()
+        name: PackedVector.of(outputs[name].flat[kept.flat().astype(np.intp)])
+        for name, kept in positions.items()
     }
 
 
@@ -117,7 +120,7 @@ class Side:
 
     label: str
     positions: Mapping[str, Positions]
-    values: Mapping[str, Packed]
+    values: Mapping[str, PackedVector]
 
 
 def compare_sides(first: Side, second: Side) -> Comparison:

@@ -29,7 +29,7 @@ from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.support.json_values import jsonable
-from dispatcher.validation.elements import Chooser, Packed, Positions, take
+from dispatcher.validation.elements import Chooser, PackedVector, Positions, take
 from dispatcher.validation.heat import heat_map
 from dispatcher.validation.report import DeviceRecord, Outcome
 from dispatcher.validation.suite import Case
@@ -141,7 +141,7 @@ def prepare(packed_case: bytes, path: Path, mode: str, emulators: list[str]) -> 
 
 def execute(
     packed_case: bytes, target: str, device: DeviceRecord, reference: Reference
-) -> tuple[Outcome, dict[str, Packed] | None]:
+) -> tuple[Outcome, dict[str, PackedVector] | None]:
     case: Case = pickle.loads(packed_case)
     # Made anew: a copy from another process would have lost its strides.
     inputs = _inputs_on(device, case)

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.validation import jobs
-from dispatcher.validation.elements import Packed, Positions
+from dispatcher.validation.elements import PackedVector, Positions
 from dispatcher.validation.process import Worker, WorkerLostError
 from dispatcher.validation.report import DeviceRecord, Outcome, Status
 
@@ -40,7 +40,7 @@ class Findings:
     digest: str | None = None
     positions: dict[str, Positions] = field(default_factory=dict)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
-    values: dict[str, dict[str, Packed]] = field(default_factory=dict)
+    values: dict[str, dict[str, PackedVector]] = field(default_factory=dict)
     devices: dict[str, DeviceRecord] = field(default_factory=dict)
 
 
@@ -130,7 +130,7 @@ class Machine:
 
     def _execute(
         self, worker: Worker, case: bytes, target: str, device: DeviceRecord, reference: jobs.Reference
-    ) -> tuple[Outcome, dict[str, Packed] | None]:
+    ) -> tuple[Outcome, dict[str, PackedVector] | None]:
         timeout = self._settings.timeout
         try:
             return worker.call(timeout, jobs.execute, case, target, device, reference)

@@ -21,12 +21,12 @@ from dispatcher.errors import InputError
 from dispatcher.support.files import Destination, check_destinations
 from dispatcher.support.json_values import jsonable
 from dispatcher.support.spelling import match, nearest
-from dispatcher.validation.elements import Elements, Packed, Side, compare_sides
+from dispatcher.validation.elements import Elements, PackedVector, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
 from dispatcher.validation.pickling import pack
 from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report, idle_targets
-from dispatcher.validation.saved import SAVED, Header, Record, Writer
+from dispatcher.validation.saved import SAVED, Header, Record, ValidationWriter
 from dispatcher.validation.suite import Case, Suite
 from dispatcher.validation.writing import JUNIT, PAGE, UnwrittenError, write_reports
 
@@ -82,7 +82,7 @@ def validate(
     loaded = Suite(suite, seed, _names("cases", cases), variant)
     check_destinations([(save, SAVED), (html, PAGE), (junit, JUNIT)], inputs=[loaded.path])
     if save is not None:
-        Writer.check(save)
+        ValidationWriter.check(save)
     given = _names("targets", targets)
     named = given or loaded.targets or _names("DISPATCHER_TARGET", choose_target())
     plugins = list(registry().registered)
@@ -102,7 +102,9 @@ def validate(
         site.notes.extend(offer.notes)
         report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
         report.gaps += [f"a GPU is left out ({cause})" for cause in offer.left_out]
-        writer = None if save is None else stack.enter_context(closing(Writer(save, _header(report))))
+        writer = (
+            None if save is None else stack.enter_context(closing(ValidationWriter(save, _header(report))))
+        )
         unsaved: list[str] = []
 
         def run(case: Case) -> Record:
@@ -168,7 +170,7 @@ def _record(
 ) -> Record:
     first = next((findings for findings in found if findings.digest), found[0])
     outcomes = {target: Outcome(target, "absent", "the case is for another target") for target in targets}
-    values: dict[str, dict[str, Packed]] = {}
+    values: dict[str, dict[str, PackedVector]] = {}
     for findings in found:
         if findings.digest in (None, first.digest) and _same_places(findings, first):
             outcomes |= findings.outcomes

@@ -31,7 +31,7 @@ from pydantic import TypeAdapter
 from dispatcher.core.contract.dtypes import is_float
 from dispatcher.errors import InputError
 from dispatcher.support.files import Kind, is_stream, whole_file
-from dispatcher.validation.elements import Elements, Packed
+from dispatcher.validation.elements import Elements, PackedVector
 from dispatcher.validation.report import CaseReport, DeviceRecord
 
 VERSION = 2
@@ -67,7 +67,7 @@ class Record:
     elements: Elements
 
 
-class Writer:
+class ValidationWriter:
     """An earlier validation is replaced when the first case has finished, and not before."""
 
     def __init__(self, path: str | os.PathLike[str], header: Header) -> None:
@@ -207,7 +207,7 @@ def _from_version_1(record: Record) -> Record:
     return replace(record, case=replace(record.case, outcomes=outcomes))
 
 
-def _vector(packed: Packed) -> Any:
+def _vector(packed: PackedVector) -> Any:
     array = packed.unpack()
     if array.ndim != 1 or not (array.dtype.kind in "iub" or is_float(np.dtype(packed.dtype))):
         raise ValueError(f"{packed.dtype} is no number type")

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 
 from dispatcher import RopeConfig
-from dispatcher.bench.request import Request
-from dispatcher.bench.results import Machine
+from dispatcher.bench.request import BenchRequest
+from dispatcher.bench.results import BenchMachine
 from dispatcher.bench.row import Ours, Peer, Row
 
 CONFIG = RopeConfig(data_type="bf16", hdim=64)
 INPUT_BYTES = 1024
 SETS = 3
-MACHINE = Machine("fake", "sm_80", {}, stream_gbps=1e-3, matrix_tflops=1.0)
+MACHINE = BenchMachine("fake", "sm_80", {}, stream_gbps=1e-3, matrix_tflops=1.0)
 
 
 class FakeGpu:
@@ -49,7 +49,7 @@ class FakeGpu:
 
 
 @dataclass(frozen=True)
-class FakeRequest(Request):
+class FakeRequest(BenchRequest):
     seconds: float = 1e-6
     package: str = "tests.bench.fake_rows"
 

@@ -19,7 +19,7 @@ def invoke(*arguments):
 
 @pytest.fixture
 def faked(monkeypatch):
-    monkeypatch.setattr("dispatcher.bench.request.Request", FakeRequest)
+    monkeypatch.setattr("dispatcher.bench.request.BenchRequest", FakeRequest)
     monkeypatch.setattr(runner, "Patience", partial(runner.Patience, awaiting_device=3))
     return lambda *arguments: invoke(*arguments, "--seconds", 1e-6)
 

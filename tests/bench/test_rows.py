@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dispatcher import setup_dispatcher
-from dispatcher.bench.request import Request
+from dispatcher.bench.request import BenchRequest
 from dispatcher.bench.row import Ours
 from dispatcher.bench.rows import fmha
 from dispatcher.ops.fmha import tuning as tiles
@@ -14,7 +14,7 @@ from dispatcher.plugin import get_architecture
 
 @pytest.mark.parametrize("tune", [False, True])
 def test_names_tell_rows_and_contenders_apart(tune):
-    rows = Request(tune=tune).rows(get_architecture("sm_90"))
+    rows = BenchRequest(tune=tune).rows(get_architecture("sm_90"))
     if tune:
         fields = {(row.group, *(c.name for c in row.contenders if isinstance(c, Ours))) for row in rows}
         assert len(fields) == len({row.group for row in rows}), "two sweeps have one key"

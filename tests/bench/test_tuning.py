@@ -2,7 +2,7 @@ import pytest
 
 from dispatcher import setup_dispatcher
 from dispatcher.bench.compiling import precompile
-from dispatcher.bench.results import Report, RowResult, Timing
+from dispatcher.bench.results import BenchReport, RowResult, Timing
 from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import compile_cached, get_architecture
 from dispatcher.tuning.search import rankings, winners
@@ -21,7 +21,7 @@ def test_the_fastest_candidate_with_no_objection_wins():
         ]
         return RowResult("key", "row", "device", 1e6, 0, timings)
 
-    report = Report(MACHINE, ["key"] * 2, [result(1, 3, 0.1), result(16, 3, None)])
+    report = BenchReport(MACHINE, ["key"] * 2, [result(1, 3, 0.1), result(16, 3, None)])
     ranked = rankings(report)["key"]
     assert [each.name for each in ranked] == ["spilling", "serialized", "even", "lopsided", "partial"]
     assert [each.ratio for each in ranked] == pytest.approx([6, 3, 2, 1.5, None])
@@ -36,7 +36,7 @@ def test_the_current_entry_stays_unless_clearly_beaten(current, spills, winner):
         Timing("current", True, microseconds=current, spill_bytes=spills),
         Timing("other", True, microseconds=100),
     ]
-    report = Report(MACHINE, ["key"], [RowResult("key", "row", "device", 1e6, 0, timings)])
+    report = BenchReport(MACHINE, ["key"], [RowResult("key", "row", "device", 1e6, 0, timings)])
     assert winners(report) == {"key": winner}
 
 

@@ -35,7 +35,7 @@ PLOT = """
 from dispatcher.bench.plot import plot
 from dispatcher.bench.results import *
 row = RowResult("g", "r", "device", 1, 0, [Timing("ours", True, True, 1), Timing("peer", False, True, 2)])
-assert plot(Report(Machine("", "", {}, 1, 1), [], [row]), "png")
+assert plot(BenchReport(BenchMachine("", "", {}, 1, 1), [], [row]), "png")
 """
 
 

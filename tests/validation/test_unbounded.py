@@ -4,12 +4,12 @@ import numpy as np
 
 from dispatcher import ReduceConfig, fn, validate
 from dispatcher.validation import compare
-from dispatcher.validation.elements import Packed, Positions, Side, compare_sides
+from dispatcher.validation.elements import PackedVector, Positions, Side, compare_sides
 
 
 def test_targets_may_differ_where_there_is_no_bound_and_are_then_not_identical():
-    positions = {"y": Positions((2,), None, Packed.of(np.float32([np.inf, 1])))}
-    sides = [Side("", positions, {"y": Packed.of(np.float32([first, 2]))}) for first in (np.nan, 1)]
+    positions = {"y": Positions((2,), None, PackedVector.of(np.float32([np.inf, 1])))}
+    sides = [Side("", positions, {"y": PackedVector.of(np.float32([first, 2]))}) for first in (np.nan, 1)]
     for pair in (compare_sides(*sides), compare_sides(*sides[::-1])):
         assert (pair.passed, pair.identical, pair.elements) == (True, False, 1)
 
