@@ -26,8 +26,6 @@ from dispatcher.core.tensors.lifetimes import keep_alive
 from dispatcher.core.tensors.packed import PackedLayout
 from dispatcher.core.tensors.transfer import download, upload, uploaded_spec
 
-_BYTE = np.dtype(np.uint8)
-
 
 def is_staged(request: Request, device: Device) -> bool:
     """Whether the call's tensors are on the host, and the device cannot reach them there."""
@@ -70,7 +68,7 @@ class KernelBinding(Binding):
         self._scratch = None
         if plan.scratch_bytes:
             self._slots[SCRATCH] = self._given + len(self._allocators)
-            self._buffers[SCRATCH] = TensorSpec.dense(SCRATCH, (plan.scratch_bytes,), _BYTE)
+            self._buffers[SCRATCH] = TensorSpec.of_bytes(SCRATCH, plan.scratch_bytes)
             allocator = device_allocator if self.on_host else request.framework.scratch_allocator
             self._scratch = allocator(plan.scratch_bytes, device)
         new = [

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dispatcher.core.compile.loaded import Edition, functions_of, load_kernels
 from dispatcher.core.contract.backend import KernelDevice
-from dispatcher.core.contract.plan import Launch, Plan, TensorMap
+from dispatcher.core.contract.plan import SCRATCH, Launch, Plan, TensorMap
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.plugins.gpus import refuse_inherited
 from dispatcher.errors import CompileError, UnsupportedError
@@ -17,9 +17,12 @@ _POINTER = struct.Struct("<Q")
 _MAX_GRID_X, _MAX_GRID_Y_Z = 2**31 - 1, 65535
 _REMEMBERED_ADDRESSES = 128
 
+_Locator = Callable[[TensorSpec], tuple[int, int]]
+"""Gives a tensor's slot, and its first element's distance from the address there."""
+
 
 class _Step:
-    def __init__(self, launch: Launch, function: Any, device: KernelDevice, slots: Mapping[str, int]) -> None:
+    def __init__(self, launch: Launch, function: Any, device: KernelDevice, locate: _Locator) -> None:
         kernel = launch.kernel
         if launch.arguments.keys() != kernel.params.keys():
             odd = ", ".join(sorted(launch.arguments.keys() ^ kernel.params.keys()))
@@ -32,13 +35,13 @@ class _Step:
         self._device = device
         self._template = kernel.layout.template(launch.arguments)
         self._pointers: list[tuple[int, int, int]] = []
-        self._maps: list[tuple[int, int, TensorMap]] = []
+        self._maps: list[tuple[int, int, int, TensorMap]] = []
         for field in kernel.layout.addressed:
             value = launch.arguments[field.name]
             if isinstance(value, TensorSpec):
-                self._pointers.append((field.offset, slots[value.buffer], value.offset))
+                self._pointers.append((field.offset, *locate(value)))
             elif isinstance(value, TensorMap):
-                self._maps.append((field.offset, slots[value.tensor.buffer], value))
+                self._maps.append((field.offset, *locate(value.tensor), value))
             elif value is not None:
                 field.write(self._template, value)
         self.launcher = device.launcher(function, launch)
@@ -47,8 +50,8 @@ class _Step:
         block = self._template.copy()
         for offset, slot, shift in self._pointers:
             _POINTER.pack_into(block, offset, addresses[slot] + shift)
-        for offset, slot, tensor_map in self._maps:
-            encoded = self._device.encode_tensor_map(tensor_map, addresses[slot] + tensor_map.tensor.offset)
+        for offset, slot, shift, tensor_map in self._maps:
+            encoded = self._device.encode_tensor_map(tensor_map, addresses[slot] + shift)
             block[offset : offset + len(encoded)] = encoded
         return bytes(block)
 
@@ -68,10 +71,15 @@ class Program:
         self._loaded = functions_of(device, self._kernels, stream)
         self._steps = []
         for launch, loaded in zip(plan.launches, self._loaded, strict=True):
-            self._steps.append(_Step(launch, loaded.function, device, slots))
+            self._steps.append(_Step(launch, loaded.function, device, self._locate))
             if loaded.stamps:
                 self.edition = None
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}
+
+    def _locate(self, tensor: TensorSpec) -> tuple[int, int]:
+        plan, _, slots = self._recipe
+        start = plan.scratch_starts.get(tensor.buffer)
+        return slots[tensor.buffer if start is None else SCRATCH], tensor.offset + (start or 0)
 
     def renewed(self, stream: int) -> Program:
         """This program with its kernels' present text."""
@@ -97,7 +105,10 @@ class Program:
 def launch_once(
     plan: Plan, device: KernelDevice, buffers: Mapping[str, tuple[int, TensorSpec]], stream: int
 ) -> None:
-    """Runs a plan that needs no scratch memory, given each buffer's address and extent."""
+    """Queues a plan, given each buffer's address and extent."""
+    if plan.scratch_bytes:
+        scratch = device.allocate(plan.scratch_bytes, stream)
+        buffers = {**buffers, SCRATCH: (scratch.ptr, TensorSpec.of_bytes(SCRATCH, plan.scratch_bytes))}
     program = Program(plan, device, {name: slot for slot, name in enumerate(buffers)}, stream)
     spans = {name: (ptr + spec.span[0], ptr + spec.span[1]) for name, (ptr, spec) in buffers.items()}
     with device.regions(spans):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -12,7 +13,7 @@ import numpy as np
 from dispatcher.core.contract.dtypes import DType
 from dispatcher.core.contract.expect import describe
 from dispatcher.core.contract.kernel import Kernel
-from dispatcher.core.contract.plan import SCRATCH, Launch, Plan
+from dispatcher.core.contract.plan import Launch, Plan
 from dispatcher.core.contract.spec import ALIGNMENT, TensorSpec, dense_strides
 from dispatcher.errors import DispatcherError, UnsupportedError
 
@@ -20,6 +21,8 @@ _MAX_RANK = 8
 _THREADS = 256
 _MAX_BLOCKS = 8192
 _SCRATCH_ALIGNMENT = 256
+_WORD = np.dtype(np.uint32)
+_serials = itertools.count()
 
 
 @cache
@@ -38,7 +41,8 @@ class PlanBuilder:
     def __init__(self) -> None:
         self._launches: list[Launch] = []
         self._write_backs: list[tuple[TensorSpec, TensorSpec]] = []
-        self._scratch_bytes = 0
+        self._buffer = f"<scratch {next(_serials)}>"  # So that an included plan can be handed a part of it.
+        self._starts, self._scratch_bytes = {self._buffer: 0}, 0
 
     def launch(
         self,
@@ -49,17 +53,33 @@ class PlanBuilder:
     ) -> None:
         """Adds a launch, unless its grid is empty."""
         blocks = (grid, 1, 1) if isinstance(grid, int) else grid
-        if all(blocks):
-            self._launches.append(Launch(kernel, blocks, arguments, early_start))
+        self.add(Launch(kernel, blocks, arguments, early_start))
 
-    def scratch(self, shape: Sequence[int], dtype: DType, aligned_rows: bool = False) -> TensorSpec:
-        """Dense scratch memory; with `aligned_rows`, each row is padded to a multiple of 16 bytes."""
+    def add(self, *launches: Launch) -> None:
+        """Adds those launches whose grids are not empty."""
+        self._launches += [launch for launch in launches if all(launch.grid)]
+
+    def include(self, plan: Plan) -> None:
+        """Adds another plan's launches, and its scratch memory. It may use this one's too."""
+        start = self._reserve(plan.scratch_bytes)
+        self._starts |= {buffer: start + own for buffer, own in plan.scratch_starts.items()}
+        self.add(*plan.launches)
+
+    def scratch(
+        self, shape: Sequence[int], dtype: DType, aligned_rows: bool = False, zeroed: bool = False
+    ) -> TensorSpec:
+        """Dense scratch memory; with `aligned_rows`, each row is padded to a multiple of 16 bytes.
+
+        It starts undefined, unless `zeroed`: then `copy_kernel(4, fill=True)` clears it here, on every call.
+        """
         padded = list(shape)
         if aligned_rows:
             padded[-1] += -padded[-1] % (ALIGNMENT // dtype.itemsize)
-        offset, nbytes = self._scratch_bytes, math.prod(padded) * dtype.itemsize
-        self._scratch_bytes += nbytes + -nbytes % _SCRATCH_ALIGNMENT
-        return TensorSpec(SCRATCH, tuple(shape), dense_strides(padded), dtype, offset=offset)
+        nbytes = math.prod(padded) * dtype.itemsize
+        offset = self._reserve(nbytes)
+        if zeroed:
+            self.fill(TensorSpec(self._buffer, (-(-nbytes // 4),), (1,), _WORD, offset=offset), 0)
+        return TensorSpec(self._buffer, tuple(shape), dense_strides(padded), dtype, offset=offset)
 
     def staged_input(self, tensor: TensorSpec, aligned_rows: bool = False) -> TensorSpec:
         """A copy of `tensor` in scratch memory, made before the launches that follow."""
@@ -90,7 +110,12 @@ class PlanBuilder:
         """The plan, ending with the copies that `staged_output` promised. `explain` shows the notes."""
         while self._write_backs:
             self.copy(*self._write_backs.pop(0))
-        return Plan(tuple(self._launches), self._scratch_bytes, notes)
+        return Plan(tuple(self._launches), self._scratch_bytes, notes, self._starts)
+
+    def _reserve(self, nbytes: int) -> int:
+        start = self._scratch_bytes
+        self._scratch_bytes += nbytes + -nbytes % _SCRATCH_ALIGNMENT
+        return start
 
     def _move(self, source: TensorSpec, target: TensorSpec, value: int | None) -> None:
         axes = _merged_axes(source, target)

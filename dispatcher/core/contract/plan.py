@@ -41,9 +41,11 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches that run in order on one stream. Scratch memory starts undefined."""
+    """Launches that run in order on one stream."""
 
     launches: tuple[Launch, ...] = ()
     scratch_bytes: int = 0
     notes: Mapping[str, Any] = field(default_factory=dict)
     """Choices that `explain` shows, such as the tile."""
+    scratch_starts: Mapping[str, int] = field(default_factory=dict)
+    """Where in the scratch memory the buffer of each `PlanBuilder` starts: its own, and any included one."""

@@ -6,6 +6,8 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from dispatcher.core.contract.dtypes import DType
 
 ALIGNMENT = 16
@@ -40,6 +42,11 @@ class TensorSpec:
     def dense(cls, buffer: str, shape: Sequence[int], dtype: DType) -> TensorSpec:
         """Row-major, with no gaps."""
         return cls(buffer, tuple(shape), dense_strides(shape), dtype)
+
+    @classmethod
+    def of_bytes(cls, buffer: str, count: int) -> TensorSpec:
+        """So many bytes in a row."""
+        return cls(buffer, (count,), (1,), np.dtype(np.uint8))
 
     @property
     def ndim(self) -> int:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from dispatcher.core.contract.backend import KernelDevice
 from dispatcher.core.contract.dtypes import ELEMENT_TYPES, DType
 from dispatcher.core.contract.spec import TensorSpec
@@ -126,7 +124,7 @@ class TorchFramework(Framework):
 
     def scratch_allocator(self, nbytes: int, device: KernelDevice) -> Allocator:
         # PyTorch's allocator knows its streams, and gives a graph that is being captured a pool of its own.
-        return self.allocator(TensorSpec.dense("", (nbytes,), np.dtype(np.uint8)), device)
+        return self.allocator(TensorSpec.of_bytes("", nbytes), device)
 
     def stream_getter(self, place: Place) -> Callable[[], int]:
         torch = self._torch

@@ -38,7 +38,7 @@ def upload(ptr: int, spec: TensorSpec, device: KernelDevice, stream: int) -> tup
     if staged.strides != spec.strides:
         device.upload(base, np.ascontiguousarray(array_at(ptr, spec)).reshape(-1).view(_BYTE), stream)
     elif nbytes:
-        device.upload(base, array_at(ptr + low, TensorSpec.dense("", (nbytes,), _BYTE)), stream)
+        device.upload(base, array_at(ptr + low, TensorSpec.of_bytes("", nbytes)), stream)
     return allocation, base - low
 
 

@@ -94,9 +94,8 @@ class HopperVariant(TiledVariant[HopperTile]):
             operands.packed or "seqlens_k" in operands.given
         )
         dealt = items > arch.units and not take_as_long
-        tickets, next_items = (builder.scratch((size,), _COUNTER) if dealt else None for size in (1, items))
-        if tickets:
-            builder.fill(tickets, 0)
+        tickets = builder.scratch((1,), _COUNTER, zeroed=True) if dealt else None
+        next_items = builder.scratch((items,), _COUNTER) if dealt else None
         interface.add("kd::i32*", tickets=tickets, next_items=next_items)
         interface.add("i32", items=items)
         threads = (tile.rows // _GROUP_ROWS + 1) * _GROUP_THREADS

@@ -70,11 +70,10 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         tile = tiles[shape]
         splits = (splits or choose_splits(operands, arch, tile)) if shape == "decode" else 1
         split = Split.reserve(operands, splits, builder)
-        launches = [self.attention(operands, arch, shape, tile, split, builder)]
-        launches += [split.merge(operands)] if splits > 1 else []
-        launches += guard_launches(operands, arch)
-        for launch in launches:
-            builder.launch(launch.kernel, launch.grid, launch.arguments, launch.early_start)
+        builder.add(self.attention(operands, arch, shape, tile, split, builder))
+        if splits > 1:
+            builder.add(split.merge(operands))
+        builder.add(*guard_launches(operands, arch))
         order = "column" if operands.column_major_v else "row"
         staged = ", staged" if tile.staging_buffers else ""
         return builder.build(
