@@ -14,17 +14,17 @@ It has `rows() -> Iterable[Row]`:
             )
 
 An op with a table of tuning choices also has `sweeps(arch) -> Iterable[Sweep]`. `dispatcher tune` runs every
-candidate of a sweep on each of its rows, and prints the table as `key: winner,` lines. So a key is written as
-the op's source writes it, and a candidate is named by the source text of its entry.
+candidate of a sweep on each of its rows, and prints the winners by the columns of the table.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from dispatcher.plugin import OpConfig, Variant
+from dispatcher.plugin import Architecture, OpConfig, Variant
+from dispatcher.tuning.table import ChoiceT, Table, describe
 
 Arguments: TypeAlias = dict[str, Any]
 Clock: TypeAlias = Literal["device", "host", "compile"]
@@ -97,3 +97,19 @@ class Sweep:
     rows: Sequence[Row]
     current: str
     """The candidate that the table holds now."""
+
+    @staticmethod
+    def of(
+        table: Table[ChoiceT],
+        arch: Architecture,
+        others: Iterable[ChoiceT],
+        force: Callable[[ChoiceT], Variant[Any, Any]],
+        rows: Sequence[Row],
+        /,
+        **key: int | str,
+    ) -> Sweep:
+        """The table's choice for `key` against `others`."""
+        current = table.choice(arch, **key)
+        candidates = {describe(choice): force(choice) for choice in (current, *others)}
+        title = " ".join([table.name, *(f"{name}={value}" for name, value in key.items())])
+        return Sweep(title, candidates, rows, describe(current))

@@ -36,7 +36,7 @@ def command(
         say_machine(report.machine)
         say(f"The table for {report.machine.arch}:")
         for key, name in best.items():
-            say(f"    {key}: {name}," if name else f"    # {key}: no candidate is fit")
+            say(f"    {key} | {name}" if name else f"    # {key}: no candidate is fit")
     conclude(not report.passed or not all(best.values()), unwritten)
 
 

@@ -79,7 +79,7 @@ def test_a_sweep_goes_past_bad_candidates_and_prints_the_table(faked):
     assert result.exit_code == 1
     assert "Crashing(): the process ended" in result.output
     assert "Wrong(): the check failed" in result.output
-    assert result.output.rstrip().endswith('("key", 1): Good(),')
+    assert result.output.rstrip().endswith('("key", 1) | Good()')
 
 
 @pytest.mark.parametrize(

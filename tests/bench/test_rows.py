@@ -8,7 +8,6 @@ from dispatcher import setup_dispatcher
 from dispatcher.bench.request import BenchRequest
 from dispatcher.bench.row import Ours
 from dispatcher.bench.rows import fmha
-from dispatcher.ops.fmha import tuning as tiles
 from dispatcher.plugin import get_architecture
 
 
@@ -23,12 +22,6 @@ def test_names_tell_rows_and_contenders_apart(tune):
     for row in rows:
         assert len({each.name for each in row.contenders}) == len(row.contenders)
         assert row.flops or row.bytes or row.clock != "device"
-
-
-def test_the_sweep_starts_from_each_entry_of_the_hopper_table():
-    current = {sweep.key: sweep.current for sweep in fmha.sweeps(get_architecture("sm_90"))}
-    for (case, hdim), tile in tiles.HOPPER.items():
-        assert eval(current[f'("{case}", {hdim})'], vars(tiles)) == tile
 
 
 @pytest.fixture

@@ -9,13 +9,8 @@ import torch
 from dispatcher.bench.rows import gemv, reduce, rope
 from dispatcher.core.call.routing import route
 from dispatcher.core.plugins.registry import registry
-from dispatcher.ops.gemv import tuning
 from dispatcher.ops.gemv.packing import Packing
-from dispatcher.ops.reduce.tuning import GLOBAL, tiles_for
-from dispatcher.ops.rope.variants import TILES
 from dispatcher.plugin import Call, TensorSpec, get_architecture
-
-SM_90 = get_architecture("sm_90")
 
 
 def call_of(row):
@@ -59,14 +54,3 @@ def test_candidates_differ_and_one_is_what_runs_today(module, arch_name):
             today = route(registry().variants(call.config.op), None, call, arch).winner
             assert launches(today, call, arch) in planned, sweep.key
         assert sweep.current in sweep.candidates
-
-
-def test_every_entry_of_a_table_is_the_current_candidate_under_its_key():
-    entries = {f'("{name}", {vectors})': entry for (name, vectors), entry in tuning.PACKED.items()}
-    for name, table in {"ONE_ROUND": tuning.ONE_ROUND, "DOT": tuning.DOT, "TILES": TILES}.items():
-        entries |= {f"{name}[{key}]": entry for key, entry in table.items()}
-    swept = {sweep.key: sweep.current for module in (rope, gemv) for sweep in module.sweeps(SM_90)}
-    for key, entry in entries.items():
-        assert repr(entry) == swept[key], key
-    for tile, sweep in zip((*tiles_for(SM_90), GLOBAL), reduce.sweeps(SM_90), strict=True):
-        assert repr(tile) == sweep.current

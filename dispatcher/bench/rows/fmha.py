@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,8 +14,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from dispatcher import FmhaKernelConfig
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
-from dispatcher.ops.fmha import tuning as tiles
-from dispatcher.ops.fmha.variants import candidates
+from dispatcher.ops.fmha import tuning
+from dispatcher.ops.fmha.variants.candidates import HOPPER_CANDIDATES, PORTABLE_CANDIDATES
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from dispatcher.plugin import Architecture
@@ -116,10 +116,10 @@ TUNING = {
     "causal": ("dense", [replace(shape, causal=True) for shape in _LENGTHS]),
     "bias": ("dense", [Shape(4, 16, 16, 2048, bias=True)]),
     "decode": ("dense", [*DECODE[:2], *ODD_DECODE[:2]]),
-    "paged decode": ("paged", DECODE[:2]),
-    "column decode": ("column", COLUMN_V_DECODE),
+    "paged_decode": ("paged", DECODE[:2]),
+    "column_decode": ("column", COLUMN_V_DECODE),
     "staged": ("staged", UNALIGNED[:2]),
-    "staged decode": ("staged", UNALIGNED_DECODE),
+    "staged_decode": ("staged", UNALIGNED_DECODE),
 }
 """For each case of the tile tables, how K and V are stored, and the workloads."""
 
@@ -159,27 +159,20 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    for (case, hdim), tile in tiles.HOPPER.items() if "wgmma" in arch.features else ():
-        offered = (tile, *candidates.HOPPER["prefill" if case == "causal" else case, hdim])
-        variants = {_source(each): HopperVariant((_kernel(case), each)) for each in offered}
-        yield Sweep(f'("{case}", {hdim})', variants, _tuning_rows(case, hdim), _source(tile))
-    for case, hdim in product(get_args(tiles.Case), tiles.SIZE_CLASSES):
-        key = ("prefill" if case == "causal" else case, hdim)
-        if arch.matrix == "mma" and key in candidates.MMA:
-            portable = (tiles.portable_entry(arch, case, hdim)[0], *candidates.MMA[key])
-            yield Sweep(
-                f'("{arch.family}{arch.generation}", "{case}", {hdim})',
-                {f"({_source(each)},)": PortableVariant("mma", (_kernel(case), each)) for each in portable},
-                _tuning_rows(case, hdim),
-                f"({_source(portable[0])},)",
-            )
+    hopper = (tuning.HOPPER, HOPPER_CANDIDATES, HopperVariant)
+    kernels: list[tuple[Any, Any, Any]] = [hopper] if "wgmma" in arch.features else []
+    kernels.append((tuning.PORTABLE, PORTABLE_CANDIDATES, partial(PortableVariant, arch.matrix)))
+    for (table, candidates, variant), case, hdim in product(kernels, TUNING, tuning.SIZE_CLASSES):
+        if others := candidates.choices(arch, case=case, hdim=hdim):
+            force = partial(_forced, variant, "decode" if case.endswith("decode") else "prefill")
+            yield Sweep.of(table, arch, others, force, _tuning_rows(case, hdim), case=case, hdim=hdim)
 
 
-def _kernel(case: tiles.HopperCase) -> tiles.Shape:
-    return "decode" if case.endswith("decode") else "prefill"
+def _forced(variant: Any, shape: str, tile: Any) -> Any:
+    return variant((shape, tile))
 
 
-def _tuning_rows(case: tiles.HopperCase, hdim: int) -> list[Row]:
+def _tuning_rows(case: str, hdim: int) -> list[Row]:
     storage, workloads = TUNING[case]
     shapes = [replace(shape, hdim=hdim) for shape in workloads]
     return [shape.row(case, [], _stored_as(storage, shape)) for shape in shapes]
@@ -196,10 +189,6 @@ def _stored_as(storage: str, shape: Shape) -> Ours:
     }
     vlayout, prepare = storages[storage]
     return replace(shape.ours(vlayout=vlayout), prepare=prepare)
-
-
-def _source(tile: Any) -> str:
-    return f"{type(tile).__name__}{astuple(tile)}"
 
 
 def _columns(q: Any, k: Any, v: Any) -> Arguments:

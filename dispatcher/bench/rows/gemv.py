@@ -13,7 +13,7 @@ from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compil
 from dispatcher.ops.gemv import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.packing import TILE_ROWS
-from dispatcher.ops.gemv.tuning import DOT, ONE_ROUND, PACKED, ROOMY, DotTuning, MatrixTuning
+from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning
 from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture
 
@@ -39,20 +39,20 @@ def rows() -> Iterator[Row]:
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
     choices = [(8, 1, 1, blocks, 0) for blocks in (2, 3, 4, 5, 6)]
     choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 1), (16, 1, 1, 3, 1)]
-    matrix = {repr(choice): MatrixGemv(MatrixTuning(*choice)) for choice in choices}
+    others = [MatrixTuning(*choice) for choice in choices]
+    matrix = partial(Sweep.of, MATRIX, arch, others, MatrixGemv, x="bf16", weight="packed")
     for name, vectors in product(_GGUF_FORMATS, VECTORS):
         shapes = _SHAPES[1::2] if vectors == 1 else _SHAPES[:2]
         swept = [_row("gemv", name, at, vectors) for at in shapes]
-        yield Sweep(f'("{name}", {vectors})', matrix, swept, repr(PACKED.get((name, vectors), ROOMY)))
-    for tiles, current in ONE_ROUND.items():
+        yield matrix(swept, format=name, vectors=vectors, share=0)
+    for tiles in ONE_ROUND:
         n = (tiles * arch.units - arch.units // 4) * TILE_ROWS
         swept = [_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)]
-        yield Sweep(f"ONE_ROUND[{tiles}]", matrix, swept, repr(current))
-    options = product((64, 128), (2, 4), (1, 2), (1, 8), (0, 2048))
-    dot = {repr(option): DotGemv(DotTuning(*option)) for option in options}
+        yield matrix(swept, format="q4_0", vectors=1, share=tiles)
+    dot = [DotTuning(*option) for option in product((64, 128), (2, 4), (1, 2), (1, 8), (0, 2048))]
     for vectors in VECTORS:
         swept = [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
-        yield Sweep(f"DOT[{vectors}]", dot, swept, repr(DOT[vectors]))
+        yield Sweep.of(DOT, arch, dot, DotGemv, swept, vectors=vectors)
 
 
 def _row(

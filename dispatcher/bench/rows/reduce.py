@@ -10,9 +10,10 @@ import torch
 
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.reduce import ReduceConfig
-from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, Tile, tiles_for
+from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, TILES, RowTile
 from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import DATA_TYPES, Architecture
+from dispatcher.tuning.table import describe
 
 _POWERS_OF_TWO = [(32768, 1024), (16384, 4096), (8192, 16384), (1024, 131072)]
 _SHAPES = {
@@ -35,14 +36,14 @@ def rows() -> Iterator[Row]:
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
     """For each tile, others that hold as much."""
-    tiles = [tile for tile in tiles_for(arch) if _fits(tile, arch)]
+    tiles = [tile for tile in TILES.choices(arch) if _fits(tile, arch)]
     for tile in tiles:
-        key = f"up to {_longest(tile)} elements{', aligned' if tile.aligned else ''}"
-        yield Sweep(key, _candidates(tile, arch), _rows_reaching(tile, tiles), repr(tile))
-    yield Sweep("GLOBAL", _candidates(GLOBAL, arch), [_row(*_FEW_LONG_ROWS)], repr(GLOBAL))
+        key = f"reduce, up to {_longest(tile)} elements{', aligned' if tile.aligned else ''}"
+        yield Sweep(key, _candidates(tile, arch), _rows_reaching(tile, tiles), describe(tile))
+    yield Sweep("reduce, longer rows", _candidates(GLOBAL, arch), [_row(*_FEW_LONG_ROWS)], describe(GLOBAL))
 
 
-def _rows_reaching(tile: Tile, tiles: Sequence[Tile]) -> list[Row]:
+def _rows_reaching(tile: RowTile, tiles: Sequence[RowTile]) -> list[Row]:
     """The benchmark's own, or else one that fills the tile."""
     if reached := [_row(*workload) for workload in _WORKLOADS if _tile_for(workload[2], tiles) == tile]:
         return reached
@@ -52,27 +53,27 @@ def _rows_reaching(tile: Tile, tiles: Sequence[Tile]) -> list[Row]:
     return [_row("softmax", _SWEEP_ELEMENTS // length, length)]
 
 
-def _tile_for(length: int, tiles: Sequence[Tile]) -> Tile:
+def _tile_for(length: int, tiles: Sequence[RowTile]) -> RowTile:
     whole_packets = length % _PACKET_ELEMENTS == 0
     holding = (tile for tile in tiles if length <= _longest(tile) and (whole_packets or not tile.aligned))
     return next(holding, GLOBAL)
 
 
-def _longest(tile: Tile) -> int:
+def _longest(tile: RowTile) -> int:
     return _PACKET_ELEMENTS * tile.threads * tile.packets * tile.cluster
 
 
-def _fits(tile: Tile, arch: Architecture) -> bool:
+def _fits(tile: RowTile, arch: Architecture) -> bool:
     """The variant would pass over one that does not, and `GLOBAL` would be timed under its name."""
     return tile.storage != "shared" or PACKET_BYTES * tile.threads * tile.packets < arch.shared_per_block
 
 
-def _candidates(tile: Tile, arch: Architecture) -> dict[str, PortableReduce]:
+def _candidates(tile: RowTile, arch: Architecture) -> dict[str, PortableReduce]:
     others = (other for other in _neighbours(tile, arch) if _fits(other, arch))
-    return {repr(other): PortableReduce(tiles=(other,)) for other in others}
+    return {describe(other): PortableReduce(tiles=(other,)) for other in others}
 
 
-def _neighbours(tile: Tile, arch: Architecture) -> Iterator[Tile]:
+def _neighbours(tile: RowTile, arch: Architecture) -> Iterator[RowTile]:
     half = -(-tile.packets // 2)
     yield tile
     yield replace(tile, min_blocks=tile.min_blocks + 1)

@@ -12,7 +12,8 @@ import torch
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.rope import RopeConfig
 from dispatcher.ops.rope.problem import shape_of
-from dispatcher.ops.rope.variants import TILES, PortableRope
+from dispatcher.ops.rope.tuning import TILES, RopeTile
+from dispatcher.ops.rope.variants import PortableRope
 from dispatcher.plugin import Architecture
 
 # Batch, tokens, query heads, KV heads, head size, style, layout.
@@ -32,14 +33,13 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    tiles = product((64, 128, 256), (2, 4, 8, 16))
-    candidates = {repr(tile): PortableRope(tile) for tile in tiles}
+    others = [RopeTile(*tile) for tile in product((64, 128, 256), (2, 4, 8, 16))]
     workloads = {16: _WORKLOADS}
     # Half of these head sizes is a multiple of 8, 4 and 2 bytes, and of no more.
     for access_bytes, hdim in ((8, 72), (4, 100), (2, 90)):
         workloads[access_bytes] = [(4, 4096, 32, 8, hdim, "half", "bshd")]
     for key, each in workloads.items():
-        yield Sweep(f"TILES[{key}]", candidates, [_row(*workload) for workload in each], repr(TILES[key]))
+        yield Sweep.of(TILES, arch, others, PortableRope, [_row(*at) for at in each], access_bytes=key)
 
 
 def _row(batch: int, seqlen: int, nhead_q: int, nhead_k: int, hdim: int, style: Any, layout: Any) -> Row:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.plugin import Architecture
+from dispatcher.tuning.table import Table
 
 Shape: TypeAlias = Literal["prefill", "decode"]
 """Many query rows for each KV head, or so few that the keys may be split across blocks."""
-Case: TypeAlias = Literal["prefill", "causal", "bias", "decode"]
-"""The middle two are prefill under a mask and with a bias. Where a table lacks them, `"prefill"` serves."""
-HopperCase: TypeAlias = Case | Literal["staged", "paged decode", "column decode", "staged decode"]
-"""Column-major V is read as TMA leaves it, or is staged; staged prefill has one tile for every mask."""
 
 
 @dataclass(frozen=True)
-class Tile:
+class PortableTile:
     """Of the portable kernel."""
 
     rows: int
@@ -54,7 +50,7 @@ class HopperTile:
     query_stages: int = 1
     queries_in_registers: bool = False
     prefetch: int = 0
-    """As in `Tile`."""
+    """As in `PortableTile`."""
     staging_buffers: int = 0
     """With any, V passes through so many buffers, each the size of 64 columns: see hopper_staging.h."""
     blocks: ClassVar[int] = 1
@@ -68,101 +64,93 @@ class HopperTile:
         return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v) + staging) + 1024
 
 
-TileT = TypeVar("TileT", Tile, HopperTile)
+TileT = TypeVar("TileT", PortableTile, HopperTile)
 
-# By case and head size. Decoding holds Q in registers, which leaves no room for a head size of 256.
-HOPPER: dict[tuple[HopperCase, int], HopperTile] = {
-    ("prefill", 64): HopperTile(192, 128, 4, 2),
-    ("prefill", 128): HopperTile(128, 128, 3, 1, True),
-    ("prefill", 256): HopperTile(128, 64),
-    ("causal", 64): HopperTile(192, 128, 4, 2),
-    ("causal", 128): HopperTile(128, 128, 3, 1, True),
-    ("causal", 256): HopperTile(128, 64),
-    ("bias", 64): HopperTile(128, 128, 4, 2),
-    ("bias", 128): HopperTile(128, 80, 3),
-    ("bias", 256): HopperTile(128, 32, 4),
-    ("decode", 64): HopperTile(64, 128, 2, 2, True, 4),
-    ("decode", 128): HopperTile(64, 64, 2, 2, True, 4),
-    ("paged decode", 64): HopperTile(64, 128, 3, 2, True, 1),
-    ("paged decode", 128): HopperTile(64, 64, 3, 2, True, 1),
-    ("column decode", 64): HopperTile(64, 128, 3, 2, True, 2),
-    ("column decode", 128): HopperTile(64, 128, 2, 2, True, 3),
-    ("staged", 64): HopperTile(192, 128, 3, 2, False, 0, 3),
-    ("staged", 128): HopperTile(128, 128, 2, 1, True, 0, 3),
-    ("staged", 256): HopperTile(128, 64, 2, 1, False, 0, 3),
-    ("staged decode", 64): HopperTile(64, 128, 2, 2, True, 2, 2),
-    ("staged decode", 128): HopperTile(64, 128, 2, 2, True, 1, 2),
-}
+# The cases "causal" and "bias" are prefill under a mask and with a bias. Column-major V is read as TMA leaves
+# it, or is staged, which takes at least 48 keys. Decoding holds Q in registers: no room for an hdim of 256.
+HOPPER = Table("fmha.hopper", HopperTile, """
+    case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch  staging_buffers
+    prefill,causal  64    | 192   128   4       2             no                    0         0
+    prefill,causal  128   | 128   128   3       1             yes                   0         0
+    prefill,causal  256   | 128   64    2       1             no                    0         0
+    bias            64    | 128   128   4       2             no                    0         0
+    bias            128   | 128   80    3       1             no                    0         0
+    bias            256   | 128   32    4       1             no                    0         0
+    decode          64    | 64    128   2       2             yes                   4         0
+    decode          128   | 64    64    2       2             yes                   4         0
+    paged_decode    64    | 64    128   3       2             yes                   1         0
+    paged_decode    128   | 64    64    3       2             yes                   1         0
+    column_decode   64    | 64    128   3       2             yes                   2         0
+    column_decode   128   | 64    128   2       2             yes                   3         0
+    staged          64    | 192   128   3       2             no                    0         3
+    staged          128   | 128   128   2       1             yes                   0         3
+    staged          256   | 128   64    2       1             no                    0         3
+    staged_decode   64    | 64    128   2       2             yes                   2         2
+    staged_decode   128   | 64    128   2       2             yes                   1         2
+    staged_bias     64    | 128   96    2       2             no                    0         3
+    staged_bias     128   | 128   80    2       1             no                    0         3
+    staged_bias     256   | 128   48    2       1             no                    0         3
+""")  # fmt: skip
 
-# By matrix unit (or generation), case and head size. Where several are listed, the first whose blocks fit in
-# shared memory counts, else the last. AMD's are chosen by registers and shared memory alone.
-PORTABLE: dict[tuple[str, Case, int], tuple[Tile, ...]] = {
-    ("mma", "prefill", 64): (Tile(128, 112, 4, 1, False, 2), Tile(128, 64, 4, 2, True, 2)),
-    ("mma", "prefill", 128): (Tile(128, 64, 4, 2, False, 2), Tile(128, 64, 4, 1, False, 2)),
-    ("mma", "prefill", 256): (
-        Tile(128, 128, 8, 1, False),
-        Tile(128, 96, 8, 1, False),
-        Tile(128, 64, 8, 1, False),
-        Tile(64, 32, 4, 1, False),
-    ),
-    ("mma", "decode", 64): (Tile(64, 128, 4, 2, True, 2, 16, 3), Tile(64, 128, 4, 1, True, 2)),
-    ("mma", "decode", 128): (Tile(64, 128, 4, 1, True, 2, 16, 1), Tile(64, 64, 4, 1, True, 2)),
-    ("mma", "decode", 256): (Tile(64, 64, 4, 1, False, 2, 16, 2), Tile(64, 32, 4, 1, True, 2)),
-    ("mfma", "prefill", 64): (Tile(128, 64, 4, blocks=2, matrix=32),),
-    ("mfma", "prefill", 128): (Tile(128, 32, 4, blocks=2, matrix=32),),
-    ("mfma", "prefill", 256): (Tile(128, 32, 8),),
-    ("mfma", "decode", 64): (Tile(64, 64, 4, blocks=2),),
-    ("mfma", "decode", 128): (Tile(64, 32, 4, blocks=2),),
-    ("mfma", "decode", 256): (Tile(64, 32, 4),),
-    ("wmma", "prefill", 64): (Tile(128, 32, 8),),
-    ("wmma", "prefill", 128): (Tile(128, 32, 8),),
-    ("wmma", "prefill", 256): (Tile(64, 16, 4, 1, False),),
-    ("wmma", "decode", 64): (Tile(64, 32, 4),),
-    ("wmma", "decode", 128): (Tile(64, 32, 4),),
-    ("wmma", "decode", 256): (Tile(64, 16, 4, 1, False),),
+# Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
+# registers and shared memory alone.
+PORTABLE = Table("fmha.portable", PortableTile, """
+    arch   case    hdim  | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
+    mma    decode  64    | 64    128   4      2       yes                   2       16      3
+    mma    decode  64    | 64    128   4      1       yes                   2       16      0
+    mma    decode  128   | 64    128   4      1       yes                   2       16      1
+    mma    decode  128   | 64    64    4      1       yes                   2       16      0
+    mma    decode  256   | 64    64    4      1       no                    2       16      2
+    mma    decode  256   | 64    32    4      1       yes                   2       16      0
+    mma    *       64    | 128   112   4      1       no                    2       16      0
+    mma    *       64    | 128   64    4      2       yes                   2       16      0
+    mma    *       128   | 128   64    4      2       no                    2       16      0
+    mma    *       128   | 128   64    4      1       no                    2       16      0
+    mma    *       256   | 128   128   8      1       no                    1       16      0
+    mma    *       256   | 128   96    8      1       no                    1       16      0
+    mma    *       256   | 128   64    8      1       no                    1       16      0
+    mma    *       256   | 64    32    4      1       no                    1       16      0
+    mfma   decode  64    | 64    64    4      1       yes                   2       16      0
+    mfma   decode  128   | 64    32    4      1       yes                   2       16      0
+    mfma   decode  256   | 64    32    4      1       yes                   1       16      0
+    mfma   *       64    | 128   64    4      1       yes                   2       32      0
+    mfma   *       128   | 128   32    4      1       yes                   2       32      0
+    mfma   *       256   | 128   32    8      1       yes                   1       16      0
     # RDNA3's operands take twice the registers.
-    ("rdna3", "prefill", 128): (Tile(128, 32, 8, 1, False),),
-    ("rdna3", "decode", 128): (Tile(64, 32, 4, 1, False),),
-}
+    rdna3  decode  128   | 64    32    4      1       no                    1       16      0
+    rdna3  *       128   | 128   32    8      1       no                    1       16      0
+    wmma   decode  64    | 64    32    4      1       yes                   1       16      0
+    wmma   decode  128   | 64    32    4      1       yes                   1       16      0
+    wmma   decode  256   | 64    16    4      1       no                    1       16      0
+    wmma   *       64    | 128   32    8      1       yes                   1       16      0
+    wmma   *       128   | 128   32    8      1       yes                   1       16      0
+    wmma   *       256   | 64    16    4      1       no                    1       16      0
+""")  # fmt: skip
 
 SIZE_CLASSES = (64, 128, 256)
 _KEYS_WITH_BIAS = 64
-_STAGED_KEYS_WITH_BIAS = {64: 96, 128: 80, 256: 48}
-"""Staging takes at least 48."""
 
 
-def portable_entry(arch: Architecture, case: Case, size: int) -> tuple[Tile, ...]:
-    cases: tuple[Case, ...] = (case,) if case == "decode" else (case, "prefill")
-    keys = product((f"{arch.family}{arch.generation}", arch.matrix), cases, [size])
-    return next(PORTABLE[key] for key in keys if key in PORTABLE)
-
-
-def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Tile:
-    config, tiles = operands.config, portable_entry(arch, _case(operands, shape), _size_class(operands))
+def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> PortableTile:
+    config = operands.config
+    tiles = PORTABLE.choices(arch, case=_case(operands, shape), hdim=_size_class(operands))
     sizes = (config.hdim_q, config.hdim_v, operands.column_major_v)
     room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
     fitting = (tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, *sizes) + kept) <= room)
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
-def hopper_tile(operands: Operands, shape: Shape, staged: bool) -> HopperTile | None:
-    case, size = _case(operands, shape), _size_class(operands)
-    if case == "decode":
-        tile = HOPPER.get((_decode_case(operands, staged), size))
-        return tile and _with_room_for_bias(tile, operands)
-    if staged and case == "bias":
-        tile = HOPPER[case, size]
-        return replace(tile, keys=_STAGED_KEYS_WITH_BIAS[size], stages=2, staging_buffers=3)
-    return HOPPER["staged" if staged else case, size]
+def hopper_tile(operands: Operands, arch: Architecture, shape: Shape, staged: bool) -> HopperTile | None:
+    case = _case(operands, shape)
+    if staged:
+        case = f"staged_{case}" if case in ("decode", "bias") else "staged"
+    elif case == "decode" and (operands.column_major_v or operands.paged):
+        case = "paged_decode" if operands.paged else "column_decode"
+    tile = next(iter(HOPPER.choices(arch, case=case, hdim=_size_class(operands))), None)
+    return _with_room_for_bias(tile, operands) if tile and shape == "decode" else tile
 
 
-def _decode_case(operands: Operands, staged: bool) -> HopperCase:
-    if operands.column_major_v:
-        return "staged decode" if staged else "column decode"
-    return "paged decode" if operands.paged else "decode"
-
-
-def _case(operands: Operands, shape: Shape) -> Case:
+def _case(operands: Operands, shape: Shape) -> str:
     if shape == "decode":
         return "decode"
     if "bias" in operands.given:

@@ -5,11 +5,12 @@ NVIDIA's were timed on an H100. AMD's only fit its registers and shared memory.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
 from dispatcher.plugin import Architecture
+from dispatcher.tuning.table import Table
 
 
 class Regime(NamedTuple):
@@ -20,10 +21,11 @@ class Regime(NamedTuple):
     aligned: bool
     """Every row of the weights starts on a multiple of 16 bytes."""
     tiles_per_unit: int
-    """A key of `ONE_ROUND`, or 0."""
+    """One of `ONE_ROUND`, or 0."""
 
 
-class MatrixTuning(NamedTuple):
+@dataclass(frozen=True)
+class MatrixTuning:
     waves: int
     tiles: int
     """Tiles of 16 rows in a wave. They share the loads of x."""
@@ -34,7 +36,8 @@ class MatrixTuning(NamedTuple):
     """Units that each wave of the first blocks has the cache fetch while the previous launch ends."""
 
 
-class DotTuning(NamedTuple):
+@dataclass(frozen=True)
+class DotTuning:
     threads: int
     rows: int
     depth: int
@@ -44,50 +47,42 @@ class DotTuning(NamedTuple):
     """Of each row."""
 
 
-# Packed weights with a 16-bit x, by format and vectors in a pass. The others are `ROOMY`.
-ROOMY = (8, 1, 1, 2, 0)
-PACKED = {
-    ("q4_0", 1): (8, 1, 1, 5, 0),
-    ("q4_1", 1): (8, 1, 1, 4, 0),
-    ("q8_0", 1): (8, 1, 1, 4, 0),
-    ("q4_k", 1): (8, 1, 1, 4, 0),
-    ("q6_k", 1): (8, 1, 1, 4, 0),
-    ("q4_0", 2): (8, 1, 1, 4, 0),
-    ("q4_1", 2): (8, 1, 1, 4, 0),
-    ("q4_k", 8): (8, 2, 1, 2, 0),
-}
-# One vector and long rows, by the tiles that fall to a multiprocessor. Room for just that many blocks spreads
-# them evenly, and leaves none for a second round.
-ONE_ROUND = {2: (16, 1, 1, 2, 1), 3: (16, 1, 1, 3, 1), 4: (8, 1, 1, 4, 0), 6: (8, 1, 1, 6, 0)}
-# An 8-bit x, by vectors in a pass.
-DOT = {1: (128, 2, 2, 1, 2048), 2: (128, 4, 2, 1, 2048), 4: (128, 4, 1, 1, 2048), 8: (64, 4, 1, 8, 2048)}
+MATRIX = Table("gemv.matrix", MatrixTuning, """
+    arch    x     weight  format          vectors  share  | waves  tiles  depth  min_blocks  prefetch
+    nvidia  fp32  *       *               *        *      | 8      1      1      2           0
+    nvidia  *     raw     q6_k            1        *      | 8      1      1      3           0
+    nvidia  *     raw     *               1        *      | 8      1      1      4           0
+    # One vector and long rows: room for just the blocks that fall to a multiprocessor spreads them evenly,
+    # and leaves none for a second round. The formats with blocks of 256 spill above 32 waves.
+    nvidia  *     packed  *               1        2      | 16     1      1      2           1
+    nvidia  *     packed  q4_0,q4_1,q8_0  1        3      | 16     1      1      3           1
+    nvidia  *     packed  *               1        4      | 8      1      1      4           0
+    nvidia  *     packed  q4_0,q4_1,q8_0  1        6      | 8      1      1      6           0
+    nvidia  *     packed  q4_0            1        *      | 8      1      1      5           0
+    nvidia  *     packed  *               1        *      | 8      1      1      4           0
+    nvidia  *     packed  q4_0,q4_1       2        *      | 8      1      1      4           0
+    nvidia  *     packed  q4_k            8        *      | 8      2      1      2           0
+    nvidia  *     *       *               *        *      | 8      1      1      2           0
+    wave64  *     packed  *               1        *      | 4      1      2      1           0
+    wave64  *     *       *               *        *      | 4      1      1      1           0
+    *       *     *       *               *        *      | 8      1      1      1           0
+""")  # fmt: skip
+
+DOT = Table("gemv.dot", DotTuning, """
+    arch    vectors  | threads  rows  depth  min_blocks  prefetch_bytes
+    nvidia  1        | 128      2     2      1           2048
+    nvidia  2        | 128      4     2      1           2048
+    nvidia  4        | 128      4     1      1           2048
+    nvidia  8        | 64       4     1      8           2048
+    *       1,2      | 128      4     2      1           0
+    *       *        | 128      4     1      1           0
+""")  # fmt: skip
+
+ONE_ROUND = (2, 3, 4, 6)
+"""The values of the column `share`: tiles that fall to a multiprocessor."""
 
 
 def tiles_per_unit(arch: Architecture, rows: int, length: int) -> int:
-    """The key of `ONE_ROUND` for a weight of these sizes, or 0 if it has none."""
+    """The `share` of a weight of these sizes, or 0 if the table has none for it."""
     tiles = max(-(-rows // (TILE_ROWS * arch.units)), min(ONE_ROUND))
     return tiles if tiles in ONE_ROUND and length > 8 * UNIT else 0
-
-
-def matrix_tuning(arch: Architecture, config: GemvConfig, packed: bool, regime: Regime) -> MatrixTuning:
-    single = regime.vectors == 1
-    if arch.vendor != "nvidia":
-        depth = 2 if packed and single and arch.wave_size == 64 else 1
-        return MatrixTuning(waves=256 // arch.wave_size, tiles=1, depth=depth, min_blocks=1, prefetch=0)
-    roomy = MatrixTuning(*ROOMY)
-    if config.data_type == "fp32":
-        return roomy
-    if not packed:
-        return roomy._replace(min_blocks=3 if config.weight_format == "q6_k" else 4) if single else roomy
-    if single and regime.tiles_per_unit:
-        tuning = MatrixTuning(*ONE_ROUND[regime.tiles_per_unit])
-        # The formats with blocks of 256 spill where more than 32 waves share the registers.
-        if tuning.waves * tuning.min_blocks <= 32 or not config.weight_format.endswith("k"):
-            return tuning
-    return MatrixTuning(*PACKED.get((config.weight_format, regime.vectors), roomy))
-
-
-def dot_tuning(arch: Architecture, vectors: int) -> DotTuning:
-    if arch.vendor != "nvidia":
-        return DotTuning(threads=128, rows=4, depth=2 if vectors <= 2 else 1, min_blocks=1, prefetch_bytes=0)
-    return DotTuning(*DOT[vectors])

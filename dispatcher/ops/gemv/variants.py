@@ -16,15 +16,7 @@ from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT, Packing
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
-from dispatcher.ops.gemv.tuning import (
-    ONE_ROUND,
-    DotTuning,
-    MatrixTuning,
-    Regime,
-    dot_tuning,
-    matrix_tuning,
-    tiles_per_unit,
-)
+from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning, Regime, tiles_per_unit
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -133,7 +125,10 @@ class MatrixGemv(_Gemv):
     def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
         format = FORMATS[call.config.weight_format]
         packed = call.arguments["weight"].packing is not None and format is not INT8
-        tuning = self._tuning or matrix_tuning(arch, call.config, packed, regime)
+        key = {"x": call.config.data_type, "weight": "packed" if packed else "raw", "format": format.name}
+        tuning = self._tuning or MATRIX.choice(
+            arch, vectors=regime.vectors, share=regime.tiles_per_unit, **key
+        )
         aligned_units = regime.aligned and format.row_bytes(UNIT) % 16 == 0
         # Room for a unit and its misalignment. An odd count of 16 bytes spreads the rows over the banks.
         pitch = 16 * ((format.row_bytes(UNIT) + (0 if aligned_units else 31)) // 16 | 1)
@@ -184,7 +179,7 @@ class DotGemv(_Gemv):
         return None if call.problem.integer else "x is floating-point; it takes an int8 or uint8 x"
 
     def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
-        tuning = self._tuning or dot_tuning(arch, regime.vectors)
+        tuning = self._tuning or DOT.choice(arch, vectors=regime.vectors)
         zero_points = {"weight": "weight_zero_point", "x": "input_zero_point"}
         # Each sum has a total of 64 bits, and 32 bits from every wave.
         sums = (tuning.rows + 1) * (regime.vectors + 1)

@@ -20,7 +20,7 @@ _NOTHING = "0x7fd5a5a5u"
 
 
 @dataclass(frozen=True)
-class Program:
+class RowProgram:
     """A function's C++ for one choice of which arguments are tensors, vectors and scalars."""
 
     text: str
@@ -40,7 +40,7 @@ class Program:
 @lru_cache(maxsize=256)
 def program_of(
     function: RowFunction, tensors: tuple[str, ...], vectors: tuple[str, ...], mixed: int
-) -> Program:
+) -> RowProgram:
     """The kernel's operands are the tensors and then the vectors. Its scalars keep the function's order.
 
     The last `mixed` vectors have another dtype than the row.
@@ -66,7 +66,7 @@ class _Writer:
         self._changing = changing
         self._cpp = cpp.Writer(self._graph)
 
-    def program(self, mixed: int) -> Program:
+    def program(self, mixed: int) -> RowProgram:
         stages, first = self._stages(), 0
         for number, reductions in enumerate(stages):
             self._reduce(number, first, reductions)
@@ -94,7 +94,7 @@ class _Writer:
             *cpp.indented(self._lines),
             "}\n",
         ]
-        return Program(
+        return RowProgram(
             text="\n".join(text),
             tensors=self._tensors,
             operands=len(self._operands),

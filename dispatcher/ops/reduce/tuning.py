@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from dispatcher.plugin import Architecture
+from dispatcher.tuning.table import Table
 
 PACKET_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Tile:
+class RowTile:
     """One kernel. A call gets the first tile of its architecture's list that can hold its rows.
 
     `global` holds nothing, so it takes any row, and reads it again in each pass.
@@ -29,42 +29,31 @@ class Tile:
     """Takes only rows of whole, aligned packets, and so needs no code for their ends."""
 
 
-GLOBAL = Tile("global", 256, min_blocks=4)
+GLOBAL = RowTile("global", 256, min_blocks=4)
 
 # For the memory's ceiling a unit must hold about 64 KiB of rows, in blocks that load while others compute.
-_SHORT_ROWS = (
-    Tile("registers", 256, 4, aligned=True),
-    Tile("registers", 256, 4, min_blocks=4),
-)
-_WITH_CLUSTERS = (
-    *_SHORT_ROWS,
-    Tile("shared", 256, 6, min_blocks=4),
-    Tile("registers", 256, 4, cluster=2, aligned=True),
-    Tile("shared", 256, 8, min_blocks=4),
-    Tile("shared", 512, 14, min_blocks=2),
-    Tile("shared", 256, 8, cluster=4, min_blocks=4),
-    Tile("shared", 256, 8, cluster=8, min_blocks=5),
-    Tile("shared", 256, 12, cluster=8, min_blocks=4),
-    Tile("shared", 512, 8, cluster=8, min_blocks=2),
-    Tile("shared", 512, 14, cluster=8, min_blocks=2),
-)
-_WITHOUT_CLUSTERS = (
-    *_SHORT_ROWS,
-    Tile("shared", 256, 8, min_blocks=4),
-    Tile("shared", 512, 8, min_blocks=2),
-    Tile("shared", 1024, 9),
-)
-# These units have several times more registers than shared memory, and no asynchronous copy into it.
-_AMD = (
-    Tile("registers", 256, 4, aligned=True),
-    Tile("registers", 256, 4),
-    Tile("registers", 512, 8, aligned=True),
-    Tile("registers", 1024, 8, aligned=True),
-    Tile("shared", 512, 7),
-)
-
-
-def tiles_for(arch: Architecture) -> tuple[Tile, ...]:
-    if arch.vendor != "nvidia":
-        return _AMD
-    return _WITH_CLUSTERS if "clusters" in arch.features else _WITHOUT_CLUSTERS
+TILES = Table("reduce", RowTile, """
+    arch      | storage    threads  packets  cluster  min_blocks  aligned
+    clusters  | registers  256      4        1        1           yes
+    clusters  | registers  256      4        1        4           no
+    clusters  | shared     256      6        1        4           no
+    clusters  | registers  256      4        2        1           yes
+    clusters  | shared     256      8        1        4           no
+    clusters  | shared     512      14       1        2           no
+    clusters  | shared     256      8        4        4           no
+    clusters  | shared     256      8        8        5           no
+    clusters  | shared     256      12       8        4           no
+    clusters  | shared     512      8        8        2           no
+    clusters  | shared     512      14       8        2           no
+    nvidia    | registers  256      4        1        1           yes
+    nvidia    | registers  256      4        1        4           no
+    nvidia    | shared     256      8        1        4           no
+    nvidia    | shared     512      8        1        2           no
+    nvidia    | shared     1024     9        1        1           no
+    # AMD's units have several times more registers than shared memory, and no asynchronous copy into it.
+    *         | registers  256      4        1        1           yes
+    *         | registers  256      4        1        1           no
+    *         | registers  512      8        1        1           yes
+    *         | registers  1024     8        1        1           yes
+    *         | shared     512      7        1        1           no
+""")  # fmt: skip

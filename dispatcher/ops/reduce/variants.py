@@ -9,8 +9,8 @@ from typing import Any
 
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import MAX_CHAIN, OUTPUT, ReduceCall, ReduceProblem
-from dispatcher.ops.reduce.program import Program, program_of
-from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, Tile, tiles_for
+from dispatcher.ops.reduce.program import RowProgram, program_of
+from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, TILES, RowTile
 from dispatcher.ops.reduce.views import merge_rows, pieces
 from dispatcher.plugin import (
     DATA_TYPES,
@@ -37,10 +37,10 @@ _MIN_LANES = 4
 
 
 @dataclass(frozen=True)
-class _Split:
+class _RowShares:
     """A row has `slices` blocks, and in each `lanes` threads that share `packets` packets."""
 
-    tile: Tile
+    tile: RowTile
     slices: int
     lanes: int
     packets: int
@@ -53,7 +53,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
     op = "reduce"
     name = "portable"
 
-    tiles: tuple[Tile, ...] | None = None
+    tiles: tuple[RowTile, ...] | None = None
     """In place of the architecture's list. These are used however few the rows are."""
     max_threads: int = 2**30
     """In one launch."""
@@ -100,12 +100,12 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             passes=program.passes,
         )
 
-    def _tiles(self, call: ReduceCall, arch: Architecture) -> list[Tile]:
+    def _tiles(self, call: ReduceCall, arch: Architecture) -> list[RowTile]:
         """Those that this function can use, of which the last takes any row."""
         program = _program(call)
         usable = [
             tile
-            for tile in (tiles_for(arch) if self.tiles is None else self.tiles)
+            for tile in (TILES.choices(arch) if self.tiles is None else self.tiles)
             if (tile.storage == "global" or _packets_held(tile, program))
             and (tile.storage != "shared" or program.passes > 1)
             and (tile.cluster == 1 or program.stages > 0)
@@ -113,7 +113,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         ]
         return usable if usable and usable[-1].storage == "global" else [*usable, GLOBAL]
 
-    def _split(self, call: ReduceCall, arch: Architecture, accessed: Sequence[TensorSpec]) -> _Split:
+    def _split(self, call: ReduceCall, arch: Architecture, accessed: Sequence[TensorSpec]) -> _RowShares:
         problem, program = call.problem, _program(call)
         row_bytes = problem.length * accessed[0].dtype.itemsize
         aligned = row_bytes % PACKET_BYTES == 0 and all(view.has_aligned_rows() for view in accessed)
@@ -130,15 +130,15 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         slices = max(_ceil_div(packets, streaming.threads * MAX_CHAIN), wanted)
         return self._spread(streaming, slices, packets, 2 * _BATCH)
 
-    def _spread(self, tile: Tile, slices: int, packets: int, per_thread: int) -> _Split:
+    def _spread(self, tile: RowTile, slices: int, packets: int, per_thread: int) -> _RowShares:
         if slices > 1:
             # Slices end on whole lines of the cache.
-            return _Split(tile, slices, tile.threads, _ceil_div(packets, slices * 8) * 8)
+            return _RowShares(tile, slices, tile.threads, _ceil_div(packets, slices * 8) * 8)
         needed = 1 << (_ceil_div(packets, per_thread) - 1).bit_length()
         useful = min(_MIN_LANES, 1 << (packets.bit_length() - 1))
-        return _Split(tile, 1, min(max(needed, useful), tile.threads), packets)
+        return _RowShares(tile, 1, min(max(needed, useful), tile.threads), packets)
 
-    def _kernel(self, call: ReduceCall, tile: Tile, arch: Architecture) -> Kernel:
+    def _kernel(self, call: ReduceCall, tile: RowTile, arch: Architecture) -> Kernel:
         program, problem = _program(call), call.problem
         dtypes = [call.arguments[name].dtype for name in problem.tensors + problem.vectors]
         counts = ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices")
@@ -185,11 +185,11 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _program(call: ReduceCall) -> Program:
+def _program(call: ReduceCall) -> RowProgram:
     return program_of(traced(call.config), call.problem.tensors, call.problem.vectors, call.problem.mixed)
 
 
-def _batch(tile: Tile, program: Program, mixed: int) -> int:
+def _batch(tile: RowTile, program: RowProgram, mixed: int) -> int:
     """Positions for which a thread fetches the operands before it uses any."""
     packets = program.operands + mixed  # A vector of another dtype takes up to two for each position.
     if tile.storage == "global":
@@ -197,18 +197,18 @@ def _batch(tile: Tile, program: Program, mixed: int) -> int:
     return max(_BATCH // max(packets - program.tensors, 1), 1)
 
 
-def _packets_held(tile: Tile, program: Program) -> int:
+def _packets_held(tile: RowTile, program: RowProgram) -> int:
     """By each thread, of each tensor."""
     return tile.packets // program.tensors
 
 
-def _exchange_bytes(tile: Tile, program: Program, arch: Architecture) -> int:
+def _exchange_bytes(tile: RowTile, program: RowProgram, arch: Architecture) -> int:
     """A mailbox for each stage, and for each reduction a float from every wave of the row."""
     waves = tile.threads // arch.wave_size * tile.cluster
     return _ceil_div(8 * program.stages + 4 * program.reductions * waves, 128) * 128
 
 
-def _shared_bytes(tile: Tile, program: Program, arch: Architecture) -> int:
+def _shared_bytes(tile: RowTile, program: RowProgram, arch: Architecture) -> int:
     held = _packets_held(tile, program) * program.tensors if tile.storage == "shared" else 0
     return _exchange_bytes(tile, program, arch) + held * tile.threads * PACKET_BYTES
 

@@ -12,18 +12,10 @@ import numpy as np
 from dispatcher.ops.common.rotary.angles import ANGLE_PARAMS, angle_arguments
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import RopeCall, RopeProblem, moved_columns, token_major
+from dispatcher.ops.rope.tuning import TILES, RopeTile
 from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant
 
 _ACCESS_BYTES = 16
-
-# By the bytes of one access: the threads of a block, and the loads that a thread has under way. Each angle
-# serves all the heads that those loads reach. Measured on an H100.
-TILES = {
-    16: (128, 4),
-    8: (256, 4),
-    4: (256, 8),
-    2: (128, 16),
-}
 
 _TENSOR_PARAMS = {
     "": "const Element*",
@@ -73,7 +65,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
     op = "rope"
     name = "portable"
 
-    tile: tuple[int, int] | None = None
+    tile: RopeTile | None = None
     """In place of the entry of `TILES`."""
     max_items: int = 2**30
     """Threads for one tensor in one launch. The kernel counts them in 32 bits."""
@@ -85,14 +77,19 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         return None
 
     def kernels(self, call: RopeCall, arch: Architecture) -> Iterable[Kernel]:
-        return [self._kernel(call, chunk) for chunk in dict.fromkeys((_widest_chunk(call.config), _SCALAR))]
+        return [
+            self._kernel(call, arch, chunk) for chunk in dict.fromkeys((_widest_chunk(call.config), _SCALAR))
+        ]
 
     def plan(self, call: RopeCall, arch: Architecture) -> Plan:
         config, problem = call.config, call.problem
         chunk = _widest_chunk(config)
         if not _can_access(call, chunk):
             chunk = _SCALAR
-        kernel, (threads, heads_per_thread) = self._kernel(call, chunk), self._shape(config, chunk)
+        kernel, (threads, heads_per_thread) = (
+            self._kernel(call, arch, chunk),
+            self._shape(config, arch, chunk),
+        )
         chunks = -(-moved_columns(config, problem) // (2 * chunk.pairs))
         heads = {name: problem.heads.get(name, 0) for name in "qk"}
         groups = {name: -(-count // heads_per_thread) for name, count in heads.items()}
@@ -121,14 +118,14 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
             access_bytes=access_bytes, heads_per_thread=heads_per_thread, angles=problem.angles
         )
 
-    def _shape(self, config: RopeConfig, chunk: _Chunk) -> tuple[int, int]:
+    def _shape(self, config: RopeConfig, arch: Architecture, chunk: _Chunk) -> tuple[int, int]:
         """The threads of a block, and the heads of a thread."""
-        threads, loads = self.tile or TILES[chunk.run * DATA_TYPES[config.data_type].itemsize]
-        return threads, max(loads // chunk.runs, 1)
+        tile = self.tile or TILES.choice(arch, access_bytes=chunk.run * DATA_TYPES[config.data_type].itemsize)
+        return tile.threads, max(tile.loads // chunk.runs, 1)
 
-    def _kernel(self, call: RopeCall, chunk: _Chunk) -> Kernel:
+    def _kernel(self, call: RopeCall, arch: Architecture, chunk: _Chunk) -> Kernel:
         element, single = DATA_TYPES[call.config.data_type], DATA_TYPES["fp32"]
-        angles, (threads, heads_per_thread) = call.problem.angles, self._shape(call.config, chunk)
+        angles, (threads, heads_per_thread) = call.problem.angles, self._shape(call.config, arch, chunk)
         constants = {
             "Element": element,
             "Word": np.dtype(np.uint32) if element.itemsize == 2 and chunk.run > 1 else element,

@@ -172,7 +172,8 @@ def test_no_buffer_goes_back_to_tma_while_it_is_being_read(sizes):
 
 
 def test_a_tile_that_is_too_large_shows_in_the_report():
-    greedy = type(VARIANTS[-1])(("prefill", replace(tiles.HOPPER["prefill", 64], keys=192, stages=2)))
+    tile = tiles.HOPPER.choice(HOPPER, case="prefill", hdim=64)
+    greedy = type(VARIANTS[-1])(("prefill", replace(tile, keys=192, stages=2)))
     kernel = setup_dispatcher(FmhaKernelConfig(hdim_q=64), variant=greedy).kernels(HOPPER)[0]
     _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
     assert report.spill_bytes > 0

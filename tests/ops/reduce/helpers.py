@@ -1,12 +1,12 @@
 import numpy as np
 
 from dispatcher import ReduceConfig, fn, setup_dispatcher
-from dispatcher.ops.reduce.tuning import Tile
+from dispatcher.ops.reduce.tuning import RowTile
 from dispatcher.ops.reduce.variants import PortableReduce
 from tests.support import on_target, to_host
 
 # Each sends short rows where only long ones would go.
-IN_SHARED = PortableReduce(tiles=(Tile("shared", 256, 9),))
+IN_SHARED = PortableReduce(tiles=(RowTile("shared", 256, 9),))
 IN_GLOBAL = PortableReduce(tiles=())
 
 

@@ -9,7 +9,7 @@ import pytest
 from dispatcher import fn
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.reduce.presets import PRESETS
-from dispatcher.ops.reduce.tuning import tiles_for
+from dispatcher.ops.reduce.tuning import TILES
 from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import DATA_TYPES
 from tests.ops.reduce.helpers import IN_GLOBAL, IN_SHARED, Reduce, gated, long_chain, total
@@ -45,7 +45,7 @@ def test_presets_are_the_textbooks(target, name, data_type):
 def full_tiles(target, data_type):
     """Each tile, as a variant, with the longest row that it holds."""
     width = 16 // DATA_TYPES[data_type].itemsize
-    for tile in tiles_for(get_device(target).arch):
+    for tile in TILES.choices(get_device(target).arch):
         yield tile, PortableReduce(tiles=(tile,)), tile.threads * tile.packets * tile.cluster * width
 
 

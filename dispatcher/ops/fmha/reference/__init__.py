@@ -12,12 +12,12 @@ from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.reference.scores import Keys, modified_scores
 from dispatcher.ops.fmha.reference.selection import BLOCK_ELEMENTS, all_rows, sampled_rows
 from dispatcher.ops.fmha.reference.softmax import Values, attend
-from dispatcher.ops.fmha.reference.tensors import Tensors
+from dispatcher.ops.fmha.reference.tensors import ReferenceInputs
 from dispatcher.plugin import Expected, Sample
 
 
 def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
-    tensors = Tensors(call, inputs)
+    tensors = ReferenceInputs(call, inputs)
     dtype = call.config.dtype
     for heads, blocks in all_rows(tensors) if sample is None else sampled_rows(tensors, sample):
         with np.errstate(all="ignore"):

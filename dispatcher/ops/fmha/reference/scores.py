@@ -9,7 +9,7 @@ import numpy as np
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.attention.sequences import diagonal, key_range
 from dispatcher.ops.fmha.reference import precision
-from dispatcher.ops.fmha.reference.tensors import Rows, Tensors
+from dispatcher.ops.fmha.reference.tensors import ReferenceInputs, Rows
 from dispatcher.plugin import Array, DType
 
 _ALIBI_SLACK = 64
@@ -57,7 +57,7 @@ class Keys:
         return q @ self.k[:, columns].mT * scale, errors
 
 
-def modified_scores(tensors: Tensors, rows: Rows, keys: Keys, columns: slice) -> Scores:
+def modified_scores(tensors: ReferenceInputs, rows: Rows, keys: Keys, columns: slice) -> Scores:
     call, heads = tensors.call, rows.heads
     config = call.config
     scale = float(call.arguments.get("scale", call.problem.scale))

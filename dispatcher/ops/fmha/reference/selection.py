@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dispatcher.ops.fmha.reference.tensors import Heads, Rows, Tensors
+from dispatcher.ops.fmha.reference.tensors import Heads, ReferenceInputs, Rows
 from dispatcher.ops.fmha.work import MIN_BLOCK_ROWS, SECONDS_PER_BLOCK, reference_seconds
 from dispatcher.plugin import Array, Sample
 
@@ -22,12 +22,12 @@ Selection: TypeAlias = Iterator[tuple[Heads, Iterator[Rows]]]
 # Here a KV head is the number `b * nhead_k + h`, and its rows are `i * group + member of the group`.
 
 
-def all_rows(tensors: Tensors) -> Selection:
+def all_rows(tensors: ReferenceInputs) -> Selection:
     for heads in _gather(tensors, _live_heads(tensors), np.inf):
         yield heads, _blocks(tensors, heads, np.arange(heads.seqlen_q * tensors.group))
 
 
-def sampled_rows(tensors: Tensors, sample: Sample) -> Selection:
+def sampled_rows(tensors: ReferenceInputs, sample: Sample) -> Selection:
     """The rows that hold a suspect, and some rows of as many heads as take about `SAMPLE_SECONDS`."""
     drawn = _draw_heads(tensors, sample)
     suspects = _suspects(tensors, sample)
@@ -39,12 +39,12 @@ def sampled_rows(tensors: Tensors, sample: Sample) -> Selection:
         yield heads, _blocks(tensors, heads, _draw_rows(tensors, heads, sample))
 
 
-def _live_heads(tensors: Tensors) -> Array:
+def _live_heads(tensors: ReferenceInputs) -> Array:
     """Those with any query."""
     return np.flatnonzero(np.repeat(tensors.lengths.q * tensors.group > 0, tensors.call.problem.nhead_k))
 
 
-def _suspects(tensors: Tensors, sample: Sample) -> dict[int, list[int]]:
+def _suspects(tensors: ReferenceInputs, sample: Sample) -> dict[int, list[int]]:
     rows = defaultdict(list)
     for output, indices in sample.suspects.items():
         if len(indices):
@@ -56,7 +56,7 @@ def _suspects(tensors: Tensors, sample: Sample) -> dict[int, list[int]]:
     return rows
 
 
-def _draw_heads(tensors: Tensors, sample: Sample) -> Array:
+def _draw_heads(tensors: ReferenceInputs, sample: Sample) -> Array:
     """The first, the last, one of the longest sequence, and random ones."""
     problem, live = tensors.call.problem, _live_heads(tensors)
     if not live.size:
@@ -73,7 +73,7 @@ def _draw_heads(tensors: Tensors, sample: Sample) -> Array:
     return chosen
 
 
-def _draw_rows(tensors: Tensors, heads: Heads, sample: Sample) -> Array:
+def _draw_rows(tensors: ReferenceInputs, heads: Heads, sample: Sample) -> Array:
     group = tensors.group
     positions = sample.rows(heads.seqlen_q)
     rows: Array = (positions[:, None] * group + np.arange(group)).ravel()
@@ -84,7 +84,7 @@ def _draw_rows(tensors: Tensors, heads: Heads, sample: Sample) -> Array:
     return np.unique(np.concatenate([rows[[0, -1]], each_position, more]))
 
 
-def _gather(tensors: Tensors, numbers: Array, most_rows: float) -> Iterable[Heads]:
+def _gather(tensors: ReferenceInputs, numbers: Array, most_rows: float) -> Iterable[Heads]:
     """Joins small heads of equal lengths, as many as fill a block."""
     problem, lengths = tensors.call.problem, tensors.lengths
     b, h = np.divmod(numbers, max(problem.nhead_k, 1))
@@ -100,7 +100,7 @@ def _gather(tensors: Tensors, numbers: Array, most_rows: float) -> Iterable[Head
             yield Heads(b[part], h[part], seqlen_q, seqlen_k)
 
 
-def _blocks(tensors: Tensors, heads: Heads, rows: Array) -> Iterator[Rows]:
+def _blocks(tensors: ReferenceInputs, heads: Heads, rows: Array) -> Iterator[Rows]:
     problem = tensors.call.problem
     step = max(BLOCK_ELEMENTS // max(heads.seqlen_k, problem.hdim_q, problem.hdim_v), MIN_BLOCK_ROWS)
     for start in range(0, rows.size, step):

@@ -36,7 +36,7 @@ class Rows:
     """[1, rows]: the position in the sequence."""
 
 
-class Tensors:
+class ReferenceInputs:
     def __init__(self, call: FmhaCall, inputs: Mapping[str, Any]) -> None:
         self.call = call
         self.inputs = inputs

@@ -49,14 +49,14 @@ class HopperVariant(TiledVariant[HopperTile]):
         return None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
-        return hopper_tile(operands, shape, needs_staging(operands))
+        return hopper_tile(operands, arch, shape, needs_staging(operands))
 
     def tiles_of_any_size(self, operands: Operands, arch: Architecture) -> list[tuple[Shape, HopperTile]]:
         """The length of column-major V decides whether it is staged."""
         if self._forced or not operands.column_major_v or "seqlens_k" in operands.given:
             return super().tiles_of_any_size(operands, arch)
         found = [
-            (shape, hopper_tile(operands, shape, staged))
+            (shape, hopper_tile(operands, arch, shape, staged))
             for staged in (False, True)
             for shape in get_args(Shape)
         ]

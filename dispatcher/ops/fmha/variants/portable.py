@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dispatcher.ops.common.attention.operands import Operands
-from dispatcher.ops.fmha.tuning import Shape, Tile, portable_tile
+from dispatcher.ops.fmha.tuning import PortableTile, Shape, portable_tile
 from dispatcher.ops.fmha.variants.splitting import Split
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.plugin import Architecture, Launch, PlanBuilder
@@ -11,10 +11,10 @@ from dispatcher.plugin import Architecture, Launch, PlanBuilder
 _FEW_ROWS = 64
 
 
-class PortableVariant(TiledVariant[Tile]):
+class PortableVariant(TiledVariant[PortableTile]):
     """Named after the matrix unit that it needs."""
 
-    def __init__(self, name: str, forced: tuple[Shape, Tile] | None = None) -> None:
+    def __init__(self, name: str, forced: tuple[Shape, PortableTile] | None = None) -> None:
         super().__init__(forced)
         self.name = name
 
@@ -25,10 +25,10 @@ class PortableVariant(TiledVariant[Tile]):
             else f"{arch.name} has {arch.matrix} instructions, not {self.name}"
         )
 
-    def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> Tile:
+    def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> PortableTile:
         return portable_tile(operands, arch, shape)
 
-    def suits_decode(self, operands: Operands, arch: Architecture, prefill: Tile) -> bool:
+    def suits_decode(self, operands: Operands, arch: Architecture, prefill: PortableTile) -> bool:
         few_items = 2 * operands.item_count(prefill.rows, grouped=True) <= arch.units
         return few_items or operands.typical_queries * operands.group <= _FEW_ROWS
 
@@ -37,7 +37,7 @@ class PortableVariant(TiledVariant[Tile]):
         operands: Operands,
         arch: Architecture,
         shape: Shape,
-        tile: Tile,
+        tile: PortableTile,
         split: Split,
         builder: PlanBuilder,
     ) -> Launch:

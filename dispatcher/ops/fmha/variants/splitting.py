@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.ops.common.interface import Interface
-from dispatcher.ops.fmha.tuning import HopperTile, Tile
+from dispatcher.ops.fmha.tuning import HopperTile, PortableTile
 from dispatcher.plugin import DATA_TYPES, Architecture, Launch, PlanBuilder, TensorSpec
 
 _MAX_SPLITS, _MAX_ROUNDS = 128, 8
@@ -18,7 +18,7 @@ _LONE_BLOCK = 0.25
 _THREADS, _THREAD_BYTES, _THREAD_COLUMNS, _PARTS_AT_ONCE, _MAX_BLOCKS = 256, 32, 4, 4, 2**16
 
 
-def choose_splits(operands: Operands, arch: Architecture, tile: Tile | HopperTile) -> int:
+def choose_splits(operands: Operands, arch: Architecture, tile: PortableTile | HopperTile) -> int:
     """The number with which the blocks, round after round, should be done first."""
     problem, rows = operands.problem, operands.typical_queries * operands.group
     items = max(problem.batch * problem.nhead_k * -(-rows // tile.rows), 1)
