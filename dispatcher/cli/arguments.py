@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from dispatcher.cli.tensor_files import TensorFile
 from dispatcher.core.config.documents import parse_document
 from dispatcher.core.config.sizes import read_sizes
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.plugins.registry import registry
+from dispatcher.core.tensors.files import TensorFile
 from dispatcher.errors import InputError
 from dispatcher.support.spelling import fold, match, nearest
 
@@ -41,7 +40,7 @@ def read_values(option: str, pairs: Sequence[str] | None) -> dict[str, Any]:
     values = {}
     for name, text in read_pairs(option, pairs).items():
         try:
-            values[name] = parse_document(f"value = {text}".encode(errors="replace"), option)["value"]
+            values[name] = parse_document(f"value = {text}", option)["value"]
         except InputError:
             values[name] = float(text) if _LOOSE_NUMBER.fullmatch(text) else text
     return values
@@ -69,28 +68,28 @@ def read_inputs(
     """The file's tensors that are named like the op's arguments, and the names of the others."""
     required, optional = registry().op(config.op).parameters(config)
     inputs, used = {}, set()
-    with closing(TensorFile(path)) as file:
-        for argument in (*required, *optional):
-            if argument in given:
-                continue
-            wanted = renamed.get(argument, argument)
-            spelt = [name for name in file.names if fold(name) == fold(wanted)]
-            if wanted in spelt:
-                spelt = [wanted]
-            if len(spelt) > 1:
-                raise InputError(
-                    f"{path} has {' and '.join(map(repr, spelt))}; choose with --tensor {argument}=NAME"
-                )
-            if spelt:
-                tensor = file.read(spelt[0])
-                inputs[argument] = tensor if tensor.ndim else tensor.item()
-                used.add(spelt[0])
-            elif argument in required or argument in renamed:
-                listed = ", ".join(file.names[:_LISTED_NAMES]) or "no tensors"
-                if len(file.names) > _LISTED_NAMES:
-                    listed += f" and {len(file.names) - _LISTED_NAMES} more"
-                raise InputError(
-                    f"{path} has no tensor {wanted!r}; it has {listed}. Name a tensor with "
-                    f"--tensor {argument}=NAME, or give a number with --set {argument}=VALUE."
-                )
-        return inputs, [name for name in file.names if name not in used]
+    file = TensorFile(path)
+    for argument in (*required, *optional):
+        if argument in given:
+            continue
+        wanted = renamed.get(argument, argument)
+        spelt = [name for name in file.names if fold(name) == fold(wanted)]
+        if wanted in spelt:
+            spelt = [wanted]
+        if len(spelt) > 1:
+            raise InputError(
+                f"{path} has {' and '.join(map(repr, spelt))}; choose with --tensor {argument}=NAME"
+            )
+        if spelt:
+            tensor = file.read(spelt[0])
+            inputs[argument] = tensor if tensor.ndim else tensor.item()
+            used.add(spelt[0])
+        elif argument in required or argument in renamed:
+            listed = ", ".join(file.names[:_LISTED_NAMES]) or "no tensors"
+            if len(file.names) > _LISTED_NAMES:
+                listed += f" and {len(file.names) - _LISTED_NAMES} more"
+            raise InputError(
+                f"{path} has no tensor {wanted!r}; it has {listed}. Name a tensor with "
+                f"--tensor {argument}=NAME, or give a number with --set {argument}=VALUE."
+            )
+    return inputs, [name for name in file.names if name not in used]

@@ -286,7 +286,7 @@ class Suite:
 def _read(source: object) -> tuple[Mapping[Any, Any], Path | None]:
     """The suite's fields, and their file if they have one."""
     if isinstance(source, str) and source.lstrip().startswith("{") and not os.path.lexists(source):
-        return parse_document(os.fsencode(source), "the suite"), None
+        return parse_document(source, "the suite"), None
     if isinstance(source, str | os.PathLike):
         path = find_shipped(source, (SUITE_DIR, CONFIG_DIR))
         return read_document(path), path

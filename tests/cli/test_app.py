@@ -142,9 +142,9 @@ def test_a_config_file_is_suggested_and_named(cli, tmp_path, monkeypatch):
 
 
 def test_a_float8_tensor_is_not_called_damaged(cli, tmp_path):
-    header = json.dumps({"q": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    header = json.dumps({"q": {"dtype": "F8_E5M2", "shape": [2], "data_offsets": [0, 2]}}).encode()
     (tmp_path / "in").write_bytes(len(header).to_bytes(8, "little") + header + bytes(2))
-    assert "q has dtype F8_E4M3" in cli(*RUN, "--inputs", tmp_path / "in").stderr
+    assert "q has dtype F8_E5M2" in cli(*RUN, "--inputs", tmp_path / "in").stderr
 
 
 def test_flags_as_people_type_them(cli):

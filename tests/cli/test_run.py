@@ -2,7 +2,6 @@ import io
 import json
 import pickle
 import zipfile
-from contextlib import closing
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +12,8 @@ from safetensors.numpy import load_file, save, save_file
 
 from dispatcher import InputError, RopeConfig, setup_dispatcher
 from dispatcher.cli.arguments import read_values
-from dispatcher.cli.tensor_files import TensorFile, write_tensors
+from dispatcher.cli.tensor_files import write_tensors
+from dispatcher.core.tensors.files import TensorFile
 from dispatcher.plugin import get_architecture
 from tests.support import LAYER12
 
@@ -101,9 +101,16 @@ def test_every_form_of_a_file_gives_the_same_output(cli, rope, tmp_path, write, 
 def test_bfloat16_survives_a_file(tmp_path, name):
     tensor = Q.astype(ml_dtypes.bfloat16).transpose(0, 2, 1, 3)
     write_tensors(tmp_path / name, {"x": tensor})
-    with closing(TensorFile(tmp_path / name)) as file:
-        assert file.read("x").dtype == tensor.dtype
-        assert np.array_equal(file.read("x"), tensor)
+    read = TensorFile(tmp_path / name).read("x")
+    assert read.dtype == tensor.dtype and np.array_equal(read, tensor)
+
+
+def test_fp8_is_read_from_among_other_tensors(tmp_path):
+    tensors = {"q": Q, "k": Q.astype(ml_dtypes.float8_e4m3fn), "v": (-Q).astype(ml_dtypes.float8_e4m3fn)}
+    save_file(tensors, tmp_path / "in")
+    for name, tensor in tensors.items():
+        read = TensorFile(tmp_path / "in").read(name)
+        assert read.dtype == tensor.dtype and np.array_equal(read, tensor)
 
 
 class Trap:
@@ -124,10 +131,11 @@ HUGE_HEADER = (
         (npz(**{"Q": Q, "q ": Q}), "has 'Q' and 'q '"),
         (npz(q=Q.astype(np.float32)), "q has dtype float32; expected float16"),
         (npz(q=np.array(["text"])), "q has"),
-        (npz(q=np.array([Trap()])), "pickles are never loaded"),
+        (npz(q=np.array([Trap()])), "Object arrays cannot be loaded"),
         (pickle.dumps(Trap()), "pickles are never loaded"),
         (zipped("archive/data.pkl", pickle.dumps(Trap())), "is a PyTorch pickle"),
-        (zipped("q.npy", HUGE_HEADER), "has only 90 bytes"),
+        (zipped("q.npy", HUGE_HEADER.replace(b"1000000,1000000", b"1000,1000      ")), "cut short"),
+        (zipped("q.npy", HUGE_HEADER.replace(b"1000000,1000000", b"9999999,9999999")), "cannot read"),
         (HUGE_HEADER, "is a .npy file"),
         (npz(q=Q)[:-40], "cut short"),
         (save({"q": Q})[:-40], "cut short"),
@@ -155,7 +163,7 @@ def test_a_fuzzed_tensor_file_is_read_or_refused(tmp_path, whole, data):
     at, inserted = data.draw(st.integers(0, len(whole))), data.draw(st.binary(min_size=1, max_size=3))
     (tmp_path / "in").write_bytes(whole[:at] + inserted + whole[at + data.draw(st.integers(0, 3)) :])
     try:
-        with closing(TensorFile(tmp_path / "in")) as file:
-            assert all(file.read(name).nbytes <= 16 for name in file.names)
+        file = TensorFile(tmp_path / "in")
+        assert all(file.read(name).nbytes <= 16 for name in file.names)
     except InputError as error:
         assert str(tmp_path / "in") in str(error)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from dispatcher import FmhaKernelConfig, GemvConfig, InputError, ReduceConfig, RopeConfig
-from dispatcher.core.config.documents import MAX_NESTING, parse_document
+from dispatcher.core.config.documents import MAX_NESTING, parse_document, read_document
 from dispatcher.core.config.loading import load_config
 from dispatcher.plugin import OpConfig
 from dispatcher.support.resources import CONFIG_DIR
@@ -60,6 +60,15 @@ def test_letter_case_and_hyphens(tmp_path, text, change):
 
 def test_json_may_have_comments_and_a_last_comma(tmp_path):
     assert load(tmp_path, "// for layer 3\n" + JSON.replace("\n}", ",\n}")) == CONFIG
+    assert load(tmp_path, "/* it's [for\n layer 3 */" + JSON.replace("true", "True /* // */")) == CONFIG
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+def test_text_beyond_ascii_keeps_its_letters(tmp_path, encoding):
+    fields = {"name": "größe \u2013 5 µs" if encoding == "cp1252" else "注ñ 1 \U0001f600"}
+    for escaped in (False, True):
+        (tmp_path / "suite").write_text(json.dumps(fields, ensure_ascii=escaped), encoding)
+        assert read_document(tmp_path / "suite") == fields
 
 
 @pytest.mark.parametrize(
@@ -158,11 +167,11 @@ def test_a_wrong_field_is_named_with_its_file(tmp_path, text, message):
         (" \n", "is empty"),
         ("op = fmha", r"(?s)line 1.*Text needs quotes"),
         ("op = \u201cfmha\u201d", "straight quotes"),
-        ('{"op": "fmha", "lse": true, "lse": false}', "'lse' is given twice"),
+        ('{"op": "fmha", "lse": true, "lse": false}', 'Duplicate key "lse"'),
         ('{"op": "fmha"\n"lse": true}', "not valid JSON.*line 2"),
         ("hdim = " + "9" * 5000, "not valid TOML"),
         ("op = 0x" + "9" * 5000, "more than 1000 digits"),
-        (TOML.encode("utf-16")[:-1], "cut short"),
+        (TOML.encode("utf-16")[:-1], "not valid TOML"),
         (pickle.dumps(FIELDS), "not a text file"),
         ("a = " + "[" * (MAX_NESTING + 1) + "]" * (MAX_NESTING + 1), "nested deeper"),
     ],
@@ -212,7 +221,7 @@ def test_fuzzed_toml_that_is_valid_keeps_its_meaning(quote, first, second):
     except tomllib.TOMLDecodeError:
         meant = None
     try:
-        read = parse_document(text.encode(), "fuzzed")
+        read = parse_document(text, "fuzzed")
     except InputError:
         assert meant is None
     else:

@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 
 from dispatcher import InputError, UnsupportedError, setup_dispatcher, validate
@@ -66,10 +67,11 @@ def test_the_peak_of_making_the_inputs_counts(config, sizes, monkeypatch):
 
 @pytest.mark.parametrize(("container", "free"), [("max", 3 * 1024), ("2000", 2000)])
 def test_other_processes_and_a_container_leave_less_memory(tmp_path, monkeypatch, container, free):
-    (tmp_path / "meminfo").write_text("MemTotal:  9 kB\nMemFree:  1 kB\nMemAvailable:  3 kB\n")
     (tmp_path / "memory.max").write_text(container + "\n")
-    files = [(tmp_path / path.rpartition("/")[2], *rest) for path, *rest in limits._MEMORY_FILES]
-    monkeypatch.setattr(limits, "_MEMORY_FILES", files)
+    files = {tmp_path / path.rpartition("/")[2]: pattern for path, pattern in limits._LIMITS.items()}
+    monkeypatch.setattr(limits, "_LIMITS", files)
+    memory = psutil.virtual_memory()._replace(available=3 * 1024)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert limits.free_host_bytes() == free
 
 

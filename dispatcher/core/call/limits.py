@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from dispatcher.core.contract.backend import KernelDevice
 from dispatcher.core.contract.op import Work
@@ -17,11 +17,8 @@ from dispatcher.errors import UnsupportedError
 _EMULATED_FLOPS, _EMULATED_BYTES = 1.1e9, 5e8
 _EMULATED_SECONDS = 3600
 _TRIFLING_BYTES = 2**26
-_MEMORY_FILES = (
-    ("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", 1024),
-    ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
-    ("/proc/self/limits", r"Max address space\s+(\d+)", 1),
-)
+# psutil sees neither, and a process that passes its container's limit is killed without a word.
+_LIMITS = {"/sys/fs/cgroup/memory.max": r"(\d+)", "/proc/self/limits": r"Max address space\s+(\d+)"}
 
 
 def refuse_hours(work: Work, emulator: str) -> None:
@@ -39,7 +36,7 @@ def refuse_reference_excess(work: Work) -> None:
     if work.working_bytes < _TRIFLING_BYTES:  # Not worth asking the system.
         return
     free = free_host_bytes()
-    if free is not None and work.working_bytes > free:
+    if work.working_bytes > free:
         raise UnsupportedError(
             f"the reference of this call needs about {work.working_bytes / 2**30:.1f} GiB on the host, and "
             f'{free / 2**30:.1f} GiB are free; use shorter rows, or run with check="off"'
@@ -58,14 +55,13 @@ def refuse_host_excess(nbytes: int) -> None:
     _refuse_excess(nbytes, "the host", host_bytes())
 
 
-def free_host_bytes() -> int | None:
+def free_host_bytes() -> int:
     """What this process could still fill: less than all where others run, or under a limit."""
-    known = [host_bytes()]
-    for path, pattern, unit in _MEMORY_FILES:
+    known = [host_bytes(), _memory().available]
+    for path, pattern in _LIMITS.items():
         with suppress(OSError):
-            if found := re.search(pattern, Path(path).read_text()):
-                known.append(int(found[1]) * unit)
-    return min((nbytes for nbytes in known if nbytes is not None), default=None)
+            known += map(int, re.findall(pattern, Path(path).read_text()))
+    return int(min(known))
 
 
 def _refuse_excess(nbytes: int, where: str, capacity: int | None) -> None:
@@ -76,6 +72,11 @@ def _refuse_excess(nbytes: int, where: str, capacity: int | None) -> None:
 
 
 @cache
-def host_bytes() -> int | None:
-    """All of the host's memory, where the system tells."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+def host_bytes() -> int:
+    return int(_memory().total)
+
+
+def _memory() -> Any:
+    import psutil  # Late, since a call on a GPU seldom asks.
+
+    return psutil.virtual_memory()

@@ -39,7 +39,7 @@ def sample_inputs(
 
 def _expect_room(needed: float) -> None:
     free = free_host_bytes()
-    if free is not None and needed > free:
+    if needed > free:
         raise InputError(
             f"these sizes do not fit in this machine's memory: making and checking the tensors takes "
             f"about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free"

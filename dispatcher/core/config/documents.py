@@ -15,10 +15,15 @@ MAX_FILE_BYTES = 2**20
 MAX_NESTING = 32
 _MAX_DIGITS = 1000
 
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "cp1252"),
+    *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")),
+)
+
 # Closing quotes are optional so that a failed match is never tried again: the scan stays linear.
 _TOKEN = re.compile(
     r'''(?P<text>"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'''
-    r"""|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|\#[^\n]*+)"""
+    r"""|'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|\#[^\n]*+|/\*.*?(?:\*/|\Z))"""
     r"|(?P<space>[^\S \t\n]|[\u200b\ufeff]|//[^\n]*+|,(?=\s*+[]}]))"
     r"|(?P<word>\w++)|(?P<mark>[][{}.,=\n])",
     re.DOTALL,
@@ -38,44 +43,40 @@ def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(
             f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB for a config or suite"
         )
-    return parse_document(data, name)
+    import chardet  # Late, like json5: most programs give their configs as models.
+
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)["encoding"]
+    if encoding is None or "\0" in (text := data.decode(encoding, errors="replace")):
+        raise InputError(f"{name} is not a text file; expected TOML or JSON, best in UTF-8")
+    return parse_document(text, name)
 
 
-def parse_document(data: bytes, name: str) -> dict[str, Any]:
-    text = _tidy(_decode(data, name), name)
-    is_json = text.lstrip().startswith("{") or name.lower().endswith(".json")
+def parse_document(text: str, name: str) -> dict[str, Any]:
+    text = _tidy(re.sub(r"\r\n?", "\n", text), name)
+    is_json = text.lstrip().startswith(("{", "/*")) or name.lower().endswith(".json")
     if not text.strip():
         raise InputError(f"{name} is empty")
     try:
-        document = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        document = _parse_json(text) if is_json else tomllib.loads(text)
     except ValueError as error:
-        kind = "JSON" if is_json else "TOML"
-        raise InputError(f"{name} is not valid {kind}: {error}{_culprit(text, str(error))}") from None
+        kind, cause = "JSON" if is_json else "TOML", str(error).replace("<string>:", "line ")
+        raise InputError(f"{name} is not valid {kind}: {cause}{_culprit(text, cause)}") from None
     if not isinstance(document, dict):
         raise InputError(f"{name} holds a {type(document).__name__}; expected an object of fields")
     return document
 
 
-def _decode(data: bytes, name: str) -> str:
-    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a byte order mark.
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise InputError(
-                f"{name} starts as {encoding.upper()} text, but is cut short or damaged"
-            ) from None
-        # Every field and choice is ASCII, so the code page can only show in comments and names.
-        text = data.decode("cp1252", errors="replace")
-    if re.search(r"[\x00-\x08\x0e-\x1f]", text):
-        raise InputError(f"{name} is not a text file; expected TOML or JSON")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _parse_json(text: str) -> Any:
+    import json5
+
+    # The round trip joins the two escapes of a character such as an emoji, which json5 leaves apart.
+    return json.loads(json.dumps(json5.loads(text, allow_duplicate_keys=False)))
 
 
 def _tidy(text: str, name: str) -> str:
     """Measures the nesting before a parser recurses, and mends what can mean one thing only.
 
-    That is `True`, pasted spaces, `//` comments and a last comma, outside strings.
+    That is `True` and pasted spaces, outside strings. It also lets TOML have `//` comments and a last comma.
     """
     depth = dots = 0
 
@@ -97,15 +98,6 @@ def _tidy(text: str, name: str) -> str:
         return found
 
     return _TOKEN.sub(visit, text)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"{key!r:.60} is given twice")
-        table[key] = value
-    return table
 
 
 def _culprit(text: str, message: str) -> str:
