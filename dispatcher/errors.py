@@ -47,3 +47,8 @@ class MismatchError(DispatcherError):
 
 class InconclusiveError(MismatchError):
     """On these inputs the check can tell no wrong output from a right one."""
+
+
+def how_to_install(extra: str) -> str:
+    """No package index serves this project, so its bare name is no advice."""
+    return f"pip install '.[{extra}]' in a checkout, or pip install 'kernel-dispatcher[{extra}] @ git+URL'"

@@ -1,6 +1,6 @@
 """Generates text with SmolLM2, through our attention, RoPE and RMSNorm.
 
-    pip install 'kernel-dispatcher[transformers]'
+    pip install '.[transformers]'
     python examples/generate.py "What is the capital of France?"
 
 The first run downloads 270 MB. With no GPU, the kernels run on the emulator.

@@ -7,10 +7,10 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from dispatcher.errors import CompileError, UnsupportedError
+from dispatcher.errors import CompileError, UnsupportedError, how_to_install
 from dispatcher.plugin import Architecture, Compiler, Resources, Source
 
-INSTALL_HINT = "pip install 'kernel-dispatcher[cuda13]' (or [cuda12] for a CUDA 12 driver)."
+INSTALL_HINT = f"{how_to_install('cuda13')} (or [cuda12] for a CUDA 12 driver)."
 
 
 @cache

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from dispatcher.errors import CompileError, UnsupportedError
+from dispatcher.errors import CompileError, UnsupportedError, how_to_install
 from dispatcher.plugin import Source
 
-FIX = "install g++ or clang++, or run: pip install 'kernel-dispatcher[emu]'"
+FIX = f"install g++ or clang++, or run: {how_to_install('emu')}"
 
 _VARIABLE = "DISPATCHER_EMU_CXX"
 _MAX_LOG = 8000

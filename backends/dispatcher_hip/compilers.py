@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dispatcher.errors import CompileError, InputError
+from dispatcher.errors import CompileError, InputError, how_to_install
 from dispatcher.plugin import Architecture, Compiler, Resources, Source, get_architecture
 from dispatcher_hip.code_object import kernel_metadata, resources
 from dispatcher_hip.comgr import comgr
@@ -182,5 +182,5 @@ def _clang_name() -> str:
 def _zig() -> Path:
     spec = importlib.util.find_spec("ziglang")
     if spec is None or spec.origin is None:
-        raise UnavailableError("the ziglang package is not installed", "pip install 'kernel-dispatcher[emu]'")
+        raise UnavailableError("the ziglang package is not installed", how_to_install("emu"))
     return Path(spec.origin).with_name("zig")

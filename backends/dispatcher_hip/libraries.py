@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dispatcher.errors import UnsupportedError
+from dispatcher.errors import UnsupportedError, how_to_install
 
 _OPENING = threading.Lock()
 _NEWEST = 10
@@ -94,7 +94,7 @@ def _open(module: str, name: str, first_call: Callable[[Any], object]) -> Librar
         api = getattr(importlib.import_module("hip"), module)
     except (ImportError, AttributeError) as error:
         problem = f"hip-python cannot be imported ({error})"
-        raise UnavailableError(problem, "pip install 'kernel-dispatcher[hip]'") from error
+        raise UnavailableError(problem, how_to_install("hip")) from error
     path = find(name, _folders(), oldest=6)
     try:
         with _OPENING, _steered(module, path):

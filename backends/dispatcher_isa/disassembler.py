@@ -9,9 +9,9 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from dispatcher.errors import UnsupportedError
+from dispatcher.errors import UnsupportedError, how_to_install
 
-FIX = "pip install 'kernel-dispatcher[isa]'"
+FIX = how_to_install("isa")
 
 _PACKAGE, _LIBRARY = "rocm-llvm-python", "rocm/llvm/librocmllvm.so"
 

@@ -15,7 +15,7 @@ from dispatcher.bench.messages import Lost, Survey, Working
 from dispatcher.bench.process import Child
 from dispatcher.bench.request import BenchRequest
 from dispatcher.bench.results import BenchReport, RowResult
-from dispatcher.errors import LaunchError, UnsupportedError
+from dispatcher.errors import LaunchError, UnsupportedError, how_to_install
 from dispatcher.plugin import Resources
 
 _MAX_PROCESSES = 32
@@ -40,7 +40,7 @@ def run(
 ) -> BenchReport:
     """`on_row` is given the report so far, after each row."""
     if importlib.util.find_spec("torch") is None:
-        raise UnsupportedError("the peers and the timer need PyTorch: pip install 'kernel-dispatcher[torch]'")
+        raise UnsupportedError(f"the peers and the timer need PyTorch: {how_to_install('torch')}")
     patience = patience or Patience()
     progress("measuring the ceilings", 0, 1)
     with Child("dispatcher.bench.child.survey", request) as child:

@@ -10,7 +10,7 @@ import typer
 
 from dispatcher.cli.common import SVG, Json, Target, conclude, print_json, say, show, table
 from dispatcher.cli.timing import TIMINGS, Only, Save, Seconds, Skip, figure, run_request, say_machine
-from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.errors import InputError, UnsupportedError, how_to_install
 from dispatcher.support.files import Kind, check_destinations, whole_file
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def command(
         if plot.suffix.lower() not in _IMAGES:
             raise InputError(f"--plot is {plot}; expected a name that ends in {', '.join(_IMAGES)}")
         if importlib.util.find_spec("matplotlib") is None:
-            raise UnsupportedError("--plot needs matplotlib: pip install 'kernel-dispatcher[plot]'")
+            raise UnsupportedError(f"--plot needs matplotlib: {how_to_install('plot')}")
         check_destinations([(save, TIMINGS), (plot, _IMAGES[plot.suffix.lower()])])
     report, unwritten = run_request(request, save, BenchReport.to_json, None if as_json else _show_group)
     if as_json:

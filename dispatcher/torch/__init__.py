@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
+from dispatcher.errors import how_to_install
+
 if find_spec("torch") is None:
-    raise ModuleNotFoundError(
-        "dispatcher.torch needs PyTorch: pip install 'kernel-dispatcher[torch]'", name="torch"
-    )
+    raise ModuleNotFoundError(f"dispatcher.torch needs PyTorch: {how_to_install('torch')}", name="torch")
 
 from dispatcher.torch.attention import scaled_dot_product_attention
 from dispatcher.torch.operator import Operator

@@ -2,10 +2,12 @@
 
 from importlib.util import find_spec
 
+from dispatcher.errors import how_to_install
+
 for _package in ("torch", "transformers"):
     if find_spec(_package) is None:
         raise ModuleNotFoundError(
-            f"dispatcher.transformers needs {_package}: pip install 'kernel-dispatcher[transformers]'",
+            f"dispatcher.transformers needs {_package}: {how_to_install('transformers')}",
             name=_package,
         )
 

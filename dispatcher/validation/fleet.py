@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from dispatcher.errors import DispatcherError, InputError, UnsupportedError
+from dispatcher.errors import DispatcherError, InputError, UnsupportedError, how_to_install
 from dispatcher.validation.machine import Findings, Machine, Offer, Settings
 from dispatcher.validation.report import Outcome
 
@@ -37,7 +37,7 @@ class Fleet:
         try:
             import ray
         except ImportError:
-            raise UnsupportedError("a fleet needs Ray: pip install 'kernel-dispatcher[ray]'") from None
+            raise UnsupportedError(f"a fleet needs Ray: {how_to_install('ray')}") from None
         self._ray, self._settings = ray, settings
         self._nodes: list[_Node] = []
         self._targets: list[str] = []

@@ -63,7 +63,7 @@ def test_with_no_compiler_at_all_the_fix_is_named(bare_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     status = EmuBackend().status()
     assert not status.devices and "no C++ compiler" in status.problem and "[emu]" in status.fix
-    with pytest.raises(UnsupportedError, match=r"pip install 'kernel-dispatcher\[emu\]'"):
+    with pytest.raises(UnsupportedError, match=r"pip install '\.\[emu\]'"):
         EmuBackend().device(None)
 
 

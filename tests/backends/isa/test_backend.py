@@ -79,7 +79,7 @@ def test_without_the_disassembler_it_says_what_to_install(monkeypatch):
 
     monkeypatch.setattr(importlib.metadata, "distribution", missing)
     status = IsaBackend().status()
-    assert (list(status.devices), status.fix) == ([], "pip install 'kernel-dispatcher[isa]'")
+    assert not status.devices and "pip install '.[isa]'" in status.fix
     assert "rocm-llvm-python" in status.problem
 
 
