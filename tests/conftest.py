@@ -1,5 +1,7 @@
 import os
-from pathlib import Path
+
+# Before NumPy and PyTorch load. A pool of BLAS threads in each worker makes the tests many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import ml_dtypes  # noqa: F401  (safetensors needs NumPy to know bfloat16)
 import pytest
@@ -9,7 +11,7 @@ from safetensors.numpy import load_file
 from dispatcher import setup_dispatcher
 from dispatcher.core.plugins.registry import registry
 from tests.core import lab
-from tests.support import LAYER12, gpu_problem, lacking
+from tests.support import LAYER12, gpu_problem
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -62,14 +64,6 @@ def axpy(monkeypatch):
     return lambda target=None, variant=None, **fields: setup_dispatcher(
         lab.AxpyConfig(**fields), target, variant
     )
-
-
-@pytest.fixture(scope="session")
-def shared_data():
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        lacking("layouts", f"AMD's layout tables are not in {folder}")
-    return folder
 
 
 @pytest.fixture(scope="session")

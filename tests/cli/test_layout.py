@@ -1,34 +1,27 @@
-import csv
 import json
-import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from dispatcher.plugin import get_architecture
+from tests.amd_layouts import amd_layouts
+from tests.backends.hip.toolchains import FIVE
+
 IMAGES = Path(__file__).resolve().parents[2] / "docs" / "images"
-TABLES = {"gfx90a": "cdna2", "gfx942": "cdna3", "gfx950": "cdna3", "gfx1100": "rdna3", "gfx1201": "rdna4"}
 
 
 def layouts(cli, arch):
     return json.loads(cli("layout", arch, "--json").stdout)["layouts"]
 
 
-def read_table(path):
-    rows = [row for row in csv.reader(path.read_text().splitlines()) if row and row[0].isdigit()]
-    return [[[int(index) for index in re.findall(r"\d+", cell)] for cell in row[1:]] for row in rows]
-
-
-@pytest.mark.parametrize("arch", TABLES)
-def test_every_element_is_where_amds_tables_put_it(cli, arch, shared_data):
+@pytest.mark.parametrize("arch", FIVE)
+def test_every_element_is_where_amds_tables_put_it(cli, arch):
+    tables = amd_layouts(get_architecture(arch))
     for drawn in layouts(cli, arch):
-        swapped, shape = drawn["form"] == "swapped", drawn["instruction"].split()[1]
-        for ours, theirs in zip("ABC", "BAD" if swapped else "ABD", strict=True):
-            tables = list((shared_data / "layouts").glob(f"{TABLES[arch]}_*_{shape}*_{theirs}.csv"))
-            assert len(tables) == 2, "one for fp16 and one for bf16"
-            for table in tables:
-                step = -1 if swapped else 1
-                assert drawn[ours] == [[place[::step] for place in lane] for lane in read_table(table)]
+        a, b, d = tables[drawn["instruction"].split()[1]]
+        theirs = [x[..., ::-1] for x in (b, a, d)] if drawn["form"] == "swapped" else (a, b, d)
+        assert [drawn[name] for name in "ABC"] == [x.tolist() for x in theirs]
 
 
 def test_nvidias_layout(cli):

@@ -5,18 +5,18 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from dispatcher import LaunchError
+from tests.amd_layouts import amd_layouts
 from tests.backends.hip.toolchains import FIVE
-from tests.kernel_src.arch.test_instructions import amd_layout, in_lanes, multiply, probes
+from tests.kernel_src.arch.test_instructions import in_lanes, multiply, probes
 from tests.kernel_src.conversions import HALVES
 from tests.kernel_src.harness import arch_of, assert_whole_numbers, run
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("name", FIVE)
-def test_every_element_is_where_amd_says(isa, name, dtype, shared_data):
+def test_every_element_is_where_amd_says(isa, name, dtype):
     target = isa(name)
-    for size in (16, 32) if arch_of(target).matrix == "mfma" else (16,):
-        layout = amd_layout(shared_data, arch_of(target), size, dtype)
+    for layout in amd_layouts(arch_of(target)).values():
         a, b, c = probes(layout)
         registers = map(in_lanes, (a.astype(dtype), b.astype(dtype), c.astype(np.float32)), layout)
         assert_whole_numbers(target, multiply(target, *registers), in_lanes(a @ b + c, layout[2]))

@@ -1,11 +1,10 @@
 """The raw matrix instructions against the vendors' own accounts of which lane holds which element."""
 
-import re
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.amd_layouts import amd_layouts
 from tests.kernel_src.conversions import HALVES
 from tests.kernel_src.harness import arch_of, assert_whole_numbers, run
 
@@ -19,19 +18,6 @@ def ptx_layout():
         b.append([(pair + (i & 1) + 8 * (i >= 2), group) for i in range(4)])
         d.append([(group + 8 * (i >= 2), pair + (i & 1)) for i in range(4)])
     return [np.array(operand) for operand in (a, b, d)]
-
-
-def amd_layout(folder, arch, size, dtype):
-    """From the output of AMD's Matrix Instruction Calculator. gfx950 runs CDNA3's instructions."""
-    generation = min(arch.generation, 3) if arch.family == "cdna" else arch.generation
-    kind = "f16" if dtype == np.float16 else "bf16"
-    name = re.compile(rf"{arch.family}{generation}_v_\w+_f32_{size}x{size}x\d+_?{kind}(_1k|_w32)?_[ABD]\.csv")
-    layout = []
-    for path in sorted(path for path in (folder / "layouts").iterdir() if name.fullmatch(path.name)):
-        lanes = [re.findall(r"[ABD]\[(\d+)\]\[(\d+)\]", line) for line in path.read_text().splitlines()]
-        layout.append(np.array([lane for lane in lanes if lane], int))
-    assert [len(operand) for operand in layout] == [arch.wave_size] * 3
-    return layout
 
 
 def multiply(target, a, b, d):
@@ -73,14 +59,9 @@ def in_lanes(matrices, places):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_every_element_is_where_the_vendor_says(any_target, dtype, request):
+def test_every_element_is_where_the_vendor_says(any_target, dtype):
     arch = arch_of(any_target)
-    if arch.vendor == "nvidia":
-        layouts = [ptx_layout()]
-    else:
-        sizes = (16, 32) if arch.matrix == "mfma" else (16,)
-        layouts = [amd_layout(request.getfixturevalue("shared_data"), arch, size, dtype) for size in sizes]
-    for layout in layouts:
+    for layout in [ptx_layout()] if arch.vendor == "nvidia" else amd_layouts(arch).values():
         a, b, c = probes(layout)
         registers = map(in_lanes, (a.astype(dtype), b.astype(dtype), c.astype(np.float32)), layout)
         assert_whole_numbers(any_target, multiply(any_target, *registers), in_lanes(a @ b + c, layout[2]))
