@@ -27,8 +27,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 SHELL = re.compile(r"^( *)```(?:sh|bash|shell|console)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 TOML = re.compile(r"^( *)```toml\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-# These need a GPU, a vendor's compiler, a cluster, or more time than a page is worth.
-NOT_RUN = ("bench", "tune", "compile", "validate")
+# These need a GPU or a cluster. tests/testing/test_guide.py has the plugin, and runs its command.
+ONLY_PARSED = {"bench", "tune", "--ray", "numpy"}
+STAND_INS = {"cuda": "emu:sm_80", "hip": "emu:gfx1100"}
 LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)")
 
 
@@ -42,11 +43,9 @@ def blocks(pattern):
     ]
 
 
-def commands():
-    for page, block in blocks(SHELL):
-        for line in block.replace("\\\n", " ").splitlines():
-            if found := re.search(r"(?:^|[ /])dispatcher (.*)", line.partition("#")[0]):
-                yield pytest.param(shlex.split(found[1]), id=f"{page.name}: {found[1].strip()}")
+def commands(page):
+    lines = "".join(block for where, block in blocks(SHELL) if where == page).replace("\\\n", " ")
+    return [shlex.split(words) for words in re.findall(r"(?:^|-m )dispatcher ([^#\n]*)", lines, re.MULTILINE)]
 
 
 @pytest.fixture
@@ -60,8 +59,6 @@ def readers_folder(tmp_path, monkeypatch):
     config = load_config("attention.toml")
     tensors = np.random.default_rng(0).standard_normal((3, 1, 2, 300, config.hdim_q)).astype(config.dtype)
     save_file(dict(zip(["query", "k", "v"], tensors, strict=True)), "layer.safetensors")
-    for name, version in (("h100", 1), ("emu", 2)):
-        shutil.copy(ROOT / f"tests/validation/data/{name}-v{version}.validation", f"{name}.validation")
 
 
 def run_script(script, folder):
@@ -89,18 +86,21 @@ def test_an_example_runs(example, tmp_path):
     run_script(example, tmp_path)
 
 
-@pytest.mark.parametrize("words", list(commands()))
-def test_a_command_runs_or_at_least_parses(words, readers_folder):
-    name, *arguments = words
-    if name not in NOT_RUN and not re.search(r"\b(cuda|hip)\b", " ".join(arguments)):
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name_of)
+def test_the_commands_of_a_page_run_in_order(page, readers_folder):
+    for name, *arguments in commands(page):
+        options = typer.main.get_command(app).commands[name].make_context(name, [*arguments]).params
+        if ONLY_PARSED & {name, *arguments}:
+            continue
+        if name == "validate" and not options["case"]:
+            arguments += ["--case", "rope"]  # tests/validation runs the shipped suites whole.
+        words = [name, *(STAND_INS.get(word, word) for word in arguments)]
         result = CliRunner().invoke(app, words, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return
-    options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
-    if "suite" in options:
-        assert len(Suite(options["suite"], select=options["case"] or ()))
-    if "config" in options:
-        load_config(options["config"])
+        assert result.exit_code == 0, f"{words}\n{result.output}"
+        written = [
+            options[key] for key in ("out", "output", "html", "junit", "save", "svg") if options.get(key)
+        ]
+        assert all(Path(path).exists() for path in written)
 
 
 @pytest.mark.parametrize("text", [pytest.param(text, id=page.name) for page, text in blocks(TOML)])

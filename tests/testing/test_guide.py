@@ -18,6 +18,8 @@ def test_the_guides_backend_passes_the_suite(tmp_path):
     done = python(install(tmp_path, "numpy", plugin), "-m", "pytest", "-q", "-rp")
     assert done.returncode == 0, done.stdout
     assert re.search(r"PASSED \S+test_run_agrees_with_the_reference\S+softmax", done.stdout)
+    done = python(tmp_path, "-m", *re.search(r"^dispatcher validate .*", GUIDE, re.MULTILINE)[0].split())
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:gfx1100", "emu:sm_80"])

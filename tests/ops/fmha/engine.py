@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 from hypothesis import Phase, settings
 
@@ -66,15 +67,38 @@ class Engine:
         return outputs
 
     def run_each(self, fmha, calls, check="full"):
-        """The same for each call that the variant serves. Skips the test where it serves none."""
+        """The same for each call. Only those that the manual leaves to `mma` may be left out."""
         results, refusal = [], None
-        for inputs in map(self.place, calls):
-            if not (refusal := self.refusal(fmha, inputs)):
-                result = fmha.run(**inputs, check=check, seed=0)
-                results.append(to_host((result.output, result.lse) if fmha.config.lse else result.output))
+        for inputs in calls:
+            placed = self.place(inputs)
+            if refusal := self.refusal(fmha, placed):
+                assert _left_to_mma(fmha.config, inputs), f"wgmma must serve this call, but: {refusal}"
+                continue
+            result = fmha.run(**placed, check=check, seed=0)
+            results.append(to_host((result.output, result.lse) if fmha.config.lse else result.output))
+        assert results or refusal, "there was no call"
         if not results:
             pytest.skip(refusal)
         return results
+
+
+def _left_to_mma(config, inputs):
+    """The list in docs/attention.md, apart from the variant's own code."""
+    q, k, v = (inputs[name] for name in "qkv")
+    staged = config.vlayout == "c" and config.hdim_v % 8 == 0 and v.strides[2] >= 0
+    return (
+        not all(map(_has_aligned_rows, (q, k, v[:, :, :1] if staged else v)))
+        or (config.vlayout == "c" and not staged and "seqlens_k" in inputs)
+        or not k.size
+        or ("block_table" in inputs and k.shape[1] % 8 != 0)
+        or ((inputs.get("num_splits") or 1) > 1 and max(config.hdim_q, config.hdim_v) > 128)
+    )
+
+
+def _has_aligned_rows(x):
+    *outer, step = (stride if size > 1 else None for size, stride in zip(x.shape, x.strides, strict=True))
+    address = x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
+    return step in (None, x.itemsize) and all(n >= 0 and n % 16 == 0 for n in (address, *filter(None, outer)))
 
 
 EMULATED = [Engine(target) for target in BOTH_VENDORS]

@@ -113,7 +113,6 @@ def test_matrix(gpu, fields):
 @pytest.mark.parametrize("fields", MATRIX[:12], ids=lambda fields: "-".join(map(str, fields.values())))
 @pytest.mark.parametrize("seqlen", [1, 1000])
 def test_wgmma_serves_the_usual_calls(fields, seqlen):
-    """The tests above skip what it refuses, so this one says what it may not."""
     fmha = setup_dispatcher(FmhaKernelConfig(**fields), variant="wgmma")
     assert fmha.kernels("sm_90", **sample(fmha.config, batch=1, seqlen_q=seqlen, seqlen_k=1000))
 
