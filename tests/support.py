@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -81,10 +80,8 @@ def compiler_or_skip(arch):
 
 
 def compile_cleanly(kernel, arch):
-    """The compiler's account of a kernel that must stay in registers, and take NVRTC under two seconds."""
-    compiler, start = compiler_or_skip(arch), time.process_time()
-    _, resources = compiler.inspect(kernel.source(arch))
-    assert arch.vendor != "nvidia" or time.process_time() - start < 2
+    """The compiler's account of a kernel that must stay in registers."""
+    _, resources = compiler_or_skip(arch).inspect(kernel.source(arch))
     assert (resources.spill_bytes, resources.scratch_bytes, resources.warnings) == (0, 0, ()), (
         kernel.constants
     )

@@ -93,14 +93,12 @@ def test_the_commands_of_a_page_run_in_order(page, readers_folder):
         if ONLY_PARSED & {name, *arguments}:
             continue
         if name == "validate" and not options["case"]:
-            arguments += ["--case", "rope"]  # tests/validation runs the shipped suites whole.
+            arguments += ["--case", "rope"]  # The shipped suites have tests of their own.
         words = [name, *(STAND_INS.get(word, word) for word in arguments)]
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert result.exit_code == 0, f"{words}\n{result.output}"
-        written = [
-            options[key] for key in ("out", "output", "html", "junit", "save", "svg") if options.get(key)
-        ]
-        assert all(Path(path).exists() for path in written)
+        written = map(options.get, ("out", "output", "html", "junit", "save", "svg"))
+        assert all(Path(path).exists() for path in written if path)
 
 
 @pytest.mark.parametrize("text", [pytest.param(text, id=page.name) for page, text in blocks(TOML)])

@@ -58,8 +58,11 @@ class Engine:
         return {name: on_target(value, self.target) for name, value in inputs.items()}
 
     def refusal(self, fmha, inputs):
-        """Only `wgmma` may refuse a call."""
-        return fmha.explain(**inputs).losers.get("wgmma") if self.variant == "wgmma" else None
+        """Only `wgmma` may refuse a call, and on Hopper only one that the manual leaves to `mma`."""
+        refusal = self.variant and fmha.explain(**inputs).losers.get("wgmma")
+        if refusal and "wgmma" in get_device(self.target).arch.features:
+            assert _left_to_mma(fmha.config, inputs), f"wgmma must serve this call, but: {refusal}"
+        return refusal
 
     def run(self, fmha, inputs, check="full"):
         """The checked outputs on the host. Skips the test where the variant refuses."""
@@ -69,13 +72,10 @@ class Engine:
     def run_each(self, fmha, calls, check="full"):
         """The same for each call. Only those that the manual leaves to `mma` may be left out."""
         results, refusal = [], None
-        for inputs in calls:
-            placed = self.place(inputs)
-            if refusal := self.refusal(fmha, placed):
-                assert _left_to_mma(fmha.config, inputs), f"wgmma must serve this call, but: {refusal}"
-                continue
-            result = fmha.run(**placed, check=check, seed=0)
-            results.append(to_host((result.output, result.lse) if fmha.config.lse else result.output))
+        for inputs in map(self.place, calls):
+            if not (refusal := self.refusal(fmha, inputs)):
+                result = fmha.run(**inputs, check=check, seed=0)
+                results.append(to_host((result.output, result.lse) if fmha.config.lse else result.output))
         assert results or refusal, "there was no call"
         if not results:
             pytest.skip(refusal)

@@ -155,10 +155,9 @@ def test_results_repeat_bit_for_bit(engine):
 def test_memory_is_the_output_and_little_more(engine):
     fmha = engine.setup(mask="bottom_right")
     q = np.zeros((1, 16, 16384, 64), np.float16)
-    plan = fmha.explain(q, q, q)
-    if plan.variant is None:
-        pytest.skip(str(plan))
-    assert plan.scratch_bytes <= 16 * 16384 * 8
+    if refusal := engine.refusal(fmha, dict.fromkeys("qkv", q)):
+        pytest.skip(refusal)
+    assert fmha.explain(q, q, q).scratch_bytes <= 16 * 16384 * 8
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "sm_80", "gfx1100"])

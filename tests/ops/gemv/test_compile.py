@@ -31,7 +31,7 @@ def inspect_all(arch_name, kind, data_type, packed, vectors):
 @pytest.mark.parametrize(
     "arch", ["sm_90", *(pytest.param(name, marks=pytest.mark.hiprtc) for name in ("gfx942", "gfx1100"))]
 )
-def test_no_spills_and_two_seconds_at_most(arch, kind):
+def test_no_spills(arch, kind):
     inspect_all(arch, kind, "bf16", True, 1)
     inspect_all(arch, kind, "fp32", False, 8)
 

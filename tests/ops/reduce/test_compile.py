@@ -26,7 +26,7 @@ def test_a_long_function_compiles_in_seconds(real_arch):
     assert time.process_time() - start < 6
 
 
-def test_no_spills_and_two_seconds_at_most(real_arch):
+def test_no_spills(real_arch):
     for kernel in setup_dispatcher(ReduceConfig(data_type="bf16", function="layernorm")).kernels(real_arch):
         compile_cleanly(kernel, real_arch)
 

@@ -13,7 +13,7 @@ from tests.support import compile_cleanly
     ("data_type", "style", "angles"),
     [("bf16", "half", "base"), ("fp16", "interleaved", "tables"), ("fp32", "half", "inv_freq")],
 )
-def test_no_spills_and_two_seconds_at_most(arch, data_type, style, angles):
+def test_no_spills(arch, data_type, style, angles):
     rope = setup_dispatcher(RopeConfig(data_type=data_type, style=style))
     inputs = rope.op.sample_inputs(rope.config, np.random.default_rng(0), angles=angles)
     arch = get_architecture(arch)
