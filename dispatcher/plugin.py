@@ -38,6 +38,7 @@ from dispatcher.core.contract.hookspecs import API_VERSION, hookimpl
 from dispatcher.core.contract.kernel import Constant, Kernel, Source
 from dispatcher.core.contract.op import Call, Expected, Op, Output, Sample, Variant, Work
 from dispatcher.core.contract.plan import Launch, Plan, TensorMap
+from dispatcher.core.contract.scalars import Scalar
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.lifetimes import keep_alive
 from dispatcher.hardware.architecture import Architecture
@@ -72,6 +73,7 @@ __all__ = [
     "PlanBuilder",
     "Resources",
     "Sample",
+    "Scalar",
     "Source",
     "Symbolic",
     "TensorMap",

@@ -122,6 +122,9 @@ def _asked(config: str, arguments: Mapping[str, Any], number: Callable[[Any], An
         name: number(value) if isinstance(value, torch.SymInt | torch.SymFloat) else _described(name, value)
         for name, value in arguments.items()
     }
+    for name in dispatcher.op.scalars(dispatcher.config).keys() & described.keys():
+        if not getattr(described[name], "shape", ()):  # No output depends on it, and the real call checks it.
+            described[name] = Symbolic()
     return list(dispatcher.op.symbolic_outputs(dispatcher.config, described).values())
 
 
@@ -135,7 +138,8 @@ def _expect_declared(config: str, outputs: Sequence[Output], declared: list[str]
 
 
 def _allocated(outputs: Sequence[Output], arguments: Mapping[str, Any]) -> list[Any]:
-    like = next(value for value in arguments.values() if isinstance(value, torch.Tensor))
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    like = next((tensor for tensor in tensors if tensor.ndim), tensors[0])  # A scalar may be on the host.
     return [like.new_empty(output.shape, dtype=getattr(torch, output.dtype.name)) for output in outputs]
 
 

@@ -20,6 +20,21 @@ KD_DEVICE float to_float(f16 x) {
 #endif
 }
 
+// A scalar operand, which came as a number or as a tensor of no axes. The latter is memory like any other, so
+// it is read after `await_previous_launch`.
+template <class T>
+KD_DEVICE T read_scalar(T number) {
+  return number;
+}
+template <class T, class Stored>
+KD_DEVICE T read_scalar(const Stored* tensor) {
+  if constexpr (kSame<Stored, f16> || kSame<Stored, bf16>) {
+    return T(to_float(*tensor));
+  } else {
+    return T(*tensor);
+  }
+}
+
 template <class T>
 KD_DEVICE T from_float(float x) {
   if constexpr (kSame<T, float>) {

@@ -23,7 +23,7 @@ KD_DEVICE float logit_of(const Params& p, const Work& work, const Row& row, int 
   KD_NO_UNROLL
   for (int i = 0; i < kHeadQ; ++i, query += p.q_strides[kColumn], own += p.k_strides[kColumn])
     score = fma(to_float(*query), to_float(*own), score);
-  score = (kSoftcap ? tanh_of_exponent(score * p.softcap_exponent) : score) * p.to_logit;
+  score = (kSoftcap ? tanh_of_exponent(score * softcap_exponent(p)) : score) * to_logit(p);
   float term = 1.f;
   if constexpr (kHasBias) term = bias_at(p, bias_row(p, work, row), key);
   if (kAdditiveBias) score = term == -infinity() ? term : score + term;

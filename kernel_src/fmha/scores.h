@@ -45,6 +45,13 @@ KD_DEVICE float tanh_of_exponent(float exponent) {
   return abs(x) < 0.25f ? fma(x * y, series, x) : far;
 }
 
+// The host's factors leave out a scale that is on the device.
+KD_DEVICE float with_scale(const Params& p, float factor) {
+  return kDeviceScale ? factor * read_scalar<float>(in_global(p.scale)) : factor;
+}
+KD_DEVICE float softcap_exponent(const Params& p) { return with_scale(p, p.softcap_exponent); }
+KD_DEVICE float to_logit(const Params& p) { return kSoftcap ? p.to_logit : with_scale(p, p.to_logit); }
+
 KD_DEVICE float bias_value(u8 seen) { return seen ? 1.f : 0.f; }
 template <class T>
 KD_DEVICE float bias_value(T term) {
@@ -102,8 +109,8 @@ KD_DEVICE void modify_scores(const Params& p, const Work& work, int first_row, i
   KD_UNROLL
   for (int slot = 0; slot < Unit::kRows; ++slot) {
     for_each_in_row(strip, slot, [&](float& score, int) {
-      if (kSoftcap) score = tanh_of_exponent(score * p.softcap_exponent);
-      if (kNaturalUnits) score *= p.to_logit;
+      if (kSoftcap) score = tanh_of_exponent(score * softcap_exponent(p));
+      if (kNaturalUnits) score *= to_logit(p);
     });
   }
   if constexpr (kAdditiveBias) {

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from dispatcher.core.call import kernel_binding
 from dispatcher.core.compile import loaded
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import device_at
@@ -26,3 +27,11 @@ def remote(monkeypatch):
 def remote_cupy(monkeypatch, remote):
     monkeypatch.setitem(sys.modules, "cupy", mock_cupy(remote))
     return sys.modules["cupy"]
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The calls that have been planned."""
+    calls, plan_of = [], kernel_binding.plan_of
+    monkeypatch.setattr(kernel_binding, "plan_of", lambda *given: calls.append(given[1]) or plan_of(*given))
+    return calls

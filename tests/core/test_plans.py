@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dispatcher.core.call import dispatcher as dispatcher_module
 from dispatcher.plugin import PlanBuilder
 from tests.core.lab import Dense, numbers
 
@@ -29,3 +30,11 @@ def test_a_plan_includes_others_and_hands_them_its_scratch(axpy, remote, where):
     add, x = axpy(where, Twice()), numbers()
     assert np.array_equal(add.run(x, x + 1, 2.0).output, 3 * x + 1)  # It poisons the scratch memory first.
     assert add.explain(x, x).scratch_bytes == 5 * 256
+
+
+def test_the_plan_that_was_used_longest_ago_goes_first(axpy, monkeypatch, plans):
+    monkeypatch.setattr(dispatcher_module, "_REMEMBERED_SIGNATURES", 3)
+    add = axpy("emu:sm_80")
+    for rows in (1, 2, 3, 1, 4, 1, 3, 4, 2):
+        add(numbers(rows))
+    assert [call.problem[0].shape[0] for call in plans] == [1, 2, 3, 4, 2]

@@ -22,6 +22,7 @@ class Binding(ABC):
     """Addresses come as a list: one for each of the call's values, then fresh outputs, then scratch."""
 
     variant: str
+    last_use = 0
 
     def __init__(self, op: Op[Any, Any], request: Request, device: Device) -> None:
         self.device = device

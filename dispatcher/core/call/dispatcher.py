@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,9 +13,18 @@ import numpy as np
 from dispatcher.core.call.binding import Binding, LibraryBinding
 from dispatcher.core.call.kernel_binding import KernelBinding, call_on
 from dispatcher.core.call.limits import refuse_host_excess, refuse_hours, refuse_reference_excess
+from dispatcher.core.call.numbers import NumberSlot, take_numbers
 from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.call.result import Result, one_or_tuple
-from dispatcher.core.call.routing import Explanation, Route, explain, is_empty, route, variant_named
+from dispatcher.core.call.routing import (
+    Explanation,
+    Route,
+    explain,
+    is_empty,
+    route,
+    scalar_refusal,
+    variant_named,
+)
 from dispatcher.core.check.compare import Check, check_outputs, expect_mode, judge
 from dispatcher.core.compile.loaded import load_kernels
 from dispatcher.core.config.loading import load_config
@@ -41,6 +51,7 @@ from dispatcher.hardware.architectures import get_architecture
 from dispatcher.support.forks import delays_forks
 
 _REMEMBERED_SIGNATURES = 512
+_uses = itertools.count(1)
 
 
 @delays_forks()
@@ -69,16 +80,23 @@ class Dispatcher:
         self._variants = registry().variants(config.op)
         self._target = target
         self._bindings: dict[Any, Binding] = {}
+        self._number_slots: dict[Any, set[NumberSlot]] = {}
+        """For each `Request.form`, the scalars that have come from the host."""
         if target is not None and parse_target(target)[0].priority <= 0:
             get_device(target)  # No GPU, so a wrong name can be told now.
         self._forced = _forced_variant(config.op, self._variants, variant)
+        self._candidates = self._variants if self._forced is None else [self._forced]
+        self._plans_by_value = not all(each.takes_scalars for each in self._candidates)
 
     def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
         """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
-        values = flatten(tensors, operands, out)
+        values = [*tensors, *operands.values()] if out is None else flatten(tensors, operands, out)
+        form = (len(tensors), *operands)
         try:
             signatures, addresses, owners = probe_all(values)
-            binding = self._bindings.get((signatures, len(tensors), tuple(operands)))
+            if form in self._number_slots:
+                take_numbers(self._number_slots[form], values, signatures, addresses)
+            binding = self._bindings.get((form, *signatures))
         except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.
             binding = None
         if binding is None or binding.checks_values:
@@ -88,8 +106,9 @@ class Dispatcher:
                 inputs = self._checked_inputs(request) if request.from_host else None
                 if emulates_kernels(device):
                     refuse_hours(self._work(request.call, inputs), device.target)
-                binding = binding or self._bind(request, device, len(tensors), operands)
+                binding = binding or self._bind(request, device)
             addresses, owners = list(request.pointers), request.owners
+        binding.last_use = next(_uses)
         outputs, _ = binding.execute(values, addresses, owners)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -115,7 +134,7 @@ class Dispatcher:
             refuse_hours(work, device.target)
         if check != "off":
             refuse_reference_excess(work)
-        binding = self._bind(request, device, len(tensors), operands, reread=True)
+        binding = self._bind(request, device, reread=True)
         for spec in call.outputs.values():
             if spec.buffer in inputs and check != "off":
                 inputs.snapshot(spec.buffer)
@@ -219,7 +238,7 @@ class Dispatcher:
         return f"Dispatcher({self.config!r}, target={self._target!r})"
 
     def _request(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any = None) -> Request:
-        return Request(self.op, self.config, tensors, operands, out)
+        return Request(self.op, self.config, tensors, operands, out, self._plans_by_value)
 
     def _request_or_typical(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Request:
         if not tensors and not operands:
@@ -228,6 +247,8 @@ class Dispatcher:
 
     def _checked_inputs(self, request: Request) -> HostInputs:
         inputs = HostInputs(request)
+        for name in request.layouts.keys() & request.call.scalars:
+            self.op.scalars(self.config)[name].check(name, inputs[name].item())
         self.op.check_values(request.call, inputs)
         return inputs
 
@@ -266,30 +287,31 @@ class Dispatcher:
 
     def _kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
         self._route(call, arch).require(self.op.name, arch.name)
-        variants = self._variants if self._forced is None else [self._forced]
-        kernels = {kernel.key: kernel for variant in variants for kernel in variant.kernels(call, arch)}
+        able = [each for each in self._candidates if not scalar_refusal(each, call)]
+        kernels = {kernel.key: kernel for variant in able for kernel in variant.kernels(call, arch)}
         return list(kernels.values())
 
-    def _bind(
-        self,
-        request: Request,
-        device: Device,
-        positional: int,
-        operands: Mapping[str, Any],
-        reread: bool = False,
-    ) -> Binding:
+    def _bind(self, request: Request, device: Device, reread: bool = False) -> Binding:
         """Plans the call anew, and remembers that. With `reread`, no loaded kernel is taken on trust."""
         binding: Binding
         if isinstance(device, LibraryDevice):
             binding = LibraryBinding(self.op, request, device)
+            if request.number_slots:  # It is handed their values with the call, and may refuse some.
+                return binding
         else:
             assert isinstance(device, KernelDevice)
             variant = self._route(call_on(request, device), device.arch).require(self.op.name, device.target)
             binding = KernelBinding(self.op, request, device, variant, reread)
-        if len(self._bindings) >= _REMEMBERED_SIGNATURES:
-            self._bindings = {}
+        if request.number_slots:
+            self._number_slots[request.form] = request.number_slots.union(
+                self._number_slots.get(request.form, ())
+            )
+        binding.last_use = next(_uses)
         with suppress(TypeError):  # An op may take a value that cannot be hashed.
-            self._bindings[request.signatures, positional, tuple(operands)] = binding
+            self._bindings[(request.form, *request.signatures)] = binding
+        if len(self._bindings) > _REMEMBERED_SIGNATURES:
+            oldest, _ = min(self._bindings.copy().items(), key=lambda entry: entry[1].last_use)
+            self._bindings.pop(oldest, None)
         return binding
 
 

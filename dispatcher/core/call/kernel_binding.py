@@ -88,7 +88,7 @@ class KernelBinding(Binding):
         unaware = {name for name, library in request.frameworks.items() if not library.knows_streams}
         self._held = [request.slots[name] for name in unaware]
         self._held_on_stream_0 = [request.slots[name] for name in unaware - self._packed]
-        self._program = Program(plan, device, self._slots, self._stream(), reread)
+        self._program = Program(plan, device, request.slots | self._slots, self._stream(), reread)
 
     def execute(
         self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False

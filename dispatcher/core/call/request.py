@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dispatcher.core.call.numbers import NumberSlot, number_in, take_numbers
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.dtypes import Array
 from dispatcher.core.contract.expect import describe, expect_tensor
 from dispatcher.core.contract.op import Call, Op, Output
+from dispatcher.core.contract.scalars import Scalar
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.plugins.gpus import refuse_inherited
 from dispatcher.core.plugins.targets import device_at
@@ -78,7 +81,7 @@ class Tensors:
         if isinstance(value, Packed):
             return value.raw
         if name not in self.layouts:
-            return value
+            return self.described[name]
         device, ptr = self.device_of(name), self.pointers[slot]
         if device is None:
             view = array_at(ptr, self.described[name], self.owners[slot])
@@ -127,12 +130,20 @@ class Request(Tensors):
         tensors: Sequence[Any],
         operands: Mapping[str, Any],
         out: Any,
+        plans_by_value: bool = False,
     ) -> None:
         values = flatten(tensors, operands, out)
         names = _argument_names(op, config, len(tensors), operands, values)
         given = len(values) - len(names)
         outs = ["out="] if given == 1 else [f"out=[{index}]" for index in range(given)]
         super().__init__(names + outs, values)
+        self.form = (len(tensors), *operands)
+        self.number_slots: set[NumberSlot] = set()
+        declared = op.scalars(config)
+        scalars = [name for name in declared if name in self.slots]
+        for name in scalars:
+            self._read_scalar(name, declared[name], plans_by_value)
+        take_numbers(self.number_slots, values, self.signatures, self.pointers)
         arguments = {name: self.described[name] for name in names if name in self.slots}
         problem = op.problem(config, arguments)
         wanted = op.outputs(config, problem)
@@ -146,7 +157,8 @@ class Request(Tensors):
             name: self._output(name, output, outs[index] if outs else None)
             for index, (name, output) in enumerate(wanted.items())
         }
-        self.call: Call[Any, Any] = Call(config, problem, arguments, outputs)
+        lone = tuple(name for name in scalars if name not in self.layouts or not self.layouts[name].shape)
+        self.call: Call[Any, Any] = Call(config, problem, arguments, outputs, lone)
         self.lead = next(
             (name for name, at in self.layouts.items() if not isinstance(at, PackedLayout)), None
         )
@@ -177,6 +189,17 @@ class Request(Tensors):
         if self.lead is None or self.from_host:
             return 0
         return self.framework.stream_getter(self.layouts[self.lead].place)()
+
+    def _read_scalar(self, name: str, scalar: Scalar, by_value: bool) -> None:
+        slot = self.slots[name]
+        number = number_in(self.values[slot], self.signatures[slot], self.pointers[slot])
+        if name not in self.layouts or number is not self.values[slot]:
+            self.described[name] = number
+            self.layouts.pop(name, None)
+            self.frameworks.pop(name, None)
+            low = math.inf if by_value else scalar.low
+            self.number_slots.add((slot, scalar.kinds, low, scalar.high, scalar.steps))
+        scalar.check(name, self.described[name])
 
     def _output(self, name: str, output: Output, out: str | None) -> TensorSpec:
         if out is not None and output.in_place:

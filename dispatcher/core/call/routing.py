@@ -8,6 +8,7 @@ from typing import Any
 
 from dispatcher.core.contract.op import Call, Variant
 from dispatcher.core.contract.plan import Plan
+from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.support.spelling import match, nearest
@@ -60,7 +61,7 @@ def route(
     losers: dict[str, str] = {}
     able = []
     for variant in variants if forced is None else [forced]:
-        refusal = variant.refusal(call, arch)
+        refusal = scalar_refusal(variant, call) or variant.refusal(call, arch)
         if refusal is None:
             able.append((variant.rank(call, arch), variant))
         else:
@@ -71,6 +72,13 @@ def route(
     if forced is not None:
         losers |= {v.name: f"{forced.name} was asked for" for v in variants if v.name != forced.name}
     return Route(able[0][1] if able else None, losers)
+
+
+def scalar_refusal(variant: Variant[Any, Any], call: Call[Any, Any]) -> str | None:
+    for name in () if variant.takes_scalars else call.scalars:
+        if isinstance(call.arguments[name], TensorSpec):
+            return f"it takes {name} only from the host"
+    return None
 
 
 def is_empty(call: Call[Any, Any]) -> bool:

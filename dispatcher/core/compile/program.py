@@ -1,4 +1,4 @@
-"""A plan made ready for one device: kernels loaded, and parameters packed but for their addresses."""
+"""A plan made ready for one device: kernels loaded, and parameters packed but for addresses and scalars."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from dispatcher.core.compile.loaded import Edition, functions_of, load_kernels
 from dispatcher.core.contract.backend import KernelDevice
 from dispatcher.core.contract.plan import SCRATCH, Launch, Plan, TensorMap
+from dispatcher.core.contract.scalars import Computed
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.plugins.gpus import refuse_inherited
 from dispatcher.errors import CompileError, UnsupportedError
@@ -22,7 +23,9 @@ _Locator = Callable[[TensorSpec], tuple[int, int]]
 
 
 class _Step:
-    def __init__(self, launch: Launch, function: Any, device: KernelDevice, locate: _Locator) -> None:
+    def __init__(
+        self, launch: Launch, function: Any, device: KernelDevice, locate: _Locator, slots: Mapping[str, int]
+    ) -> None:
         kernel = launch.kernel
         if launch.arguments.keys() != kernel.params.keys():
             odd = ", ".join(sorted(launch.arguments.keys() ^ kernel.params.keys()))
@@ -33,7 +36,12 @@ class _Step:
                 f"a grid of {launch.grid} blocks is more than {device.arch.name} can launch"
             )
         self._device = device
-        self._template = kernel.layout.template(launch.arguments)
+        computed = {name: value for name, value in launch.arguments.items() if type(value) is Computed}
+        self._computed = [(f, computed[f.name]) for f in kernel.layout.fields if f.name in computed]
+        self._numbers = {name: slots[name] for value in computed.values() for name in value.names}
+        ones = {f.name: (1,) * f.count if f.count else 1 for f, _ in self._computed}
+        template = kernel.layout.template({**launch.arguments, **ones})
+        self._latest: tuple[Mapping[str, Any], bytearray] = ({}, template)
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[int, int, int, TensorMap]] = []
         for field in kernel.layout.addressed:
@@ -43,11 +51,17 @@ class _Step:
             elif isinstance(value, TensorMap):
                 self._maps.append((field.offset, *locate(value.tensor), value))
             elif value is not None:
-                field.write(self._template, value)
+                field.write(template, value)
         self.launcher = device.launcher(function, launch)
 
     def params(self, addresses: Sequence[int]) -> bytes:
-        block = self._template.copy()
+        known, template = self._latest
+        if self._numbers and known != (numbers := {n: addresses[slot] for n, slot in self._numbers.items()}):
+            template = template.copy()
+            for field, computed in self._computed:
+                field.write(template, computed.function({name: numbers[name] for name in computed.names}))
+            self._latest = numbers, template
+        block = template.copy()
         for offset, slot, shift in self._pointers:
             _POINTER.pack_into(block, offset, addresses[slot] + shift)
         for offset, slot, shift, tensor_map in self._maps:
@@ -57,7 +71,7 @@ class _Step:
 
 
 class Program:
-    """`slots` says where in a list of addresses each buffer of the plan is."""
+    """`slots` says where in a list of addresses each buffer of the plan is, and each scalar's number."""
 
     def __init__(
         self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int, reread: bool = False
@@ -71,7 +85,7 @@ class Program:
         self._loaded = functions_of(device, self._kernels, stream)
         self._steps = []
         for launch, loaded in zip(plan.launches, self._loaded, strict=True):
-            self._steps.append(_Step(launch, loaded.function, device, self._locate))
+            self._steps.append(_Step(launch, loaded.function, device, self._locate, slots))
             if loaded.stamps:
                 self.edition = None
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}

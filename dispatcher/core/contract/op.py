@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from dispatcher.core.contract.config import OpConfig
-from dispatcher.core.contract.dtypes import Array, DType
+from dispatcher.core.contract.dtypes import Array, DType, cpp_type
 from dispatcher.core.contract.kernel import Kernel
 from dispatcher.core.contract.plan import Plan
+from dispatcher.core.contract.scalars import Computed, Scalar
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.errors import UnsupportedError
 from dispatcher.hardware.architecture import Architecture
@@ -41,6 +42,22 @@ class Call(Generic[ConfigT_co, ProblemT]):
     arguments: Mapping[str, Any]
     """By name: a `TensorSpec` for each tensor, and other values as given. Those that were None are absent."""
     outputs: Mapping[str, TensorSpec]
+    scalars: tuple[str, ...] = ()
+    """The arguments that are `Op.scalars`: each a Python number, or a tensor of no axes on the device."""
+
+    def computed(self, function: Callable[[Mapping[str, Any]], Any]) -> Any:
+        """A kernel's argument that is `function(arguments)`, with the numbers of each later call in them."""
+        names = tuple(name for name in self.scalars if not isinstance(self.arguments[name], TensorSpec))
+        if not names:
+            return function(self.arguments)
+        return Computed(names, lambda numbers: function({**self.arguments, **numbers}))
+
+    def scalar(self, name: str, kind: str = "f32", default: float | None = None) -> tuple[str, Any]:
+        """The type and the argument of a param that hands a scalar to `kd::read_scalar`, wherever it is."""
+        value = self.arguments.get(name, default)
+        if isinstance(value, TensorSpec):
+            return f"const {cpp_type(value.dtype)}*", value
+        return kind, self.computed(lambda arguments: arguments.get(name, default))
 
 
 @dataclass(frozen=True)
@@ -101,6 +118,11 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     @abstractmethod
     def parameters(self, config: ConfigT) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The names of the required arguments and of the optional ones, in positional order."""
+
+    def scalars(self, config: ConfigT) -> Mapping[str, Scalar]:
+        """The arguments that may change with no new plan. The core checks them, and `problem` and `outputs`
+        may not depend on their values."""
+        return {}
 
     @abstractmethod
     def problem(self, config: ConfigT, arguments: Mapping[str, Any]) -> ProblemT:
@@ -172,6 +194,9 @@ class Variant(ABC, Generic[ConfigT, ProblemT]):
 
     op: str
     name: str
+    takes_scalars: bool = False
+    """It uses the values of `Op.scalars` only through `Call.scalar` and `Call.computed`, or by their steps.
+    Otherwise each new number is planned anew, and it gets no call that has a scalar on the device."""
 
     @abstractmethod
     def refusal(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> str | None:

@@ -56,7 +56,7 @@ def _probe_changeable(value: Any) -> tuple[Any, int, Any]:
 def _probe_tuple(value: Any) -> tuple[Any, int, Any]:
     """By the items' signatures, since to Python (1, 0.0) equals (True, -0.0)."""
     kinds: list[type] = [type(item) for item in value]
-    return ([] if any(map(framework_of, kinds)) else probe_all(value)[0]), 0, None
+    return ([] if any(map(framework_of, kinds)) else tuple(probe_all(value)[0])), 0, None
 
 
 class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
@@ -77,9 +77,7 @@ class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
 _probes = _Probes()
 
 
-def probe_all(
-    values: Iterable[Any], names: Sequence[str] = ()
-) -> tuple[tuple[Any, ...], list[int], list[Any]]:
+def probe_all(values: Iterable[Any], names: Sequence[str] = ()) -> tuple[list[Any], list[int], list[Any]]:
     """For each value: all that a plan can depend on, its address, and what keeps that valid."""
     signatures: list[Any] = []
     pointers, owners = [], []
@@ -92,4 +90,4 @@ def probe_all(
             owners.append(owner)
     except InputError as error:
         raise InputError(f"{names[len(signatures)] if names else 'a tensor'} {error}") from error.__cause__
-    return tuple(signatures), pointers, owners
+    return signatures, pointers, owners

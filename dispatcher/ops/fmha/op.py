@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, infer_problem
+from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, SCALARS, infer_problem
 from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.work import count_work, even_lengths
-from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work, expect_tensor
+from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work, expect_tensor
 
 
 class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
@@ -23,6 +23,9 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
 
     def parameters(self, config: FmhaKernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return REQUIRED, OPTIONAL
+
+    def scalars(self, config: FmhaKernelConfig) -> Mapping[str, Scalar]:
+        return SCALARS
 
     def problem(self, config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
         return infer_problem(config, arguments)

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from dispatcher.errors import InputError
-from dispatcher.plugin import (
-    Array,
-    DType,
-    TensorSpec,
-    expect_integer,
-    expect_number,
-    expect_tensor,
-    expect_within,
-)
+from dispatcher.plugin import Array, Call, DType, Scalar, TensorSpec, expect_tensor, expect_within
 
 AFFINE = {"weight_scale": 1, "weight_zero_point": 0, "input_scale": 1, "input_zero_point": 0}
 """With their defaults."""
@@ -30,20 +23,17 @@ AFFINE_PARAMS = dict.fromkeys(AFFINE, "const void*") | {
 
 ZERO_POINT_LIMIT = 2**15
 """With it, 64 bits hold the sum of any row."""
+_SCALE = Scalar(-sys.float_info.max, sys.float_info.max, or_axes=True)
+_ZERO_POINT = Scalar(-ZERO_POINT_LIMIT, ZERO_POINT_LIMIT, integer=True, or_axes=True)
+AFFINE_SCALARS = {name: _SCALE if name.endswith("scale") else _ZERO_POINT for name in AFFINE}
 _ZERO_POINT_DTYPES = [np.dtype(name) for name in AFFINE_TYPES[2:]]
 
 
 def check_affine(arguments: Mapping[str, Any], dtype: DType, rows: int, vectors: int) -> None:
     for name in AFFINE:
-        if name not in arguments:
+        if not isinstance(arguments.get(name), TensorSpec):
             continue
         is_scale = name.endswith("scale")
-        if not isinstance(arguments[name], TensorSpec):
-            if is_scale:
-                expect_number(arguments, name)
-            else:
-                expect_integer(arguments, name, -ZERO_POINT_LIMIT, ZERO_POINT_LIMIT)
-            continue
         dtypes = list(dict.fromkeys([np.dtype(np.float32), dtype])) if is_scale else _ZERO_POINT_DTYPES
         shape = expect_tensor(arguments, name, dtypes).shape
         count, each = (rows, "row of weight") if name.startswith("weight") else (vectors, "vector of x")
@@ -67,18 +57,14 @@ def affine_values(inputs: Mapping[str, Any], name: str, chosen: Array) -> Array:
     return picked.astype(np.float64)
 
 
-def affine_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def affine_arguments(call: Call[Any, Any]) -> dict[str, Any]:
     """The values of `AFFINE_PARAMS`."""
-    tensors, fields = {}, []
-    for name, default in AFFINE.items():
-        value = arguments.get(name, default)
-        if isinstance(value, TensorSpec):
-            tensors[name] = value
-            kind = value.dtype.name
-            index = AFFINE_TYPES.index(kind) if kind in AFFINE_TYPES else len(AFFINE_TYPES)
-            fields.append((0.0, value.strides[0] if value.size > 1 else 0, index))
-        else:
-            fields.append((float(value), 0, 0))
-    numbers, strides, types = zip(*fields, strict=True)
-    arrays = {"affine_numbers": numbers, "affine_strides": strides, "affine_types": types}
-    return {**dict.fromkeys(AFFINE), **tensors, **arrays}
+    tensors = {name: x if isinstance(x := call.arguments.get(name), TensorSpec) else None for name in AFFINE}
+    kinds = [x.dtype.name if x else "number" for x in tensors.values()]
+    return tensors | {
+        "affine_numbers": call.computed(
+            lambda given: [0 if tensors[name] else given.get(name, usual) for name, usual in AFFINE.items()]
+        ),
+        "affine_strides": [x.strides[0] if x and x.size > 1 else 0 for x in tensors.values()],
+        "affine_types": [(*AFFINE_TYPES, kind).index(kind) for kind in kinds],
+    }

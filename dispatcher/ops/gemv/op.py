@@ -8,12 +8,23 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.gemv import packing, reference, samples
-from dispatcher.ops.gemv.affine import AFFINE, check_zero_points
+from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
 from dispatcher.ops.gemv.work import count_work
-from dispatcher.plugin import DATA_TYPES, Architecture, Array, Expected, Op, Output, Sample, TensorSpec, Work
+from dispatcher.plugin import (
+    DATA_TYPES,
+    Architecture,
+    Array,
+    Expected,
+    Op,
+    Output,
+    Sample,
+    Scalar,
+    TensorSpec,
+    Work,
+)
 
 
 class GemvOp(Op[GemvConfig, GemvProblem]):
@@ -22,6 +33,9 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
 
     def parameters(self, config: GemvConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("weight", "x"), tuple(AFFINE) if config.weight_format == INT8.name else ()
+
+    def scalars(self, config: GemvConfig) -> Mapping[str, Scalar]:
+        return AFFINE_SCALARS
 
     def problem(self, config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProblem:
         return infer_problem(config, arguments)

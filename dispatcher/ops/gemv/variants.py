@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import product, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,12 +50,13 @@ _PARAMS = {
 class _Design(NamedTuple):
     kernel: Kernel
     block_rows: int
-    arguments: dict[str, int]
+    arguments: dict[str, Any]
     """Those that only this kernel has."""
 
 
 class _Gemv(Variant[GemvConfig, GemvProblem]):
     op = "gemv"
+    takes_scalars = True
 
     @abstractmethod
     def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design: ...
@@ -102,7 +103,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             "passes": passes,
             "weight_flip": _flip(weight),
         }
-        builder.launch(kernel, blocks, arguments | own | affine_arguments(call.arguments), early_start=True)
+        builder.launch(kernel, blocks, arguments | own | affine_arguments(call), early_start=True)
         return builder.build(
             packed=call.arguments["weight"].packing is not None,
             rows_per_block=block_rows,
@@ -180,12 +181,11 @@ class DotGemv(_Gemv):
 
     def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
         tuning = self._tuning or DOT.choice(arch, vectors=regime.vectors)
-        zero_points = {"weight": "weight_zero_point", "x": "input_zero_point"}
         # Each sum has a total of 64 bits, and 32 bits from every wave.
         sums = (tuning.rows + 1) * (regime.vectors + 1)
         own = {
             "x_flip": _flip(call.arguments["x"]),
-            "symmetric": int(all(_is_centred(call, *names) for names in zero_points.items())),
+            "symmetric": call.computed(_is_symmetric),
             "aligned_pieces": call.problem.length // 16 if regime.aligned else 0,
         }
         constants: dict[str, Constant] = {
@@ -212,10 +212,10 @@ def _flip(tensor: TensorSpec) -> int:
     return 0x80808080 if tensor.dtype == np.uint8 else 0
 
 
-def _is_centred(call: GemvCall, tensor: str, zero_point: str) -> bool:
-    """Whether the zero point is known to be 0, once the bytes are signed."""
-    zero = call.arguments.get(zero_point, 0)
-    return not isinstance(zero, TensorSpec) and bool(zero == (_flip(call.arguments[tensor]) & 128))
+def _is_symmetric(given: Mapping[str, Any]) -> bool:
+    """Whether both zero points are known to be 0, once the bytes are signed."""
+    zero_points = {"weight": "weight_zero_point", "x": "input_zero_point"}
+    return all(given.get(zero, 0) == _flip(given[tensor]) & 128 for tensor, zero in zero_points.items())
 
 
 def _weight_rows(call: GemvCall) -> TensorSpec:

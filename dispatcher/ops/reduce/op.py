@@ -9,9 +9,9 @@ import numpy as np
 
 from dispatcher.ops.reduce import reference, samples
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.ops.reduce.problem import OUTPUT, ReduceCall, ReduceProblem, infer_problem
+from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
 from dispatcher.ops.reduce.work import count_work
-from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
+from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work
 
 
 class ReduceOp(Op[ReduceConfig, ReduceProblem]):
@@ -22,6 +22,9 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         function = traced(config)
         required = tuple(name for name in function.parameters if name not in function.defaults)
         return required, tuple(function.defaults)
+
+    def scalars(self, config: ReduceConfig) -> Mapping[str, Scalar]:
+        return dict.fromkeys(traced(config).parameters[1:], SCALAR)
 
     def problem(self, config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
         return infer_problem(config, arguments)

@@ -26,7 +26,6 @@ class RowProgram:
     text: str
     tensors: int
     operands: int
-    scalars: int
     stages: int
     """Passes that reduce. Reductions that do not depend on each other share one."""
     reductions: int
@@ -55,7 +54,10 @@ class _Writer:
         self._varying = function.varying((*tensors, *vectors))
         self._scalars = [index for index in range(len(function.parameters)) if index not in self._operands]
         self._names = {index: f"scalar{number}" for number, index in enumerate(self._scalars)}
-        self._lines = [f"[[maybe_unused]] const float {name} = p.{name};" for name in self._names.values()]
+        self._lines = [
+            f"[[maybe_unused]] const float {name} = kd::read_scalar<float>(p.{name});"
+            for name in self._names.values()
+        ]
         self._lines.append("[[maybe_unused]] const int length = p.length;")
         changing = set(self._varying)
         for index, node in enumerate(self._graph.nodes):
@@ -98,7 +100,6 @@ class _Writer:
             text="\n".join(text),
             tensors=self._tensors,
             operands=len(self._operands),
-            scalars=len(self._scalars),
             stages=len(stages),
             reductions=first,
             per_element=self._root in self._varying,

@@ -22,7 +22,8 @@ def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None)
     problem, function = call.problem, traced(call.config)
     if not call.outputs[OUTPUT].size:
         return
-    shared = {**problem.scalars, **{name: inputs[name].astype(np.float64) for name in problem.vectors}}
+    shared = {name: inputs[name].astype(np.float64) for name in problem.vectors}
+    shared |= {name: float(inputs.get(name, function.defaults.get(name))) for name in problem.scalars}
     depth = _depth(problem.length)
     rows = range(problem.rows) if sample is None else _sampled_rows(problem, sample)
     step = max(_PART_ELEMENTS // max(problem.length, 1), 1)

@@ -52,6 +52,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
 
     op = "reduce"
     name = "portable"
+    takes_scalars = True
 
     tiles: tuple[RowTile, ...] | None = None
     """In place of the architecture's list. These are used however few the rows are."""
@@ -78,7 +79,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         max_rows = max(self.max_threads // (split.slices * split.lanes), 1)
         partials_shape = (min(problem.rows, max_rows), program.reductions, split.slices)
         shared: dict[str, Any] = {
-            **{f"scalar{number}": value for number, value in enumerate(problem.scalars.values())},
+            **{name: argument for name, (_, argument) in _scalars(call).items()},
             "partials": builder.scratch(partials_shape, DATA_TYPES["fp32"]) if staged else None,
             "partial_slices": split.slices,
             "length": problem.length,
@@ -149,7 +150,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "strides": f"i64[{(program.operands + 1) * (_AXES + 1)}]",
             **dict.fromkeys(("inner_rows", "middle_rows", "slices"), "Divisor"),
             **dict.fromkeys(counts, "i32"),
-            **{f"scalar{number}": "f32" for number in range(program.scalars)},
+            **{name: kind for name, (kind, _) in _scalars(call).items()},
         }
         constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
@@ -187,6 +188,11 @@ def _ceil_div(a: int, b: int) -> int:
 
 def _program(call: ReduceCall) -> RowProgram:
     return program_of(traced(call.config), call.problem.tensors, call.problem.vectors, call.problem.mixed)
+
+
+def _scalars(call: ReduceCall) -> dict[str, tuple[str, Any]]:
+    defaults, names = traced(call.config).defaults, call.problem.scalars
+    return {f"scalar{n}": call.scalar(name, "f32", defaults.get(name)) for n, name in enumerate(names)}
 
 
 def _batch(tile: RowTile, program: RowProgram, mixed: int) -> int:

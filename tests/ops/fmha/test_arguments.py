@@ -41,7 +41,7 @@ def assert_refused(fields, sizes, changes, message):
         ({"k": [1.0]}, "k is list [1.0]; expected a tensor"),
         ({"v": None}, "v is missing"),
         ({"scale": float("inf")}, "scale is float inf; expected a finite number"),
-        ({"scale": -1e39}, "scale is -1e+39; expected a number within the range of float32"),
+        ({"scale": -1e39}, "scale is float -1e+39; expected a finite number within the range of float32"),
         ({"num_splits": 0}, "num_splits is int 0; expected an integer from 1 to 65535"),
         (
             {"bias": zeros(5, 6)},

@@ -22,7 +22,7 @@ def dispatcher(function, **fields):
     [
         ({"weight": WEIGHT[:7]}, r"weight has shape \(7,\); expected a vector of length 8"),
         ({"weight": X[:, :1]}, r"weight has shape \(3, 1\)"),
-        ({"weight": np.ones((), np.float16)}, "or a Python number"),
+        ({"weight": np.ones(1, np.float16)}, "or a scalar"),
         ({"weight": WEIGHT.astype(np.float64)}, "dtype float64; expected float16 or bfloat16 or float32"),
         ({"weight": X.astype(np.float32)}, "weight has dtype float32; expected float16$"),
         ({"weight": [1] * 8}, "weight is list"),
@@ -30,7 +30,7 @@ def dispatcher(function, **fields):
         ({"x": X.astype(np.float64)}, "x has dtype float64; expected float16"),
         ({"x": 1.0}, "x is float 1.0; expected a tensor"),
         ({"x": np.ones((), np.float16)}, "x has no axes"),
-        ({"eps": float("nan")}, "eps is nan"),
+        ({"eps": float("nan")}, "eps is float nan"),
         ({"eps": 1e39}, "float32's range"),
         ({"eps": 10**400}, "float32's range"),
         ({"eps": True}, "eps is bool"),

@@ -11,13 +11,16 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
-from dispatcher.plugin import DATA_TYPES, TensorSpec, expect_integer, expect_number, expect_tensor
+from dispatcher.plugin import DATA_TYPES, Scalar, TensorSpec, expect_integer, expect_tensor
 
 REQUIRED = ("q", "k", "v")
 OPTIONAL = (
     "problem", "scale", "bias", "alibi_slopes", "sinks", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k",
     "block_table", "max_seqlen_q", "max_seqlen_k", "num_splits",
 )  # fmt: skip
+FOLDABLE = (1e-6, 1e6)
+"""Beyond this range, dividing ALiBi's slopes by a scale or folding it into the exponent could overflow."""
+SCALARS = {"scale": Scalar(steps=FOLDABLE)}
 INDEX = np.dtype(np.int32)
 MAX_SPLITS = 65535
 
@@ -128,8 +131,6 @@ def _count_sequences(arguments: Mapping[str, Any], tokens: int) -> int:
 
 def _check_operands(config: AttentionConfig, arguments: Mapping[str, Any], problem: FmhaProblem) -> None:
     floats = (DATA_TYPES["fp32"], config.dtype)
-    if "scale" in arguments and abs(expect_number(arguments, "scale")) > float(np.finfo(np.float32).max):
-        raise InputError(f"scale is {arguments['scale']}; expected a number within the range of float32")
     if "num_splits" in arguments:
         expect_integer(arguments, "num_splits", 1, MAX_SPLITS)
     if "sinks" in arguments:

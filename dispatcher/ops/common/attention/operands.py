@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.arguments import FOLDABLE
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.interface import Interface
@@ -17,8 +20,6 @@ MAX_LENGTH = 2**29
 
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20
-# Beyond this range, dividing ALiBi's slopes by the factor or folding it into the exponent could overflow.
-_FOLDABLE = (1e-6, 1e6)
 _WIDE_SOFTCAP = 256
 _RUNS = {"mma": 2, "mfma": 4, "wmma": 8}
 """The most consecutive keys that a lane holds: `Matrix::kRun`."""
@@ -35,6 +36,7 @@ class Operands:
 
     def __init__(self, call: AttentionCall) -> None:
         self.config, self.problem, self.given = call.config, call.problem, call.arguments
+        self._computed = call.computed
         self.packed = "cu_seqlens_q" in self.given
         self.paged = "block_table" in self.given
         self.q, self.out = self._canonical(self.given["q"]), self._canonical(call.outputs["out"])
@@ -169,11 +171,9 @@ class Operands:
 
     def _add_scores(self, interface: Interface, run: int) -> None:
         config, problem, given = self.config, self.problem, self.given
-        scale = float(given.get("scale", problem.scale))
-        to_logit = scale if config.softcap is None else config.softcap
         bias, slopes, sinks = self.bias, given.get("alibi_slopes"), given.get("sinks")
         score, mask = score_function(config), mask_function(config)
-        natural = self.has_additive_bias or score is not None or not _FOLDABLE[0] <= to_logit <= _FOLDABLE[1]
+        natural = self._add_factors(interface, self.has_additive_bias or score is not None)
         interface.constants |= {
             "Bias": np.dtype(bool) if bias is None else bias.dtype,
             "kHasBias": bias is not None,
@@ -188,9 +188,6 @@ class Operands:
         )
         interface.headers["fmha/mods.h"] = "\n".join(["#pragma once", *mods, ""])
 
-        interface.add("f32", to_logit=to_logit, to_exponent=0 if natural else to_logit * _LOG2E)
-        interface.add("f32", softcap_exponent=2 * _LOG2E * scale / config.softcap if config.softcap else 0)
-        interface.add("f32", slope_factor=1 if natural else 1 / to_logit)
         heads = (problem.batch, problem.nhead_q)
         interface.add_tensor("const Bias*", "bias", bias, 4)
         interface.add(
@@ -199,6 +196,30 @@ class Operands:
         interface.add_tensor("const void*", "slopes", slopes and slopes.broadcast_to(heads), 2)
         interface.add_tensor("const void*", "sinks", sinks, 1)
         interface.add("i32", float_slopes=_is_float32(slopes), float_sinks=_is_float32(sinks))
+
+    def _add_factors(self, interface: Interface, needs_logits: bool) -> bool:
+        """Gives `kNaturalUnits`. A scale on the device counts as 1 here, and the kernel applies it."""
+        cap, tensor = self.config.softcap, self.given.get("scale")
+        tensor = tensor if isinstance(tensor, TensorSpec) else None
+
+        def scale(given: Mapping[str, Any]) -> float:
+            return 1.0 if tensor else float(given.get("scale", self.problem.scale))
+
+        foldable = (cap or not tensor) and FOLDABLE[0] <= (cap or scale(self.given)) < FOLDABLE[1]
+        natural = needs_logits or not foldable
+        interface.constants |= {
+            "kDeviceScale": tensor is not None,
+            "Scale": tensor.dtype if tensor else np.dtype("f4"),
+        }
+        interface.add("const Scale*", scale=tensor)
+        interface.add(
+            "f32",
+            to_logit=cap or self._computed(scale),
+            to_exponent=0 if natural else self._computed(lambda given: (cap or scale(given)) * _LOG2E),
+            softcap_exponent=self._computed(lambda given: 2 * _LOG2E * scale(given) / cap) if cap else 0,
+            slope_factor=1 if natural else self._computed(lambda given: 1 / (cap or scale(given))),
+        )
+        return natural
 
     def _canonical(self, tensor: TensorSpec, paged: bool = False) -> TensorSpec:
         if tensor.ndim == 3:

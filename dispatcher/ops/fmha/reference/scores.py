@@ -60,7 +60,7 @@ class Keys:
 def modified_scores(tensors: ReferenceInputs, rows: Rows, keys: Keys, columns: slice) -> Scores:
     call, heads = tensors.call, rows.heads
     config = call.config
-    scale = float(call.arguments.get("scale", call.problem.scale))
+    scale = float(tensors.inputs.get("scale", call.problem.scale))
     scores, errors = keys.products(tensors.queries(rows), scale, columns)
     i, j = rows.i[..., None], np.arange(columns.start, columns.stop)
     indices, exact = (heads.b[..., None], rows.h[..., None], i, j), (0.0,) * 4

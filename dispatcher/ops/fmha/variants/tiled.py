@@ -20,6 +20,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
     """`forced` is a shape and its tile, for tuning."""
 
     op = "fmha"
+    takes_scalars = True
 
     def __init__(self, forced: tuple[Shape, TileT] | None = None) -> None:
         self._forced: tuple[Shape, TileT] | None = forced
