@@ -6,9 +6,10 @@ from ctypes import POINTER, Structure, c_char_p, c_int32, c_size_t, c_uint8, c_u
 from enum import IntEnum
 
 MAX_THREADS = 1024
+MAX_CLUSTER = 16
 MAX_PARAMS_BYTES = 32 * 1024
 
-FAULTS = ("", "out-of-bounds", "misaligned", "unwritten", "race", "divergence")
+FAULTS = ("", "out-of-bounds", "misaligned", "unwritten", "race", "divergence", "deadlock")
 
 
 class Status(IntEnum):
@@ -25,6 +26,8 @@ class Job(Structure):
         ("shared_bytes", c_int32),
         ("wave_size", c_int32),
         ("flushes_subnormals", c_int32),
+        ("cluster", c_int32),
+        ("min_blocks", c_int32),
     )
 
 

@@ -7,20 +7,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dispatcher.errors import LaunchError
-from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch, Launcher
-from dispatcher_emu.abi import MAX_PARAMS_BYTES, MAX_THREADS, Job
+from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch, Launcher, TensorMap
+from dispatcher_emu.abi import MAX_CLUSTER, MAX_PARAMS_BYTES, MAX_THREADS, Job
 from dispatcher_emu.compiler import kernel_compiler
 from dispatcher_emu.runtime import load_kernel, runtime
 from dispatcher_emu.sanitizer import is_sanitizing
+from dispatcher_emu.tensor_map import encode_tensor_map
 from dispatcher_emu.toolchain import Toolchain
 
-_NOT_EMULATED = frozenset({"wgmma", "tma", "clusters"})
 _ALIGNMENT = 256
 _POISON = 0xFF
 _MAX_GRID_YZ = 65535
@@ -45,7 +44,7 @@ class EmulatedDevice(KernelDevice):
     dlpack_device = (1, 0)
 
     def __init__(self, arch: Architecture, toolchain: Toolchain) -> None:
-        self.arch = replace(arch, features=arch.features - _NOT_EMULATED)
+        self.arch = arch
         self.target = f"emu:{arch.name}"
         self.name = f"{arch.name} emulated on the CPU"
         self.compiler = kernel_compiler(toolchain)
@@ -70,7 +69,8 @@ class EmulatedDevice(KernelDevice):
         self._check_limits(launch)
         kernel, run = launch.kernel, runtime().run
         flushes = "matrix_flushes_subnormals" in self.arch.features
-        job = Job(function, launch.grid, kernel.threads, kernel.shared_bytes, self.arch.wave_size, flushes)
+        block = (kernel.threads, kernel.shared_bytes, self.arch.wave_size)
+        job = Job(function, launch.grid, *block, flushes, kernel.cluster, kernel.min_blocks)
 
         def start(params: bytes, stream: int) -> None:
             if is_sanitizing():
@@ -82,6 +82,11 @@ class EmulatedDevice(KernelDevice):
                 run(kernel.entry, job, params)
 
         return start
+
+    def encode_tensor_map(self, tensor_map: TensorMap, ptr: int) -> bytes:
+        if "tma" not in self.arch.features:
+            return super().encode_tensor_map(tensor_map, ptr)
+        return encode_tensor_map(tensor_map, ptr)
 
     @contextmanager
     def regions(self, spans: Mapping[str, tuple[int, int]]) -> Iterator[None]:
@@ -105,7 +110,7 @@ class EmulatedDevice(KernelDevice):
         limits = (
             ("threads", kernel.threads, 1, MAX_THREADS),
             ("shared_bytes", kernel.shared_bytes, 0, self.arch.shared_per_block),
-            ("cluster", kernel.cluster, 1, 1),
+            ("cluster", kernel.cluster, 1, MAX_CLUSTER if "clusters" in self.arch.features else 1),
             ("the size of Params", kernel.layout.size, 0, MAX_PARAMS_BYTES),
             ("grid x", launch.grid[0], 1, max_x),
             ("grid y", launch.grid[1], 1, _MAX_GRID_YZ),
@@ -116,3 +121,7 @@ class EmulatedDevice(KernelDevice):
                 raise LaunchError(
                     f"kernel {kernel.entry}: {name} is {value}; {self.target} takes {low} to {high}"
                 )
+        if launch.grid[0] % kernel.cluster:
+            raise LaunchError(
+                f"kernel {kernel.entry}: grid x is no multiple of the cluster, {kernel.cluster}"
+            )

@@ -28,7 +28,7 @@ class SanitizerError(LaunchError):
     """The first fault of a sanitized launch. The launch stopped there, so its outputs are incomplete."""
 
     kind: str
-    """`out-of-bounds`, `misaligned`, `unwritten`, `race` or `divergence`."""
+    """`out-of-bounds`, `misaligned`, `unwritten`, `race`, `divergence` or `deadlock`."""
     kernel: str
     block: tuple[int, int, int]
     thread: int

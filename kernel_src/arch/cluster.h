@@ -2,13 +2,13 @@
 #pragma once
 
 #include "arch/memory.h"
-#if KD_HAS_CLUSTERS && !KD_EMULATED
+#if KD_HAS_CLUSTERS
 #include "arch/pipeline.h"
 #endif
 
 namespace kd {
 
-#if KD_HAS_CLUSTERS && !KD_EMULATED
+#if KD_HAS_CLUSTERS
 constexpr bool kHasClusters = true;
 
 // In shared memory, at the same place in every block. It counts the bytes that arrive, and serves once.
@@ -21,6 +21,14 @@ KD_DEVICE void open_mailbox(Mailbox* box, int bytes) {
   publish_barriers();
 }
 
+#if KD_EMULATED
+KD_DEVICE void announce_block() { emu::announce_block(); }
+KD_DEVICE void await_blocks() { emu::await_blocks(); }
+KD_DEVICE void send(int rank, float* slot, float value, Mailbox* box) {
+  emu::send(rank, slot, bit_cast<u32>(value), box);
+}
+
+#else
 // Every thread calls one and later the other, once. After that all blocks run and their mailboxes are open.
 KD_DEVICE void announce_block() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 KD_DEVICE void await_blocks() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -37,6 +45,7 @@ KD_DEVICE void send(int rank, float* slot, float value, Mailbox* box) {
       "r"(shared_address(box)), "r"(rank), "r"(bit_cast<u32>(value))
       : "memory");
 }
+#endif
 
 // Waits until all the bytes that the mailbox expects are there.
 KD_DEVICE void await_mail(Mailbox* box) { box->wait(0); }

@@ -70,6 +70,10 @@ KD_DEVICE void wait_copies() {
 }
 
 #elif KD_NVIDIA
+KD_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared_memory();
+}
+
 template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
   emu::copy_async(shared, global, valid);

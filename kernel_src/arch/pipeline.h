@@ -4,6 +4,10 @@
 
 #include "arch/arch.h"
 
+#if KD_EMULATED
+#include "arch/pipeline_emulated.h"
+#else
+
 namespace kd {
 
 // Passes from phase to phase, each time that enough threads have arrived and all expected bytes have landed.
@@ -87,6 +91,23 @@ KD_DEVICE void prefetch_box(const TensorMap& map, int i0, int i1, int i2, int i3
                : "memory");
 }
 
+// The opposite of `copy_box`. It leaves out what lies beyond the tensor, and takes no negative index.
+KD_DEVICE void store_box(const void* shared, const TensorMap& map, int i0, int i1, int i2, int i3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "r"(shared_address(shared)), "r"(i3), "r"(i2), "r"(i1), "r"(i0)
+      : "memory");
+}
+
+// Closes the group of this thread's stores since the last call.
+KD_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of those groups still read shared memory. None may when the thread ends.
+template <int kPending>
+KD_DEVICE void wait_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
 // One of the block's barriers 1 to 15, which opens once `threads` have waited at it or signalled it.
 KD_DEVICE void wait_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -109,3 +130,4 @@ KD_DEVICE void grow_registers() {
 KD_DEVICE int fetch_add(i32* counter, int step) { return atomicAdd(counter, step); }
 
 }  // namespace kd
+#endif

@@ -5,20 +5,61 @@
 #pragma once
 
 #include "arch/arch.h"
+#if KD_EMULATED
+#include <emu/hopper.h>
+#if !KD_HAS_WGMMA
+#error "this architecture has no wgmma"
+#endif
+#endif
 
 namespace kd {
 
 constexpr int kWarpgroupSize = 128;
 
-// A matrix in shared memory, as the copy engine swizzles it: rows of kRowBytes, in panels `panel_bytes`
-// apart. The panels matter only to a transposed B, whose rows run along n.
-template <int kRowBytes = 128>
+// A matrix in shared memory, as TMA leaves it: rows of kRowBytes, swizzled unless that is 16, in panels
+// `panel_bytes` apart. The panels matter to rows of 16 bytes, and to a transposed operand, whose rows run
+// along m or n.
+template <int kRowBytes = 128, bool kTransposed = false>
 KD_DEVICE u64 describe_matrix(u32 address, u32 offset, u32 panel_bytes = 16) {
-  constexpr u32 kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
-  return u64(kSwizzle << 30 | 8 * kRowBytes >> 4) << 32 |
-         ((address >> 4) + (offset >> 4 | panel_bytes >> 4 << 16));
+  static_assert(kRowBytes == 128 || kRowBytes == 64 || kRowBytes == 32 || kRowBytes == 16);
+  constexpr u32 kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : kRowBytes == 32 ? 3 : 0;
+  constexpr bool kSwapped = kTransposed && kSwizzle == 0;
+  const u32 leading = kSwapped ? 8 * kRowBytes : panel_bytes, stride = kSwapped ? panel_bytes : 8 * kRowBytes;
+  return u64(kSwizzle << 30 | stride >> 4) << 32 | ((address >> 4) + (offset >> 4 | leading >> 4 << 16));
 }
 
+#if KD_EMULATED
+KD_DEVICE void begin_products() { emu::begin_products(); }
+KD_DEVICE void commit_products() { emu::commit_products(); }
+
+template <int kTiles>
+KD_DEVICE void pin(Vec<float, 8> (&)[kTiles]) {}
+template <int kTiles>
+KD_DEVICE void pin(Vec<u32, 4> (&operands)[kTiles]) {
+  emu::pin_operands(operands, sizeof operands);
+}
+
+template <int kPending, int kTiles>
+KD_DEVICE void wait_products(Vec<float, 8> (&)[kTiles]) {
+  emu::wait_products(kPending);
+}
+
+template <int kTiles>
+struct WarpgroupMatrix {
+  static_assert(kTiles >= 1 && kTiles <= 16);
+  template <class T, bool kTransposedB, bool kAccumulate, bool kTransposedA = false>
+  static KD_DEVICE void multiply(Vec<float, 8>* d, u64 a, u64 b) {
+    emu::start_product(
+        {d->values, 16 * kTiles, kSame<T, bf16>, kAccumulate, kTransposedA, kTransposedB, nullptr, a, b});
+  }
+  template <class T, bool kTransposedB, bool kAccumulate>
+  static KD_DEVICE void multiply(Vec<float, 8>* d, const Vec<u32, 4>& a, u64 b) {
+    emu::start_product(
+        {d->values, 16 * kTiles, kSame<T, bf16>, kAccumulate, false, kTransposedB, a.values, 0, b});
+  }
+};
+
+#else
 // Before a batch of products: makes earlier writes to their registers visible to them.
 KD_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KD_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -42,7 +83,8 @@ KD_DEVICE void wait_products(Vec<float, 8> (&sums)[kTiles]) {
   pin(sums);
 }
 
-// Has multiply<T, kTransposedB, kAccumulate>(sums, a, b), for kTiles from 2 to 16.
+// Has multiply<T, kTransposedB, kAccumulate>(sums, a, b), for kTiles from 1 to 16. With A in shared
+// memory, kTransposedA may follow.
 template <int kTiles>
 struct WarpgroupMatrix;
 
@@ -96,21 +138,23 @@ struct WarpgroupMatrix;
   } else {                           \
     KD_PRODUCT("f16", __VA_ARGS__);  \
   }
-#define KD_WGMMA(tiles, n, accumulate, transposed, b_, a0, a1, a2, a3)                              \
-  template <>                                                                                       \
-  struct WarpgroupMatrix<tiles> {                                                                   \
-    template <class T, bool kTransposedB, bool kAccumulate>                                         \
-    static KD_DEVICE void multiply(Vec<float, 8>* d, u64 a, u64 b) {                                \
-      KD_EITHER_TYPE(tiles, n, accumulate, "%" #a0 ", %" #b_ ", p, 1, 1, 0, %" #transposed, "l"(a)) \
-    }                                                                                               \
-    template <class T, bool kTransposedB, bool kAccumulate>                                         \
-    static KD_DEVICE void multiply(Vec<float, 8>* d, const Vec<u32, 4>& a, u64 b) {                 \
-      KD_EITHER_TYPE(tiles, n, accumulate,                                                          \
-                     "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_ ", p, 1, 1, %" #transposed,  \
-                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                    \
-    }                                                                                               \
+#define KD_WGMMA(tiles, n, accumulate, transposed, b_, a0, a1, a2, a3)                                     \
+  template <>                                                                                              \
+  struct WarpgroupMatrix<tiles> {                                                                          \
+    template <class T, bool kTransposedB, bool kAccumulate, bool kTransposedA = false>                     \
+    static KD_DEVICE void multiply(Vec<float, 8>* d, u64 a, u64 b) {                                       \
+      KD_EITHER_TYPE(tiles, n, accumulate, "%" #a0 ", %" #b_ ", p, 1, 1, %" #a1 ", %" #transposed, "l"(a), \
+                     "n"(int(kTransposedA)))                                                               \
+    }                                                                                                      \
+    template <class T, bool kTransposedB, bool kAccumulate>                                                \
+    static KD_DEVICE void multiply(Vec<float, 8>* d, const Vec<u32, 4>& a, u64 b) {                        \
+      KD_EITHER_TYPE(tiles, n, accumulate,                                                                 \
+                     "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_ ", p, 1, 1, %" #transposed,         \
+                     "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                           \
+    }                                                                                                      \
   };
 
+KD_WGMMA(1, 16, 8, 9, 10, 11, 12, 13, 14)
 KD_WGMMA(2, 32, 16, 17, 18, 19, 20, 21, 22)
 KD_WGMMA(3, 48, 24, 25, 26, 27, 28, 29, 30)
 KD_WGMMA(4, 64, 32, 33, 34, 35, 36, 37, 38)
@@ -126,5 +170,6 @@ KD_WGMMA(13, 208, 104, 105, 106, 107, 108, 109, 110)
 KD_WGMMA(14, 224, 112, 113, 114, 115, 116, 117, 118)
 KD_WGMMA(15, 240, 120, 121, 122, 123, 124, 125, 126)
 KD_WGMMA(16, 256, 128, 129, 130, 131, 132, 133, 134)
+#endif
 
 }  // namespace kd

@@ -9,7 +9,8 @@ namespace {
 
 inline void hook(Caller caller, const void* address, size_t size, Touch touch) {
   Machine& m = *running;
-  if (!is_local(m, address)) check_access(m, caller, address, size, touch);
+  if (!is_local(m, address)) return check_access(m, caller, address, size, touch);
+  if (m.lane->work->counts.held) check_registers(m, caller, address, size, writes(touch));
 }
 
 // The records that both compilers pass to UBSan's handlers.

@@ -2,22 +2,11 @@
 #include <string.h>
 
 #include "machine.h"
+#include "matrix.h"
 #include "wmma.h"
 
 namespace emu {
 namespace {
-
-// For element e of lane l, `a` gives (i, k), `b` gives (j, k) and `d` gives (i, j).
-struct Place {
-  int first, second;
-};
-
-struct Mma16x8x16 {
-  static constexpr int kM = 16, kN = 8, kK = 16, kLanes = 32, kCopies = 1;
-  static Place a(int l, int e) { return {l / 4 + e / 2 % 2 * 8, l % 4 * 2 + e % 2 + e / 4 * 8}; }
-  static Place b(int l, int e) { return {l / 4, l % 4 * 2 + e % 2 + e / 2 * 8}; }
-  static Place d(int l, int e) { return {l / 4 + e / 2 * 8, l % 4 * 2 + e % 2}; }
-};
 
 template <int kSize>
 struct Mfma {
@@ -43,17 +32,6 @@ struct WmmaRdna4 {
 
 float flushed(float x, float smallest) {
   return __builtin_fabsf(x) < smallest ? __builtin_copysignf(0.f, x) : x;
-}
-
-__attribute__((noinline)) void widen(float* values, const uint16_t* bits, int count, bool is_bf16,
-                                     bool flush) {
-  if (is_bf16) {
-    for (int i = 0; i < count; ++i) values[i] = __builtin_bit_cast(float, uint32_t(bits[i]) << 16);
-  } else {
-    for (int i = 0; i < count; ++i) values[i] = half_to_float(bits[i]);
-  }
-  if (!flush) return;
-  for (int i = 0; i < count; ++i) values[i] = flushed(values[i], is_bf16 ? 0x1p-126f : 0x1p-14f);
 }
 
 // Collects an operand as [k][i] or [k][j]. Where the lanes must hold two copies, a difference gives poison.
@@ -118,6 +96,17 @@ void multiply_as_rdna(Lane* wave) {
 }
 
 }  // namespace
+
+__attribute__((noinline)) void widen(float* values, const uint16_t* bits, int count, bool is_bf16,
+                                     bool flush) {
+  if (is_bf16) {
+    for (int i = 0; i < count; ++i) values[i] = __builtin_bit_cast(float, uint32_t(bits[i]) << 16);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = half_to_float(bits[i]);
+  }
+  if (!flush) return;
+  for (int i = 0; i < count; ++i) values[i] = flushed(values[i], is_bf16 ? 0x1p-126f : 0x1p-14f);
+}
 
 void multiply(Machine& m, Lane* wave) {
   const auto instruction = Instruction(wave->selector);

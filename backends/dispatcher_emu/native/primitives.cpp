@@ -6,22 +6,12 @@
 namespace emu {
 namespace {
 
-void meet(Machine& m, State state, Caller caller) {
-  if (m.sanitizer) m.sanitizer->waits_at[m.lane->id] = site_of(m, caller);
-  wait_in(m, state);
-}
-
-void require_shared(Machine& m, Caller caller, const void* address, Touch touch) {
+void require_shared(Machine& m, Caller caller, const void* address, Touch touch, const char* what) {
   if (m.sanitizer) {
     check_alignment(m, caller, address, 16);
     check_access(m, caller, address, 16, touch);
   }
-  const char* what = touch == Touch::kCopy ? "an asynchronous copy" : "ldmatrix";
-  const long long offset = static_cast<const char*>(address) - m.shared;
-  if (offset < 0 || offset + 16 > m.job.shared_bytes || offset % 16) {
-    fail(m, "thread %d: %s needs 16 aligned bytes within the %d of shared memory, but got offset %lld",
-         m.lane->id, what, m.job.shared_bytes, offset);
-  }
+  require_in_shared(m, caller, address, 16, 16, what);
 }
 
 void require_whole_wave(Machine& m, const Lane* wave, int lanes) {
@@ -48,7 +38,30 @@ void load_matrices(Lane* wave) {
   }
 }
 
+void store_matrices(Lane* wave) {
+  for (int l = 0; l < 32; ++l) {
+    for (int i = 0; i < 4; ++i)
+      static_cast<uint32_t*>(wave[8 * i + l / 4].output)[l % 4] =
+          static_cast<const uint32_t*>(wave[l].inputs[0])[i];
+  }
+}
+
 }  // namespace
+
+void meet(Machine& m, State state, Caller caller) {
+  if (m.sanitizer) m.sanitizer->waits_at[m.lane->index] = site_of(m, caller);
+  wait_in(m, state);
+}
+
+void require_in_shared(Machine& m, Caller caller, const void* address, int bytes, int alignment,
+                       const char* what) {
+  const long long offset = static_cast<const char*>(address) - m.shared;
+  const bool is_inside = offset >= 0 && offset + bytes <= m.job.shared_bytes;
+  if (is_inside && offset % alignment == 0) return;
+  report(m, is_inside ? kMisaligned : kOutOfBounds, m.lane->id, site_of(m, caller), 0,
+         "gives %s offset %lld, but it needs %d bytes at a multiple of %d within the %d of shared memory",
+         what, offset, bytes, alignment, m.job.shared_bytes);
+}
 
 void execute(Machine& m, State state, Lane* wave, int lanes) {
   if (state == State::kShuffle) {
@@ -61,12 +74,13 @@ void execute(Machine& m, State state, Lane* wave, int lanes) {
     uint64_t votes = 0;
     for (int i = 0; i < lanes; ++i) votes |= uint64_t(wave[i].state == state && wave[i].word) << i;
     for (int i = 0; i < lanes; ++i) wave[i].result = votes;
-  } else if (state == State::kLoadMatrix) {
+  } else if (state >= State::kLoadMatrix) {
     require_whole_wave(m, wave, lanes);
-    load_matrices(wave);
-  } else if (state == State::kMatrix) {
-    require_whole_wave(m, wave, lanes);
-    multiply(m, wave);
+    if (state == State::kLoadMatrix) load_matrices(wave);
+    if (state == State::kStoreMatrix) store_matrices(wave);
+    if (state == State::kMatrix) multiply(m, wave);
+    if (state == State::kProduct) issue_product(m, wave);
+    if (state == State::kWaitProducts) finish_products(m, wave);
   }
 }
 
@@ -95,9 +109,48 @@ unsigned long long ballot(bool condition) {
   return lane.result;
 }
 
+// Cards choose the first lane.
+bool elect() {
+  Machine& m = *running;
+  Lane& lane = *m.lane;
+  lane.word = true;
+  meet(m, State::kBallot, KD_CALLER);
+  return lane.id % m.job.wave_size == __builtin_ctzll(lane.result);
+}
+
+unsigned long long atomic_load(const void* address, int bytes) {
+  Machine& m = *running;
+  if (m.sanitizer) {
+    check_alignment(m, KD_CALLER, address, bytes);
+    check_access(m, KD_CALLER, address, bytes, Touch::kAtomicRead);
+  }
+  unsigned long long bits = 0;
+  memcpy(&bits, address, bytes);
+  return bits;
+}
+
+void atomic_store(void* address, int bytes, unsigned long long bits) {
+  Machine& m = *running;
+  if (m.sanitizer) {
+    check_alignment(m, KD_CALLER, address, bytes);
+    check_access(m, KD_CALLER, address, bytes, Touch::kAtomicWrite);
+  }
+  memcpy(address, &bits, bytes);
+}
+
+void fence(bool) {}
+
+void stmatrix(void* row, const unsigned* words) {
+  Machine& m = *running;
+  require_shared(m, KD_CALLER, row, Touch::kMatrixWrite, "stmatrix");
+  m.lane->output = row;
+  m.lane->inputs[0] = words;
+  meet(m, State::kStoreMatrix, KD_CALLER);
+}
+
 void ldmatrix(unsigned* words, const void* row, bool transposed) {
   Machine& m = *running;
-  require_shared(m, KD_CALLER, row, Touch::kMatrixRead);
+  require_shared(m, KD_CALLER, row, Touch::kMatrixRead, "ldmatrix");
   m.lane->output = words;
   m.lane->inputs[0] = row;
   m.lane->selector = transposed;
@@ -120,7 +173,8 @@ void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, 
 void copy_async(void* shared, const void* global, int valid) {
   Machine& m = *running;
   Lane& lane = *m.lane;
-  require_shared(m, KD_CALLER, shared, Touch::kCopy);
+  Underway::Counts& own = lane.work->counts;
+  require_shared(m, KD_CALLER, shared, Touch::kCopy, "an asynchronous copy");
   if (m.sanitizer && valid > 0) {
     check_alignment(m, KD_CALLER, global, 16);
     check_access(m, KD_CALLER, global, valid, Touch::kRead);
@@ -129,27 +183,27 @@ void copy_async(void* shared, const void* global, int valid) {
     fail(m, "thread %d: an asynchronous copy needs 0 to 16 bytes at a multiple of 16, but got %d at %p",
          lane.id, valid, global);
   }
-  if (lane.end_copy - lane.first_copy == kMaxCopies) {
+  if (own.end_copy - own.first_copy == kMaxCopies) {
     fail(m, "thread %d has started %d asynchronous copies and waited for none", lane.id, kMaxCopies);
   }
-  Copy& copy = m.copies[lane.id][lane.end_copy++ % kMaxCopies];
-  copy = {shared, lane.open_group, {}};
+  Copy& copy = lane.work->copies[own.end_copy++ % kMaxCopies];
+  copy = {shared, own.copy_group, {}};
   if (valid) memcpy(copy.data, global, valid);
   memset(shared, kPoison, 16);
 }
 
-void commit_copies() { ++running->lane->open_group; }
+void commit_copies() { ++running->lane->work->counts.copy_group; }
 
 void wait_copies(int pending) {
   Machine& m = *running;
-  Lane& lane = *m.lane;
-  for (; lane.first_copy != lane.end_copy; ++lane.first_copy) {
-    const Copy& copy = m.copies[lane.id][lane.first_copy % kMaxCopies];
-    if (lane.open_group - copy.group <= uint32_t(pending)) return;
+  Underway::Counts& own = m.lane->work->counts;
+  for (; own.first_copy != own.end_copy; ++own.first_copy) {
+    const Copy& copy = m.lane->work->copies[own.first_copy % kMaxCopies];
+    if (own.copy_group - copy.group <= uint32_t(pending)) return;
     memcpy(copy.shared, copy.data, 16);
-    if (m.sanitizer) land_copy(m, copy.shared);
+    if (m.sanitizer) land_copy(m, copy.shared, 16);
   }
-  lane.first_copy = lane.end_copy = 0;
+  own.first_copy = own.end_copy = 0;
 }
 
 #ifndef __F16C__

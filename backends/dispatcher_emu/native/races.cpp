@@ -7,68 +7,104 @@
 namespace emu {
 namespace {
 
-bool is_own_wave(const Machine& m, Access access) { return (access.thread ^ m.lane->id) < m.job.wave_size; }
+bool is_own_wave(const Machine& m, Access access) { return (access.lane ^ m.lane->index) < m.job.wave_size; }
 
-bool is_behind_barrier(const Machine& m, Access access) {
-  const Sanitizer& s = *m.sanitizer;
-  if (access.time < s.block_barrier) return true;
-  return is_own_wave(m, access) &&
-         (access.whole_wave || access.time < s.wave_barriers[m.lane->id / m.job.wave_size]);
+int thread_of(const Machine& m, Access access) { return m.lanes[access.lane].id; }
+
+Clock* own_clock(const Machine& m) { return m.sanitizer->clocks.of_lane[m.lane->index]; }
+
+bool is_current(const Machine& m, Access access) { return access.time >= m.sanitizer->cluster_start; }
+
+bool conflicts(const Machine& m, Access own, Access other) {
+  return !is_ordered(m, other) && !(own.kind == Access::kAtomic && other.kind == Access::kAtomic);
 }
 
-bool is_ordered(const Machine& m, Access access) {
-  return access.thread == m.lane->id || is_behind_barrier(m, access);
+const char* verb_of(const Machine& m, Access access) {
+  return m.sanitizer->sites[access.site].writes ? "writes" : "reads";
 }
 
 [[noreturn]] void report_race(Machine& m, Access own, Access other, uint32_t offset) {
-  const Site* sites = m.sanitizer->sites;
-  const char* verb = sites[own.site].writes ? "writes" : "reads";
-  if (other.in_flight) {
-    report(m, kRace, own.thread, own.site, other.site,
-           "%s byte %u of shared memory, but thread %d has not waited for its asynchronous copy to there",
-           verb, offset, other.thread);
+  const char* verb = verb_of(m, own);
+  if (other.kind == Access::kTransfer) {
+    report(m, kRace, m.lane->id, own.site, other.site,
+           "%s byte %u of shared memory, but has not waited for the transfer to there, at the barrier at "
+           "byte %u",
+           verb, offset, offset_of(m, m.cluster.barriers[other.lane].address));
   }
-  report(m, kRace, own.thread, own.site, other.site,
-         "%s byte %u of shared memory, which thread %d %s, with no %s between", verb, offset, other.thread,
-         sites[other.site].writes ? "writes" : "reads",
-         is_own_wave(m, other) ? "wave or block barrier" : "block barrier");
+  if (other.in_flight) {
+    report(m, kRace, m.lane->id, own.site, other.site,
+           "%s byte %u of shared memory, but thread %d has not waited for its asynchronous copy to there",
+           verb, offset, thread_of(m, other));
+  }
+  report(m, kRace, m.lane->id, own.site, other.site,
+         "%s byte %u of shared memory, which thread %d %s, with no %s between", verb, offset,
+         thread_of(m, other), verb_of(m, other),
+         is_own_wave(m, other) ? "wave or block barrier"
+         : m.cluster.is_used   ? "barrier"
+                               : "block barrier");
 }
 
-Access access_now(const Machine& m, int site, Touch touch) {
-  return {m.sanitizer->clock, uint16_t(site), uint16_t(m.lane->id), touch == Touch::kMatrixRead,
-          touch == Touch::kCopy};
+// TMA and wgmma can overtake the ordinary accesses that a barrier has ordered before them.
+void require_fence(Machine& m, Access own, Access other, uint32_t offset) {
+  if (!is_current(m, other) || other.is_async() || covers(m, own_clock(m), other, true)) return;
+  report(m, kRace, m.lane->id, own.site, other.site,
+         "%s byte %u of shared memory by TMA or wgmma, which thread %d %s, with no proxy fence between",
+         verb_of(m, own), offset, thread_of(m, other), verb_of(m, other));
+}
+
+// Neighbours mostly have the same history, and then the same fate.
+template <class Visit>
+void each_byte(Machine& m, const void* shared, int size, Visit visit) {
+  const uint32_t first = offset_of(m, shared);
+  Shadow *bytes = m.sanitizer->shadow[rank_of(m, shared)] + first, before;
+  for (int i = 0; i < size; ++i) {
+    if (i && !memcmp(&bytes[i], &before, sizeof before)) {
+      bytes[i] = bytes[i - 1];
+    } else {
+      before = bytes[i];
+      visit(bytes[i], first + i);
+    }
+  }
+}
+
+void check_read(Machine& m, Access own, const Shadow& byte, uint32_t offset) {
+  if (!is_current(m, byte.write)) {
+    report(m, kUnwritten, m.lane->id, own.site, 0,
+           "reads byte %u of shared memory, which nothing has written yet; is a barrier missing?", offset);
+  }
+  if (byte.write.in_flight || conflicts(m, own, byte.write)) report_race(m, own, byte.write, offset);
+}
+
+void note_read(const Machine& m, Access own, Shadow& byte) {
+  if (is_ordered(m, byte.reads[0])) {
+    byte.reads[0] = own;
+  } else if (!own.is_of_wave() || !is_own_wave(m, byte.reads[0])) {
+    byte.reads[1] = own;
+  }
 }
 
 void read_bytes(Machine& m, Access own, uint32_t first, int size) {
-  Sanitizer& s = *m.sanitizer;
-  for (uint32_t offset = first; offset < first + size; ++offset) {
-    Shadow& byte = s.shadow[offset];
-    if (byte.write.time < s.block_start) {
-      report(m, kUnwritten, own.thread, own.site, 0,
-             "reads byte %u of shared memory, which nothing has written yet; is a barrier missing?", offset);
-    }
-    if (byte.write.in_flight || !is_ordered(m, byte.write)) report_race(m, own, byte.write, offset);
-    if (is_behind_barrier(m, byte.reads[0])) {
-      byte.reads[0] = own;
-    } else if (byte.reads[0].thread != own.thread && !own.whole_wave) {
-      byte.reads[1] = own;
-    }
-  }
+  each_byte(m, m.shared + first, size, [&](Shadow& byte, uint32_t offset) {
+    check_read(m, own, byte, offset);
+    note_read(m, own, byte);
+  });
 }
 
 // Gives an unordered earlier write, if there is one: that is harmless where both write the same value.
-Access write_bytes(Machine& m, Access own, uint32_t first, int size) {
-  Sanitizer& s = *m.sanitizer;
-  Access rival = {};
-  for (uint32_t offset = first; offset < first + size; ++offset) {
-    Shadow& byte = s.shadow[offset];
-    if (byte.write.in_flight && byte.write.time >= s.block_start) report_race(m, own, byte.write, offset);
-    for (Access read : byte.reads) {
-      if (!is_ordered(m, read)) report_race(m, own, read, offset);
-    }
-    if (!is_ordered(m, byte.write)) rival = byte.write;
-    byte.write = own;
+Access check_write(Machine& m, Access own, const Shadow& byte, uint32_t offset) {
+  if (byte.write.in_flight && is_current(m, byte.write)) report_race(m, own, byte.write, offset);
+  for (Access read : byte.reads) {
+    if (conflicts(m, own, read)) report_race(m, own, read, offset);
   }
+  return conflicts(m, own, byte.write) ? byte.write : Access{};
+}
+
+Access write_bytes(Machine& m, Access own, uint32_t first, int size) {
+  Access rival = {};
+  each_byte(m, m.shared + first, size, [&](Shadow& byte, uint32_t offset) {
+    if (const Access other = check_write(m, own, byte, offset); other.time) rival = other;
+    byte.write = own;
+  });
   return rival;
 }
 
@@ -78,7 +114,7 @@ void settle(Machine& m, const Watch& watch) {
   if (!watch.size || !memcmp(m.shared + watch.offset, watch.before, watch.size)) return;
   Site site = m.sanitizer->sites[watch.site];
   site.writes = true;
-  const Access own = access_now(m, intern(m, site), Touch::kWrite);
+  const Access own = access_now(m, intern(m, site), Access::kPlain);
   const Access rival = watch.rival.time ? watch.rival : write_bytes(m, own, watch.offset, watch.size);
   if (rival.time) report_race(m, own, rival, watch.offset);
   note_banks(m, own.site, watch.offset);
@@ -105,37 +141,93 @@ void drop_watches(Machine& m, uint32_t offset, int size) {
 
 }  // namespace
 
-void touch_shared(Machine& m, int site, uint32_t offset, int size, Touch touch) {
-  const Access own = access_now(m, site, touch);
-  note_banks(m, site, offset);
-  if (touch == Touch::kRead || touch == Touch::kMatrixRead) {
-    read_bytes(m, own, offset, size);
-    if (touch == Touch::kMatrixRead) return;
-    drop_watches(m, offset, size);
-    return add_watch(m, site, offset, size, {});
+Access access_now(const Machine& m, int site, Access::Kind kind) {
+  return {m.sanitizer->clock, uint32_t(site), uint32_t(m.lane->index), kind};
+}
+
+bool is_ordered(const Machine& m, Access access) {
+  const Sanitizer& s = *m.sanitizer;
+  if (!is_current(m, access)) return true;
+  if (access.kind != Access::kTransfer) {
+    const int own = m.lane->index;
+    const bool is_own_block = uint32_t(access.lane - (own - m.lane->id)) < uint32_t(m.block_lanes);
+    if (access.lane == own || (is_own_block && access.time < s.block_barriers[m.rank])) return true;
+    if (is_own_wave(m, access) &&
+        (access.is_of_wave() || access.time < s.wave_barriers[own / m.job.wave_size]))
+      return true;
   }
+  return covers(m, own_clock(m), access);
+}
+
+void touch_shared(Machine& m, int site, uint32_t offset, int size, Touch touch) {
+  const bool is_atomic = touch == Touch::kAtomicRead || touch == Touch::kAtomicWrite;
+  Access own = access_now(m, site,
+                          is_atomic                     ? Access::kAtomic
+                          : touch == Touch::kMatrixRead ? Access::kOfWave
+                                                        : Access::kPlain);
+  own.in_flight = touch == Touch::kCopy;
+  note_banks(m, site, offset);
   drop_watches(m, offset, size);
+  if (!writes(touch)) {
+    read_bytes(m, own, offset, size);
+    if (touch == Touch::kRead) add_watch(m, site, offset, size, {});
+    return;
+  }
   const Access rival = write_bytes(m, own, offset, size);
-  if (rival.time && touch == Touch::kCopy) report_race(m, own, rival, offset);
+  if (rival.time && touch != Touch::kWrite) report_race(m, own, rival, offset);
   if (rival.time) add_watch(m, site, offset, size, rival);
 }
 
-// Other threads see a copy only after a barrier that follows the wait.
-void land_copy(Machine& m, const void* shared) {
-  Shadow* bytes = m.sanitizer->shadow + (static_cast<const char*>(shared) - m.shared);
-  for (int i = 0; i < 16; ++i) {
-    bytes[i].write.in_flight = false;
-    bytes[i].write.time = m.sanitizer->clock;
-  }
+void start_transfer(Machine& m, const Transfer& transfer, int barrier) {
+  settle_watches(m);
+  const Access own = {m.sanitizer->clock, uint32_t(transfer.site), uint32_t(barrier), Access::kTransfer,
+                      true};
+  each_byte(m, transfer.shared, transfer.bytes, [&](Shadow& byte, uint32_t offset) {
+    if (const Access rival = check_write(m, own, byte, offset); rival.time)
+      report_race(m, own, rival, offset);
+    const Access earlier[] = {byte.write, byte.reads[0], byte.reads[1]};
+    for (int i = 0; transfer.map && i < 3; ++i) require_fence(m, own, earlier[i], offset);
+    byte = {own};
+  });
 }
 
-void end_turn(Machine& m) {
+// Other threads see a copy only after a barrier that follows the wait.
+void land_copy(Machine& m, const void* shared, int bytes) {
+  each_byte(m, shared, bytes, [&](Shadow& byte, uint32_t) {
+    byte.write.in_flight = false;
+    byte.write.time = m.sanitizer->clock;
+  });
+}
+
+void start_async_read(Machine& m, Access own, const char* shared, int bytes) {
+  each_byte(m, shared, bytes, [&](Shadow& byte, uint32_t offset) {
+    check_read(m, own, byte, offset);
+    require_fence(m, own, byte.write, offset);
+  });
+}
+
+void end_async_read(Machine& m, Access own, uint32_t start, const char* shared, int bytes) {
+  each_byte(m, shared, bytes, [&](Shadow& byte, uint32_t offset) {
+    if (byte.write.time >= start) {
+      report(m, kRace, m.lane->id, own.site, byte.write.site,
+             "reads byte %u of shared memory by TMA or wgmma, which is overwritten before the wait for that",
+             offset);
+    }
+    note_read(m, own, byte);
+  });
+}
+
+void settle_watches(Machine& m) {
   Sanitizer& s = *m.sanitizer;
   for (int i = s.watch_count < kWatches ? 0 : s.watch_count - kWatches; i < s.watch_count; ++i) {
     settle(m, s.watches[i % kWatches]);
   }
   s.watch_count = 0;
-  ++s.turn;
+}
+
+uint32_t tick(Machine& m) {
+  settle_watches(m);
+  return ++m.sanitizer->clock;
 }
 
 }  // namespace emu

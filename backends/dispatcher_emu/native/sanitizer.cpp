@@ -52,11 +52,18 @@ bool is_allowed_global(const Machine& m, uintptr_t first, size_t size) {
 void begin_inspection(Machine& m, Inspection* report) {
   Sanitizer& s = *m.sanitizer;
   memset(static_cast<void*>(&s), 0, offsetof(Sanitizer, sites));
-  memset(s.shadow, 0, m.job.shared_bytes * sizeof(Shadow));
+  for (int rank = 0; rank < m.job.cluster; ++rank)
+    memset(s.shadow[rank], 0, m.job.shared_bytes * sizeof(Shadow));
   s.report = report;
-  s.clock = s.block_start = s.block_barrier = s.turn = 1;
+  s.clocks.memory = m.clocks.memory;
+  s.turn = 1;
   report->sites = s.sites;
   report->site_count = 1;
+}
+
+void begin_cluster_inspection(Machine& m) {
+  m.sanitizer->cluster_start = ++m.sanitizer->clock;
+  forget_clocks(m);
 }
 
 int intern(Machine& m, const Site& site) {
@@ -79,6 +86,7 @@ int intern(Machine& m, const Site& site) {
 
 // Sanitized kernels are built with frame pointers and no inlining, so the frames are the source's calls.
 int site_of(Machine& m, Caller caller, int width, bool writes) {
+  if (!m.sanitizer) return 0;
   const Region& image = m.sanitizer->report->image;
   Site site = {{}, width, writes};
   for (int i = 0; i < kMaxFrames && contains(image, reinterpret_cast<uintptr_t>(caller.address), 1); ++i) {
@@ -89,35 +97,36 @@ int site_of(Machine& m, Caller caller, int width, bool writes) {
 }
 
 void report(Machine& m, Fault fault, int thread, int site, int other_site, const char* format, ...) {
+  char text[sizeof m.message - 64];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(text, sizeof text, format, arguments);
+  va_end(arguments);
+  if (!m.sanitizer) fail(m, "%sthread %d %s", fault == kDeadlock ? "deadlock: " : "", thread, text);
   Inspection& inspection = *m.sanitizer->report;
   inspection.fault = fault;
   inspection.thread = thread;
   inspection.site = site;
   inspection.other_site = other_site;
   memcpy(inspection.block, m.block, sizeof m.block);
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(m.message, sizeof m.message, format, arguments);
-  va_end(arguments);
+  strcpy(m.message, text);
   leave(m, kFailed);
   __builtin_unreachable();
 }
 
 void check_access(Machine& m, Caller caller, const void* address, size_t size, Touch touch) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(address);
-  const bool writes = touch == Touch::kWrite || touch == Touch::kCopy;
   const Region shared = shared_region(m);
   if (contains(shared, first, size)) {
     // The hardware moves 16 bytes at most, and only powers of two.
     for (uint32_t offset = first - shared.first, end = offset + size, width = 16; offset < end;
          offset += width) {
       while (width > end - offset) width /= 2;
-      touch_shared(m, site_of(m, caller, width, writes), offset, width, touch);
+      touch_shared(m, site_of(m, caller, width, writes(touch)), offset, width, touch);
     }
-  } else if (size &&
-             (touch == Touch::kMatrixRead || touch == Touch::kCopy || !is_allowed_global(m, first, size))) {
+  } else if (size && (touch >= Touch::kMatrixRead || !is_allowed_global(m, first, size))) {
     const Region near = nearest_region(m, first);
-    const char* verb = writes ? "writes" : "reads";
+    const char* verb = writes(touch) ? "writes" : "reads";
     if (distance(near, first) >> 32) {
       report(m, kOutOfBounds, m.lane->id, site_of(m, caller), 0,
              "%s %zu bytes at address 0x%zx, far from every buffer", verb, size, size_t(first));
@@ -145,26 +154,21 @@ void check_meeting(Machine& m, const Lane* lanes, int count, bool is_block) {
   while (leader < lanes + count && leader->state == State::kReturned) ++leader;
   const bool is_over = leader == lanes + count;
   for (const Lane* lane = lanes; !is_over && lane < lanes + count; ++lane) {
-    const int site = s.waits_at[leader->id];
+    const int site = s.waits_at[leader->index];
     if (lane->state == State::kReturned) {
       report(m, kDivergence, leader->id, site, 0, "waits in %s, but thread %d has returned",
              describe(leader->state), lane->id);
     }
-    if (s.waits_at[lane->id] != site) {
-      report(m, kDivergence, leader->id, site, s.waits_at[lane->id],
+    if (s.waits_at[lane->index] != site) {
+      report(m, kDivergence, leader->id, site, s.waits_at[lane->index],
              "waits in %s, but thread %d is in %s elsewhere", describe(leader->state), lane->id,
              describe(lane->state));
     }
   }
-  if (is_block) {
-    s.block_barrier = ++s.clock;
-    if (is_over) s.block_start = s.clock;
-    return;
-  }
-  count_conflicts(m);
   // The hardware orders memory only at barriers, not at shuffles or matrix instructions.
-  if (!is_over && leader->state == State::kSyncWave)
-    s.wave_barriers[leader->id / m.job.wave_size] = ++s.clock;
+  if (is_over || !(is_block || leader->state == State::kSyncWave)) return;
+  (is_block ? s.block_barriers[m.rank] : s.wave_barriers[leader->index / m.job.wave_size]) = ++s.clock;
+  share_clocks(m, lanes, count);
 }
 
 }  // namespace emu

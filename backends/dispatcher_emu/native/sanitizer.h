@@ -8,7 +8,7 @@ namespace emu {
 constexpr int kMaxSites = 1 << 14, kMaxFrames = 16, kMaxInstructions = 1 << 18, kWatches = 16;
 
 // These five are mirrored in abi.py.
-enum Fault : int32_t { kNoFault, kOutOfBounds, kMisaligned, kUnwritten, kRace, kDivergence };
+enum Fault : int32_t { kNoFault, kOutOfBounds, kMisaligned, kUnwritten, kRace, kDivergence, kDeadlock };
 
 struct Region {
   uintptr_t first, end;
@@ -43,14 +43,24 @@ struct Inspection {
 };
 
 struct Access {
+  enum Kind : uint32_t {
+    kPlain,
+    kAtomic,
+    kOfWave,   // A read that is over for all lanes of its wave when one of them goes on.
+    kProduct,  // Such a read by wgmma. From here on, they go through the asynchronous proxy.
+    kBoxRead,
+    kTransfer  // A write that ends at an mbarrier, whose number is `lane`.
+  };
   uint32_t time;
-  uint16_t site;
-  uint16_t thread : 14;
-  uint16_t whole_wave : 1;  // A read that is over for all lanes of its wave when one of them goes on.
-  uint16_t in_flight : 1;   // An asynchronous copy.
+  uint32_t site : 14, lane : 14;
+  Kind kind : 3;
+  uint32_t in_flight : 1;
+
+  bool is_of_wave() const { return kind == kOfWave || kind == kProduct; }
+  bool is_async() const { return kind >= kProduct; }
 };
 
-// One byte of shared memory. Waves take turns only at block barriers, so two readers can stand for all.
+// One byte of shared memory. Of the readers that nothing orders, the first and the last stand for all.
 struct Shadow {
   Access write, reads[2];
 };
@@ -70,12 +80,21 @@ struct WaveAccess {
   uint32_t offsets[64];
 };
 
+struct Clocks {
+  char* memory;
+  Clock *of_lane[kMaxLanes], *free;
+  int made;
+  uint64_t serial, joined[2];  // The serial numbers of the last two clocks that were joined,
+  Clock* join;                 // and their join.
+};
+
 struct Sanitizer {
   Inspection* report;
   // The clock ticks at every barrier. An access before a barrier has a time below that barrier's.
-  uint32_t clock, block_start, block_barrier, wave_barriers[kMaxThreads / 32];
+  uint32_t clock, cluster_start, block_barriers[kMaxCluster], wave_barriers[kMaxLanes / 32];
+  Clocks clocks;
   uint64_t turn;  // Changes whenever another lane runs.
-  uint16_t waits_at[kMaxThreads];
+  uint16_t waits_at[kMaxLanes];
   int watch_count, instruction_count;
   Watch watches[kWatches];
   uint16_t site_table[2 * kMaxSites];
@@ -84,7 +103,7 @@ struct Sanitizer {
     int first, current;
     uint64_t turn;
   } cursors[kMaxSites];
-  Shadow shadow[kMaxShared];
+  Shadow shadow[kMaxCluster][kMaxShared];
   WaveAccess instructions[kMaxInstructions];
 };
 
@@ -96,10 +115,22 @@ struct Caller {
 #define KD_CALLER \
   (emu::Caller{__builtin_return_address(0), *static_cast<void* const**>(__builtin_frame_address(0))})
 
-enum class Touch { kRead, kWrite, kMatrixRead, kCopy };
+enum class Touch { kRead, kWrite, kAtomicRead, kAtomicWrite, kMatrixRead, kMatrixWrite, kCopy };
 
-// sanitizer.cpp
+inline bool writes(Touch touch) {
+  return touch != Touch::kRead && touch != Touch::kAtomicRead && touch != Touch::kMatrixRead;
+}
+
+// primitives.cpp and barriers.cpp. These serve plain launches too.
+void meet(Machine& m, State state, Caller caller);
+void meet_warpgroup(Machine& m, Caller caller);
+void require_in_shared(Machine& m, Caller caller, const void* address, int bytes, int alignment,
+                       const char* what);
+Barrier& barrier_at(Machine& m, Caller caller, const void* own_address, int rank);
+
+// sanitizer.cpp. In a plain launch every site is 0, and a report is a failure with no line.
 void begin_inspection(Machine& m, Inspection* report);
+void begin_cluster_inspection(Machine& m);
 int site_of(Machine& m, Caller caller, int width = 0, bool writes = false);
 int intern(Machine& m, const Site& site);
 [[noreturn]] __attribute__((format(printf, 6, 7))) void report(Machine& m, Fault fault, int thread, int site,
@@ -110,8 +141,27 @@ void check_meeting(Machine& m, const Lane* lanes, int count, bool is_block);
 
 // races.cpp
 void touch_shared(Machine& m, int site, uint32_t offset, int size, Touch touch);
-void land_copy(Machine& m, const void* shared);
-void end_turn(Machine& m);
+Access access_now(const Machine& m, int site, Access::Kind kind);
+bool is_ordered(const Machine& m, Access access);
+void start_transfer(Machine& m, const Transfer& transfer, int barrier);
+void land_copy(Machine& m, const void* shared, int bytes);
+void start_async_read(Machine& m, Access own, const char* shared, int bytes);
+void end_async_read(Machine& m, Access own, uint32_t start, const char* shared, int bytes);
+void settle_watches(Machine& m);
+uint32_t tick(Machine& m);  // Gives a time above that of all accesses so far.
+
+// clocks.cpp
+size_t bytes_for_clocks(const Machine& m);
+void forget_clocks(Machine& m);
+void release(Machine& m, Clock*& place);
+void acquire(Machine& m, Clock* clock);
+void complete_clocks(Machine& m, Barrier& barrier);
+void drop_clocks(Machine& m, Barrier& barrier);
+void share_clocks(Machine& m, const Lane* lanes, int count);
+bool covers(const Machine& m, Clock* clock, Access access, bool fenced = false);
+
+// wgmma.cpp
+void check_registers(Machine& m, Caller caller, const void* address, size_t size, bool writes);
 
 // banks.cpp
 void note_banks(Machine& m, int site, uint32_t offset);

@@ -26,21 +26,32 @@ void pause_if_due(Machine& m) {
   if (++m.steps % kStepsPerClock == 0 && now() > m.pause_at) leave(m, kPaused);
 }
 
-void begin_block(Machine& m) {
-  memset(m.shared, kPoison, m.job.shared_bytes);
-  for (int i = 0; i < m.job.threads; ++i) m.lanes[i].state = State::kUnstarted;
+void begin_cluster(Machine& m) {
+  for (int rank = 0; rank < m.job.cluster; ++rank) {
+    memset(shared_of(m, rank), kPoison, m.job.shared_bytes);
+    for (int i = 0; i < m.job.threads; ++i) m.lanes[rank * m.block_lanes + i].state = State::kUnstarted;
+  }
+  m.live_lanes = m.job.threads * m.job.cluster;
+  if (m.cluster.is_used) memset(&m.cluster, 0, offsetof(Cluster, barriers));
+  if (m.sanitizer) begin_cluster_inspection(m);
 }
 
-bool next_block(Machine& m) {
-  for (int axis = 0; axis < 3; ++axis) {
-    if (++m.block[axis] < m.job.grid[axis]) return true;
+// All lanes have returned.
+Lane* next_cluster(Machine& m) {
+  for (int i = 0; i < m.cluster.barrier_count; ++i) require_landed(m, m.cluster.barriers[i], "ends");
+  enter(m, *m.lanes);
+  m.block[0] += m.job.cluster;
+  for (int axis = 0; m.block[axis] == m.job.grid[axis]; ++m.block[++axis]) {
+    if (axis == 2) leave(m, kFinished);
     m.block[axis] = 0;
   }
-  return false;
+  m.first_stack = (static_cast<char*>(__builtin_frame_address(0)) - m.stacks.memory) / kStackBytes;
+  begin_cluster(m);
+  return m.lanes;
 }
 
 // Readies the lanes that wait, and gives the first of them.
-Lane* release(Lane* lanes, int count) {
+Lane* resume(Lane* lanes, int count) {
   Lane* first = nullptr;
   for (int i = count - 1; i >= 0; --i) {
     if (lanes[i].state == State::kReturned) continue;
@@ -50,8 +61,19 @@ Lane* release(Lane* lanes, int count) {
   return first;
 }
 
-// No lane of this wave can run. Gives null if it is over, or waits for the block.
-Lane* meet_wave(Machine& m, Lane* wave, int lanes) {
+// Gives a lane of this wave that can run, if need be after the operation in which all of them wait.
+Lane* advance_wave(Machine& m, Lane* wave, int lanes) {
+  Lane* next = nullptr;
+  bool is_blocked = false;
+  for (Lane* lane = wave + lanes - 1; lane >= wave; --lane) {
+    if (lane->state == State::kBlocked && *lane->watched != lane->seen) lane->state = State::kReady;
+    if (lane->state <= State::kReady) next = lane;
+    is_blocked |= lane->state == State::kBlocked;
+  }
+  if (next) return next;
+  pause_if_due(m);
+  if (m.sanitizer) count_conflicts(m);
+  if (is_blocked) return nullptr;
   if (m.sanitizer) check_meeting(m, wave, lanes, false);
   const Lane* leader = nullptr;
   for (const Lane* lane = wave; lane < wave + lanes; ++lane) {
@@ -64,34 +86,38 @@ Lane* meet_wave(Machine& m, Lane* wave, int lanes) {
   }
   if (!leader || leader->state == State::kSyncBlock) return nullptr;
   execute(m, leader->state, wave, lanes);
-  return release(wave, lanes);
+  return resume(wave, lanes);
 }
 
 // As on both vendors' hardware, a barrier does not wait for lanes that have returned.
-Lane* meet_block(Machine& m) {
-  if (m.sanitizer) check_meeting(m, m.lanes, m.job.threads, true);
-  if (Lane* first = release(m.lanes, m.job.threads)) return first;
-  if (!next_block(m)) leave(m, kFinished);
-  m.first_stack = (static_cast<char*>(__builtin_frame_address(0)) - m.stacks) / kStackBytes;
-  begin_block(m);
-  return m.lanes;
+Lane* meet_block(Machine& m, Lane* block) {
+  for (const Lane* lane = block; lane < block + m.job.threads; ++lane) {
+    if (lane->state != State::kSyncBlock && lane->state != State::kReturned) return nullptr;
+  }
+  if (m.sanitizer) check_meeting(m, block, m.job.threads, true);
+  return resume(block, m.job.threads);
 }
 
+// Goes once round the cluster's waves, from that of the running lane.
 __attribute__((noinline)) Lane* search(Machine& m) {
-  const int size = m.job.wave_size, threads = m.job.threads;
-  for (int from = m.lane->id + 1, first = m.lane->id & -size; first < threads; from = first += size) {
-    const int end = first + size < threads ? first + size : threads;
-    for (int i = from; i < end; ++i) {
-      if (m.lanes[i].state <= State::kReady) return &m.lanes[i];
-    }
-    pause_if_due(m);
-    if (Lane* lane = meet_wave(m, m.lanes + first, end - first)) return lane;
+  const int size = m.job.wave_size;
+  for (int first = m.lane->index & -size, left = m.lane_count; left; left -= size) {
+    Lane* wave = m.lanes + first;
+    const int rest = m.job.threads - wave->id;
+    if (Lane* lane = advance_wave(m, wave, rest < size ? rest : size)) return lane;
+    if (!m.live_lanes) return next_cluster(m);
+    if (Lane* lane = rest <= size ? meet_block(m, wave - wave->id) : nullptr) return lane;
+    first = first + size < m.lane_count ? first + size : 0;
+    enter(m, m.lanes[first]);
   }
-  return meet_block(m);
+  report_deadlock(m);
 }
 
 Lane* next_lane(Machine& m) {
-  if (m.sanitizer) end_turn(m);
+  if (m.sanitizer) {
+    settle_watches(m);
+    ++m.sanitizer->turn;
+  }
   Lane* next = m.lane + 1;
   const int id = m.lane->id + 1;
   return id & (m.job.wave_size - 1) && id < m.job.threads && next->state <= State::kReady ? next : search(m);
@@ -104,10 +130,15 @@ Lane* next_lane(Machine& m) {
   m.in_fiber = true;
   for (;;) {
     Lane& lane = *m.lane;
+    Underway work;
     lane.state = State::kReady;
-    lane.first_copy = lane.end_copy = lane.open_group = 0;
+    lane.work = &work;
     m.job.kernel(m.params);
+    if (const Transfer* store = work.counts.stores.first) {
+      report(m, kRace, lane.id, store->site, 0, "ends, but has not waited for its TMA store");
+    }
     lane.state = State::kReturned;
+    --m.live_lanes;
     m.lane = next_lane(m);
     if (m.lane->state != State::kUnstarted) lane.fiber.switch_to(m.lane->fiber);
   }
@@ -116,7 +147,7 @@ Lane* next_lane(Machine& m) {
 void prepare(Machine& m, Fiber& fiber, int lane) {
   const int id = lane == m.first_stack ? 0 : lane;
   // Stacks that all ended at the same offset in a page would compete for the same cache sets.
-  fiber.prepare(m.stacks + id * kStackBytes, kStackBytes - id % 64 * 192, run_lanes);
+  fiber.prepare(m.stacks.memory + id * kStackBytes, kStackBytes - id % 64 * 192, run_lanes);
 }
 
 char* reserve(size_t bytes, int protection) {
@@ -125,6 +156,33 @@ char* reserve(size_t bytes, int protection) {
 }
 
 bool open_up(char* memory, size_t bytes) { return mprotect(memory, bytes, PROT_READ | PROT_WRITE) == 0; }
+
+// What it held is lost if it has to grow.
+bool ensure(Reserve& space, size_t bytes, int protection) {
+  if (bytes <= space.bytes) return true;
+  if (space.memory) munmap(space.memory, space.bytes);
+  space.memory = reserve(bytes, protection);
+  space.bytes = space.memory ? bytes : 0;
+  return space.memory;
+}
+
+// The lowest page of each stack stays closed, to catch an overflow.
+bool ensure_stacks(Machine& m) {
+  const size_t page = sysconf(_SC_PAGESIZE), bytes = m.lane_count * kStackBytes;
+  if (bytes > m.stacks.bytes) m.usable_stacks = 0;
+  if (!ensure(m.stacks, bytes, PROT_NONE)) return false;
+  for (; m.usable_stacks < m.lane_count; ++m.usable_stacks) {
+    if (!open_up(m.stacks.memory + m.usable_stacks * kStackBytes + page, kStackBytes - page)) return false;
+  }
+  return true;
+}
+
+bool ensure_sanitizer(Machine& m) {
+  constexpr int kOpen = PROT_READ | PROT_WRITE;
+  if (!ensure(m.sanitizer_memory, sizeof(Sanitizer), kOpen)) return false;
+  m.sanitizer = reinterpret_cast<Sanitizer*>(m.sanitizer_memory.memory);
+  return ensure(m.clocks, bytes_for_clocks(m), kOpen);
+}
 
 }  // namespace
 
@@ -138,6 +196,12 @@ const char* describe(State state) {
       return "a shuffle";
     case State::kBallot:
       return "a vote";
+    case State::kNamedBarrier:
+      return "a barrier of several waves";
+    case State::kStoreMatrix:
+      return "a matrix store";
+    case State::kWaitProducts:
+      return "a wait for wgmma";
     case State::kLoadMatrix:
       return "a matrix load";
     default:
@@ -157,10 +221,25 @@ void wait_in(Machine& m, State state) {
   Lane& lane = *m.lane;
   lane.state = state;
   Lane& next = *next_lane(m);
-  if (&next == &lane) return;
   m.lane = &next;
-  if (next.state == State::kUnstarted) prepare(m, next.fiber, next.id);
+  if (&next == &lane) return;
+  if (next.state == State::kUnstarted) prepare(m, next.fiber, next.index);
   lane.fiber.switch_to(next.fiber);
+}
+
+void block_on(Machine& m, const uint32_t& word, const Barrier* barrier) {
+  m.lane->watched = &word;
+  m.lane->seen = word;
+  m.lane->awaited = barrier;
+  wait_in(m, State::kBlocked);
+}
+
+void enter(Machine& m, Lane& lane) {
+  const int rank = lane.index / m.block_lanes;
+  m.lane = &lane;
+  m.block[0] += rank - m.rank;
+  m.rank = rank;
+  m.shared = shared_of(m, rank);
 }
 
 void fail(Machine& m, const char* format, ...) {
@@ -177,18 +256,18 @@ void fail(Machine& m, const char* format, ...) {
 // Null if there is no memory. A machine is reused for many launches, and never freed.
 KD_EXPORT Machine* kd_emu_create() {
   constexpr size_t kMachineBytes = (sizeof(Machine) / kStackBytes + 1) * kStackBytes;
-  constexpr size_t kBytes = kMachineBytes + 2 * kSharedGuard + kMaxShared + kMaxThreads * kStackBytes;
+  constexpr size_t kBytes = kMachineBytes + kSharedGuard + kMaxCluster * kSharedPitch;
   char* memory = reserve(kBytes, PROT_NONE);
   if (!memory) return nullptr;
   char* shared = memory + kMachineBytes + kSharedGuard;
-  if (!open_up(memory, kMachineBytes) || !open_up(shared, kMaxShared)) {
+  bool is_open = open_up(memory, kMachineBytes);
+  for (int rank = 0; rank < kMaxCluster; ++rank) is_open &= open_up(shared + rank * kSharedPitch, kMaxShared);
+  if (!is_open) {
     munmap(memory, kBytes);
     return nullptr;
   }
   Machine* m = reinterpret_cast<Machine*>(memory);
-  m->shared = shared;
-  m->stacks = shared + kMaxShared + kSharedGuard;
-  for (int i = 0; i < kMaxThreads; ++i) m->lanes[i].id = i;
+  m->first_shared = shared;
   return m;
 }
 
@@ -202,31 +281,25 @@ KD_EXPORT Status kd_emu_resume(Machine* m, bool is_main_thread) {
 // Sets up a launch, as paused. It is sanitized unless `inspection` is null.
 KD_EXPORT Status kd_emu_launch(Machine* m, const Job* job, const void* params, size_t params_bytes,
                                Inspection* inspection) {
-  // The lowest page of each stack stays closed, to catch an overflow.
-  for (; m->usable_stacks < job->threads; ++m->usable_stacks) {
-    const size_t page = sysconf(_SC_PAGESIZE);
-    if (!open_up(m->stacks + m->usable_stacks * kStackBytes + page, kStackBytes - page)) {
-      snprintf(m->message, sizeof m->message, "out of memory for the stacks of %d threads", job->threads);
-      return kFailed;
-    }
-  }
   m->job = *job;
   memcpy(m->params, params, m->params_bytes = params_bytes);
+  m->block_lanes = (job->threads + job->wave_size - 1) & -job->wave_size;
+  m->lane_count = m->block_lanes * job->cluster;
   m->sanitizer = nullptr;
-  if (inspection) {
-    if (!m->sanitizer_memory) {
-      m->sanitizer_memory = reinterpret_cast<Sanitizer*>(reserve(sizeof(Sanitizer), PROT_READ | PROT_WRITE));
-    }
-    if (!m->sanitizer_memory) {
-      snprintf(m->message, sizeof m->message, "out of memory for the sanitizer");
-      return kFailed;
-    }
-    m->sanitizer = m->sanitizer_memory;
-    begin_inspection(*m, inspection);
+  if (!ensure_stacks(*m) || (inspection && !ensure_sanitizer(*m))) {
+    snprintf(m->message, sizeof m->message, "out of memory for the %s of %d threads",
+             m->usable_stacks < m->lane_count ? "stacks" : "sanitizer", m->lane_count);
+    return kFailed;
   }
-  m->block[0] = m->block[1] = m->block[2] = m->first_stack = 0;
-  m->lane = m->lanes;
-  begin_block(*m);
+  if (inspection) begin_inspection(*m, inspection);
+  for (int i = 0; i < m->lane_count; ++i) {
+    m->lanes[i].state = State::kReturned;
+    m->lanes[i].id = i % m->block_lanes;
+    m->lanes[i].index = i;
+  }
+  m->block[0] = m->block[1] = m->block[2] = m->rank = m->first_stack = 0;
+  enter(*m, *m->lanes);
+  begin_cluster(*m);
   prepare(*m, m->paused, 0);
   return kPaused;
 }

@@ -27,10 +27,6 @@ def test_a_misspelt_architecture_gets_the_right_name():
         get_device("emu:gfx9422")
 
 
-def test_hopper_is_emulated_without_its_own_features():
-    assert not get_device("emu:sm_90").arch.features & {"wgmma", "tma", "clusters"}
-
-
 def test_fresh_memory_is_aligned_and_poisoned():
     device, data = get_device("emu"), np.zeros(1000, np.uint8)
     memory = device.allocate(1000, 0)

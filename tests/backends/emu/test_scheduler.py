@@ -79,8 +79,11 @@ MMA = "float c[4] = {}; u32 a[4] = {}; "
             MMA + "t ? mma_16x8x16<f16>(c, a, a) : mma_16x8x16<bf16>(c, a, a);",
             "different matrix instructions",
         ),
-        ("load_matrices<false>(shared_memory() + 8);", "ldmatrix needs 16 aligned bytes.*offset 8"),
-        ("copy_async(shared_memory() + 64, p.data);", "within the 64 of shared memory, but got offset 64"),
+        (
+            "load_matrices<false>(shared_memory() + 8);",
+            "ldmatrix offset 8, but it needs 16 bytes at a multiple of 16",
+        ),
+        ("copy_async(shared_memory() + 64, p.data);", "offset 64, .* within the 64 of shared memory"),
         ("copy_async(shared_memory(), p.data + 1);", "at a multiple of 16"),
         ("for (;;) copy_async(shared_memory(), p.data);", "waited for none"),
         (

@@ -22,6 +22,11 @@ void sync_wave();
 unsigned shuffle(unsigned word, int source);
 unsigned long long ballot(bool condition);
 
+// No other lane runs between these two, so together they make any read-modify-write.
+unsigned long long atomic_load(const void* address, int bytes);
+void atomic_store(void* address, int bytes, unsigned long long bits);
+void fence(bool whole_device);
+
 void copy_async(void* shared, const void* global, int valid);
 void commit_copies();
 void wait_copies(int pending);

@@ -44,8 +44,7 @@ class HopperVariant(TiledVariant[HopperTile]):
 
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
         if not {"wgmma", "tma"} <= arch.features:
-            found = "the emulator" if arch.name == "sm_90" else arch.name
-            return f"it needs a Hopper GPU (sm_90), and this is {found}"
+            return f"it needs a Hopper GPU (sm_90), and this is {arch.name}"
         return None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
