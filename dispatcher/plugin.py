@@ -36,10 +36,12 @@ from dispatcher.core.contract.expect import (
 )
 from dispatcher.core.contract.hookspecs import API_VERSION, hookimpl
 from dispatcher.core.contract.kernel import Constant, Kernel, Source
-from dispatcher.core.contract.op import Call, Expected, Op, Output, Sample, Variant, Work
+from dispatcher.core.contract.op import Call, Expected, Op, Output, Sample, Variant
 from dispatcher.core.contract.plan import Launch, Plan, TensorMap
 from dispatcher.core.contract.scalars import Scalar
+from dispatcher.core.contract.sizes import Extent, Sizes
 from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.contract.work import Work
 from dispatcher.core.tensors.lifetimes import keep_alive
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.hardware.architectures import ARCHITECTURES, architecture_of_device, get_architecture
@@ -61,6 +63,7 @@ __all__ = [
     "DType",
     "Device",
     "Expected",
+    "Extent",
     "Kernel",
     "KernelDevice",
     "Launch",
@@ -74,6 +77,7 @@ __all__ = [
     "Resources",
     "Sample",
     "Scalar",
+    "Sizes",
     "Source",
     "Symbolic",
     "TensorMap",

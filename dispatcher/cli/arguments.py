@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dispatcher.core.call.samples import read_sizes
 from dispatcher.core.config.documents import parse_document
-from dispatcher.core.config.sizes import read_sizes
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.files import TensorFile

@@ -16,12 +16,13 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatcher.core.call.routing import variant_named
+from dispatcher.core.call.samples import read_sizes
 from dispatcher.core.config.documents import parse_document, read_document
 from dispatcher.core.config.loading import load_config
 from dispatcher.core.config.shipped import SUITE_DIR, find_shipped
-from dispatcher.core.config.sizes import read_sizes, tidy_names
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.lenient import LenientModel, problem, retitled
+from dispatcher.core.contract.sizes import tidy_names
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import expect_target, read_target
 from dispatcher.errors import InputError

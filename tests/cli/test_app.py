@@ -36,7 +36,7 @@ RUN = ["run", "rope_fp16", "-t", "emu:gfx942"]
         ([*RUN, "--seed", "-1"], "--seed"),
         ([*RUN, "--size", "seqlen"], "expected NAME=VALUE"),
         ([*RUN, "--size", "seqlne=3"], "did you mean 'seqlen'"),
-        ([*RUN, "--size", "seqlen=many"], "seqlen is str 'many'"),
+        ([*RUN, "--size", "seqlen=many"], "seqlen: Input should be a valid integer, not 'many'"),
         ([*RUN, "--size", "rng=1"], "rng is not a size"),
         ([*RUN, "--size", "seqlen=2000000000", "--size", "batch=1000"], "hours"),
         ([*RUN, "--size", "seqlen=2000000000", "--size", "batch=2000000000"], "hours"),

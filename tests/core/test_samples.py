@@ -9,12 +9,14 @@ import pytest
 from dispatcher import InputError, UnsupportedError, setup_dispatcher, validate
 from dispatcher.core.call import limits
 from dispatcher.core.call.request import Request
-from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.call.samples import read_sizes, sample_inputs
+from dispatcher.plugin import Op, expect_choice, expect_sizes
 
 WINDOW = {"op": "fmha", "mask": "bottom_right", "window_left": 40}
 CALLS = [
     ({"op": "fmha"}, {"bias": "float32"}),
     ({"op": "fmha", "mask": "causal"}, {"packed": True, "batch": 5}),
+    ({"op": "fmha", "layout": "bshd"}, {"packed": True, "page_size": 1, "seqlens_k": [171, 170]}),
     (WINDOW, {"seqlen_q": 700, "seqlen_k": 600}),
     ({"op": "gemv"}, {"m": 3}),
     ({"op": "gemv", "weight_format": "q4_k"}, {}),
@@ -31,8 +33,9 @@ def test_the_estimate_is_near_the_work_of_the_real_call(config, sizes):
     real = op.work_of_values(Request(op, config, (), inputs, None).call, inputs)
     estimate = op.sample_work(config, np.random.default_rng(0), **sizes)
     assert estimate.bytes == pytest.approx(real.bytes, rel=0.1)
-    assert estimate.flops == pytest.approx(real.flops, rel=0.05)
-    assert estimate.emulator_seconds == pytest.approx(real.emulator_seconds, rel=0.05)
+    assert estimate.flops == pytest.approx(real.flops)
+    assert estimate.reference_seconds == pytest.approx(real.reference_seconds)
+    assert estimate.working_bytes == real.working_bytes
 
 
 @pytest.mark.parametrize(("config", "sizes"), CALLS)
@@ -93,3 +96,24 @@ def test_validation_calls_a_case_of_hours_unsupported_and_makes_no_inputs():
     (outcome,) = report.cases[0].outcomes
     assert (outcome.status, report.cases[0].digest) == ("unsupported", None)
     assert "hours; use a GPU" in outcome.message
+
+
+def test_sizes_keep_their_order_and_get_the_ops_spelling():
+    config = setup_dispatcher({"op": "fmha"}, "emu").config
+    typed = {"Page Size": False, "NHeadQ": " 4", "BIAS": "FP32", "seqlens-k": ("1", np.int64(2)), "scale": 1}
+    meant = {"page_size": False, "nhead_q": 4, "bias": "float32", "seqlens_k": [1, 2], "scale": 1}
+    assert repr(read_sizes(config, typed)) == repr(meant)
+
+
+def test_an_op_with_no_model_takes_the_usual_spellings_too(monkeypatch):
+    def draw(op, config, rng, **sizes):
+        expect_sizes("rope", sizes, ["row_count", "kind"])
+        return {"rows": sizes["row_count"], "kind": expect_choice(sizes, "kind", ["fp16", "bf16"])}
+
+    rope = setup_dispatcher({"op": "rope"}, "emu")
+    monkeypatch.setattr(type(rope.op), "sizes_type", Op.sizes_type)
+    monkeypatch.setattr(type(rope.op), "sample_inputs", draw)
+    sizes = read_sizes(rope.config, {"RowCount": "3", "kind": "Half"})
+    assert sample_inputs(rope.config, sizes, 0) == {"rows": 3, "kind": "fp16"}
+    with pytest.raises(InputError, match="did you mean 'row_count'"):
+        sample_inputs(rope.config, {"row_cont": 3}, 0)

@@ -4,15 +4,17 @@ import math
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from itertools import product
 
 import numpy as np
 import pytest
 
-from dispatcher import InputError, UnsupportedError, setup_dispatcher
+from dispatcher import FmhaKernelConfig, InputError, UnsupportedError, setup_dispatcher
 from dispatcher.core.call import limits
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.samples import sample_inputs
-from dispatcher.plugin import get_architecture
+from dispatcher.ops.common.attention.sequences import key_range, visible_pairs
+from dispatcher.plugin import Work, get_architecture
 
 FMHA, ROPE, INT8 = {"op": "fmha"}, {"op": "rope"}, {"op": "gemv", "weight_format": "int8"}
 Q4_0, SOFTMAX = {"op": "gemv", "weight_format": "q4_0"}, {"op": "reduce", "function": "softmax"}
@@ -32,28 +34,27 @@ def tracing():
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize(
-    ("config", "sizes", "repeated", "seconds"),
-    [
-        (FMHA, ONE_HEAD | {"seqlen_q": 768}, "batch", 0.34),
-        (FMHA, ONE_HEAD | {"seqlen_q": 1, "seqlen_k": 16384}, "batch", 0.13),
-        (ROPE, {"batch": 2, "seqlen": 1000}, "batch", 0.03),
-        (SOFTMAX, {"rows": 256, "length": 4096}, "rows", 0.12),
-        (SOFTMAX, {"rows": 1, "length": 2**20}, "rows", 0.22),
-        (Q4_0, {"n": 1024, "k": 4096}, "n", 0.1),
-        (INT8, {"n": 512, "k": 4096, "m": 16}, "m", 0.5),
-    ],
-)
-def test_the_emulator_refuses_two_hours_and_takes_half_an_hour(config, sizes, repeated, seconds):
-    """`seconds` is the CPU time that was measured for `sizes`."""
-    dispatcher = setup_dispatcher(config, "emu")
+@pytest.mark.parametrize("mask", ["no", "top_left", "bottom_right"])
+def test_the_visible_pairs_are_those_of_each_querys_range(mask):
+    seqlen_q, seqlen_k = np.divmod(np.arange(81), 9)
+    windows = [(None, None)] if mask == "no" else product([None, 0, 3, 2**31 - 1], repeat=2)
+    for left, right in windows:
+        config = FmhaKernelConfig(mask=mask, window_left=left, window_right=right)
+        ranges = (key_range(config, np.arange(q), q, k) for q, k in zip(seqlen_q, seqlen_k, strict=True))
+        assert visible_pairs(config, seqlen_q, seqlen_k).tolist() == [
+            sum(end - first) for first, end in ranges
+        ]
 
-    def lasting(total):
-        return estimate(dispatcher, sizes | {repeated: int(sizes[repeated] * total / seconds)})
 
-    limits.refuse_hours(lasting(1800), "emu")
-    with pytest.raises(UnsupportedError, match="would take emu about"):
-        limits.refuse_hours(lasting(7200), "emu")
+def test_an_op_that_only_counts_gets_every_refusal_and_its_own_costs_are_kept(monkeypatch):
+    monkeypatch.setattr(limits, "host_bytes", lambda: 2**30)
+    for work in (Work(1e14, 0), Work(0, 1e13), Work(0, 0, values=1e13), Work(0, 0, 0, 7200)):
+        with pytest.raises(UnsupportedError, match="hours"):
+            limits.refuse_hours(work, "emu")
+    with pytest.raises(UnsupportedError, match="the reference of this call needs"):
+        limits.refuse_reference_excess(Work(0, 0, held=2**27))
+    limits.refuse_hours(Work(1e14, 0, emulator_seconds=60), "emu")
+    assert Work(1e14, 0, reference_seconds=0.5).reference_seconds == 0.5
 
 
 def test_the_emulator_judges_a_cache_by_its_lengths_on_every_call():
@@ -65,9 +66,11 @@ def test_the_emulator_judges_a_cache_by_its_lengths_on_every_call():
             call(q, cache, cache, seqlens_k=np.int32([2**24]))
 
 
-def test_auto_samples_an_attention_whose_reference_takes_seconds():
-    fmha, x = setup_dispatcher(FMHA, "emu"), np.zeros((10, 1, 1000, 128), np.float16)
-    assert 1.5 < fmha.op.work(Request(fmha.op, fmha.config, (x, x, x), {}, None).call).reference_seconds < 3
+@pytest.mark.parametrize(("length", "mode"), [(100, "full"), (8000, "sample")])
+def test_auto_samples_an_attention_only_if_it_is_large(length, mode):
+    x = np.zeros((1, 1, length, 8), np.float16)
+    check = setup_dispatcher(FMHA | {"hdim_q": 8}, "emu").verify(x, x, x, x)
+    assert (check.passed, check.mode) == (True, mode)
 
 
 def many_terms(x):
@@ -85,7 +88,7 @@ def many_terms(x):
         (FMHA | {"hdim_q": 1}, ONE_HEAD | {"seqlen_q": 33, "seqlen_k": 2**13}),
         (Q4_0, {"n": 2, "k": 2**19}),
         (INT8, {"n": 2, "k": 2**18, "m": 9, "x_type": "float"}),
-        (Q4_0, {"n": 2, "k": 4096, "m": 2048}),
+        (Q4_0, {"n": 2, "k": 4096, "m": 4096}),
         (ROPE, {"batch": 1, "seqlen": 1, "nhead_q": 2048}),
         (ROPE, {"angles": "tables", "max_position": 9999}),
     ],
@@ -99,7 +102,7 @@ def test_the_memory_guard_covers_drawing_and_checking_and_not_much_more(config, 
         outputs = [np.zeros(spec.shape, spec.dtype) for spec in call.outputs.values()]
         dispatcher.verify(outputs, **inputs, check="full")
         peak = tracemalloc.get_traced_memory()[1]
-    monkeypatch.setattr(limits, "host_bytes", lambda: 2 * peak)
+    monkeypatch.setattr(limits, "host_bytes", lambda: 4 * peak)
     sample_inputs(dispatcher.config, sizes, 0)
     monkeypatch.setattr(limits, "host_bytes", lambda: peak)
     with pytest.raises(InputError, match="do not fit"):
@@ -118,7 +121,7 @@ def test_a_reference_beyond_the_free_memory_is_refused_before_the_launch(monkeyp
 
 
 def test_a_vast_batch_is_refused_before_its_lengths_are_drawn():
-    with pytest.raises(InputError, match="batch is int 2147483647"):
+    with pytest.raises(InputError, match="batch: Input should be less than"):
         estimate(setup_dispatcher(FMHA, "emu"), {"batch": 2**31 - 1})
 
 

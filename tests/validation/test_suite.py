@@ -120,7 +120,7 @@ def test_cases_are_selected_by_name_or_pattern(tmp_path, select, count):
         ("[1, 65]", "[]", "case 1: sweep.seqlen_k: List should have at least 1 item"),
         ("seed = 3", "seed = -3\n[[case]]", "suite.toml: seed: Input should be greater"),
         ("data_type", "data_typ", "did you mean 'data_type', a field of the config"),
-        ("[1, 65]", "[1, -65]", "seqlen_k is int -65"),
+        ("[1, 65]", "[1, -65]", "seqlen_k: Input should be greater than or equal to 0, not -65"),
         ("[1, 65]", "65", "valid list"),
         ("[1, 65]", "[1, 1]", "two cases are named"),
         ("batch", "seqlen_k", "seqlen_k is both fixed and swept"),

@@ -33,7 +33,8 @@ from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.dtypes import DType
 from dispatcher.core.contract.expect import describe, expect_tensor
 from dispatcher.core.contract.kernel import Kernel
-from dispatcher.core.contract.op import Call, Op, Variant, Work
+from dispatcher.core.contract.op import Call, Op, Variant
+from dispatcher.core.contract.work import Work
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import (
     choose_target,

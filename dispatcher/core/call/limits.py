@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from dispatcher.core.contract.backend import KernelDevice
-from dispatcher.core.contract.op import Work
+from dispatcher.core.contract.work import Work
 from dispatcher.core.tensors.base import HOST
 from dispatcher.errors import UnsupportedError
 
-# For an op that gives no estimate of its own: the best that one core does with any built-in kernel.
-_EMULATED_FLOPS, _EMULATED_BYTES = 1.1e9, 5e8
 _EMULATED_SECONDS = 3600
 _TRIFLING_BYTES = 2**26
 # psutil sees neither, and a process that passes its container's limit is killed without a word.
@@ -22,10 +20,7 @@ _LIMITS = {"/sys/fs/cgroup/memory.max": r"(\d+)", "/proc/self/limits": r"Max add
 
 
 def refuse_hours(work: Work, emulator: str) -> None:
-    seconds = work.emulator_seconds
-    if seconds is None:
-        seconds = max(work.flops / _EMULATED_FLOPS, work.bytes / _EMULATED_BYTES)
-    if seconds > _EMULATED_SECONDS:
+    if (seconds := work.emulator_seconds) > _EMULATED_SECONDS:
         raise UnsupportedError(
             f"this call would take {emulator} about {seconds / 3600:.1f} hours; use a GPU or smaller sizes"
         )

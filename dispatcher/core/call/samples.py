@@ -10,11 +10,24 @@ import numpy as np
 
 from dispatcher.core.call.limits import free_host_bytes, refuse_hours
 from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.expect import SpellingError
+from dispatcher.core.contract.sizes import plain_value, tidy_names
 from dispatcher.core.plugins.registry import registry
 from dispatcher.errors import InputError
+from dispatcher.support.spelling import match
 
-# Drawing a tensor and arranging it holds it twice.
-_WORKING_COPIES = 2
+# A tensor is drawn in wider numbers, and then rounded and arranged.
+_WORKING_COPIES = 3
+
+
+def read_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """The sizes in the op's own spelling, and in the order given. Wrong ones are an `InputError`."""
+    sizes, model = tidy_names(sizes), registry().op(config.op).sizes_type(config)
+    if model is None:
+        return {name: plain_value(value) for name, value in sizes.items()}
+    read = dict(model.read(config, sizes))
+    names = {match(typed, read) or typed: value for typed, value in sizes.items()}
+    return {name: value if read[name] is None else read[name] for name, value in names.items()}
 
 
 def sample_inputs(
@@ -28,6 +41,8 @@ def sample_inputs(
                 refuse_hours(work, emulator)
             _expect_room(_WORKING_COPIES * work.bytes + work.working_bytes)
         return op.sample_inputs(config, np.random.default_rng(seed), **sizes)
+    except SpellingError as error:
+        return sample_inputs(config, _respelt(sizes, error), seed, emulators)
     except (MemoryError, ValueError) as error:
         # NumPy has a ValueError for a size beyond the address space.
         if isinstance(error, MemoryError) or re.search("too big|Maximum allowed", str(error)):
@@ -35,6 +50,19 @@ def sample_inputs(
                 f"inputs of the sizes {dict(sizes)} do not fit in this machine's memory"
             ) from None
         raise
+
+
+def _respelt(sizes: Mapping[str, Any], error: SpellingError) -> dict[str, Any]:
+    """For an op with no model of its sizes: mends the fault, if it can mean one thing only."""
+    typed = sizes.get(error.name) if error.of_value else error.name
+    meant = match(typed, error.choices)
+    if error.name not in sizes or meant is None or meant == typed:
+        raise error
+    if error.of_value:
+        return {**sizes, error.name: meant}
+    if meant in sizes:
+        raise InputError(f"{meant} is given twice; keep one") from None
+    return {meant if name == typed else name: value for name, value in sizes.items()}
 
 
 def _expect_room(needed: float) -> None:

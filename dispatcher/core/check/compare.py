@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.contract.dtypes import Array, DType, element_type, is_float, is_poison
-from dispatcher.core.contract.op import Call, Expected, Op, Sample, Work
+from dispatcher.core.contract.op import Call, Expected, Op, Sample
+from dispatcher.core.contract.work import Work
 from dispatcher.errors import InputError
 from dispatcher.support.json_values import jsonable
 from dispatcher.support.spelling import nearest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,7 +14,9 @@ from dispatcher.core.contract.dtypes import Array, DType, cpp_type
 from dispatcher.core.contract.kernel import Kernel
 from dispatcher.core.contract.plan import Plan
 from dispatcher.core.contract.scalars import Computed, Scalar
+from dispatcher.core.contract.sizes import Sizes
 from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.contract.work import Work
 from dispatcher.errors import UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 
@@ -58,20 +60,6 @@ class Call(Generic[ConfigT_co, ProblemT]):
         if isinstance(value, TensorSpec):
             return f"const {cpp_type(value.dtype)}*", value
         return kind, self.computed(lambda arguments: arguments.get(name, default))
-
-
-@dataclass(frozen=True)
-class Work:
-    """What a call must do at the least, which gives the rates, and estimates of what it costs the host."""
-
-    flops: float
-    bytes: float
-    reference_seconds: float
-    """For the whole reference on one core. It chooses a full or a sampled check."""
-    emulator_seconds: float | None = None
-    """For the kernels on the emulator. With None it is guessed from `flops` and `bytes`."""
-    working_bytes: float = 0
-    """The host memory that the reference holds at once beside the tensors, where that grows with the call."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +122,7 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
 
     @abstractmethod
     def work(self, call: Call[ConfigT, ProblemT]) -> Work:
-        """The operations and bytes of the call, judged by its shapes."""
+        """The counts of the call, judged by its shapes. The core derives its refusals from them."""
 
     @abstractmethod
     def expected(
@@ -153,13 +141,25 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         The same generator state gives the same bytes on every machine. An unknown size is an `InputError`.
         """
 
-    def sample_work(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> Work | None:
-        """Roughly the work of that sample call, without making it, so that vast sizes are refused at once.
-
-        `bytes` is the size of its tensors, which may be held twice. `working_bytes` also covers what drawing
-        them takes beyond that, and `reference_seconds` is not used. None if the op cannot tell.
-        """
+    def sizes_type(self, config: ConfigT) -> type[Sizes] | None:
+        """The model of the `sizes` that `sample_inputs` takes. With None, only drawing finds a wrong one."""
         return None
+
+    def sample_work(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> Work | None:
+        """The work of that sample call, from its outline. `bytes` is the size of its tensors."""
+        model = self.sizes_type(config)
+        outline = model.read(config, sizes).outline(config, rng) if model else None
+        if not outline:
+            return None
+        arguments = {
+            name: TensorSpec.dense(name, value.shape, value.dtype) if isinstance(value, np.ndarray) else value
+            for name, value in outline.items()
+        }
+        problem = self.problem(config, arguments)
+        outputs = self.outputs(config, problem)
+        specs = {name: TensorSpec.dense(name, output.shape, output.dtype) for name, output in outputs.items()}
+        nbytes = sum(each.nbytes for each in (arguments | specs).values() if isinstance(each, TensorSpec))
+        return replace(self.work_of_values(Call(config, problem, arguments, specs), outline), bytes=nbytes)
 
     def work_of_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> Work:
         """Like `work`, for an op whose work depends on lengths that are held in tensors."""

@@ -10,9 +10,10 @@ import numpy as np
 from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, SCALARS, infer_problem
 from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
+from dispatcher.ops.common.attention.work import count_work, even_lengths
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.ops.fmha.work import count_work, even_lengths
+from dispatcher.ops.fmha.sizes import FmhaSizes
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work, expect_tensor
 
 
@@ -72,7 +73,5 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
 
         return sample_inputs(config, rng, sizes)
 
-    def sample_work(self, config: FmhaKernelConfig, rng: np.random.Generator, **sizes: Any) -> Work:
-        from dispatcher.ops.fmha.samples import sample_work
-
-        return sample_work(config, rng, sizes)
+    def sizes_type(self, config: FmhaKernelConfig) -> type[FmhaSizes]:
+        return FmhaSizes

@@ -16,21 +16,18 @@ import numpy as np
 
 from dispatcher.ops.common.attention.sequences import key_range, starts
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.sizes import PASSED_ON, Sizes, read_sizes
-from dispatcher.ops.fmha.work import emulator_seconds, working_bytes
-from dispatcher.plugin import DATA_TYPES, Array, DType, Work
+from dispatcher.ops.fmha.sizes import PASSED_ON, FmhaSizes, SampleShape
+from dispatcher.plugin import DATA_TYPES, Array, DType
 
 _LEVELS = 4096
 _CHUNK_ELEMENTS = 2**20
-_COUNTED = 256
-_INDEX_BYTES = 32
-"""Of the 64-bit indices that drawing needs for each token."""
 
 
 def sample_inputs(
     config: FmhaKernelConfig, rng: np.random.Generator, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    sizes = read_sizes(config, rng, given)
+    read = FmhaSizes.read(config, given)
+    sizes = read.shape(config, rng)
     lengths = sizes.lengths
     keys_packed = sizes.packed and not sizes.cached
     stored = lengths.k if keys_packed else np.full_like(lengths.k, sizes.room)
@@ -51,39 +48,12 @@ def sample_inputs(
     if sizes.page_size is not None:
         inputs |= _paged(rng, k, v, lengths.k, sizes.room, sizes.page_size)
     elif keys_packed:
-        inputs |= {"k": k, "v": v, "cu_seqlens_k": _offsets(lengths.k)}
+        inputs |= {"k": k, "v": v}
     else:
         inputs["k"] = dense(k, sizes.room, config.layout)
         inputs["v"] = dense(v, sizes.room, "bhds" if config.vlayout == "c" else config.layout)
-    if sizes.packed:
-        inputs["cu_seqlens_q"] = _offsets(lengths.q)
-    if sizes.cached:
-        inputs["seqlens_k"] = lengths.k.astype(np.int32)
-    passed_on = {name: given[name] for name in PASSED_ON if given.get(name) is not None}
-    return inputs | _modifiers(config, rng, sizes) | passed_on
-
-
-def sample_work(config: FmhaKernelConfig, rng: np.random.Generator, given: Mapping[str, Any]) -> Work:
-    """The visible pairs are counted in evenly spaced rows of evenly spaced sequences."""
-    sizes = read_sizes(config, rng, given)
-    lengths, both_sizes = sizes.lengths, config.hdim_q + config.hdim_v
-    batch, pairs, seen = lengths.q.size, 0.0, 0.0
-    if batch:
-        seqlen_q, seqlen_k = (each[:: max(batch // _COUNTED, 1), None] for each in (lengths.q, lengths.k))
-        rows = seqlen_q * (2 * np.arange(_COUNTED) + 1) // (2 * _COUNTED)
-        first, end = key_range(config, rows, seqlen_q, seqlen_k)
-        pairs = batch * sizes.nhead_q * float(((end - first) * seqlen_q).mean())
-        seen = batch * sizes.nhead_k * float(((end[:, -1:] - first[:, :1]) * (seqlen_q > 0)).mean())
-    keys = int(lengths.k.sum()) if sizes.packed and not sizes.cached else batch * sizes.room
-    tokens = int(lengths.q.sum())
-    queries = tokens * sizes.nhead_q
-    nbytes = (queries + keys * sizes.nhead_k) * both_sizes * config.dtype.itemsize
-    if sizes.bias is not None:
-        itemsize = {"bool": 1, "float32": 4}.get(sizes.bias, config.dtype.itemsize)
-        nbytes += batch * sizes.nhead_q * sizes.seqlen_q * sizes.room * itemsize
-    seconds = emulator_seconds(config, pairs, queries, seen, batch * sizes.nhead_k)
-    working = working_bytes(config, lengths, sizes.nhead_q, sizes.nhead_k) + _INDEX_BYTES * (tokens + keys)
-    return Work(2 * pairs * both_sizes, nbytes, 0, seconds, working)
+    passed_on = read.model_dump(include={*PASSED_ON}, exclude_none=True)
+    return inputs | sizes.index_tensors() | _modifiers(config, rng, sizes) | passed_on
 
 
 def _uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -99,7 +69,12 @@ def _log(count: int) -> float:
 
 
 def _lean(
-    config: FmhaKernelConfig, rng: np.random.Generator, sizes: Sizes, q: Array, k: Array, k_starts: Array
+    config: FmhaKernelConfig,
+    rng: np.random.Generator,
+    sizes: SampleShape,
+    q: Array,
+    k: Array,
+    k_starts: Array,
 ) -> None:
     """Adds two keys to each query, so that each weighs about as much as all the others together."""
     lengths = sizes.lengths
@@ -127,10 +102,6 @@ def _lean(
         q[part] = leaning
 
 
-def _offsets(lengths: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-
-
 def _paged(
     rng: np.random.Generator, k: Array, v: Array, lengths: Array, room: int, page: int
 ) -> dict[str, Array]:
@@ -143,7 +114,7 @@ def _paged(
     return {"k": k, "v": v, "block_table": table.astype(np.int32)}
 
 
-def _modifiers(config: FmhaKernelConfig, rng: np.random.Generator, sizes: Sizes) -> dict[str, Array]:
+def _modifiers(config: FmhaKernelConfig, rng: np.random.Generator, sizes: SampleShape) -> dict[str, Array]:
     float32 = DATA_TYPES["fp32"]
     operands: dict[str, Array] = {}
     shape = (sizes.lengths.q.size, sizes.nhead_q, sizes.seqlen_q, sizes.room)

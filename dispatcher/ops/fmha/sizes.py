@@ -1,30 +1,27 @@
-"""The sizes and features that `sample_inputs` can be asked for."""
+"""The sizes and features of attention's sample inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from dispatcher.errors import InputError
+from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
 from dispatcher.ops.common.attention.sequences import Lengths
-from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.plugin import Array, expect_choice, expect_integer, expect_sizes
+from dispatcher.plugin import DATA_TYPES, Array, Extent, Sizes, TensorSpec
 
-COUNTS = ("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k")
-FLAGS = ("packed", "alibi_slopes", "sinks")
 PASSED_ON = ("scale", "num_splits", "max_seqlen_q", "max_seqlen_k")
-NAMES = (*COUNTS, "seqlens_q", "seqlens_k", "page_size", "bias", *FLAGS, *PASSED_ON)
-BIAS_KINDS = ("additive", "float32", "bool")
 MAX_BATCH = 2**24
 """The lengths are drawn before the memory of the call can be estimated."""
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """docs/attention.md describes each name."""
+class SampleShape:
+    """`FmhaSizes` with the defaults filled in, and the lengths drawn."""
 
     nhead_q: int
     nhead_k: int
@@ -40,63 +37,108 @@ class Sizes:
     alibi_slopes: bool
     sinks: bool
 
-
-def read_sizes(config: FmhaKernelConfig, rng: np.random.Generator, given: Mapping[str, Any]) -> Sizes:
-    expect_sizes("attention", given, NAMES)
-    counts = {name: expect_integer(given, name, 0) for name in COUNTS if given.get(name) is not None}
-    if "batch" in counts:
-        expect_integer(counts, "batch", 0, MAX_BATCH)
-    given = {name: bool(value) if isinstance(value, np.bool_) else value for name, value in given.items()}
-    given = {name: value for name, value in given.items() if value is not None and value is not False}
-    for name in FLAGS:
-        if given.get(name, True) is not True:
-            raise InputError(f"{name} is {given[name]!r:.60}; expected true or false")
-    bias = "additive" if given.get("bias") is True else given.get("bias")
-    if bias is not None:
-        expect_choice({"bias": bias}, "bias", BIAS_KINDS)
-
-    listed = {
-        name: _listed(given, name) for name in ("seqlens_q", "seqlens_k") if given.get(name, True) is not True
-    }
-    for name, values in listed.items():
-        longest = int(values.max(initial=0))
-        if counts.setdefault("batch", values.size) != values.size:
-            raise InputError(f"{name} lists {values.size} lengths; expected {counts['batch']}, the batch")
-        if counts.setdefault(limit := name.replace("seqlens", "seqlen"), longest) < longest:
-            raise InputError(f"{name} holds {longest}; expected at most {counts[limit]}, which is {limit}")
-    batch = counts.get("batch", 2)
-    nhead_k = counts.get("nhead_k", counts.get("nhead_q", 2))
-    nhead_q = counts.get("nhead_q", 2 * nhead_k)
-    if nhead_q % nhead_k if nhead_k else nhead_q:
-        raise InputError(f"nhead_q is {nhead_q}; expected a multiple of nhead_k, which is {nhead_k}")
-    square = config.mask == "causal"
-    seqlen_q = counts.get("seqlen_q", counts.get("seqlen_k", 137))
-    seqlen_k = counts.get("seqlen_k", counts.get("seqlen_q", 137 if square else 171))
-
-    packed = "packed" in given or "seqlens_q" in given
-    page_size = expect_integer(given, "page_size", 1) if "page_size" in given else None
-    cached = page_size is not None or ("seqlens_k" in given and not packed)
-
-    def lengths(name: str, longest: int, vary: bool) -> Array:
-        if name in listed:
-            return listed[name]
-        return np.where((np.arange(batch) > 0) & vary, rng.integers(0, longest + 1, batch), longest)
-
-    queries = lengths("seqlens_q", seqlen_q, packed)
-    keys = lengths("seqlens_k", seqlen_k, packed or cached)
-    if square and (packed or cached) and "seqlens_k" not in listed:
-        keys = np.minimum(queries, seqlen_k)
-    elif square and packed and "seqlens_q" not in listed:
-        queries = keys
-    room = seqlen_k + -seqlen_k % (page_size or 1)
-    flags = ("alibi_slopes" in given, "sinks" in given)
-    return Sizes(
-        nhead_q, nhead_k, Lengths(queries, keys), room, seqlen_q, packed, cached, page_size, bias, *flags
-    )
+    def index_tensors(self) -> dict[str, Array]:
+        tensors = {"cu_seqlens_k": _offsets(self.lengths.k)} if self.packed and not self.cached else {}
+        tensors |= {"cu_seqlens_q": _offsets(self.lengths.q)} if self.packed else {}
+        return tensors | ({"seqlens_k": self.lengths.k.astype(np.int32)} if self.cached else {})
 
 
-def _listed(given: Mapping[str, Any], name: str) -> Array:
-    values = given[name]
-    if not isinstance(values, list | tuple):
-        raise InputError(f"{name} is {values!r:.60}; expected a list of lengths, or true for random ones")
-    return np.array([expect_integer({name: value}, name, 0) for value in values], np.int64)
+class FmhaSizes(Sizes):
+    """docs/attention.md describes each name. A count that is left out follows the others."""
+
+    batch: Annotated[int, Field(ge=0, le=MAX_BATCH)] | None = None
+    nhead_q: Extent | None = None
+    nhead_k: Extent | None = None
+    seqlen_q: Extent | None = None
+    seqlen_k: Extent | None = None
+    seqlens_q: list[Extent] | bool | None = None
+    seqlens_k: list[Extent] | bool | None = None
+    page_size: Annotated[int, Field(ge=1, le=2**31 - 1)] | None = None
+    bias: Literal["additive", "float32", "bool", True, False] | None = None
+    packed: bool | None = None
+    alibi_slopes: bool | None = None
+    sinks: bool | None = None
+    scale: int | float | None = None
+    num_splits: Annotated[int, Field(ge=1, le=2**16 - 1)] | None = None
+    max_seqlen_q: Extent | None = None
+    max_seqlen_k: Extent | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _agree(cls, given: dict[str, Any], handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """False leaves a feature out, so that a sweep can say so in a file that has no null."""
+        off = {name: None for name in ("page_size", *PASSED_ON) if given.get(name) is False}
+        sizes = handler(given | off)
+        sizes._counts()
+        return sizes
+
+    def _counts(self) -> dict[str, int]:
+        """The heads, and those other counts that are given or follow from listed lengths."""
+        counts = {name: value for name, value in self if type(value) is int}
+        for name, values in self._listed().items():
+            longest = int(values.max(initial=0))
+            if counts.setdefault("batch", values.size) != values.size:
+                raise ValueError(f"{name} lists {values.size} lengths; expected {counts['batch']}, the batch")
+            if counts.setdefault(limit := name.replace("seqlens", "seqlen"), longest) < longest:
+                raise ValueError(
+                    f"{name} holds {longest}; expected at most {counts[limit]}, which is {limit}"
+                )
+        nhead_k = counts.setdefault("nhead_k", counts.get("nhead_q", 2))
+        nhead_q = counts.setdefault("nhead_q", 2 * nhead_k)
+        if nhead_q % nhead_k if nhead_k else nhead_q:
+            raise ValueError(f"nhead_q is {nhead_q}; expected a multiple of nhead_k, which is {nhead_k}")
+        return counts
+
+    def _listed(self) -> dict[str, Array]:
+        return {name: np.array(value, np.int64) for name, value in self if isinstance(value, list)}
+
+    def shape(self, config: AttentionConfig, rng: np.random.Generator) -> SampleShape:
+        counts, listed, square = self._counts(), self._listed(), config.mask == "causal"
+        batch, page_size = counts.get("batch", 2), counts.get("page_size")
+        seqlen_q = counts.get("seqlen_q", counts.get("seqlen_k", 137))
+        seqlen_k = counts.get("seqlen_k", counts.get("seqlen_q", 137 if square else 171))
+        packed = bool(self.packed or self.seqlens_q or "seqlens_q" in listed)
+        cached = bool(page_size or ((self.seqlens_k or "seqlens_k" in listed) and not packed))
+
+        def lengths(name: str, longest: int, vary: bool) -> Array:
+            if name in listed:
+                return listed[name]
+            return np.where((np.arange(batch) > 0) & vary, rng.integers(0, longest + 1, batch), longest)
+
+        queries = lengths("seqlens_q", seqlen_q, packed)
+        keys = lengths("seqlens_k", seqlen_k, packed or cached)
+        if square and (packed or cached) and "seqlens_k" not in listed:
+            keys = np.minimum(queries, seqlen_k)
+        elif square and packed and "seqlens_q" not in listed:
+            queries = keys
+        room = seqlen_k + -seqlen_k % (page_size or 1)
+        heads, bias = (counts["nhead_q"], counts["nhead_k"]), self.bias or None
+        features = "additive" if bias is True else bias, bool(self.alibi_slopes), bool(self.sinks)
+        return SampleShape(
+            *heads, Lengths(queries, keys), room, seqlen_q, packed, cached, page_size, *features
+        )
+
+    def outline(self, config: AttentionConfig, rng: np.random.Generator) -> dict[str, Any]:
+        shape, hdims = self.shape(config, rng), (config.hdim_q, config.hdim_v)
+        lengths, counts = shape.lengths, (shape.lengths.q.size, shape.nhead_q, shape.nhead_k)
+        dense = FmhaProblem(*counts, shape.seqlen_q, shape.room, *hdims)
+        packed = PackedProblem(*counts, int(lengths.q.sum()), int(lengths.k.sum()), *hdims)
+        keys = packed if shape.packed else dense
+        q = keys.q_shape(config.layout)
+        k, v = keys.k_shape(config.layout), keys.v_shape(config.layout, config.vlayout)
+        tensors: dict[str, Any] = {}
+        if page := shape.page_size:
+            k, v = ((dense.batch * shape.room // page, page, shape.nhead_k, hdim) for hdim in hdims)
+            tensors["block_table"] = (dense.batch, shape.room // page), np.dtype(np.int32)
+        tensors |= {"q": (q, config.dtype), "k": (k, config.dtype), "v": (v, config.dtype)}
+        if shape.bias is not None:
+            dtype = {"bool": np.dtype(bool), "float32": DATA_TYPES["fp32"]}.get(shape.bias, config.dtype)
+            tensors["bias"] = (*counts[:2], shape.seqlen_q, shape.room), dtype
+        specs = {name: TensorSpec.dense(name, *tensor) for name, tensor in tensors.items()}
+        return specs | shape.index_tensors()
+
+
+def _offsets(lengths: Array) -> Array:
+    if (tokens := int(lengths.sum())) >= 2**31:
+        raise InputError(f"these sizes pack {tokens} tokens; expected fewer than 2^31")
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)

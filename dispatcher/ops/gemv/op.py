@@ -12,7 +12,7 @@ from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
-from dispatcher.ops.gemv.work import count_work
+from dispatcher.ops.gemv.sizes import GemvSizes, sizes_type
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -48,7 +48,10 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
         problem = call.problem
         weight_bytes = problem.rows * FORMATS[call.config.weight_format].row_bytes(problem.length)
         nbytes = weight_bytes + call.arguments["x"].nbytes + call.outputs["y"].nbytes
-        return count_work(problem.rows, problem.length, problem.vectors, problem.integer, nbytes)
+        rows, length, vectors = problem.rows, problem.length, problem.vectors
+        values = rows * length + vectors * (rows + length)
+        held = length * (1 + min(vectors, reference.MIN_CHUNK_VECTORS))
+        return Work(2 * rows * length * vectors, nbytes, values=values, held=held)
 
     def expected(
         self, call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None
@@ -58,8 +61,8 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
     def sample_inputs(self, config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config, rng, sizes)
 
-    def sample_work(self, config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> Work:
-        return samples.sample_work(config, sizes)
+    def sizes_type(self, config: GemvConfig) -> type[GemvSizes]:
+        return sizes_type(config)
 
     def check_values(self, call: GemvCall, inputs: Mapping[str, Any]) -> None:
         check_zero_points(call.arguments, inputs)

@@ -11,9 +11,10 @@ import numpy as np
 from dispatcher.ops.gemv.affine import ZERO_POINT_LIMIT, affine_values
 from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import GemvCall
-from dispatcher.ops.gemv.work import MIN_CHUNK_VECTORS
 from dispatcher.plugin import Array, Expected, Sample, rounding_bound
 
+MIN_CHUNK_VECTORS = 8
+"""How many vectors are held at once, however long they are."""
 _CHUNK = 2**18
 _UNSAMPLED_VECTORS = 64
 _FLOAT = 2.0**-24

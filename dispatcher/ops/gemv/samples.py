@@ -4,66 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dispatcher.errors import InputError
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
-from dispatcher.ops.gemv.problem import MAX_EXTENT
-from dispatcher.ops.gemv.work import count_work
-from dispatcher.plugin import DATA_TYPES, Array, Work, expect_choice, expect_integer, expect_sizes
+from dispatcher.ops.gemv.formats import FORMATS, Format
+from dispatcher.ops.gemv.sizes import Int8Sizes, sizes_type
+from dispatcher.plugin import DATA_TYPES, Array
 
-_TYPES = {"x_type": ("int8", "uint8", "float"), "weight_type": ("int8", "uint8")}
-_AFFINE_DRAW_BYTES = 16
-"""A row's scale and zero point are drawn in 64 bits each, even where K is 0."""
 _SPREAD = {"q4_0": 5, "q4_1": 9, "q8_0": 74, "q4_k": 320, "q6_k": 1400}
 """The root mean square of random weights whose float16 numbers are 1."""
 
 
-def _extents(format: Format, sizes: Mapping[str, Any]) -> tuple[int, int, list[int]]:
-    """N, K, and the axes of x before K."""
-    known = ["n", "k", "m", *(_TYPES if format is INT8 else ())]
-    expect_sizes(f"gemv in {format.name}", sizes, known)
-    for name, choices in _TYPES.items():
-        if name in sizes:
-            expect_choice(sizes, name, choices)
-    sizes = {"n": 37, "k": 768 if format.block_length == 256 else 576, **sizes}
-    rows, length, *vectors = (expect_integer(sizes, name, 0, MAX_EXTENT) for name in "nkm" if name in sizes)
-    if length % format.block_length:
-        raise InputError(f"k is {length}; expected a multiple of {format.block_length} for {format.name}")
-    return rows, length, vectors
-
-
-def sample_work(config: GemvConfig, sizes: Mapping[str, Any]) -> Work:
-    format = FORMATS[config.weight_format]
-    rows, length, vectors = _extents(format, sizes)
-    count, itemsize = math.prod(vectors), DATA_TYPES[config.data_type].itemsize
-    integer = format is INT8 and sizes.get("x_type") != "float"
-    x_itemsize = 1 if integer else itemsize
-    nbytes = rows * format.row_bytes(length) + count * (length * x_itemsize + rows * itemsize)
-    if format is INT8:
-        nbytes += rows * _AFFINE_DRAW_BYTES
-    work = count_work(rows, length, count, integer, nbytes)
-    float32_x = 0 if integer else 4 * count * length
-    return replace(work, working_bytes=max(work.working_bytes, float32_x))
-
-
 def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """Sizes: `n`, `k`, and `m` for an x of [m, k]. The int8 format also has `x_type` and `weight_type`."""
-    format = FORMATS[config.weight_format]
-    rows, length, vectors = _extents(format, sizes)
-    x_type = sizes.get("x_type", "int8" if format is INT8 else "float")
+    format, read = FORMATS[config.weight_format], sizes_type(config).read(config, sizes)
+    rows, length, x_type = read.n, read.k, read.x_type if isinstance(read, Int8Sizes) else "float"
     if x_type == "float":
-        x = rng.standard_normal((*vectors, length), np.float32).astype(DATA_TYPES[config.data_type])
+        x = rng.standard_normal(read.x_shape, np.float32).astype(DATA_TYPES[config.data_type])
     else:
-        x = _random_bytes(rng, (*vectors, length)).view(x_type)
-    if format is not INT8:
+        x = _random_bytes(rng, read.x_shape).view(x_type)
+    if not isinstance(read, Int8Sizes):
         return {"weight": random_blocks(format, rng, rows, length), "x": x}
 
-    weight = _random_bytes(rng, (rows, length)).view(sizes.get("weight_type", "int8"))
+    weight = _random_bytes(rng, (rows, length)).view(read.weight_type)
     inputs = {
         "weight": weight,
         "x": x,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy as np
 from dispatcher.ops.reduce import reference, samples
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
-from dispatcher.ops.reduce.work import count_work
+from dispatcher.ops.reduce.sizes import ReduceSizes
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work
+from dispatcher.tracing.row import RowFunction
 
 
 class ReduceOp(Op[ReduceConfig, ReduceProblem]):
@@ -34,10 +35,17 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         return {OUTPUT: Output(shape, DATA_TYPES[config.data_type])}
 
     def work(self, call: ReduceCall) -> Work:
-        problem = call.problem
+        problem, function = call.problem, traced(call.config)
         operands = problem.tensors + problem.vectors
         nbytes = sum(call.arguments[name].nbytes for name in operands) + call.outputs[OUTPUT].nbytes
-        return count_work(traced(call.config), operands, problem.rows, problem.length, nbytes)
+        graph, varying = function.graph, function.varying(operands)
+        nodes = [graph.nodes[index] for index in graph.needed([function.root])]
+        operations = sum(node.op != "size" and not varying.isdisjoint(node.args) for node in nodes)
+        combining = sum(len(graph.needed(node.args[2:])) for node in nodes if node.op == "reduce")
+        elements = problem.rows * problem.length
+        values = elements * (1 + operations + combining) + call.outputs[OUTPUT].size
+        held = min(problem.length, elements) * (1 + _most_held(function, varying))
+        return Work(elements * operations, nbytes, values=values, held=held)
 
     def expected(
         self, call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None
@@ -47,5 +55,16 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
     def sample_inputs(self, config: ReduceConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config, rng, sizes)
 
-    def sample_work(self, config: ReduceConfig, rng: np.random.Generator, **sizes: Any) -> Work:
-        return samples.sample_work(config, sizes)
+    def sizes_type(self, config: ReduceConfig) -> type[ReduceSizes]:
+        return ReduceSizes
+
+
+def _most_held(function: RowFunction, varying: Collection[int]) -> int:
+    """How many whole rows are alive at once, where each is dropped after its last use."""
+    held, most = {function.root}, 1
+    for index in reversed(function.graph.needed([function.root])):
+        held.update(arg for arg in function.graph.nodes[index].args if arg in varying)
+        most = max(most, len(held))
+        if index >= len(function.parameters):
+            held.discard(index)
+    return most

@@ -18,7 +18,7 @@ from dispatcher.ops.rope.problem import (
     output_name,
     shape_of,
 )
-from dispatcher.ops.rope.work import count_work
+from dispatcher.ops.rope.sizes import RopeSizes
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
 
 
@@ -47,9 +47,11 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
 
     def work(self, call: RopeCall) -> Work:
         config, problem = call.config, call.problem
-        tokens, heads = problem.batch * problem.seqlen, problem.heads.values()
-        row_bytes = moved_columns(config, problem) * DATA_TYPES[config.data_type].itemsize
-        return count_work(config, tokens, heads, 2 * tokens * sum(heads) * row_bytes)
+        rows = problem.batch * problem.seqlen * sum(problem.heads.values())
+        values = 2 * rows * moved_columns(config, problem)
+        nbytes = values * DATA_TYPES[config.data_type].itemsize
+        token = 2 * min(max(problem.heads.values()), rows) * config.hdim  # The reference takes whole ones.
+        return Work(6 * rows * config.pairs, nbytes, values=values, held=token)
 
     def expected(
         self, call: RopeCall, inputs: Mapping[str, Any], sample: Sample | None
@@ -59,8 +61,8 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
     def sample_inputs(self, config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config, rng, sizes)
 
-    def sample_work(self, config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> Work:
-        return samples.sample_work(config, sizes)
+    def sizes_type(self, config: RopeConfig) -> type[RopeSizes]:
+        return RopeSizes
 
     def check_values(self, call: RopeCall, inputs: Mapping[str, Any]) -> None:
         check_angles(call.arguments, inputs)

@@ -87,10 +87,10 @@ def test_bad_configs(fields):
 @pytest.mark.parametrize(
     ("kind", "sizes", "message"),
     [
-        ("q4_k", {"k": 576}, "k is 576; expected a multiple of 256"),
+        ("q4_k", {"k": 576}, "k: Input should be a multiple of 256, not 576"),
         ("q4_0", {"x_type": "int8"}, "has no size 'x_type'"),
         ("dot", {"x_type": "int4"}, "expected one of: int8, uint8, float"),
-        ("dot", {"n": -1}, "n is int -1"),
+        ("dot", {"n": -1}, "n: Input should be greater than or equal to 0"),
     ],
 )
 def test_bad_sample_sizes(kind, sizes, message):

@@ -76,7 +76,7 @@ def test_in_place_refuses_memory_that_would_be_turned_twice():
     np.testing.assert_array_equal(q, Q)
 
 
-@pytest.mark.parametrize("sizes", [{"seq_len": 3}, {"angles": "table"}, {"batch": -1}])
+@pytest.mark.parametrize("sizes", [{"seqlne": 3}, {"angles": "table"}, {"batch": -1}])
 def test_bad_sample_sizes(sizes):
     rope = setup_dispatcher(RopeConfig(), target="emu:gfx942")
     with pytest.raises(InputError, match=next(iter(sizes))):

@@ -100,6 +100,20 @@ def key_range(
     return first, end
 
 
+def visible_pairs(config: AttentionConfig, seqlen_q: Array, seqlen_k: Array) -> Array:
+    """For each sequence, the sizes of its queries' `key_range` summed, as float64."""
+
+    def keys_before(offset: Array | int) -> Array:
+        """The sum of clip(i + offset, 0, seqlen_k) over the queries i."""
+        low, high = (np.clip(edge - offset, 0, seqlen_q).astype(np.float64) for edge in (0, seqlen_k))
+        total: Array = (high - low) * (offset + (low + high - 1) / 2) + (seqlen_q - high) * seqlen_k
+        return total
+
+    centre, left = diagonal(config, seqlen_q, seqlen_k), config.window_left
+    seen = keys_before(seqlen_k if config.mask == "no" else centre + (config.window_right or 0) + 1)
+    return seen if left is None else seen - keys_before(centre - left)
+
+
 def live_keys(config: AttentionConfig, seqlen_q: Array, seqlen_k: Array) -> tuple[Array, Array]:
     """For each sequence, the first key that any of its queries sees, and the end of those."""
     first, _ = key_range(config, np.zeros_like(seqlen_q), seqlen_q, seqlen_k)

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dispatcher.ops.common.attention.work import MIN_BLOCK_ROWS, pair_work
 from dispatcher.ops.fmha.reference.tensors import Heads, ReferenceInputs, Rows
-from dispatcher.ops.fmha.work import MIN_BLOCK_ROWS, SECONDS_PER_BLOCK, reference_seconds
 from dispatcher.plugin import Array, Sample
 
 BLOCK_ELEMENTS = 2**16
@@ -63,9 +63,9 @@ def _draw_heads(tensors: ReferenceInputs, sample: Sample) -> Array:
         return live
     keys = tensors.lengths.k[live // problem.nhead_k]
     rows = np.minimum(tensors.lengths.q[live // problem.nhead_k] * tensors.group, SAMPLE_ROWS)
-    seconds = reference_seconds(problem, rows * keys, rows + keys)
     # Sequences of unequal lengths share no block.
-    seconds += SECONDS_PER_BLOCK * bool(np.ptp(tensors.lengths.q) or np.ptp(tensors.lengths.k))
+    parts = bool(np.ptp(tensors.lengths.q) or np.ptp(tensors.lengths.k))
+    seconds = np.asarray(pair_work(problem, rows * keys, rows + keys, parts).reference_seconds)
     always = [0, live.size - 1, int(keys.argmax()), int(sample.rng.integers(live.size))]
     order = np.concatenate([np.unique(always), sample.rng.permutation(live.size)])
     count = max(np.searchsorted(np.cumsum(seconds[order]), SAMPLE_SECONDS), len(set(always)))
