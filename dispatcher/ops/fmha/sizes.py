@@ -112,11 +112,10 @@ class FmhaSizes(Sizes):
         elif square and packed and "seqlens_q" not in listed:
             queries = keys
         room = seqlen_k + -seqlen_k % (page_size or 1)
-        heads, bias = (counts["nhead_q"], counts["nhead_k"]), self.bias or None
-        features = "additive" if bias is True else bias, bool(self.alibi_slopes), bool(self.sinks)
-        return SampleShape(
-            *heads, Lengths(queries, keys), room, seqlen_q, packed, cached, page_size, *features
-        )
+        heads, drawn = (counts["nhead_q"], counts["nhead_k"]), Lengths(queries, keys)
+        bias = "additive" if self.bias is True else self.bias or None
+        flags = bool(self.alibi_slopes), bool(self.sinks)
+        return SampleShape(*heads, drawn, room, seqlen_q, packed, cached, page_size, bias, *flags)
 
     def outline(self, config: AttentionConfig, rng: np.random.Generator) -> dict[str, Any]:
         shape, hdims = self.shape(config, rng), (config.hdim_q, config.hdim_v)

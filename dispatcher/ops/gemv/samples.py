@@ -28,7 +28,7 @@ def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[s
         return {"weight": random_blocks(format, rng, rows, length), "x": x}
 
     weight = _random_bytes(rng, (rows, length)).view(read.weight_type)
-    inputs = {
+    inputs: dict[str, Any] = {
         "weight": weight,
         "x": x,
         "weight_scale": _factors(rng, rows, 74, length).astype(np.float32),
