@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
 
-from dispatcher.bench.compiling import kernel_device
+from dispatcher import Packed, setup_dispatcher
 from dispatcher.bench.gpu import Gpu
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
-from dispatcher.core.call.request import Request, Tensors
+from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import route
 from dispatcher.core.plugins.registry import registry
-from dispatcher.core.tensors.packed import Packed
 from dispatcher.plugin import Architecture, Kernel
 
 _PRIVATE_BYTES = 2**33
@@ -27,7 +27,7 @@ class InputSets:
         self._row, self._gpu = row, gpu
         self._drawn: list[Arguments] = []
         self._given_up = 0
-        self._packings: dict[object, tuple[Any, ...]] = {}
+        self._packings: dict[object, Packed] = {}
 
     def move(self) -> None:
         """Later sets lie at new addresses, so that a contender cannot hit what another left in the L2."""
@@ -49,12 +49,12 @@ class InputSets:
         """As `Dispatcher.pack` would, but a weight is rearranged once for all sets and candidates."""
         if isinstance(contender, Peer) or contender.pack is None:
             return arguments
-        config, device = contender.config, kernel_device(self._gpu.target)
-        key = (config, contender.prepare)
+        key = (contender.config, contender.prepare)
         if key not in self._packings:
-            raw = Tensors([contender.pack], [arguments[contender.pack]]).on_host(contender.pack)
-            self._packings[key] = (raw, *registry().op(config.op).pack(config, raw, device.arch), device)
-        return arguments | {contender.pack: Packed(*self._packings[key])}
+            self._packings[key] = setup_dispatcher(contender.config, self._gpu.target).pack(
+                arguments[contender.pack]
+            )
+        return arguments | {contender.pack: deepcopy(self._packings[key])}
 
 
 def peer_call(peer: Peer) -> Callable[..., Any]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 
 from dispatcher import Packed
-from dispatcher.core.call.request import Tensors
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
 from dispatcher.errors import UnsupportedError
@@ -147,7 +147,7 @@ def _described(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return TensorSpec(name, tuple(value.shape), value.stride(), numpy_dtype(name, value.dtype))
     if isinstance(value, Packed):
-        return Tensors([name], [value]).described[name]
+        return replace(_described(name, value.data), packing=value.tag)
     return value
 
 

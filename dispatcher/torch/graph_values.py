@@ -1,4 +1,4 @@
-"""A call as a graph holds it: strings, numbers and tensors. Dispatchers and packed weights go by a key."""
+"""A call as a graph holds it: strings, numbers and tensors. A dispatcher goes by a key."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from uuid import uuid4
-from weakref import WeakValueDictionary
 
 import torch
 
@@ -20,10 +19,11 @@ SIGNATURE = "str config, str names, Tensor[] tensors, SymInt[] integers, float[]
 """A dispatcher's key, and what `flattened` gives."""
 
 _DISPATCHERS: dict[str, Dispatcher] = {}
-_PACKED: WeakValueDictionary[str, Packed] = WeakValueDictionary()
 _KINDS = (torch.Tensor, (int, torch.SymInt), (float, torch.SymFloat))
 _IN_TENSOR = ":float"
-_FLAGS = {"True": True, "False": False}
+
+torch.export.register_dataclass(Packed, serialized_type_name="dispatcher.Packed")
+torch.serialization.add_safe_globals([Packed])
 
 
 def register_dispatcher(config: OpConfig, target: str | None, variant: str | None) -> str:
@@ -50,28 +50,27 @@ def dispatcher_of(key: str) -> Dispatcher:
     return _DISPATCHERS[key]
 
 
-def register_packed(packed: Packed) -> None:
-    # On the weight itself, because the compiler can read an attribute but cannot look an object up.
-    key = vars(packed)["_graph_key"] = uuid4().hex
-    _PACKED[key] = packed
-
-
 def flattened(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-    """The names, tensors, integers and floats. Flags and packed weights end the names, as `name=text`."""
-    listed = {name: value for name, value in arguments.items() if not isinstance(value, bool)}
-    groups = [{name: value for name, value in listed.items() if isinstance(value, kind)} for kind in _KINDS]
-    names = [name for group in groups for name in group]
+    """The names, tensors, integers and floats. A packed weight is `name@tag`, and flags come last."""
+    listed, flags = {}, []
     for name, value in arguments.items():
         if isinstance(value, bool):
-            names.append(f"{name}={value}")
-        elif name not in names:
-            if not hasattr(value, "_graph_key"):
-                raise InputError(
-                    f"{name} cannot be part of a PyTorch graph; "
-                    "expected a PyTorch tensor, a Python number, or a weight from Operator.pack"
-                )
-            names.append(f"{name}={value._graph_key}")
-    return " ".join(names), *[list(group.values()) for group in groups]
+            flags.append(f"{name}={value}")
+        elif (
+            isinstance(value, Packed)
+            and isinstance(value.data, torch.Tensor)
+            and str(value.tag).split() == [value.tag]
+        ):
+            listed[f"{name}@{value.tag}"] = value.data
+        elif any(isinstance(value, kind) for kind in _KINDS):
+            listed[name] = value
+        else:
+            raise InputError(
+                f"{name} cannot be part of a PyTorch graph; "
+                "expected a PyTorch tensor, a Python number, or a weight from Operator.pack"
+            )
+    groups = [{name: value for name, value in listed.items() if isinstance(value, kind)} for kind in _KINDS]
+    return " ".join([name for group in groups for name in group] + flags), *[list(g.values()) for g in groups]
 
 
 def floats_in_tensors(
@@ -101,14 +100,12 @@ def unflattened(
     traced: bool = False,
 ) -> dict[str, Any]:
     words, values = names.split(), [*tensors, *integers, *floats]
-    arguments = dict(zip(words, values, strict=False))
-    for word in words[: len(tensors)] if _IN_TENSOR in names else ():
-        if word.endswith(_IN_TENSOR):
-            holder = arguments.pop(word)
-            arguments[word.removesuffix(_IN_TENSOR)] = Symbolic() if traced else holder.item()
-    for word in words[len(values) :]:
-        name, _, text = word.partition("=")
-        arguments[name] = _FLAGS[text] if text in _FLAGS else _PACKED.get(text)
-        if arguments[name] is None:
-            raise InputError(f"{name} is a packed weight that was freed, or made in another process")
+    arguments: dict[str, Any] = {
+        word.partition("=")[0]: word.endswith("=True") for word in words[len(values) :]
+    }
+    for word, value in zip(words, values, strict=False):
+        name, packed, tag = word.partition("@")
+        if name.endswith(_IN_TENSOR):
+            name, value = name.removesuffix(_IN_TENSOR), Symbolic() if traced else value.item()
+        arguments[name] = Packed(value, tag) if packed else value
     return arguments

@@ -12,7 +12,7 @@ from dispatcher.core.config.loading import load_config
 from dispatcher.errors import InputError
 from dispatcher.torch.custom_op import is_plain_eager, refuse_opaque
 from dispatcher.torch.graph_ops import FRESH, FRESH_OUTPUTS, custom_ops
-from dispatcher.torch.graph_values import dispatcher_of, flattened, register_dispatcher, register_packed
+from dispatcher.torch.graph_values import dispatcher_of, flattened, register_dispatcher
 
 
 class Operator:
@@ -47,9 +47,11 @@ class Operator:
         raise InputError("no argument is a PyTorch tensor; for other kinds use setup_dispatcher")
 
     def pack(self, weight: Any) -> Packed:
-        """Like `Dispatcher.pack`, and compiled code can take the result."""
+        """Like `Dispatcher.pack`, but always into a PyTorch tensor, so that compiled code can take it."""
         packed = self._dispatcher.pack(weight)
-        register_packed(packed)
+        if not isinstance(packed.data, torch.Tensor):
+            device = None if torch.cuda.is_available() else "cpu"
+            packed.data = torch.from_dlpack(packed.data, device=device).clone()  # Into PyTorch's own memory.
         return packed
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -104,7 +104,7 @@ def test_each_input_set_gets_a_packed_weight_of_its_own():
     gemv = replace(row("g", "r", ours=ours), inputs=lambda: {k: torch.tensor(v) for k, v in sample.items()})
     inputs = InputSets(gemv, FakeGpu())
     first, second = (inputs.packed(ours, inputs.arguments(ours, index))["weight"] for index in range(2))
-    assert isinstance(first, Packed) and first is not second and first.raw is second.raw
+    assert isinstance(first, Packed) and first.data.data_ptr() != second.data.data_ptr()
     timing = measure(gemv).timings[0]
     assert timing.problem is None and timing.error_over_bound <= 1
 

@@ -9,6 +9,7 @@ import torch
 from dispatcher.bench.rows import gemv, reduce, rope
 from dispatcher.core.call.routing import route
 from dispatcher.core.plugins.registry import registry
+from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.packing import Packing
 from dispatcher.plugin import Call, TensorSpec, get_architecture
 
@@ -24,8 +25,10 @@ def call_of(row):
     config = row.ours.config
     if row.ours.pack:
         weight = arguments["weight"]
-        packing = Packing(config.weight_format, weight.shape[0], arguments["x"].shape[-1])
-        arguments["weight"] = replace(weight, packing=packing)
+        packing = Packing(FORMATS[config.weight_format], weight.shape[0], arguments["x"].shape[-1])
+        arguments["weight"] = replace(
+            TensorSpec.dense("weight", packing.shape, weight.dtype), packing=str(packing)
+        )
     op = registry().op(config.op)
     problem = op.problem(config, arguments)
     outputs = op.outputs(config, problem).items()

@@ -88,7 +88,10 @@ class Axpy(Op):
         return {"x": rng.standard_normal((rows, columns)).astype(DATA_TYPES[config.data_type])}
 
     def pack(self, config, weight, arch):
-        return weight, "as it is"
+        return weight, "as-it-is"
+
+    def unpack(self, config, packed, tag):
+        return packed
 
 
 class Dense(Variant):

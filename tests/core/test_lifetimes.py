@@ -101,12 +101,12 @@ def goes(reference):
 def test_a_weight_dropped_under_a_gemv_on_a_side_stream(gpu_torch):
     torch = gpu_torch
     gemv, ones, x = gemv_and_weight(torch)
-    zeros, side = torch.zeros_like(ones), torch.cuda.Stream()
-    weight = gemv.pack(ones)
+    zeros, side = np.zeros(ones.shape, np.int8), torch.cuda.Stream()
+    weight = gemv.pack(ones.cpu().numpy())
     with torch.cuda.stream(side):
         torch.cuda._sleep(10**9)
         output = gemv(weight, x)
-    reference = weakref.ref(weight)
+    reference = weakref.ref(weight.data)
     del weight
     others = [gemv.pack(zeros) for _ in range(4)]
     assert not side.query() and reference() is not None
@@ -117,7 +117,7 @@ def test_a_weight_dropped_under_a_gemv_on_a_side_stream(gpu_torch):
 def test_a_weight_lives_as_long_as_its_graph(gpu_torch, cupy):
     torch = gpu_torch
     gemv, ones, x = gemv_and_weight(torch)
-    weight, graph = gemv.pack(ones), torch.cuda.CUDAGraph()
+    weight, graph = gemv.pack(ones.cpu().numpy()), torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**7)
         gemv(weight, x)
@@ -125,11 +125,11 @@ def test_a_weight_lives_as_long_as_its_graph(gpu_torch, cupy):
         gc.collect()  # It asks after the call above, which must not spoil the capture.
         output = gemv(weight, x)
         graph.capture_end()
-    reference = weakref.ref(weight)
+    reference = weakref.ref(weight.data)
     del weight
     torch.cuda.synchronize()
     gc.collect()
-    others = [gemv.pack(torch.zeros_like(ones)) for _ in range(4)]
+    others = [gemv.pack(np.zeros(ones.shape, np.int8)) for _ in range(4)]
     graph.replay()
     assert others and (output == 256).all() and reference() is not None
     del graph

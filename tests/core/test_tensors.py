@@ -156,14 +156,10 @@ def test_a_dispatcher_keeps_no_tensor_alive(axpy, kind):
     assert [ref() for ref in alive] == [None, None]
 
 
-def test_a_packed_weight_is_a_snapshot_that_stays_in_its_process(axpy):
-    add, weight = axpy(EMU), numbers()
-    packed = add.pack(weight)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_packed_weight_is_a_snapshot(axpy, kind):
+    add, weight = axpy(EMU), numbers().copy()
+    packed = add.pack(KINDS[kind](weight))
     weight[...] = 0
-    assert np.array_equal(add.run(packed).output, numbers()) and copy.deepcopy(packed) is packed
-    with pytest.raises(TypeError, match="pack that again"):
-        pickle.dumps(packed)
-    with pytest.raises(InputError, match="not packed yet"):
-        add.pack(packed)
-    with pytest.raises(InputError, match="on emu:sm_80, but the target is emu:gfx942"):
-        axpy("emu:gfx942")(packed)
+    for twin in (packed, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed)), add.pack(packed)):
+        assert np.array_equal(axpy("emu:gfx942").run(twin).output, numbers())

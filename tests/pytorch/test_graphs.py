@@ -11,6 +11,7 @@ from dispatcher import (
     FmhaKernelConfig,
     GemvConfig,
     InputError,
+    Packed,
     ReduceConfig,
     RopeConfig,
     UnsupportedError,
@@ -202,10 +203,43 @@ def test_a_changing_scale_under_inductor(gpu, mode):
 def test_packed_weights(one_device):
     gemv = Operator(GemvConfig(data_type="bf16", weight_format="int8"))
     traced, x = compiled(lambda w, x: gemv(w, x) * 2, one_device), normal(3, 128, device=one_device)
-    for _ in range(2):
-        weight = torch.randint(-99, 99, (24, 128), dtype=torch.int8, device=one_device)
-        packed = gemv.pack(weight)
-        assert_same(traced(packed, x), gemv(packed, x) * 2)
+    for index, kind in enumerate((lambda w: w.to(one_device), lambda w: w.numpy())):
+        weight = torch.randint(-99, 99, (24, 128), dtype=torch.int8)
+        packed = gemv.pack(kind(weight))
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            assert_same(traced(packed, x), gemv(weight.to(one_device), x) * 2)
+
+
+class Linear(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.gemv = Operator(GemvConfig(data_type="bf16", weight_format="int8"))
+        self.own = self.gemv.pack(weight)
+        self.register_buffer("data", self.own.data.clone())
+
+    def forward(self, given, x):
+        return [self.gemv(weight, x) for weight in (given, self.own, Packed(self.data, self.own.tag))]
+
+
+def test_packed_weights_are_saved_and_exported(tmp_path):
+    linear, x = Linear(torch.randint(-99, 99, (24, 120), dtype=torch.int8)), normal(3, 120)
+    torch.save(linear.own, tmp_path / "weight.pt")
+    loaded = torch.load(tmp_path / "weight.pt")
+    torch.export.save(torch.export.export(linear, (loaded, x)), tmp_path / "linear.pt2")
+    for twin in (torch.export.load(tmp_path / "linear.pt2").module(), compiled(linear)):
+        assert_same(twin(loaded, x), [linear.gemv(linear.own, x)] * 3)
+
+
+@pytest.mark.parametrize("where", ["cpu", "device"])
+def test_one_graph_serves_all_values_of_a_scalar_in_a_tensor(one_device, where):
+    norm = Operator(ReduceConfig(data_type="bf16", function="rmsnorm"))
+    x, gain = normal(3, 128, device=one_device), normal(128, device=one_device)
+    options = {} if one_device == "cpu" else {"mode": "reduce-overhead"}
+    traced = compiled(lambda x, eps: norm(x * 2, gain, eps) * 2, one_device, **options)
+    for index, eps in enumerate((0.5, 2.0, 7.0, 1.0, 3.0)):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            got = traced(x, torch.tensor(eps, device="cpu" if where == "cpu" else one_device))
+        assert_same(got, norm(x * 2, gain, eps) * 2)
 
 
 def test_rope_in_place_in_a_fused_tensor(one_device):

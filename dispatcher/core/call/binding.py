@@ -14,7 +14,6 @@ from dispatcher.core.contract.op import Op
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors.base import Allocator, array_at
 from dispatcher.core.tensors.overlap import share_memory
-from dispatcher.core.tensors.packed import Packed
 from dispatcher.errors import InputError, LaunchError, UnsupportedError
 
 
@@ -98,7 +97,7 @@ class LibraryBinding(Binding):
     def __init__(self, op: Op[Any, Any], request: Request, device: LibraryDevice) -> None:
         super().__init__(op, request, device)
         self.variant = device.target.partition(":")[0]
-        self._op, self._device = op.name, device
+        self._op, self._device = op, device
         refusal = device.refusal(op.name, request.call)
         if refusal is not None:
             raise UnsupportedError(f"{device.target} cannot serve this call of {op.name}: {refusal}")
@@ -109,9 +108,10 @@ class LibraryBinding(Binding):
         self._allocate(values, addresses, 0)
         inputs = dict(self.call.arguments)
         for name in inputs.keys() & self._slots.keys():
-            value = values[self._slots[name]]
-            inputs[name] = value.raw if isinstance(value, Packed) else self._host_view(name, addresses)
-        results, time_ms = self._device.execute(self._op, self.call, inputs)
+            inputs[name], tag = self._host_view(name, addresses), inputs[name].packing
+            if tag is not None:
+                inputs[name] = self._op.unpack(self.call.config, inputs[name], tag)
+        results, time_ms = self._device.execute(self._op.name, self.call, inputs)
         for name, spec in self.call.outputs.items():
             result = results.get(name)
             if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (spec.shape, spec.dtype):

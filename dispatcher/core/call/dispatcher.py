@@ -44,8 +44,10 @@ from dispatcher.core.plugins.targets import (
     parse_target,
 )
 from dispatcher.core.tensors import probe_all
+from dispatcher.core.tensors.base import HOST
+from dispatcher.core.tensors.dlpack import OWN
 from dispatcher.core.tensors.lifetimes import release_finished
-from dispatcher.core.tensors.packed import Packed
+from dispatcher.core.tensors.packed import Packed, tensor_of
 from dispatcher.errors import InconclusiveError, InputError, MismatchError, UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.hardware.architectures import get_architecture
@@ -218,17 +220,23 @@ class Dispatcher:
 
     @delays_forks()
     def pack(self, weight: Any) -> Packed:
-        """Uploads and rearranges a weight once. `run` and the hot path take the result in its place."""
+        """Rearranges a weight once, on the device. `run` and the hot path take the result in its place.
+
+        One that is packed already is only copied there.
+        """
         given = Tensors(["weight"], [weight])
-        if "weight" not in given.layouts or isinstance(weight, Packed):
-            raise InputError(f"weight is {describe(weight)}; expected a tensor that is not packed yet")
-        device = device_for(self._target, given.device_of("weight"))
+        if "weight" not in given.layouts:
+            raise InputError(f"weight is {describe(weight)}; expected a tensor")
+        home = given.device_of("weight")
+        device = device_for(self._target, home)
         if not isinstance(device, KernelDevice):
             raise UnsupportedError(f"{device.target} takes weights as they are, and packs none")
-        raw = np.array(given.on_host("weight"), order="C")
-        raw.flags.writeable = False
+        array, tag = given.on_host("weight"), given.described["weight"].packing
+        if tag is None:
+            array, tag = self.op.pack(self.config, array, device.arch)
         release_finished()  # The weight that this one replaces, perhaps.
-        return Packed(raw, *self.op.pack(self.config, raw, device.arch), device)
+        library = given.frameworks["weight"] if home or device.dlpack_device == HOST else OWN
+        return Packed(tensor_of(array, library, device), tag)
 
     def __reduce__(self) -> Any:
         """A copy, in this process or another, starts with no kernel bound."""

@@ -22,8 +22,8 @@ from dispatcher.core.contract.plan import SCRATCH
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors import NUMPY
 from dispatcher.core.tensors.base import HOST, array_at, device_allocator
+from dispatcher.core.tensors.dlpack import OWN
 from dispatcher.core.tensors.lifetimes import keep_alive
-from dispatcher.core.tensors.packed import PackedLayout
 from dispatcher.core.tensors.transfer import download, upload, uploaded_spec
 
 
@@ -37,10 +37,8 @@ def call_on(request: Request, device: Device) -> Call[Any, Any]:
     call = request.call
     if not is_staged(request, device):
         return call
-    arguments = {
-        name: uploaded_spec(value) if isinstance(value, TensorSpec) and value.packing is None else value
-        for name, value in call.arguments.items()
-    }
+    hosted = [name for name in call.arguments if name in request.layouts and name not in request.resident]
+    arguments = {**call.arguments, **{name: uploaded_spec(call.arguments[name]) for name in hosted}}
     outputs = {
         name: arguments.get(spec.buffer) or TensorSpec.dense(name, spec.shape, spec.dtype)
         for name, spec in call.outputs.items()
@@ -64,7 +62,7 @@ class KernelBinding(Binding):
         self._seen = seen = call_on(request, device)
         plan = plan_of(variant, seen, device.arch)
         self._buffers = {name: seen.arguments.get(name) or seen.outputs[name] for name in self._specs}
-        self._packed = {name for name, layout in request.layouts.items() if isinstance(layout, PackedLayout)}
+        self._resident = request.resident
         self._scratch = None
         if plan.scratch_bytes:
             self._slots[SCRATCH] = self._given + len(self._allocators)
@@ -77,17 +75,18 @@ class KernelBinding(Binding):
         refuse_device_excess(sum(high - low for low, high in (spec.span for spec in new)), device)
         place = device.dlpack_device
         self._stream = (NUMPY if self.on_host else request.framework).stream_getter(place)
-        libraries = {library for name, library in request.frameworks.items() if name not in self._packed}
-        guests = () if self.on_host else libraries - {request.framework}
+        # `pack` has waited for its upload, and the backend's allocator waits for stream 0.
+        settled = {name for name in request.packed if request.frameworks[name] is OWN}
+        guests = {request.frameworks[name] for name in request.resident - settled} - {request.framework}
         self._guest_streams = [guest.stream_getter(place) for guest in guests]
         # Nothing can tell a library with unknown streams when its own tensor has been written.
         self._waits = self.on_host or any(
             not request.frameworks[name].knows_streams for name in request.written.values()
         )
-        # Nor will its allocator wait for our launches. That of a packed weight waits for stream 0 alone.
+        # Nor will its allocator wait for our launches.
         unaware = {name for name, library in request.frameworks.items() if not library.knows_streams}
         self._held = [request.slots[name] for name in unaware]
-        self._held_on_stream_0 = [request.slots[name] for name in unaware - self._packed]
+        self._held_on_stream_0 = [request.slots[name] for name in unaware - settled]
         self._program = Program(plan, device, request.slots | self._slots, self._stream(), reread)
 
     def execute(
@@ -145,7 +144,7 @@ class KernelBinding(Binding):
         there, allocations = list(addresses), []
         for name, spec in self._specs.items():
             slot = self._slots[name]
-            if name in self._packed:
+            if name in self._resident:
                 continue
             if name in self.call.arguments:
                 allocation, there[slot] = upload(addresses[slot], spec, self._device, stream)

@@ -20,7 +20,7 @@ from dispatcher.core.plugins.targets import device_at
 from dispatcher.core.tensors import NUMPY, framework_of, probe_all
 from dispatcher.core.tensors.base import HOST, Framework, Layout, array_at
 from dispatcher.core.tensors.overlap import overlaps_itself
-from dispatcher.core.tensors.packed import Packed, PackedLayout
+from dispatcher.core.tensors.packed import Packed
 from dispatcher.core.tensors.transfer import download
 from dispatcher.errors import DispatcherError, InputError
 from dispatcher.support.spelling import nearest
@@ -49,10 +49,13 @@ class Tensors:
         """A `TensorSpec` for each tensor, and other values as given."""
         for name, slot in self.slots.items():
             value = self.described[name] = values[slot]
+            signature, packing = self.signatures[slot][1], None
+            if isinstance(value, Packed):
+                value, (signature, _, packing) = value.data, signature
             kind: type = type(value)
             if framework := framework_of(kind):
                 label, ptr = _label(name), self.pointers[slot]
-                layout = self.layouts[name] = framework.layout(label, value, self.signatures[slot][1])
+                layout = self.layouts[name] = framework.layout(label, value, signature)
                 if not ptr and all(layout.shape):
                     raise InputError(f"{label} has no memory of its own; expected a tensor that holds data")
                 if ptr % layout.dtype.alignment:
@@ -60,26 +63,19 @@ class Tensors:
                         f"{label} starts at address {ptr:#x}; expected a multiple of {layout.dtype.alignment}"
                     )
                 self.frameworks[name] = framework
-                self.described[name] = layout.spec(name, ptr)
+                self.described[name] = layout.spec(name, ptr, packing)
 
     def device_of(self, name: str) -> KernelDevice | None:
         """None for a tensor on the host."""
-        layout = self.layouts[name]
-        if isinstance(layout, PackedLayout):
-            device = layout.device
-        elif layout.place == HOST:
+        if self.layouts[name].place == HOST:
             return None
-        else:
-            device = device_at(layout.place)
+        device = device_at(self.layouts[name].place)
         refuse_inherited(device)
         return device
 
     def on_host(self, name: str) -> Any:
         """A tensor as a NumPy array, after the work that its library has queued; another value as it is."""
         slot = self.slots[name]
-        value = self.values[slot]
-        if isinstance(value, Packed):
-            return value.raw
         if name not in self.layouts:
             return self.described[name]
         device, ptr = self.device_of(name), self.pointers[slot]
@@ -107,7 +103,11 @@ class HostInputs(Mapping[str, Any]):
         if name not in self._fetched:
             if name not in self:
                 raise KeyError(name)
-            self._fetched[name] = self._request.on_host(name)
+            request = self._request
+            self._fetched[name] = request.on_host(name)
+            if name in request.packed:
+                tag = request.call.arguments[name].packing
+                self._fetched[name] = request.op.unpack(request.call.config, self._fetched[name], tag)
         return self._fetched[name]
 
     def __contains__(self, name: object) -> bool:
@@ -137,6 +137,8 @@ class Request(Tensors):
         given = len(values) - len(names)
         outs = ["out="] if given == 1 else [f"out=[{index}]" for index in range(given)]
         super().__init__(names + outs, values)
+        self.op = op
+        self.packed = {name for name in self.layouts if self.described[name].packing is not None}
         self.form = (len(tensors), *operands)
         self.number_slots: set[NumberSlot] = set()
         declared = op.scalars(config)
@@ -159,12 +161,11 @@ class Request(Tensors):
         }
         lone = tuple(name for name in scalars if name not in self.layouts or not self.layouts[name].shape)
         self.call: Call[Any, Any] = Call(config, problem, arguments, outputs, lone)
-        self.lead = next(
-            (name for name, at in self.layouts.items() if not isinstance(at, PackedLayout)), None
-        )
+        self.lead = next((name for name in self.layouts if name not in self.packed), None)
         """The tensor whose library gives the outputs their kind, and the call its stream."""
         self.framework: Framework = NUMPY if self.lead is None else self.frameworks[self.lead]
-        self.from_host = self.lead is None or self.layouts[self.lead].place == HOST
+        self.resident = {name for name, layout in self.layouts.items() if layout.place != HOST}
+        self.from_host = self.lead not in self.resident
 
     def label(self, buffer: str) -> str:
         """What the caller knows a buffer as."""
@@ -176,8 +177,7 @@ class Request(Tensors):
         # Host arrays may go with a packed weight, and are uploaded to it.
         placed = [name for name, device in devices.items() if device is not None or not self.from_host]
         for name in placed:
-            packed = isinstance(self.layouts[name], PackedLayout)
-            first = self.lead if self.from_host and not packed else placed[0]
+            first = self.lead if self.from_host and name not in self.packed else placed[0]
             if first is not None and devices[name] is not devices[first]:
                 here, there = (getattr(devices[n], "target", "the host") for n in (name, first))
                 raise InputError(
@@ -211,7 +211,7 @@ class Request(Tensors):
         if source not in self.layouts:
             raise InputError(f"{label} is {describe(self.described.get(source))}; expected a tensor")
         spec = expect_tensor({label: self.described[source]}, label, output.dtype, output.shape)
-        if not self.layouts[source].writeable:
+        if not self.layouts[source].writeable or source in self.packed:
             raise InputError(
                 f"{label} is read-only, or not aligned to its elements; expected a writable tensor"
             )

@@ -185,8 +185,16 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         return ()
 
     def pack(self, config: ConfigT, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
-        """A weight rearranged for the kernels, and what `TensorSpec.packing` will say of it."""
+        """A weight rearranged for the kernels, and its tag, which is then its `TensorSpec.packing`.
+
+        Users store both, for any GPU: make the tag one word with a version, and have `problem` hold the
+        tensor against it.
+        """
         raise UnsupportedError(f"{self.name} has no weights to pack")
+
+    def unpack(self, config: ConfigT, packed: Array, tag: Any) -> Array:
+        """The weight that `pack` was given, for the reference."""
+        raise UnsupportedError(f"{self.name} cannot unpack a weight, so it cannot check a call with one")
 
 
 class Variant(ABC, Generic[ConfigT, ProblemT]):

@@ -13,14 +13,13 @@ from dispatcher.core.contract.dtypes import DATA_TYPES
 from dispatcher.core.contract.spec import ALIGNMENT
 from dispatcher.core.tensors.base import Framework
 from dispatcher.core.tensors.cupy_arrays import CupyFramework
-from dispatcher.core.tensors.dlpack import DLPackFramework
+from dispatcher.core.tensors.dlpack import DLPACK, OWN, DLPackTensor
 from dispatcher.core.tensors.numpy_arrays import NumpyFramework
-from dispatcher.core.tensors.packed import Packed, PackedFramework
+from dispatcher.core.tensors.packed import Packed
 from dispatcher.core.tensors.torch_tensors import OpaqueTorchFramework, TorchFramework, redefines
 from dispatcher.errors import InputError
 
 NUMPY = NumpyFramework()
-_PACKED, _DLPACK = PackedFramework(), DLPackFramework()
 _torch_framework, _cupy_framework = cache(TorchFramework), cache(CupyFramework)
 
 
@@ -30,15 +29,15 @@ def framework_of(kind: type) -> Framework | None:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if issubclass(kind, np.ndarray):
         return NUMPY
-    if kind is Packed:
-        return _PACKED
+    if kind is DLPackTensor:
+        return OWN
     if torch is not None and issubclass(kind, torch.Tensor):
         if any(redefines(kind, hook, torch) for hook in ("__torch_function__", "__torch_dispatch__")):
             return OpaqueTorchFramework(torch)
         return _torch_framework(torch)
     if cupy is not None and issubclass(kind, cupy.ndarray):
         return _cupy_framework(cupy)
-    return _DLPACK if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") else None
+    return DLPACK if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") else None
 
 
 def _probe_plain(value: Any) -> tuple[Any, int, Any]:
@@ -53,10 +52,16 @@ def _probe_changeable(value: Any) -> tuple[Any, int, Any]:
     return [], 0, None  # It has no hash, so the call is planned each time.
 
 
+def _probe_packed(value: Packed) -> tuple[Any, int, Any]:
+    kind = type(value.data)
+    signature, ptr, owner = _probes[kind](value.data)
+    return (signature, kind, value.tag), ptr, owner
+
+
 def _probe_tuple(value: Any) -> tuple[Any, int, Any]:
     """By the items' signatures, since to Python (1, 0.0) equals (True, -0.0)."""
     kinds: list[type] = [type(item) for item in value]
-    return ([] if any(map(framework_of, kinds)) else tuple(probe_all(value)[0])), 0, None
+    return ([] if Packed in kinds or any(map(framework_of, kinds)) else tuple(probe_all(value)[0])), 0, None
 
 
 class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
@@ -74,7 +79,7 @@ class _Probes(dict[type, Callable[[Any], tuple[Any, int, Any]]]):
         return self[kind]
 
 
-_probes = _Probes()
+_probes = _Probes({Packed: _probe_packed})
 
 
 def probe_all(values: Iterable[Any], names: Sequence[str] = ()) -> tuple[list[Any], list[int], list[Any]]:

@@ -35,8 +35,8 @@ class Layout:
     place: Place
     writeable: bool = True
 
-    def spec(self, name: str, ptr: int) -> TensorSpec:
-        return TensorSpec(name, self.shape, self.strides, self.dtype, ptr % ALIGNMENT)
+    def spec(self, name: str, ptr: int, packing: Any = None) -> TensorSpec:
+        return TensorSpec(name, self.shape, self.strides, self.dtype, ptr % ALIGNMENT, 0, packing)
 
 
 class Framework(ABC):

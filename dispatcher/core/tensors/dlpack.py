@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.contract.backend import KernelDevice
-from dispatcher.core.contract.dtypes import ELEMENT_TYPES, DType, element_type
+from dispatcher.core.contract.dtypes import ELEMENT_TYPES, Array, DType, element_type
 from dispatcher.core.contract.spec import TensorSpec, dense_strides
 from dispatcher.core.plugins.gpus import refuse_inherited
 from dispatcher.core.plugins.targets import device_at
@@ -98,7 +98,7 @@ def _export(tensor: Any, place: Place) -> Any:
 
 @dataclass(frozen=True)
 class DLPackTensor:
-    """An output for a library that we know only through DLPack; its `from_dlpack` takes this."""
+    """A tensor in the backend's own memory, for work on the default stream. Any `from_dlpack` takes it."""
 
     _owner: Any
     _ptr: int
@@ -112,6 +112,13 @@ class DLPackTensor:
     @property
     def dtype(self) -> DType:
         return self._spec.dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self._device is None:
+            return np.array(array_at(self._ptr, self._spec, self._owner), dtype, copy=copy)
+        if copy is False:
+            raise ValueError(f"this tensor is on {self._device.target}, so NumPy needs a copy")
+        return np.asarray(transfer.download(self._ptr, self._spec, self._device, 0), dtype)
 
     def __dlpack_device__(self) -> Place:
         return HOST if self._device is None else self._device.dlpack_device
@@ -147,13 +154,9 @@ class DLPackTensor:
         return capsule
 
     def _copied(self, to_host: bool) -> DLPackTensor:
-        if self._device is None:
-            array = array_at(self._ptr, self._spec)
-        elif to_host:
-            array = transfer.download(self._ptr, self._spec, self._device, 0)
-        else:
+        if self._device is not None and not to_host:
             return DLPackTensor(*transfer.gather(self._ptr, self._spec, self._device, 0), self._device)
-        array = array.copy()
+        array = np.array(self, order="C")
         return DLPackTensor(array, array.ctypes.data, TensorSpec.dense("", self.shape, self.dtype), None)
 
 
@@ -195,6 +198,20 @@ class DLPackFramework(Framework):
 
     def finisher(self, fresh: bool) -> Finisher | None:
         return _in_library_of if fresh else None
+
+
+class OwnFramework(DLPackFramework):
+    """For a `DLPackTensor`, which needs no capsule."""
+
+    def probe(self, tensor: Any) -> tuple[Any, int, Any]:
+        spec = tensor._spec
+        return (spec.shape, spec.strides, spec.dtype, tensor.__dlpack_device__()), tensor._ptr, tensor
+
+    def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
+        return Layout(*signature)
+
+
+DLPACK, OWN = DLPackFramework(), OwnFramework()
 
 
 def _in_library_of(output: Any, like: Any) -> Any:

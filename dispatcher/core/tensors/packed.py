@@ -1,9 +1,9 @@
-"""Weights that were uploaded and rearranged once."""
+"""Weights that were rearranged once."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,56 +11,41 @@ import numpy as np
 from dispatcher.core.contract.backend import KernelDevice
 from dispatcher.core.contract.dtypes import Array
 from dispatcher.core.contract.spec import TensorSpec
-from dispatcher.core.tensors.base import Layout
-from dispatcher.core.tensors.numpy_arrays import NumpyFramework
+from dispatcher.core.plugins.targets import device_at
+from dispatcher.core.tensors.base import HOST, Framework, Place
+from dispatcher.core.tensors.dlpack import OWN, DLPackTensor
+from dispatcher.errors import InputError, UnsupportedError
 
 
+@dataclass(eq=False, repr=False)
 class Packed:
-    """What `pack` gives. It lives on one device, and keeps the raw weight on the host for the check."""
+    """What `pack` gives: an ordinary tensor, and a tag that says how it is arranged. Both may be stored."""
 
-    raw: Array
-    target: str
-    nbytes: int
+    data: Any
+    tag: Any
 
-    def __init__(self, raw: Array, packed: Array, packing: Hashable, device: KernelDevice) -> None:
-        data = np.ascontiguousarray(packed)
-        self._allocation = device.allocate(max(data.nbytes, 1), 0)
-        if data.size:
-            device.upload(self._allocation.ptr, data.reshape(-1).view(np.uint8), 0)
-        self._signature = (replace(TensorSpec.dense("", data.shape, data.dtype), packing=packing), device)
-        self.raw = raw
-        self.target = device.target
-        self.nbytes = data.nbytes
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.data, DLPackTensor):  # It has no library to pickle it.
+            return Packed, (np.array(self.data), self.tag), self.data.__dlpack_device__()
+        return Packed, (self.data, self.tag)
 
-    def __copy__(self) -> Packed:
-        return self  # It never changes.
-
-    def __deepcopy__(self, memo: Any) -> Packed:
-        return self
-
-    def __reduce__(self) -> Any:
-        raise TypeError(f"a packed weight lives on {self.target}; store its `raw` array, and pack that again")
+    def __setstate__(self, place: Place) -> None:
+        with suppress(InputError, UnsupportedError):  # With no such device here, it stays on the host.
+            self.data = tensor_of(self.data, OWN, device_at(place))
 
     def __repr__(self) -> str:
-        return f"<Packed weight of {self.nbytes} bytes on {self.target}>"
+        return f"<Packed {self.tag} in a {type(self.data).__name__}>"
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackedLayout(Layout):
-    packing: Hashable
-    device: KernelDevice
-
-    def spec(self, name: str, ptr: int) -> TensorSpec:
-        return replace(super().spec(name, ptr), packing=self.packing)
+Packed.__module__ = "dispatcher"  # Pickles name it so, wherever it is defined.
 
 
-class PackedFramework(NumpyFramework):
-    def probe(self, tensor: Any) -> tuple[Any, int, Any]:
-        return tensor._signature, tensor._allocation.ptr, tensor
-
-    def layout(self, name: str, tensor: Any, signature: Any) -> Layout:
-        spec, device = signature
-        place = device.dlpack_device
-        return PackedLayout(
-            spec.shape, spec.strides, spec.dtype, place, False, packing=spec.packing, device=device
-        )
+def tensor_of(array: Array, library: Framework, device: KernelDevice) -> Any:
+    """A copy of `array` on the device, as a tensor of that library."""
+    on_host = device.dlpack_device == HOST
+    stream = 0 if on_host else library.stream_getter(device.dlpack_device)()
+    spec = TensorSpec.dense("", array.shape, array.dtype)
+    tensor, ptr = library.allocator(spec, None if on_host else device)(stream)
+    if array.size:
+        device.upload(ptr, np.ascontiguousarray(array).reshape(-1).view(np.uint8), stream)
+    return tensor

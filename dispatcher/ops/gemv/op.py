@@ -71,3 +71,6 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
         format = FORMATS[config.weight_format]
         weight_sizes(format, {"weight": TensorSpec.dense("weight", weight.shape, weight.dtype)})
         return packing.pack(weight, format)
+
+    def unpack(self, config: GemvConfig, packed: Array, tag: Any) -> Array:
+        return packing.unpack(packed, packing.Packing.of(tag, FORMATS[config.weight_format]))

@@ -35,13 +35,11 @@ GemvCall: TypeAlias = Call[GemvConfig, GemvProblem]
 def weight_sizes(format: Format, arguments: Mapping[str, Any]) -> tuple[int, int]:
     """N and K of a valid `weight`, raw or packed."""
     weight = arguments["weight"]
-    if isinstance(weight, TensorSpec) and weight.packing is not None:
-        packing = weight.packing
-        if not isinstance(packing, Packing) or packing.weight_format != format.name:
-            made_for = packing.weight_format if isinstance(packing, Packing) else "another op"
-            raise InputError(f"weight was packed for {made_for}; expected one packed for {format.name}")
-        return packing.rows, packing.length
     dtypes, axis = (BYTES, "K") if format is INT8 else (BYTES[1:], "bytes")
+    if isinstance(weight, TensorSpec) and weight.packing is not None:
+        packing = Packing.of(weight.packing, format)
+        expect_tensor(arguments, "weight", dtypes, packing.shape)
+        return packing.rows, packing.length
     rows, row_bytes = expect_tensor(arguments, "weight", dtypes, ("N", axis)).shape
     blocks, rest = divmod(row_bytes, format.block_bytes)
     if rest:

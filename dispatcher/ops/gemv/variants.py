@@ -14,7 +14,7 @@ from dispatcher.errors import UnsupportedError
 from dispatcher.ops.gemv.affine import AFFINE_PARAMS, affine_arguments
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
-from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT, Packing
+from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
 from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning, Regime, tiles_per_unit
 from dispatcher.plugin import (
@@ -66,7 +66,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             return ()
         x_size, y_size = call.arguments["x"].dtype.itemsize, call.outputs["y"].dtype.itemsize
         copies = [copy_kernel(x_size), copy_kernel(y_size, fill=True)]
-        if _needs_copy(_weight_rows(call)):
+        if _needs_copy(call.arguments["weight"]):
             copies.append(copy_kernel(1))
         alignments = (True, False) if call.arguments["weight"].packing is None else (True,)
         regimes = starmap(Regime, product(VECTORS, alignments, (0, *ONE_ROUND)))
@@ -79,13 +79,14 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         if problem.length == 0:
             builder.fill(y, 0)
             return builder.build()
-        weight, x = _weight_rows(call), _readable_x(call, builder)
+        weight, x = call.arguments["weight"], _readable_x(call, builder)
+        packed = weight.packing is not None
         if _needs_copy(weight):
-            weight = builder.staged_input(weight, aligned_rows=True)
+            weight = builder.staged_input(weight, aligned_rows=not packed)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
         tiles = tiles_per_unit(arch, problem.rows, problem.length)
-        regime = Regime(vectors, weight.has_aligned_rows(), tiles)
+        regime = Regime(vectors, packed or weight.has_aligned_rows(), tiles)
         kernel, block_rows, own = self._design(call, arch, regime)
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
@@ -105,7 +106,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         }
         builder.launch(kernel, blocks, arguments | own | affine_arguments(call), early_start=True)
         return builder.build(
-            packed=call.arguments["weight"].packing is not None,
+            packed=packed,
             rows_per_block=block_rows,
             vectors_per_pass=vectors,
             passes=passes,
@@ -218,18 +219,10 @@ def _is_symmetric(given: Mapping[str, Any]) -> bool:
     return all(given.get(zero, 0) == _flip(given[tensor]) & 128 for tensor, zero in zero_points.items())
 
 
-def _weight_rows(call: GemvCall) -> TensorSpec:
-    """A packed int8 weight is a matrix with padded rows. Of other packed ones only the address counts."""
-    weight: TensorSpec = call.arguments["weight"]
-    if isinstance(weight.packing, Packing):
-        return replace(
-            weight, shape=(call.problem.rows, call.problem.length), strides=(weight.packing.padded_length, 1)
-        )
-    return weight
-
-
 def _needs_copy(weight: TensorSpec) -> bool:
-    """The kernels read rows of any stride and alignment, as long as each is contiguous."""
+    """The kernels read raw rows of any stride and alignment, as long as each is contiguous."""
+    if weight.packing is not None:
+        return not weight.is_dense or (weight.misalignment + weight.offset) % 16 != 0
     return weight.strides[1] != 1 and weight.shape[1] > 1
 
 
