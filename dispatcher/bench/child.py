@@ -1,29 +1,28 @@
-"""What the child processes do. Each function takes `send` first, and reports through it."""
+"""What the worker processes do."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from functools import cache
+
+import torch
 
 from dispatcher.bench.calls import InputSets, peer_call, planned
 from dispatcher.bench.compiling import kernel_device
-from dispatcher.bench.measure import DeviceLost, Measurement, blank_result
-from dispatcher.bench.messages import Lost, Survey, Working
+from dispatcher.bench.gpu import Gpu
+from dispatcher.bench.measure import Measurement, blank_result
 from dispatcher.bench.request import BenchRequest
-from dispatcher.bench.results import BenchMachine
-from dispatcher.bench.row import Ours, Peer
+from dispatcher.bench.results import BenchMachine, RowResult, Survey
+from dispatcher.bench.row import Ours, Peer, Row
 from dispatcher.plugin import Source
+from dispatcher.support.worker_main import tell
 
-Send = Callable[[Any], None]
 
-
-def survey(send: Send, request: BenchRequest) -> None:
+def survey(request: BenchRequest) -> Survey:
     """Finds the rows, the ceilings and everything that can be compiled ahead."""
-    gpu = request.gpu()
+    gpu, rows = _open(request)
     device = kernel_device(gpu.target)
-    rows = request.rows(device.arch)
     machine = BenchMachine(device.name, device.arch.name, gpu.versions(), *gpu.ceilings())
     found = Survey(gpu.target, device.arch, machine, [blank_result(row, {}) for row in rows])
     sources: dict[object, Source] = {}
@@ -44,16 +43,16 @@ def survey(send: Send, request: BenchRequest) -> None:
                         sources.get(each.key) or sources.setdefault(each.key, each.source(device.arch))
                         for each in kernels
                     ]
-    send(found)
+    return found
 
 
-def warm_peers(send: Send, request: BenchRequest, index: int) -> None:
+def warm_peers(request: BenchRequest, index: int) -> None:
     """Fills the disk cache of `torch.compile` for one row."""
-    _compile_in_process()
-    gpu = request.gpu()
-    row = request.rows(kernel_device(gpu.target).arch)[index]
-    inputs = InputSets(row, gpu)
-    for peer in row.peers:
+    gpu, rows = _open(request)
+    torch.compiler.reset()  # It allows a function only a few shapes.
+    torch.cuda.empty_cache()
+    inputs = InputSets(rows[index], gpu)
+    for peer in rows[index].peers:
         if isinstance(peer, Peer) and peer.compiled:
             with suppress(Exception):
                 peer_call(peer)(**inputs.arguments(peer))
@@ -61,27 +60,15 @@ def warm_peers(send: Send, request: BenchRequest, index: int) -> None:
 
 
 def measure(
-    send: Send,
-    request: BenchRequest,
-    machine: BenchMachine,
-    first: int,
-    excluded: Mapping[int, Mapping[str, str]],
-) -> None:
-    """Measures the rows from `first` on. `excluded` holds, by row, the contenders that must not run."""
-    _compile_in_process()
+    request: BenchRequest, machine: BenchMachine, index: int, excluded: Mapping[str, str]
+) -> RowResult:
+    """`excluded` holds the contenders that must not run, each with the cause."""
+    gpu, rows = _open(request)
+    gpu.release_memory()
+    return Measurement(rows[index], gpu, machine, lambda *state: tell(state)).run(request.seconds, excluded)
+
+
+@cache
+def _open(request: BenchRequest) -> tuple[Gpu, list[Row]]:
     gpu = request.gpu()
-    rows = request.rows(kernel_device(gpu.target).arch)
-    for index in range(first, len(rows)):
-        measurement = Measurement(rows[index], gpu, machine, lambda *state: send(Working(*state)))
-        try:
-            send(measurement.run(request.seconds, excluded.get(index, {})))
-        except DeviceLost as error:
-            send(Lost(str(error)))
-            return
-        del measurement
-        gpu.release_memory()
-
-
-def _compile_in_process() -> None:
-    # Otherwise each process starts a pool of its own, with a worker for every core.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    return gpu, request.rows(kernel_device(gpu.target).arch)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from dispatcher.core.plugins.targets import get_device, parse_target
@@ -25,19 +25,17 @@ def compile_seconds(target: str, kernels: Iterable[Kernel]) -> float:
     return time.perf_counter() - start
 
 
-def precompile(
-    send: Callable[[Resources], None], target: str, arch: Architecture, source: Source, inspect: bool
-) -> None:
+def precompile(target: str, arch: Architecture, source: Source, inspect: bool) -> Resources | None:
     """Puts the binary in the cache. With `inspect`, the same compile gives the compiler's account."""
     compiler = parse_target(target)[0].compiler(arch)
     if compiler is None:
-        return
+        return None
     if not inspect:
         compile_cached(compiler, source)
-        return
+        return None
     binary, resources = compiler.inspect(source)
     compile_cached(_Compiled(compiler, binary), source)
-    send(replace(resources, assembly=""))
+    return replace(resources, assembly="")
 
 
 class _Compiled(Compiler):

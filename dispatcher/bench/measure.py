@@ -29,6 +29,7 @@ from dispatcher.bench.row import Arguments, Ours, Peer, Row
 from dispatcher.core.contract.dtypes import element_type
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
 from dispatcher.errors import UnsupportedError
+from dispatcher.support.workers import WorkerLostError
 
 L2_MULTIPLE, STREAMING_L2_MULTIPLE = 4, 32
 """What the input sets total. Loads that leave the cache first let some lines stay for good."""
@@ -40,10 +41,6 @@ _HOST_CALLS = 100
 
 Watch = Callable[[str | None, bool], None]
 """Is told whose work comes next (None: everyone's), and whether that is only a wait for the device."""
-
-
-class DeviceLost(Exception):
-    """The device's context is beyond use in this process."""
 
 
 @dataclass
@@ -93,7 +90,7 @@ class Measurement:
                 torch.randn(1, device=self._gpu.device)
                 self._gpu.synchronize()
             except Exception:
-                raise DeviceLost(runner.timing.problem) from error
+                raise WorkerLostError(runner.timing.problem) from error
 
     def _set_up(self, runner: _Runner) -> None:
         contender, gpu, inputs = runner.contender, self._gpu, self._inputs

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dispatcher.bench.row import Clock
+from dispatcher.plugin import Architecture, Source
 
 FORMAT_VERSION = 1
 
@@ -71,6 +72,20 @@ class RowResult:
         """Our rate over the ceiling."""
         rate = self.rate(self.timings[0])
         return rate and rate / (machine.matrix_tflops if self.flops else machine.stream_gbps)
+
+
+@dataclass
+class Survey:
+    """What a worker finds before anything is timed."""
+
+    target: str
+    arch: Architecture
+    machine: BenchMachine
+    rows: list[RowResult]
+    sources: dict[tuple[int, str], list[Source]] = field(default_factory=dict)
+    """By row and contender."""
+    compiled_peers: list[int] = field(default_factory=list)
+    """The rows that have one."""
 
 
 @dataclass

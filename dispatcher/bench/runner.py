@@ -1,145 +1,135 @@
-"""Runs a request: compiles everything in parallel, then measures in a child that is replaced if lost."""
+"""Runs a request: compiles everything in parallel, then measures in a worker that is replaced if lost."""
 
 from __future__ import annotations
 
 import importlib.util
-import os
-import threading
+import multiprocessing
+import pkgutil
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-from dispatcher.bench.messages import Lost, Survey, Working
-from dispatcher.bench.process import Child
+from dispatcher.bench.compiling import precompile
 from dispatcher.bench.request import BenchRequest
-from dispatcher.bench.results import BenchReport, RowResult
-from dispatcher.errors import LaunchError, UnsupportedError, how_to_install
+from dispatcher.bench.results import BenchReport, RowResult, Survey
+from dispatcher.errors import DispatcherError, LaunchError, UnsupportedError, how_to_install
 from dispatcher.plugin import Resources
+from dispatcher.support.workers import Worker, Workers, borrowed, usable_cores
 
 _MAX_PROCESSES = 32
+_WORKING_SECONDS, _WAITING_SECONDS = 240, 8
+"""Of silence, after which a worker counts as hung: in general, and while it only waits for the device."""
 
 Progress = Callable[[str, int, int], None]
 """Is told what is going on, how many steps of it are done, and how many there are."""
 
 
-@dataclass(frozen=True)
-class Patience:
-    """Seconds of silence after which a child counts as hung."""
-
-    working: float = 240
-    awaiting_device: float = 8
-
-
-def run(
-    request: BenchRequest,
-    progress: Progress,
-    on_row: Callable[[BenchReport], None],
-    patience: Patience | None = None,
-) -> BenchReport:
+def run(request: BenchRequest, progress: Progress, on_row: Callable[[BenchReport], None]) -> BenchReport:
     """`on_row` is given the report so far, after each row."""
     if importlib.util.find_spec("torch") is None:
         raise UnsupportedError(f"the peers and the timer need PyTorch: {how_to_install('torch')}")
-    patience = patience or Patience()
-    progress("measuring the ceilings", 0, 1)
-    with Child("dispatcher.bench.child.survey", request) as child:
-        survey = child.receive(patience.working)
-    if isinstance(survey, Lost):
-        raise LaunchError(f"the benchmark could not start: {survey.reason}")
-    resources = _compile_ahead(request, survey, progress, patience)
-    report = BenchReport(survey.machine, [row.group for row in survey.rows])
-
-    def finish(result: RowResult) -> None:
-        index = len(report.rows)
-        for timing in result.timings:
-            used = [resources.get(id(source)) for source in survey.sources.get((index, timing.name), ())]
-            if known := [each for each in used if isinstance(each, Resources)]:
-                timing.registers = max(each.registers for each in known)
-                timing.spill_bytes = sum(each.spill_bytes for each in known)
-                timing.warnings = [warning for each in known for warning in each.warnings]
-        report.rows.append(result)
-        on_row(report)
-
-    excluded: dict[int, dict[str, str]] = defaultdict(dict)
-    losses: Counter[tuple[str, str]] = Counter()
-    while len(report.rows) < len(survey.rows):
-        state, message = Working(None, False), None
-        with Child(
-            "dispatcher.bench.child.measure", request, survey.machine, len(report.rows), excluded
-        ) as child:
-            while len(report.rows) < len(survey.rows) and not isinstance(message, Lost):
-                row = survey.rows[len(report.rows)]
-                progress(f"{row.group}: {row.name}", len(report.rows), len(survey.rows))
-                message = child.receive(
-                    patience.awaiting_device if state.awaiting_device else patience.working
-                )
-                if isinstance(message, Working):
-                    state = message
-                elif isinstance(message, RowResult):
-                    finish(message)
-        if not isinstance(message, Lost):
-            break
-        if state.contender is None:
-            for timing in row.timings:
-                timing.problem = excluded[len(report.rows)].get(timing.name, message.reason)
-            finish(row)
-            continue
-        excluded[len(report.rows)][state.contender] = message.reason
-        losses[row.group, state.contender] += 1
-        # A candidate that failed once cannot win, and nobody gets a third try in one group.
-        if losses[row.group, state.contender] >= (1 if request.tune else 2):
-            for index, other in enumerate(survey.rows):
-                if other.group == row.group:
-                    excluded[index].setdefault(
-                        state.contender, f"left out after {row.name}: {message.reason}"
-                    )
+    with closing(_workers()) as workers:
+        worker = workers.add()
+        progress("measuring the ceilings", 0, 1)
+        try:
+            survey: Survey = worker.call(_WORKING_SECONDS, _in_child, "survey", request)
+        except LaunchError as error:
+            raise LaunchError(f"the benchmark could not start: {error}") from None
+        resources = _compile_ahead(request, survey, progress)
+        report = BenchReport(survey.machine, [row.group for row in survey.rows])
+        measurer = _Measurer(worker, request, survey)
+        for index, row in enumerate(survey.rows):
+            progress(f"{row.group}: {row.name}", index, len(survey.rows))
+            report.rows.append(measurer.measure(index))
+            for timing in report.rows[-1].timings:
+                used = [resources.get(id(source)) for source in survey.sources.get((index, timing.name), ())]
+                if known := [each for each in used if isinstance(each, Resources)]:
+                    timing.registers = max(each.registers for each in known)
+                    timing.spill_bytes = sum(each.spill_bytes for each in known)
+                    timing.warnings = [warning for each in known for warning in each.warnings]
+            on_row(report)
     return report
 
 
-def _compile_ahead(
-    request: BenchRequest, survey: Survey, progress: Progress, patience: Patience
-) -> dict[int, Any]:
+class _Measurer:
+    """Blames a lost worker on the contender that was running, and measures the row again without that."""
+
+    def __init__(self, worker: Worker, request: BenchRequest, survey: Survey) -> None:
+        self._worker, self._request, self._survey = worker, request, survey
+        self._suspect: str | None = None
+        self._losses: Counter[tuple[str, str]] = Counter()
+        self._banned: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def measure(self, index: int) -> RowResult:
+        row = self._survey.rows[index]
+        excluded = dict(self._banned[row.group])
+        job = partial(_in_child, "measure", self._request, self._survey.machine, index, excluded)
+        while True:
+            try:
+                result: RowResult = self._worker.call(self._listen((None, False)), job, listen=self._listen)
+                return result
+            except LaunchError as error:
+                self._worker.stop()
+                cause = " ".join(str(error).split())[:400]
+            if self._suspect is None:
+                for timing in row.timings:
+                    timing.problem = excluded.get(timing.name, cause)
+                return row
+            excluded[self._suspect] = cause
+            self._losses[row.group, self._suspect] += 1
+            # A candidate that failed once cannot win, and nobody gets a third try in one group.
+            if self._losses[row.group, self._suspect] >= (1 if self._request.tune else 2):
+                self._banned[row.group][self._suspect] = f"left out after {row.name}: {cause}"
+
+    def _listen(self, state: tuple[str | None, bool]) -> float:
+        self._suspect, awaiting_device = state
+        return _WAITING_SECONDS if awaiting_device else _WORKING_SECONDS
+
+
+def _compile_ahead(request: BenchRequest, survey: Survey, progress: Progress) -> dict[object, Any]:
     """Each source's `Resources`, by its id, where asked for. A failure shows again when it is measured."""
-    sources = {id(source): source for own in survey.sources.values() for source in own}
-    jobs: dict[Any, tuple[Any, ...]] = {
-        ("peers", index): ("dispatcher.bench.child.warm_peers", request, index)
-        for index in survey.compiled_peers
+    jobs: dict[object, Callable[[], Any]] = {
+        ("peers", index): partial(_in_child, "warm_peers", request, index) for index in survey.compiled_peers
     }
-    for key, source in sources.items():
-        jobs[key] = (
-            "dispatcher.bench.compiling.precompile",
-            survey.target,
-            survey.arch,
-            source,
-            request.tune,
-        )
-    running: set[Child] = set()
-    lock, stopped = threading.Lock(), threading.Event()
+    for sources in survey.sources.values():
+        for source in sources:
+            jobs[id(source)] = partial(precompile, survey.target, survey.arch, source, request.tune)
 
-    def work(function: str, *arguments: Any) -> Any:
-        with lock:
-            if stopped.is_set():
-                return None
-            running.add(child := Child(function, *arguments))
-        try:
-            return child.receive(patience.working)
-        except UnsupportedError:
-            return None
-        finally:
-            with lock:
-                running.remove(child)
-                child.close()
+    def work(job: Callable[[], Any]) -> Any:
+        with borrowed(pool) as worker:
+            try:
+                return worker.call(_WORKING_SECONDS, job)
+            except DispatcherError:
+                return worker.stop()
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES)) as pool:
-        futures = {key: pool.submit(work, *job) for key, job in jobs.items()}
+    count = min(usable_cores(), _MAX_PROCESSES)
+    with closing(_workers()) as workers, ThreadPoolExecutor(count) as threads:
+        pool = workers.pool(count)
         try:
+            futures = {key: threads.submit(work, job) for key, job in jobs.items()}
             progress("compiling", 0, len(jobs))
             for done, _ in enumerate(as_completed(futures.values()), 1):
                 progress("compiling", done, len(jobs))
         finally:
-            with lock:
-                stopped.set()
-                for child in running:
-                    child.kill()
+            workers.abort()
     return {key: future.result() for key, future in futures.items()}
+
+
+def _workers() -> Workers:
+    # torch.compile keeps its cache in the temporary folder, and would start a pool of its own in each worker.
+    environment = {"TMPDIR": tempfile.gettempdir(), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    return Workers(environment, _set_up_child, "hung: no answer in {:g} s")
+
+
+def _set_up_child() -> None:
+    # Under any other start method a peer's lock is a named semaphore, which outlives a killed process.
+    multiprocessing.set_start_method("fork", force=True)
+
+
+def _in_child(function: str, *arguments: Any) -> Any:
+    """By name, so that the parent imports no PyTorch."""
+    return pkgutil.resolve_name(f"dispatcher.bench.child:{function}")(*arguments)

@@ -5,22 +5,28 @@ from __future__ import annotations
 import itertools
 import os
 import queue
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
+from dispatcher.support.workers import (
+    Worker,
+    WorkerLostError,
+    Workers,
+    WorkerTimeoutError,
+    borrowed,
+    usable_cores,
+)
 from dispatcher.validation import jobs
 from dispatcher.validation.elements import PackedVector, Positions
-from dispatcher.validation.process import Worker, WorkerLostError
+from dispatcher.validation.pickling import register_packed
 from dispatcher.validation.report import DeviceRecord, Outcome, Status
 
-T = TypeVar("T")
-
+_OVERDUE = "no result within {:g} s; --timeout sets that limit"
 _PROBE_SECONDS = 120
 _MAX_DEFAULT_WORKERS = 8
 
@@ -61,22 +67,20 @@ class Machine:
 
     def __init__(self, settings: Settings, cores: int | None = None) -> None:
         self._settings = settings
-        self._scratch = Path(tempfile.mkdtemp(prefix="dispatcher-validate-"))
-        self._workers: list[Worker] = []
-        if cores is None:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores() if cores is None else cores
         self.notes: list[str] = []
         count = settings.workers or min(cores, _MAX_DEFAULT_WORKERS)
         # The workers share the cores, so NumPy's threads in each get a share.
-        self._environment = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
-        self._host = self._pool(count)
+        environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(cores // count, 1)))}
+        self._workers = Workers(environment, partial(register_packed, settings.plugins), _OVERDUE)
+        self._host = self._workers.pool(count)
         self._devices: dict[str, queue.LifoQueue[Worker]] = {}
         self._targets: dict[str, queue.SimpleQueue[DeviceRecord]] = {}
         self._emulated: dict[str, DeviceRecord] = {}
 
     def open(self, targets: Sequence[str], spread: bool = False) -> Offer:
         """Finds the targets, or the default ones. With `spread`, a bare backend stands for all its GPUs."""
-        with _borrowed(self._host) as worker:
+        with borrowed(self._host) as worker:
             found = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
             seen = itertools.chain(*found.devices.values())
             if any(device.arch and not device.emulated for device in seen):
@@ -89,17 +93,19 @@ class Machine:
             for device in devices:
                 self._targets[target].put(device)
                 if device.target not in self._devices:
-                    self._devices[device.target] = self._pool(1)
-        return Offer(list(found.devices), found.missing, len(self._workers), found.notes, found.left_out)
+                    self._devices[device.target] = self._workers.pool(1)
+        return Offer(
+            list(found.devices), found.missing, len(self._workers.members), found.notes, found.left_out
+        )
 
     def run(self, case: bytes, targets: Sequence[str]) -> list[Findings]:
         """Computes the reference once, and holds each target against it. Threads may call it at once."""
         timeout = self._settings.timeout
         emulated = all(target in self._emulated and self._emulated[target].arch for target in targets)
         emulators = list(targets) if emulated else []
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+        with tempfile.TemporaryDirectory(dir=self._workers.scratch) as folder:
             try:
-                with _borrowed(self._host) as worker:
+                with borrowed(self._host) as worker:
                     reference = worker.call(
                         timeout, jobs.prepare, case, Path(folder, "parts"), self._settings.check, emulators
                     )
@@ -118,15 +124,11 @@ class Machine:
 
     def abort(self) -> None:
         """Makes every `run` return at once."""
-        for worker in self._workers:
-            worker.abort()
+        self._workers.abort()
 
     def close(self) -> None:
         """For when no `run` is in progress."""
-        self.abort()
-        for worker in self._workers:
-            worker.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._workers.close()
 
     def _execute(
         self, worker: Worker, case: bytes, target: str, device: DeviceRecord, reference: jobs.Reference
@@ -146,34 +148,17 @@ class Machine:
     @contextmanager
     def _device(self, target: str) -> Iterator[tuple[DeviceRecord, Worker]]:
         if target in self._emulated:
-            with _borrowed(self._host) as worker:
+            with borrowed(self._host) as worker:
                 yield self._emulated[target], worker
         else:
             with (
-                _borrowed(self._targets[target]) as device,
-                _borrowed(self._devices[device.target]) as worker,
+                borrowed(self._targets[target]) as device,
+                borrowed(self._devices[device.target]) as worker,
             ):
                 yield device, worker
-
-    def _pool(self, count: int) -> queue.LifoQueue[Worker]:
-        """Last in, first out: a worker's process starts only when the running ones are all busy."""
-        pool: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for _ in range(count):
-            self._workers.append(Worker(self._scratch, self._settings.plugins, self._environment))
-            pool.put(self._workers[-1])
-        return pool
-
-
-@contextmanager
-def _borrowed(pool: queue.Queue[T] | queue.SimpleQueue[T]) -> Iterator[T]:
-    item = pool.get()
-    try:
-        yield item
-    finally:
-        pool.put(item)
 
 
 def _status(error: DispatcherError) -> Status:
     if isinstance(error, WorkerLostError):
-        return error.status
+        return "timeout" if isinstance(error, WorkerTimeoutError) else "crashed"
     return "unsupported" if isinstance(error, UnsupportedError) else "error"

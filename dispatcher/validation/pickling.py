@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import cloudpickle
 
 from dispatcher.core.plugins.registry import register_plugin, registry
-from dispatcher.errors import InputError
+from dispatcher.errors import InputError, UnsupportedError
 
 _PACKING = threading.Lock()  # cloudpickle's choice of modules is one for the whole process.
 
@@ -42,13 +42,16 @@ def pack(value: object, plugins: Sequence[object]) -> bytes:
 
 def register_packed(packed: bytes) -> None:
     """Registers a packed list of plugins, but for those whose modules register them on being imported."""
-    plugins = pickle.loads(packed)
-    present = [_origin(plugin) for plugin in registry().registered]
-    for plugin in plugins:
-        if _origin(plugin) in present:
-            present.remove(_origin(plugin))
-        else:
-            register_plugin(plugin)
+    try:
+        plugins = pickle.loads(packed)
+        present = [_origin(plugin) for plugin in registry().registered]
+        for plugin in plugins:
+            if _origin(plugin) in present:
+                present.remove(_origin(plugin))
+            else:
+                register_plugin(plugin)
+    except Exception as error:
+        raise UnsupportedError(f"a worker cannot load the registered plugins: {error!r}") from None
 
 
 def _origin(plugin: object) -> object:

@@ -1,7 +1,10 @@
+import multiprocessing
 import os
 import signal
 import time
+import traceback
 from dataclasses import replace
+from pathlib import Path
 
 from dispatcher.bench.row import Peer, Sweep
 from dispatcher.ops.rope.variants import PortableRope
@@ -20,16 +23,23 @@ def _hang(q):
     FakeGpu.synchronize = lambda self: time.sleep(60)
 
 
+def _lock(q):
+    """As the progress bars under torch.compile do."""
+    before = set(Path("/dev/shm").glob("sem.mp-*"))
+    FakeGpu.lock = multiprocessing.RLock()
+    assert set(Path("/dev/shm").glob("sem.mp-*")) <= before, "a semaphore would outlive the process"
+    FakeGpu.elapsed += 1e-3
+
+
 def rows():
     yield row("storm", "one", Peer("crash", _crash), Peer("fault", _fault), peer("fine", 2))
     yield row("storm", "two", Peer("crash", _crash), Peer("hang", _hang), peer("fine", 2))
-    yield row("storm", "three", Peer("crash", _crash), peer("fine", 2))
+    yield row("storm", "three", Peer("crash", _crash), Peer("locker", _lock), peer("fine", 2))
 
 
 class _Crashing(PortableRope):
     def plan(self, call, arch):
-        # The survey plans it too, and only the measuring process limits the compiler's threads.
-        if "TORCHINDUCTOR_COMPILE_THREADS" in os.environ:
+        if all(frame.name != "survey" for frame in traceback.extract_stack()):  # That plans it too.
             _crash(None)
         return super().plan(call, arch)
 

@@ -3,38 +3,45 @@
 from __future__ import annotations
 
 import os
+import pickle
 import shutil
 import signal
 import sys
 import threading
+from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
 from dispatcher.errors import DispatcherError, InputError, LaunchError, UnsupportedError
 from dispatcher.support.files import NO_ROOM, explain_os_error
-from dispatcher.validation.pickling import register_packed
+from dispatcher.support.workers import WorkerLostError
 
 
 def serve() -> None:
     """Answers the calls of a `Worker`."""
-    connection: Connection[Any, Any] = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)  # A child that held it open would hide a crash.
+    parent = _parent()
+    os.set_inheritable(parent.fileno(), False)  # A child that held it open would hide a crash.
     threading.Thread(target=_watch_parent, args=(int(sys.argv[2]), sys.argv[3]), daemon=True).start()
-    try:
-        register_packed(connection.recv_bytes())
-        connection.send((False, None))
-    except Exception as error:
-        connection.send((True, UnsupportedError(f"a worker cannot load the registered plugins: {error!r}")))
     while True:
         try:
-            function, arguments = connection.recv()
+            request = parent.recv_bytes()
         except EOFError:
             threading.Event().wait()  # The parent is gone, and the watcher cleans up.
         try:
-            answer = False, function(*arguments)
+            answer = "returned", pickle.loads(request)()
         except Exception as error:
-            answer = True, _portable(error)
-        connection.send(answer)
+            answer = "raised", _portable(error)
+        parent.send(answer)
+
+
+def tell(news: object) -> None:
+    """Gives `news` to the `listen` of the call in progress."""
+    _parent().send(("told", news))
+
+
+@cache
+def _parent() -> Connection[Any, Any]:
+    return Connection(int(sys.argv[1]))
 
 
 def _watch_parent(lifeline: int, scratch: str) -> None:
@@ -46,7 +53,7 @@ def _watch_parent(lifeline: int, scratch: str) -> None:
 
 def _portable(error: Exception) -> DispatcherError:
     """An error that the parent is sure to unpickle."""
-    for kind in (InputError, UnsupportedError):
+    for kind in (InputError, UnsupportedError, WorkerLostError):
         if isinstance(error, kind):
             return kind(str(error))
     if isinstance(error, MemoryError):
