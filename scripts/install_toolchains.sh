@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the AMD tests need beside the dev extra, into the ignored folder .toolchains/:
-#   rocm/               hiprtc 6.3, from conda-forge
-#   rocm7/              hiprtc 7.2, from Debian
-#   hip-python-oldest/  the oldest supported hip-python
+#   rocm/   hiprtc 6.3, from conda-forge
+#   rocm7/  hiprtc 7.2, from Debian
 # The third compiler, clang 22, comes with the dev extra. scripts/with_amd_compiler.sh chooses among them.
 # A piece that cannot be installed is skipped with the reason, and so are its tests.
 #
@@ -13,7 +12,6 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=${1:-$root/.venv/bin/python}
 folder=$root/.toolchains
 rocm=hip-runtime-amd=6.3.3
-hip_python=hip-python==6.3.0.540.30
 
 # install NAME VERSION COMMAND...: a stamp marks a finished install, so an interrupted one starts again.
 install() {
@@ -32,7 +30,7 @@ install() {
 }
 
 if [[ $(uname -sm) != "Linux x86_64" ]]; then
-  echo "Skipped hiprtc and hip-python: they are built for Linux on x86-64, and this is $(uname -sm)."
+  echo "Skipped hiprtc: it is built for Linux on x86-64, and this is $(uname -sm)."
   exit 0
 fi
 mkdir -p "$folder"
@@ -49,7 +47,3 @@ if type -P apt-get >/dev/null; then
 else
   echo "Skipped hiprtc 7.2: it comes from Debian, and there is no apt-get on the PATH."
 fi
-
-# The wheel is built for one Python version.
-install hip-python-oldest "$hip_python for $("$python" --version)" \
-  "$python" -m pip install -q --no-deps --only-binary=:all: --target "$folder/hip-python-oldest" "$hip_python"

@@ -70,12 +70,11 @@ def instrumenting_compiler(toolchain: Toolchain) -> HostCompiler:
     hooks = [f"__asan_{kind}{size}_noabort" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
     hooks += ["__asan_handle_no_return", "__ubsan_handle_type_mismatch_v1", "__ubsan_handle_out_of_bounds"]
     settings = ["asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0"]
-    if toolchain.clang_version:
+    if toolchain.is_clang:
         hooks += ["memcpy", "memmove", "memset"]
         checks = "kernel-address,alignment,array-bounds"
         # Hidden from the driver, which knows these checks only with its own handlers.
-        inner = [f"-fsanitize={checks}", f"-fsanitize-recover={checks}"]
-        inner += ["-fstrict-flex-arrays=3"] if toolchain.clang_version >= 16 else []
+        inner = [f"-fsanitize={checks}", f"-fsanitize-recover={checks}", "-fstrict-flex-arrays=3"]
         flags = ["-fno-sanitize=undefined", "-gline-tables-only"]
         flags += [word for flag in inner for word in ("-Xclang", flag)]
         flags += [word for flag in (*settings, "asan-opt-same-temp=0") for word in ("-mllvm", f"-{flag}")]

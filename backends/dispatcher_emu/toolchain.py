@@ -25,15 +25,15 @@ FIX = f"install g++ or clang++, or run: {how_to_install('emu')}"
 
 _VARIABLE = "DISPATCHER_EMU_CXX"
 _MAX_LOG = 8000
-_PROBE = "#if __GNUC__ < 11 && __clang_major__ < 11\n#error too old\n#endif\n"
+_VERSIONS = "g++ from 11, or clang++ from 16"
+_PROBE = "#if __GNUC__ < 11 && __clang_major__ < 16\n#error too old\n#endif\n"
 
 
 @dataclass(frozen=True)
 class Toolchain:
     command: tuple[str, ...]
     name: str
-    clang_version: int
-    """0 for g++."""
+    is_clang: bool
 
     def build(self, source: Source, flags: Sequence[str], link_flags: Sequence[str] = ()) -> bytes:
         """The shared library of `source`, whose folder is the include path.
@@ -43,7 +43,7 @@ class Toolchain:
         if sys.platform == "darwin":
             libraries = ["-undefined", "dynamic_lookup"]
         else:
-            libraries = ["-nostdlib", *(() if self.clang_version else ("-lgcc",))]
+            libraries = ["-nostdlib", *(() if self.is_clang else ("-lgcc",))]
         with _workspace() as folder:
             main = source.write(Path(folder))
             for step in (
@@ -82,10 +82,10 @@ def _find(chosen: str) -> Toolchain:
             macros = dict(re.findall(r'^#define (\w+) "?(.*?)"?$', text, re.MULTILINE))
             if not status and "__VERSION__" in macros:
                 name = f"{label} {macros['__VERSION__']}"
-                return Toolchain(command, name, int(macros.get("__clang_major__", 0)))
+                return Toolchain(command, name, "__clang__" in macros)
     if chosen:
-        raise UnsupportedError(f"{_VARIABLE} is {chosen!r}, which is no working g++ or clang++, 11 or later")
-    raise UnsupportedError(f"the emulator found no C++ compiler (g++ or clang++, 11 or later): {FIX}")
+        raise UnsupportedError(f"{_VARIABLE} is {chosen!r}, which is no working compiler ({_VERSIONS})")
+    raise UnsupportedError(f"the emulator found no C++ compiler ({_VERSIONS}): {FIX}")
 
 
 def _candidates(chosen: str) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -55,11 +55,11 @@ class HipDevice(KernelDevice):
     dlpack_default_stream = 0
 
     def __init__(self, runtime: HipRuntime, index: int) -> None:
-        properties = runtime.properties(index)
+        properties = runtime.call("hipGetDeviceProperties", index)
         self.target, self.dlpack_device = f"hip:{index}", (DLPACK_ROCM, index)
-        self._isa = _text(properties.gcnArchName)
+        self._isa = properties.gcnArchName
         name = self._isa.partition(":")[0]  # Such as gfx942:sramecc+:xnack-.
-        self.name = _text(properties.name) or f"AMD {name}"
+        self.name = properties.name or f"AMD {name}"
         self.integrated = bool(properties.integrated)
         known = [arch.name for arch in ARCHITECTURES.values() if arch.vendor == "amd"]
         if name not in known:
@@ -169,8 +169,3 @@ class HipDevice(KernelDevice):
             with self._runtime.on_device(self._index):
                 self._runtime.call("hipMemcpyAsync", target, source, nbytes, direction, stream)
                 self._runtime.call("hipStreamSynchronize", stream)
-
-
-def _text(value: bytes | str) -> str:
-    """hip-python gives bytes up to version 7."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value

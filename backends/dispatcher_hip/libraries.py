@@ -8,13 +8,13 @@ import importlib.util
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dispatcher.errors import UnsupportedError, how_to_install
+from dispatcher.errors import UnsupportedError
 
 _OPENING = threading.Lock()
 _NEWEST = 10
@@ -91,39 +91,23 @@ def _folders() -> Iterator[Path]:
 
 def _open(module: str, name: str, first_call: Callable[[Any], object]) -> Library:
     try:
-        api = getattr(importlib.import_module("hip"), module)
-    except (ImportError, AttributeError) as error:
-        problem = f"hip-python cannot be imported ({error})"
-        raise UnavailableError(problem, how_to_install("hip")) from error
+        api = importlib.import_module(f"rocm.bindings.{module}")
+        paths: Any = importlib.import_module("rocm.bindings.util.paths")
+    except ImportError as error:
+        problem = f"hip-python 10 or later cannot be imported ({error})"
+        raise UnavailableError(problem, "pip install --upgrade 'hip-python>=10'") from error
     path = find(name, _folders(), oldest=6)
-    try:
-        with _OPENING, _steered(module, path):
+    with _OPENING:
+        search = paths.get_library_path  # hip-python asks it on a library's first call.
+        paths.get_library_path = search if path is None else lambda *_: os.fsencode(path)
+        try:
             first_call(api)
-    except RuntimeError as error:
-        fix = "install ROCm 6.3 or later, and set ROCM_PATH to its folder if that is not /opt/rocm"
-        raise UnavailableError(f"ROCm's lib{name}.so cannot be loaded ({error})", fix) from error
+        except RuntimeError as error:
+            fix = "install ROCm 6.3 or later, and set ROCM_PATH to its folder if that is not /opt/rocm"
+            raise UnavailableError(f"ROCm's lib{name}.so cannot be loaded ({error})", fix) from error
+        finally:
+            paths.get_library_path = search
     mapped = loaded(name)
     if path is None or path not in mapped:  # hip-python found it, now or earlier.
         return Library(api, mapped[0] if mapped else Path(f"lib{name}.so"))
     return Library(api, path)
-
-
-@contextmanager
-def _steered(module: str, path: Path | None) -> Iterator[None]:
-    """hip-python opens a library on its first call. Has it open `path`; with None it searches by itself."""
-    if path is None:
-        yield
-        return
-    owner: Any
-    value: Any
-    try:
-        owner, attribute, value = importlib.import_module(f"hip.c{module}"), "DLL", os.fsencode(path)
-    except ImportError:  # After version 7.
-        owner, attribute = importlib.import_module("rocm.bindings.util.paths"), "get_library_path"
-        value = lambda *_: os.fsencode(path)  # noqa: E731
-    before = getattr(owner, attribute)
-    setattr(owner, attribute, value)
-    try:
-        yield
-    finally:
-        setattr(owner, attribute, before)

@@ -1,4 +1,4 @@
-"""Checked calls of the HIP runtime, the same in every supported hip-python."""
+"""Checked calls of the HIP runtime."""
 
 from __future__ import annotations
 
@@ -47,14 +47,6 @@ class HipRuntime:
         error = HipError(f"{call} failed: {self.api.hipGetErrorString(status)[-1]} ({status.name})")
         error.status = status.name
         return error
-
-    def properties(self, index: int) -> Any:
-        try:
-            return self.call("hipGetDeviceProperties", index)
-        except TypeError:  # Up to version 7, the caller brings the struct.
-            properties = self.api.hipDeviceProp_t()
-            self.call("hipGetDeviceProperties", properties, index)
-            return properties
 
     def capture_id(self, stream: int) -> int | None:
         """Names the graph that the stream is being captured in, if any."""

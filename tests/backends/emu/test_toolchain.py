@@ -74,8 +74,14 @@ def test_a_chosen_compiler_that_does_not_work_is_an_error(monkeypatch, chosen):
         EmuBackend().device(None)
 
 
+def test_a_compiler_that_is_too_old_is_refused_with_the_oldest_versions(monkeypatch):
+    monkeypatch.setenv("DISPATCHER_EMU_CXX", "c++ -w -D__GNUC__=4 -D__clang_major__=15")
+    with pytest.raises(UnsupportedError, match=r"clang\+\+ from 16"):
+        EmuBackend().device(None)
+
+
 def test_the_cache_key_follows_compiler_flags_and_headers():
-    one, other = (toolchain.Toolchain(("c++",), name, 0) for name in ("c++ 1", "c++ 2"))
+    one, other = (toolchain.Toolchain(("c++",), name, False) for name in ("c++ 1", "c++ 2"))
     choices = [
         (one, (), {}),
         (other, (), {}),
@@ -93,7 +99,7 @@ def test_an_interrupted_compile_leaves_no_process(tmp_path):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            toolchain.Toolchain(("sh", "-c", script), "slow", 0).build(Source("k", "", {}), ())
+            toolchain.Toolchain(("sh", "-c", script), "slow", False).build(Source("k", "", {}), ())
     finally:
         signal.signal(signal.SIGINT, before)
 

@@ -12,7 +12,6 @@ from dispatcher_hip import backend
 from dispatcher_hip.libraries import UnavailableError
 
 from dispatcher.plugin import Source
-from tests.backends.hip.toolchains import OLDEST_HIP_PYTHON, skip_without
 
 PLACES = ["loaded", "torch", "rocm_sdk", "rocm_path", "loader"]
 ROCM_SDK = """
@@ -38,14 +37,15 @@ def test_an_nvidia_card_comes_before_a_processors_own_amd_graphics():
 
 
 def test_importing_the_plugin_touches_nothing():
-    code = "import sys, dispatcher_hip; dispatcher_hip.dispatcher_backends(); print('hip' in sys.modules)"
+    code = "import sys, dispatcher_hip; dispatcher_hip.dispatcher_backends(); print('rocm' in sys.modules)"
     assert run_python(code) == "False\n"
 
 
 @pytest.mark.parametrize(
     ("prelude", "problem", "fix"),
     [
-        ("sys.modules['hip'] = None", "hip-python cannot be imported", "kernel-dispatcher[hip]"),
+        # As without hip-python, or with one from before 10.
+        ("sys.modules['rocm.bindings'] = None", "hip-python 10 or later cannot be", "'hip-python>=10'"),
         ("sys.modules['torch'] = None", "libamdhip64.so cannot be loaded", "ROCM_PATH"),
     ],
 )
@@ -65,12 +65,9 @@ def runtimes():
     return [find_toolchain().build(Source("runtime", text.format(n), {}), flags) for n in range(len(PLACES))]
 
 
-@pytest.mark.parametrize("version", ["oldest", "newest"])
 @pytest.mark.parametrize("winner", PLACES)
-def test_one_runtime_serves_the_process(version, winner, runtimes, tmp_path):
+def test_one_runtime_serves_the_process(winner, runtimes, tmp_path):
     """Each has only its versioned name, as without a development package."""
-    if version == "oldest" and not OLDEST_HIP_PYTHON.is_dir():
-        skip_without("old hip-python", f"{OLDEST_HIP_PYTHON} is missing")
     for number, place in enumerate(PLACES):
         (tmp_path / place / "lib").mkdir(parents=True)
         if number >= PLACES.index(winner):
@@ -82,11 +79,7 @@ def test_one_runtime_serves_the_process(version, winner, runtimes, tmp_path):
         + "from dispatcher_hip.libraries import loaded, runtime_library\n"
         + "print(runtime_library().api.hipRuntimeGetVersion()[1], len(loaded('amdhip64')))"
     )
-    path = [
-        tmp_path,
-        *[OLDEST_HIP_PYTHON] * (version == "oldest"),
-        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
-    ]
+    path = [tmp_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     environment = {
         "ROCM_PATH": str(tmp_path / "rocm_path"),
         "LD_LIBRARY_PATH": str(tmp_path / "loader" / "lib"),

@@ -1,12 +1,10 @@
 """The hip backend, through real hip-python and hiprtc, over the stand-in. test_standin.py runs this file."""
 
-import os
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import hip as hip_python
 import numpy as np
 import pytest
 from dispatcher_hip import memory
@@ -48,10 +46,8 @@ def fresh(hip):
     return HipBackend().device("0")
 
 
-def test_the_intended_versions_are_in_use(hip):
-    oldest = os.environ["STANDIN_VERSIONS"] == "oldest"
-    assert (hip_python.ROCM_VERSION_TUPLE[:2] == (6, 3)) == oldest
-    assert oldest or get_device("hip").compiler.name == "hiprtc 7.2"
+def test_the_intended_compiler_is_in_use(hip):
+    assert get_device("hip").compiler.name == "hiprtc 7.2"
 
 
 def test_devices(hip):
