@@ -39,19 +39,20 @@ class HostAllocation:
         self.ptr = start + -start % _ALIGNMENT
 
 
-class EmulatedDevice(KernelDevice):
+class HostDevice(KernelDevice):
+    """A GPU whose work the CPU does, on host arrays in place. A subclass loads and launches."""
+
     emulated = True
     dlpack_device = (1, 0)
-
-    def __init__(self, arch: Architecture, toolchain: Toolchain) -> None:
-        self.arch = arch
-        self.target = f"emu:{arch.name}"
-        self.name = f"{arch.name} emulated on the CPU"
-        self.compiler = kernel_compiler(toolchain)
 
     @property
     def details(self) -> Mapping[str, Any]:
         return {"compiler": self.compiler.name}
+
+    @property
+    def spans(self) -> Mapping[str, tuple[int, int]] | None:
+        """The buffers of the plan that this thread is launching, if any."""
+        return _regions.get()
 
     def allocate(self, nbytes: int, stream: int) -> HostAllocation:
         return HostAllocation(nbytes)
@@ -61,6 +62,29 @@ class EmulatedDevice(KernelDevice):
 
     def download(self, data: Array, ptr: int, stream: int) -> None:
         ctypes.memmove(data.ctypes.data, ptr, data.nbytes)
+
+    @contextmanager
+    def regions(self, spans: Mapping[str, tuple[int, int]]) -> Iterator[None]:
+        token = _regions.set(spans)
+        try:
+            yield
+        finally:
+            _regions.reset(token)
+
+    def synchronize(self, stream: int) -> None:
+        pass
+
+    def time(self, work: Callable[[], None], stream: int) -> float:
+        work()
+        return math.nan
+
+
+class EmulatedDevice(HostDevice):
+    def __init__(self, arch: Architecture, toolchain: Toolchain) -> None:
+        self.arch = arch
+        self.target = f"emu:{arch.name}"
+        self.name = f"{arch.name} emulated on the CPU"
+        self.compiler = kernel_compiler(toolchain)
 
     def load(self, kernel: Kernel, binary: bytes) -> int:
         return load_kernel(kernel, binary)
@@ -77,7 +101,7 @@ class EmulatedDevice(KernelDevice):
                 # Imported late: the reader of debug information is slow to import.
                 from dispatcher_emu.inspection import run_sanitized
 
-                run_sanitized(kernel, self.arch, job, params, _regions.get())
+                run_sanitized(kernel, self.arch, job, params, self.spans)
             else:
                 run(kernel.entry, job, params)
 
@@ -87,21 +111,6 @@ class EmulatedDevice(KernelDevice):
         if "tma" not in self.arch.features:
             return super().encode_tensor_map(tensor_map, ptr)
         return encode_tensor_map(tensor_map, ptr)
-
-    @contextmanager
-    def regions(self, spans: Mapping[str, tuple[int, int]]) -> Iterator[None]:
-        token = _regions.set(spans)
-        try:
-            yield
-        finally:
-            _regions.reset(token)
-
-    def synchronize(self, stream: int) -> None:
-        pass
-
-    def time(self, work: Callable[[], None], stream: int) -> float:
-        work()
-        return math.nan
 
     def _check_limits(self, launch: Launch) -> None:
         """Refuses what the hardware would."""
