@@ -5,41 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.common.rotary.angles import ANGLE_PARAMS, angle_arguments
+from dispatcher.ops.common.interface import Interface
+from dispatcher.ops.common.rotary.angles import add_angles
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import RopeCall, RopeProblem, moved_columns, token_major
 from dispatcher.ops.rope.tuning import TILES, RopeTile
-from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant
+from dispatcher.plugin import DATA_TYPES, Architecture, Kernel, Launch, Plan, PlanBuilder, TensorSpec, Variant
 
 _ACCESS_BYTES = 16
-
-_TENSOR_PARAMS = {
-    "": "const Element*",
-    "_out": "Element*",
-    "_strides": "i64[4]",
-    "_out_strides": "i64[4]",
-    "_heads": "i32",
-    "_groups": "Divisor",
-}
-_PARAMS = {
-    **{tensor + suffix: kind for tensor in "qk" for suffix, kind in _TENSOR_PARAMS.items()},
-    "chunks": "Divisor",
-    "tokens": "Divisor",
-    "rotary_chunks": "i32",
-    "hdim": "i32",
-    "batches": "i32",
-    "q_blocks": "i32",
-    "heads_inner": "i32",
-    "wide_positions": "i32",
-    "positions": "const void*",
-    "positions_strides": "i64[2]",
-    "first_token": "i64",
-    **ANGLE_PARAMS,
-}
 
 
 @dataclass(frozen=True)
@@ -77,68 +53,63 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         return None
 
     def kernels(self, call: RopeCall, arch: Architecture) -> Iterable[Kernel]:
-        return [
-            self._kernel(call, arch, chunk) for chunk in dict.fromkeys((_widest_chunk(call.config), _SCALAR))
-        ]
+        chunks = dict.fromkeys((_widest_chunk(call.config), _SCALAR))
+        return [self._launch(call, arch, chunk, range(0), range(0)).kernel for chunk in chunks]
 
     def plan(self, call: RopeCall, arch: Architecture) -> Plan:
-        config, problem = call.config, call.problem
+        config, problem, builder = call.config, call.problem, PlanBuilder()
         chunk = _widest_chunk(config)
         if not _can_access(call, chunk):
             chunk = _SCALAR
-        kernel, (threads, heads_per_thread) = (
-            self._kernel(call, arch, chunk),
-            self._shape(config, arch, chunk),
-        )
-        chunks = -(-moved_columns(config, problem) // (2 * chunk.pairs))
-        heads = {name: problem.heads.get(name, 0) for name in "qk"}
-        groups = {name: -(-count // heads_per_thread) for name, count in heads.items()}
+        _, heads, chunks = self._shape(call, arch, chunk)
+        items_per_token = chunks * -(-max(problem.heads.values()) // heads)
+        for piece in _pieces(problem, self.max_items // items_per_token):
+            launch = self._launch(call, arch, chunk, *piece)
+            builder.launch(launch.kernel, launch.grid, launch.arguments, launch.early_start)
+        access_bytes = chunk.run * DATA_TYPES[config.data_type].itemsize
+        return builder.build(access_bytes=access_bytes, heads_per_thread=heads, angles=problem.angles)
+
+    def _shape(self, call: RopeCall, arch: Architecture, chunk: _Chunk) -> tuple[int, int, int]:
+        """The threads of a block, the heads of a thread, and the chunks of a row."""
+        tile = self.tile or TILES.choice(arch, access_bytes=chunk.run * call.arguments["q"].dtype.itemsize)
+        chunks = -(-moved_columns(call.config, call.problem) // (2 * chunk.pairs))
+        return tile.threads, max(tile.loads // chunk.runs, 1), chunks
+
+    def _launch(
+        self, call: RopeCall, arch: Architecture, chunk: _Chunk, batches: range, tokens: range
+    ) -> Launch:
+        config, problem, element = call.config, call.problem, call.arguments["q"].dtype
+        threads, heads_per_thread, chunks = self._shape(call, arch, chunk)
         views = {name: token_major(config, tensor) for name, tensor in _tensors(call).items()}
-        shared = {
-            **{f"{name}_heads": count for name, count in heads.items()},
-            **{f"{name}_groups": max(count, 1) for name, count in groups.items()},
-            "chunks": chunks,
-            "rotary_chunks": config.pairs // chunk.pairs,
-            "hdim": config.hdim,
-            "heads_inner": abs(views["q"].strides[2]) <= abs(views["q"].strides[1]),
-            **angle_arguments(config, call.arguments, chunk.pairs),
-        }
         if "positions" in call.arguments:
             views["positions"] = call.arguments["positions"].broadcast_to((problem.batch, problem.seqlen))
-
-        builder = PlanBuilder()
-        for batches, tokens in _pieces(problem, self.max_items // (chunks * max(groups.values()))):
-            items = len(batches) * len(tokens) * chunks
-            blocks = {name: -(-items * count // threads) for name, count in groups.items()}
-            piece = {"batches": len(batches), "tokens": len(tokens), "first_token": tokens.start}
-            arguments = shared | piece | {"q_blocks": blocks["q"]} | _view_arguments(views, batches, tokens)
-            builder.launch(kernel, sum(blocks.values()), arguments, early_start=True)
-        access_bytes = chunk.run * views["q"].dtype.itemsize
-        return builder.build(
-            access_bytes=access_bytes, heads_per_thread=heads_per_thread, angles=problem.angles
-        )
-
-    def _shape(self, config: RopeConfig, arch: Architecture, chunk: _Chunk) -> tuple[int, int]:
-        """The threads of a block, and the heads of a thread."""
-        tile = self.tile or TILES.choice(arch, access_bytes=chunk.run * DATA_TYPES[config.data_type].itemsize)
-        return tile.threads, max(tile.loads // chunk.runs, 1)
-
-    def _kernel(self, call: RopeCall, arch: Architecture, chunk: _Chunk) -> Kernel:
-        element, single = DATA_TYPES[call.config.data_type], DATA_TYPES["fp32"]
-        angles, (threads, heads_per_thread) = call.problem.angles, self._shape(call.config, arch, chunk)
-        constants = {
+        for name, view in views.items():
+            views[name] = view.narrow(0, batches.start, len(batches)).narrow(1, tokens.start, len(tokens))
+        interface, blocks = Interface(), {}
+        interface.constants = {
             "Element": element,
             "Word": np.dtype(np.uint32) if element.itemsize == 2 and chunk.run > 1 else element,
-            "kHalfSplit": call.config.style == "half",
+            "kHalfSplit": config.style == "half",
             "kRun": chunk.run,
             "kRuns": chunk.runs,
             "kHeads": heads_per_thread,
-            "kFromTables": angles == "tables",
-            "Table": call.arguments["cos"].dtype if angles == "tables" else single,
-            "kFromFrequencies": angles == "inv_freq",
-            "Frequency": call.arguments["inv_freq"].dtype if angles == "inv_freq" else single,
         }
-        return Kernel("rope/rope.cpp", "rope", threads, _PARAMS, constants)
+        for name in "qk":
+            heads = problem.heads.get(name, 0)
+            groups = -(-heads // heads_per_thread)
+            blocks[name] = -(-len(batches) * len(tokens) * chunks * groups // threads)
+            interface.add_tensor("const Element*", name, views.get(name), 4)
+            interface.add_tensor("Element*", f"{name}_out", views.get(f"{name}_out"), 4)
+            interface.add("i32", **{f"{name}_heads": heads})
+            interface.add("Divisor", **{f"{name}_groups": max(groups, 1)})
+        interface.add("Divisor", chunks=chunks, tokens=len(tokens))
+        interface.add(
+            "i32", rotary_chunks=config.pairs // chunk.pairs, hdim=config.hdim, batches=len(batches)
+        )
+        _, token_stride, head_stride, _ = map(abs, views["q"].strides)
+        interface.add("i32", q_blocks=blocks["q"], heads_inner=head_stride <= token_stride)
+        add_angles(interface, config, {**call.arguments, **views}, tokens.start, chunk.pairs)
+        return interface.launch("rope/rope.cpp", "rope", sum(blocks.values()), threads, 0)
 
 
 def _widest_chunk(config: RopeConfig) -> _Chunk:
@@ -172,12 +143,3 @@ def _pieces(problem: RopeProblem, max_tokens: int) -> Iterator[tuple[range, rang
                 range(problem.batch)[batch : batch + batch_step],
                 range(problem.seqlen)[token : token + token_step],
             )
-
-
-def _view_arguments(views: dict[str, TensorSpec], batches: range, tokens: range) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"k": None, "k_out": None, "positions": None}
-    arguments |= {"k_strides": (0,) * 4, "k_out_strides": (0,) * 4, "positions_strides": (0, 0)}
-    for name, view in views.items():
-        arguments[name] = view.narrow(0, batches.start, len(batches)).narrow(1, tokens.start, len(tokens))
-        arguments[f"{name}_strides"] = view.strides
-    return arguments

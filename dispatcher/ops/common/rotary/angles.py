@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from dispatcher.errors import InputError
+from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.common.rotary.config import RotaryConfig
 from dispatcher.plugin import DATA_TYPES, expect_tensor, expect_within
 
@@ -19,18 +20,6 @@ FREQUENCY_LIMIT = 2**16
 
 _POSITION_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 _FREQUENCY_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
-
-ANGLE_PARAMS = {
-    "pair_ratio": "f64",
-    "chunk_ratio": "f64",
-    "inv_freq": "const Frequency*",
-    "inv_freq_stride": "i64",
-    "cos": "const Table*",
-    "sin": "const Table*",
-    "cos_strides": "i64[2]",
-    "sin_strides": "i64[2]",
-    "table_rows": "i64",
-}
 
 
 def angle_source(config: RotaryConfig, arguments: Mapping[str, Any], batch: int, seqlen: int) -> Angles:
@@ -74,18 +63,22 @@ def check_angles(arguments: Mapping[str, Any], inputs: Mapping[str, Any]) -> Non
         expect_within("inv_freq", inputs["inv_freq"], -FREQUENCY_LIMIT, FREQUENCY_LIMIT)
 
 
-def angle_arguments(config: RotaryConfig, arguments: Mapping[str, Any], chunk_pairs: int) -> dict[str, Any]:
-    """For a kernel whose threads each turn `chunk_pairs` pairs."""
+def add_angles(
+    interface: Interface, config: RotaryConfig, arguments: Mapping[str, Any], first_token: int, pairs: int
+) -> None:
+    """For a kernel whose threads each turn so many `pairs`. Any positions are [batch, tokens]."""
     positions, inv_freq, cos, sin = map(arguments.get, ("positions", "inv_freq", "cos", "sin"))
-    return {
-        "wide_positions": positions is not None and positions.dtype == np.int64,
-        "pair_ratio": config.base ** (-1 / config.pairs),
-        "chunk_ratio": config.base ** (-chunk_pairs / config.pairs),
-        "inv_freq": inv_freq,
-        "inv_freq_stride": inv_freq.strides[0] if inv_freq else 0,
-        "cos": cos,
-        "sin": sin,
-        "cos_strides": cos.strides if cos else (0, 0),
-        "sin_strides": sin.strides if sin else (0, 0),
-        "table_rows": cos.shape[0] if cos else 0,
+    interface.constants |= {
+        "kFromTables": cos is not None,
+        "Table": cos.dtype if cos else DATA_TYPES["fp32"],
+        "kFromFrequencies": inv_freq is not None,
+        "Frequency": inv_freq.dtype if inv_freq else DATA_TYPES["fp32"],
     }
+    interface.add("i32", wide_positions=positions is not None and positions.dtype == np.int64)
+    interface.add_tensor("const void*", "positions", positions, 2)
+    interface.add("i64", first_token=first_token, table_rows=cos.shape[0] if cos else 0)
+    interface.add("f64", pair_ratio=config.base ** (-1 / config.pairs))
+    interface.add("f64", chunk_ratio=config.base ** (-pairs / config.pairs))
+    interface.add_tensor("const Frequency*", "inv_freq", inv_freq, 1)
+    interface.add_tensor("const Table*", "cos", cos, 2)
+    interface.add_tensor("const Table*", "sin", sin, 2)

@@ -14,6 +14,7 @@ from dispatcher.plugin import (
     Architecture,
     Call,
     Expected,
+    Extent,
     Kernel,
     Op,
     OpConfig,
@@ -21,10 +22,9 @@ from dispatcher.plugin import (
     Plan,
     PlanBuilder,
     Sample,
+    Sizes,
     Variant,
     Work,
-    expect_integer,
-    expect_sizes,
     expect_tensor,
     hookimpl,
     rounding_bound,
@@ -42,6 +42,11 @@ class SwigluConfig(OpConfig):
 
     op: Literal["swiglu"] = "swiglu"
     data_type: Literal["fp16", "bf16", "fp32"] = "bf16"
+
+
+class SwigluSizes(Sizes):
+    rows: Extent = 7
+    columns: Extent = 1000
 
 
 Shape: TypeAlias = tuple[int, ...]
@@ -64,7 +69,7 @@ class Swiglu(Op[SwigluConfig, Shape]):
 
     def work(self, call: SwigluCall) -> Work:
         count = math.prod(call.problem)
-        return Work(flops=5 * count, bytes=3 * call.outputs["output"].nbytes, reference_seconds=5e-8 * count)
+        return Work(flops=5 * count, bytes=3 * call.outputs["output"].nbytes)
 
     def expected(
         self, call: SwigluCall, inputs: Mapping[str, Any], sample: Sample | None
@@ -78,11 +83,14 @@ class Swiglu(Op[SwigluConfig, Shape]):
         error = abs(value) * (abs(gate) + 8) * 2.0**-22 + (abs(gate) + 1) * abs(up) * 2.0**-126
         yield Expected("output", index, value, rounding_bound(value, error, call.outputs["output"].dtype))
 
+    def sizes_type(self, config: SwigluConfig) -> type[SwigluSizes]:
+        return SwigluSizes
+
     def sample_inputs(self, config: SwigluConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
-        defaults = {"rows": 7, "columns": 1000}
-        expect_sizes(self.name, sizes, defaults)
-        shape = [expect_integer(defaults | sizes, name, 0) for name in defaults]
-        gate, up = (4 * rng.standard_normal((2, *shape))).astype(DATA_TYPES[config.data_type])
+        read = SwigluSizes.read(config, sizes)
+        gate, up = (4 * rng.standard_normal((2, read.rows, read.columns))).astype(
+            DATA_TYPES[config.data_type]
+        )
         return {"gate": gate, "up": up}
 
 
