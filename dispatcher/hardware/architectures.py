@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dispatcher.errors import InputError
 from dispatcher.hardware.architecture import Architecture
-from dispatcher.support.spelling import lacking, match, nearest
+from dispatcher.support.spelling import fold, lacking, match, nearest
 
 KIB = 1024
 
@@ -106,3 +106,15 @@ def architecture_of_device(name: str) -> Architecture:
     if name not in ARCHITECTURES and number and int(number[1]) >= 80:
         return replace(ARCHITECTURES["sm_86"], name=name, generation=int(number[1]))
     return get_architecture(name)
+
+
+def target_hint(name: str) -> str | None:
+    """For hardware that people name in a backend's place."""
+    if arch := match(name, ARCHITECTURES):
+        card = "cuda" if ARCHITECTURES[arch].vendor == "nvidia" else "hip"
+        return f"that is an architecture: write 'emu:{arch}' to emulate it, or {card!r} for a GPU"
+    if fold(name) in ("cpu", "host"):
+        return "the CPU runs kernels in the emulator: write 'emu', or one such as 'emu:gfx942'"
+    if fold(name) in ("gpu", "nvidia", "amd", "rocm"):
+        return "write 'cuda' for an NVIDIA GPU, or 'hip' for an AMD one"
+    return None

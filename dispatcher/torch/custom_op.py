@@ -1,4 +1,8 @@
-"""Registers forward-only custom ops, and says when a call may go around PyTorch's dispatcher."""
+"""Registers forward-only custom ops, and says when a call may go around PyTorch's dispatcher.
+
+`torch.library.custom_op` would cost each call about half as much again, import the compiler on the first, and
+refuse a gradient only in the backward pass.
+"""
 
 from __future__ import annotations
 

@@ -21,10 +21,18 @@ PARAMS = {"a": "i32", "p": "float*", "b": "f32", "c": "i64[2]", "d": "Divisor", 
 VALUES = {"a": -1, "b": 0.5, "c": (2, 3), "d": 1, "e": True}
 
 
+def packed(layout, values):
+    block = bytearray(layout.size)
+    for field in layout.fields:
+        if field.name in values:
+            field.write(block, values[field.name])
+    return block
+
+
 def test_parameters_lie_as_c_lays_them_out():
     layout = Kernel("k.cpp", "k", 32, PARAMS).layout
     assert [field.offset for field in layout.fields] == [0, 8, 16, 24, 40, 64, 192]
-    assert layout.template(VALUES) == struct.pack("<i12xf4x2qiII140xI60x", -1, 0.5, 2, 3, 1, 1, 0, 1)
+    assert packed(layout, VALUES) == struct.pack("<i12xf4x2qiII140xI60x", -1, 0.5, 2, 3, 1, 1, 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -32,13 +40,13 @@ def test_parameters_lie_as_c_lays_them_out():
 )
 def test_a_value_that_does_not_fit_is_named(name, value):
     with pytest.raises(UnsupportedError, match=f"^{name} = .* does not fit"):
-        Kernel("k.cpp", "k", 32, PARAMS).layout.template(VALUES | {name: value})
+        packed(Kernel("k.cpp", "k", 32, PARAMS).layout, {name: value})
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_a_divisor_divides_exactly(divisor, number):
-    packed = params_layout(("d",), ("Divisor[1]",)).template({"d": [np.int32(divisor)]})
-    _, multiplier, shift = struct.unpack("<iII", packed)
+    block = packed(params_layout(("d",), ("Divisor[1]",)), {"d": [np.int32(divisor)]})
+    _, multiplier, shift = struct.unpack("<iII", block)
     assert ((number * multiplier >> 32) + number) >> shift == number // divisor
 
 

@@ -18,7 +18,6 @@ from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.call.result import Result, one_or_tuple
 from dispatcher.core.call.routing import (
     Explanation,
-    Route,
     explain,
     is_empty,
     route,
@@ -87,7 +86,7 @@ class Dispatcher:
         """For each `Request.form`, the scalars that have come from the host."""
         if target is not None and parse_target(target)[0].priority <= 0:
             get_device(target)  # No GPU, so a wrong name can be told now.
-        self._forced = _forced_variant(config.op, self._variants, variant)
+        self._forced = None if variant is None else variant_named(config.op, self._variants, variant)
         self._candidates = self._variants if self._forced is None else [self._forced]
         self._plans_by_value = not all(each.takes_scalars for each in self._candidates)
 
@@ -200,7 +199,9 @@ class Dispatcher:
             return Explanation(device.target, None, name, {})
         assert isinstance(device, KernelDevice)
         call = call_on(request, device)
-        return explain(self._route(call, device.arch), call, device.target, device.arch)
+        return explain(
+            route(self._variants, self._forced, call, device.arch), call, device.target, device.arch
+        )
 
     @delays_forks()
     def prepare(self, /, *tensors: Any, out: Any = None, **operands: Any) -> None:
@@ -291,11 +292,8 @@ class Dispatcher:
             raise UnsupportedError(f"{device.target} runs whole ops, so not the variant {self._forced.name}")
         return device
 
-    def _route(self, call: Call[Any, Any], arch: Architecture) -> Route:
-        return route(self._variants, self._forced, call, arch)
-
     def _kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
-        self._route(call, arch).require(self.op.name, arch.name)
+        route(self._variants, self._forced, call, arch).require(self.op.name, arch.name)
         able = [each for each in self._candidates if not scalar_refusal(each, call)]
         kernels = {kernel.key: kernel for variant in able for kernel in variant.kernels(call, arch)}
         return list(kernels.values())
@@ -309,7 +307,9 @@ class Dispatcher:
                 return binding
         else:
             assert isinstance(device, KernelDevice)
-            variant = self._route(call_on(request, device), device.arch).require(self.op.name, device.target)
+            variant = route(self._variants, self._forced, call_on(request, device), device.arch).require(
+                self.op.name, device.target
+            )
             binding = KernelBinding(self.op, request, device, variant, reread)
         if request.number_slots:
             self._number_slots[request.form] = request.number_slots.union(
@@ -322,18 +322,6 @@ class Dispatcher:
             oldest, _ = min(self._bindings.copy().items(), key=lambda entry: entry[1].last_use)
             self._bindings.pop(oldest, None)
         return binding
-
-
-def _forced_variant(
-    op: str, known: Sequence[Variant[Any, Any]], given: str | Variant[Any, Any] | None
-) -> Variant[Any, Any] | None:
-    if given is None:
-        return None
-    if isinstance(given, Variant):
-        if given.op != op:
-            raise InputError(f"variant {given.name} is one of {given.op}; expected one of {op}")
-        return given
-    return variant_named(op, known, given)
 
 
 def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:

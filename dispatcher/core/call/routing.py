@@ -104,7 +104,11 @@ def explain(chosen: Route, call: Call[Any, Any], target: str, arch: Architecture
     )
 
 
-def variant_named(op: str, known: Sequence[Variant[Any, Any]], given: str) -> Variant[Any, Any]:
+def variant_named(op: str, known: Sequence[Variant[Any, Any]], given: Any) -> Variant[Any, Any]:
+    if isinstance(given, Variant):
+        if given.op != op:
+            raise InputError(f"variant {given.name} is one of {given.op}; expected one of {op}")
+        return given
     named = {variant.name: variant for variant in known}
     name = match(given, named) if isinstance(given, str) else None
     if name is None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 from dispatcher.core.compile.loaded import Edition, functions_of, load_kernels
 from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.params import Field
 from dispatcher.core.contract.plan import SCRATCH, Launch, Plan, TensorMap
 from dispatcher.core.contract.scalars import Computed
 from dispatcher.core.contract.spec import TensorSpec
@@ -18,13 +20,10 @@ _POINTER = struct.Struct("<Q")
 _MAX_GRID_X, _MAX_GRID_Y_Z = 2**31 - 1, 65535
 _REMEMBERED_ADDRESSES = 128
 
-_Locator = Callable[[TensorSpec], tuple[int, int]]
-"""Gives a tensor's slot, and its first element's distance from the address there."""
-
 
 class _Step:
     def __init__(
-        self, launch: Launch, function: Any, device: KernelDevice, locate: _Locator, slots: Mapping[str, int]
+        self, launch: Launch, function: Any, device: KernelDevice, places: Mapping[str, tuple[int, int]]
     ) -> None:
         kernel = launch.kernel
         if launch.arguments.keys() != kernel.params.keys():
@@ -36,22 +35,24 @@ class _Step:
                 f"a grid of {launch.grid} blocks is more than {device.arch.name} can launch"
             )
         self._device = device
-        computed = {name: value for name, value in launch.arguments.items() if type(value) is Computed}
-        self._computed = [(f, computed[f.name]) for f in kernel.layout.fields if f.name in computed]
-        self._numbers = {name: slots[name] for value in computed.values() for name in value.names}
-        ones = {f.name: (1,) * f.count if f.count else 1 for f, _ in self._computed}
-        template = kernel.layout.template({**launch.arguments, **ones})
+        template = bytearray(kernel.layout.size)
         self._latest: tuple[Mapping[str, Any], bytearray] = ({}, template)
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[int, int, int, TensorMap]] = []
-        for field in kernel.layout.addressed:
+        self._computed: list[tuple[Field, Computed]] = []
+        for field in kernel.layout.fields:
             value = launch.arguments[field.name]
-            if isinstance(value, TensorSpec):
-                self._pointers.append((field.offset, *locate(value)))
-            elif isinstance(value, TensorMap):
-                self._maps.append((field.offset, *locate(value.tensor), value))
-            elif value is not None:
+            if type(value) is Computed:
+                self._computed.append((field, value))
+            elif not field.takes_tensor or not isinstance(value, (TensorSpec, TensorMap, NoneType)):
                 field.write(template, value)
+            elif isinstance(value, TensorMap):
+                slot, start = places[value.tensor.buffer]
+                self._maps.append((field.offset, slot, start + value.tensor.offset, value))
+            elif value is not None:
+                slot, start = places[value.buffer]
+                self._pointers.append((field.offset, slot, start + value.offset))
+        self._numbers = {name: places[name][0] for _, value in self._computed for name in value.names}
         self.launcher = device.launcher(function, launch)
 
     def params(self, addresses: Sequence[int]) -> bytes:
@@ -83,17 +84,14 @@ class Program:
         self.edition: object = Edition.current
         """While that lasts, the program needs no `renewed`. None where its files are watched."""
         self._loaded = functions_of(device, self._kernels, stream)
+        places = {name: (slot, 0) for name, slot in slots.items()}
+        places |= {name: (slots.get(SCRATCH, 0), start) for name, start in plan.scratch_starts.items()}
         self._steps = []
         for launch, loaded in zip(plan.launches, self._loaded, strict=True):
-            self._steps.append(_Step(launch, loaded.function, device, self._locate, slots))
+            self._steps.append(_Step(launch, loaded.function, device, places))
             if loaded.stamps:
                 self.edition = None
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}
-
-    def _locate(self, tensor: TensorSpec) -> tuple[int, int]:
-        plan, _, slots = self._recipe
-        start = plan.scratch_starts.get(tensor.buffer)
-        return slots[tensor.buffer if start is None else SCRATCH], tensor.offset + (start or 0)
 
     def renewed(self, stream: int) -> Program:
         """This program with its kernels' present text."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import re
 import struct
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -33,15 +32,12 @@ class Field:
     count: int | None
     offset: int
     packer: struct.Struct
-
-    @property
-    def is_pointer(self) -> bool:
-        return self.type.endswith("*")
+    takes_tensor: bool
 
     @property
     def declaration(self) -> str:
         extent = "" if self.count is None else f"[{self.count}]"
-        return f"{'' if self.is_pointer else 'kd::'}{self.type} {self.name}{extent}"
+        return f"{'' if self.type.endswith('*') else 'kd::'}{self.type} {self.name}{extent}"
 
     def write(self, block: bytearray, value: Any) -> None:
         """Stores a value that needs no address."""
@@ -60,42 +56,6 @@ class Field:
 class ParamsLayout:
     fields: tuple[Field, ...]
     size: int
-
-    @cached_property
-    def addressed(self) -> tuple[Field, ...]:
-        """The fields that take a tensor."""
-        return tuple(f for f in self.fields if f.is_pointer or f.type == "TensorMap")
-
-    @cached_property
-    def _plain(self) -> tuple[tuple[str, int | None, bool], ...]:
-        return tuple((f.name, f.count, f.type == "Divisor") for f in self.fields if f not in self.addressed)
-
-    @cached_property
-    def _plain_packer(self) -> struct.Struct:
-        code, end = "<", 0
-        for f in self.fields:
-            if f not in self.addressed:
-                code, end = f"{code}{f.offset - end}x{f.packer.format[1:]}", f.offset + f.packer.size
-        return struct.Struct(f"{code}{self.size - end}x")
-
-    def template(self, arguments: Mapping[str, Any]) -> bytearray:
-        """The struct's bytes, with zeros in the fields that take a tensor. Every new shape pays for this."""
-        values: list[Any] = []
-        try:
-            for name, count, is_divisor in self._plain:
-                value = arguments[name]
-                if count is None:
-                    values += _divisor(value) if is_divisor else (value,)
-                elif len(value) != count:
-                    raise TypeError
-                else:
-                    values.extend([part for one in value for part in _divisor(one)] if is_divisor else value)
-            return bytearray(self._plain_packer.pack(*values))
-        except (struct.error, ArithmeticError, TypeError):
-            for f in self.fields:  # One at a time, to name the one at fault.
-                if f not in self.addressed:
-                    f.write(bytearray(self.size), arguments[f.name])
-            raise
 
     @cached_property
     def declaration(self) -> str:
@@ -117,7 +77,7 @@ def params_layout(names: tuple[str, ...], types: tuple[str, ...]) -> ParamsLayou
         count = int(match["count"]) if match["count"] else None
         packer = struct.Struct("<" + code * (count or 1))
         offset = end + -end % alignment
-        fields.append(Field(name, match["type"], count, offset, packer))
+        fields.append(Field(name, match["type"], count, offset, packer, text.endswith(("*", "TensorMap"))))
         end, widest = offset + packer.size, max(widest, alignment)
     return ParamsLayout(tuple(fields), max(end + -end % widest, 1))
 

@@ -10,8 +10,8 @@ from dispatcher.core.contract.backend import Backend, Device, KernelDevice
 from dispatcher.core.plugins.gpus import find_gpus, note_use, refuse_inherited
 from dispatcher.core.plugins.registry import Registry, registry
 from dispatcher.errors import InputError
-from dispatcher.hardware.architectures import ARCHITECTURES, get_architecture
-from dispatcher.support.spelling import fold, match
+from dispatcher.hardware.architectures import ARCHITECTURES, get_architecture, target_hint
+from dispatcher.support.spelling import match
 
 _WITHOUT_GPU = "emu"
 
@@ -55,21 +55,9 @@ def parse_target(target: str) -> tuple[Backend, str | None]:
     backend, colon, device = (part.strip() for part in target.partition(":"))
     if colon and not device:
         raise InputError(f"target {target!r} names no device after its colon")
-    if backend not in registry().backends and (hint := _hint(backend)):
+    if backend not in registry().backends and (hint := target_hint(backend)):
         raise InputError(f"unknown backend {backend!r}; {hint}")
     return registry().backend(backend), device or None
-
-
-def _hint(name: str) -> str | None:
-    """For what people write in a backend's place."""
-    if arch := match(name, ARCHITECTURES):
-        card = "cuda" if ARCHITECTURES[arch].vendor == "nvidia" else "hip"
-        return f"that is an architecture: write 'emu:{arch}' to emulate it, or {card!r} for a GPU"
-    if fold(name) in ("cpu", "host"):
-        return "the CPU runs kernels in the emulator: write 'emu', or one such as 'emu:gfx942'"
-    if fold(name) in ("gpu", "nvidia", "amd", "rocm"):
-        return "write 'cuda' for an NVIDIA GPU, or 'hip' for an AMD one"
-    return None
 
 
 def get_device(target: str) -> Device:

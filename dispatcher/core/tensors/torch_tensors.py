@@ -127,11 +127,7 @@ class TorchFramework(Framework):
         return self.allocator(TensorSpec.of_bytes("", nbytes), device)
 
     def stream_getter(self, place: Place) -> Callable[[], int]:
-        torch = self._torch
-        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # The public call takes 7 microseconds.
-        if raw is not None:
-            return partial(raw, place[1])
-        return lambda: int(torch.cuda.current_stream(place[1]).cuda_stream)
+        return partial(self._torch._C._cuda_getCurrentRawStream, place[1])  # The public call takes 7 us.
 
     def guard(self) -> Callable[[list[Any]], None]:
         return self._refuse_unseen
