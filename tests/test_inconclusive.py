@@ -36,10 +36,8 @@ def test_bench_gives_no_time(remove_bounds):
 
 def test_a_benchmark_that_stopped_midway_has_not_passed():
     result = Measurement(row("g", "r"), FakeGpu(), MACHINE, lambda *_: None).run(1e-6, {})
-    assert [BenchReport(MACHINE, ["g"] * rows, [result]).to_json()["passed"] for rows in (1, 2)] == [
-        True,
-        False,
-    ]
+    reports = [BenchReport(MACHINE, ["g"] * rows, [result]) for rows in (1, 2)]
+    assert [report.to_json()["passed"] for report in reports] == [True, False]
 
 
 def test_fmha_utils_reports_no_success(remove_bounds, monkeypatch):

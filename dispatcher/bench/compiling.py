@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
+from dispatcher.core.compile.cache import cache_key, cached
 from dispatcher.core.plugins.targets import get_device, parse_target
-from dispatcher.plugin import Architecture, Compiler, Kernel, KernelDevice, Resources, Source, compile_cached
+from dispatcher.plugin import Architecture, Kernel, KernelDevice, Resources, Source, compile_cached
 
 
 def kernel_device(target: str) -> KernelDevice:
@@ -34,23 +35,5 @@ def precompile(target: str, arch: Architecture, source: Source, inspect: bool) -
         compile_cached(compiler, source)
         return None
     binary, resources = compiler.inspect(source)
-    compile_cached(_Compiled(compiler, binary), source)
+    cached(cache_key(compiler, source), lambda: binary)
     return replace(resources, assembly="")
-
-
-class _Compiled(Compiler):
-    """Hands the cache a binary that `compiler` has already made."""
-
-    def __init__(self, compiler: Compiler, binary: bytes) -> None:
-        self._compiler, self._binary = compiler, binary
-
-    @property
-    def name(self) -> str:
-        return self._compiler.name
-
-    @property
-    def identity(self) -> str:
-        return self._compiler.identity
-
-    def compile(self, source: Source) -> bytes:
-        return self._binary

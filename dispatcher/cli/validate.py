@@ -45,20 +45,9 @@ def command(
 ) -> None:
     """Run a suite on every target, against the reference and each other."""
     if only_list:
-        for_a_run: dict[str, object] = {
-            "target": target or None,
-            "save": save,
-            "html": html,
-            "junit": junit,
-            "ray": ray,
-        }
-        for_a_run |= {
-            "seed": seed,
-            "variant": variant,
-            "check": check,
-            "timeout": timeout,
-            "workers": workers,
-        }
+        for_a_run: dict[str, object] = {"target": target or None, "save": save, "html": html, "junit": junit}
+        for_a_run |= {"ray": ray, "seed": seed, "variant": variant, "check": check}
+        for_a_run |= {"timeout": timeout, "workers": workers}
         if idle := [f"--{name}" for name, value in for_a_run.items() if value is not None]:
             raise InputError(f"--list runs nothing, so it has no use for {', '.join(idle)}")
         _list(suite, case or [], as_json)

@@ -1,1 +1,1 @@
-"""What every layer needs, and nothing of GPUs: spelling, output files, forks, shipped folders."""
+"""What every layer needs, and nothing of GPUs: spelling, output files, forks, workers, shipped folders."""

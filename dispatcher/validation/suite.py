@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator
 
 from dispatcher.core.call.routing import variant_named
 from dispatcher.core.call.samples import read_sizes
@@ -49,17 +49,6 @@ class Case:
     """Whether its config's target is swept, and so a part of its name."""
 
 
-def _respelt(data: Any, names: Mapping[str, str]) -> Any:
-    """`data` with other words for its fields replaced. Where both are given, the model reports the second."""
-    if not isinstance(data, Mapping):
-        return data
-    result: dict[Any, Any] = {}
-    for key, value in data.items():
-        name = names.get(fold(key), key)
-        result[key if name in data or name in result else name] = value
-    return result
-
-
 class Entry(LenientModel):
     """One `[[case]]` table."""
 
@@ -70,12 +59,7 @@ class Entry(LenientModel):
     variant: str | None = None
     seed: Seed | None = None
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _other_words(cls, data: Any, handler: Any) -> Any:
-        return handler(
-            _respelt(data, {"size": "sizes", "shape": "sizes", "shapes": "sizes", "sweeps": "sweep"})
-        )
+    other_names = dict.fromkeys(("size", "shape", "shapes"), "sizes") | {"sweeps": "sweep"}
 
 
 class Document(LenientModel):
@@ -87,10 +71,7 @@ class Document(LenientModel):
     timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     case: list[Entry] = Field(min_length=1)
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _other_words(cls, data: Any, handler: Any) -> Any:
-        return handler(_respelt(data, {"cases": "case", "target": "targets"}))
+    other_names: ClassVar = {"cases": "case", "target": "targets"}
 
     @field_validator("case", "targets", mode="before")
     @classmethod

@@ -44,9 +44,7 @@ def test_one_compile_gives_the_account_and_fills_the_cache(tmp_path, monkeypatch
     monkeypatch.setenv("DISPATCHER_CACHE_DIR", str(tmp_path))
     arch = get_architecture("sm_90")
     source = setup_dispatcher(CONFIG).kernels(arch)[0].source(arch)
-    accounts = []
-    precompile(accounts.append, "cuda:0", arch, source, inspect=True)
-    assert accounts[0].registers > 0
+    assert precompile("cuda:0", arch, source, inspect=True).registers > 0
 
     compiler = registry().backends["cuda"].compiler(arch)
     monkeypatch.setattr(type(compiler), "compile", lambda *_: pytest.fail("compiled again"))

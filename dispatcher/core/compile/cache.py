@@ -1,7 +1,8 @@
 """The compile cache: keyed by content, written by atomic rename, with no locks.
 
 An entry is the SHA-256 of a binary and then the binary. A damaged or unreadable entry is a miss, and a folder
-that cannot be written only costs the next process a compile.
+that cannot be written only costs the next process a compile. A database, such as diskcache's, would need
+locks that network file systems lack, and write access for every read.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import stat
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,13 +67,17 @@ def cache_key(compiler: Compiler, source: Source) -> str:
 
 def compile_cached(compiler: Compiler, source: Source) -> bytes:
     """The binary from the cache, or else freshly compiled and stored."""
+    return cached(cache_key(compiler, source), lambda: _compile(compiler, source))
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
     folder = _private_folder()
     if folder is None:
-        return _compile(compiler, source)
-    path = folder / (cache_key(compiler, source) + _ENTRY)
+        return make()
+    path = folder / (key + _ENTRY)
     binary = _read(path)
     if binary is None:
-        binary = _compile(compiler, source)
+        binary = make()
         try:
             _write(path, binary)
             _evict()

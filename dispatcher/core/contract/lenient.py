@@ -8,7 +8,7 @@ from __future__ import annotations
 import difflib
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
@@ -55,6 +55,8 @@ class LenientModel(BaseModel):
     """Frozen and closed to unknown fields, but easy about letter case, spaces and the usual spellings."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+    other_names: ClassVar[Mapping[str, str]] = {}
+    """The field that each further word stands for."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -66,7 +68,7 @@ class LenientModel(BaseModel):
         spelt: dict[str, object] = {}
         problems = []
         for key, value in data.items():
-            name = match(key, fields)
+            name = match(cls.other_names.get(fold(key), key), fields)
             if name is None:
                 if cls.model_config.get("extra") == "forbid":
                     message = f"unknown field{nearest(str(key).strip()[:60], fields)}"
