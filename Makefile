@@ -13,7 +13,7 @@ COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v cl
 
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-models test-amd test-isa lint format clean
+.PHONY: demo test test-models test-amd test-hopper test-isa lint format clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,11 @@ test-amd: $(VENV)/.dev
 		-m pytest --numprocesses auto --maxprocesses 8 -q tests/backends/hip/test_shipped_kernels.py || exit; done
 	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q tests/ops \
 		-k 'gfx90a or gfx950 or gfx1100 or gfx1201'
+
+# `test` runs each of Hopper's kernels once on the emulator. This gives them all the tests of their ops, sanitized.
+test-hopper: $(VENV)/.dev
+	DISPATCHER_TEST_HOPPER=1 DISPATCHER_EMU_SANITIZE=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
+		-q tests/ops/fmha tests/ops/reduce -k emu:sm_90
 
 # `test` holds a few of transformers' model families against `eager`. This holds them all, or those in FAMILIES.
 test-models: $(VENV)/.dev

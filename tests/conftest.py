@@ -24,6 +24,8 @@ BOTH_VENDORS = ["emu:gfx942", "emu:sm_80"]
 OTHER_AMD = ["emu:gfx90a", "emu:gfx950", "emu:gfx1100", "emu:gfx1201"]
 # `make test-amd` runs every test of the ops on the other architectures too.
 USUAL = [*BOTH_VENDORS, *(OTHER_AMD if os.environ.get("DISPATCHER_TEST_ALL_AMD") else ())]
+# `make test-hopper` runs them on the emulated Hopper.
+HOPPER = ["emu:sm_90"] if os.environ.get("DISPATCHER_TEST_HOPPER") else []
 
 
 def pytest_runtest_setup(item):
@@ -39,7 +41,7 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-@pytest.fixture(params=[*USUAL, GPU])
+@pytest.fixture(params=[*USUAL, *HOPPER, GPU])
 def target(request):
     return request.param
 

@@ -6,6 +6,7 @@ import io
 import posixpath
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from elftools.elf.elffile import ELFFile
@@ -23,14 +24,19 @@ class DebugInfo:
         self.entry_address: int = elf.get_section_by_name(".dynsym").get_symbol_by_name(entry)[0]["st_value"]
         self.size: int = max(part["p_vaddr"] + part["p_memsz"] for part in elf.iter_segments("PT_LOAD"))
         self._files = sorted(files, key=len, reverse=True)
-        dwarf = elf.get_dwarf_info()
-        self._lines: dict[int, Location] = {}
+        self._elf = elf
+
+    @cached_property
+    def _lines(self) -> list[tuple[int, Location]]:
+        """Read only when asked for, because that takes about as long as compiling."""
+        dwarf = self._elf.get_dwarf_info()
+        lines: dict[int, Location] = {}
         for unit in dwarf.iter_CUs():
             program = dwarf.line_program_for_CU(unit)
             names = self._file_names(program.header)
             states = (row.state for row in program.get_entries() if row.state and not row.state.end_sequence)
-            self._lines |= {state.address: Location(names[state.file], state.line) for state in states}
-        self._starts = sorted(self._lines)
+            lines |= {state.address: Location(names[state.file], state.line) for state in states}
+        return sorted(lines.items())
 
     def stack(self, return_addresses: Iterable[int]) -> tuple[Location, ...]:
         """The calls, innermost first. A fault inside a primitive is its caller's, so those lines go."""
@@ -38,7 +44,7 @@ class DebugInfo:
         return tuple(call for call in calls if not call.file.startswith(_LIBRARY_FOLDERS))
 
     def _line(self, address: int) -> Location:
-        return self._lines[self._starts[bisect_right(self._starts, address) - 1]]
+        return self._lines[bisect_right(self._lines, address, key=lambda line: line[0]) - 1][1]
 
     def _file_names(self, header: Any) -> dict[int, str]:
         # DWARF 5 counts files and folders from 0, and its predecessors from 1.

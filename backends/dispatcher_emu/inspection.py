@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from dispatcher.errors import UnsupportedError
@@ -44,13 +44,14 @@ class _InstrumentedKernel:
     def _review(self, found: Inspection, message: str) -> None:
         if found.fault:
             raise self._error(found, message)
-        accesses = []
+        record_launch(partial(self._accesses, found))
+
+    def _accesses(self, found: Inspection) -> Iterator[SharedAccess]:
         for site in found.sites[1 : found.site_count]:
             if site.instructions:
                 where = (self._name, self._arch.name, self._debug.stack(site.frames))
                 costs = (site.instructions, site.cycles, site.conflicts, site.ways)
-                accesses.append(SharedAccess(*where, bool(site.writes), site.width, *costs))
-        record_launch(accesses)
+                yield SharedAccess(*where, bool(site.writes), site.width, *costs)
 
     def _error(self, found: Inspection, message: str) -> SanitizerError:
         kind, block = FAULTS[found.fault], tuple(found.block)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -127,9 +127,9 @@ def is_sanitizing() -> bool:
     return value == "1" or bool(_open_reports)
 
 
-def record_launch(accesses: list[SharedAccess]) -> None:
+def record_launch(accesses: Callable[[], Iterable[SharedAccess]]) -> None:
     for report in list(_open_reports):
-        report._add(accesses)
+        report._add(list(accesses()))
 
 
 def _merged(old: SharedAccess, new: SharedAccess) -> SharedAccess:

@@ -29,7 +29,19 @@ def probe_source(body, includes=()):
     return f"{top}KD_KERNEL(probe) {{ using namespace kd; const int t = thread_id();\n{body}\n}}\n"
 
 
-def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes=(), top="", **arguments):
+def run(
+    target,
+    body,
+    *,
+    threads=128,
+    grid=1,
+    shared=0,
+    cluster=1,
+    constants=None,
+    includes=(),
+    top="",
+    **arguments,
+):
     """Runs `body`, in which `t` is the thread's index, and updates the arrays among the arguments in place.
 
     An array becomes a pointer in `p`, an int an `i32`, and a pair of a type's name and a value that type.
@@ -48,7 +60,7 @@ def run(target, body, *, threads=128, grid=1, shared=0, constants=None, includes
         else:
             params[name], values[name] = value if isinstance(value, tuple) else ("i32", value)
     headers = {FILE: top + probe_source(body, includes)}
-    kernel = Kernel(FILE, "probe", threads, params, constants or {}, shared, headers=headers)
+    kernel = Kernel(FILE, "probe", threads, params, constants or {}, shared, cluster=cluster, headers=headers)
     blocks = (grid, 1, 1) if isinstance(grid, int) else grid
     launch_once(Plan((Launch(kernel, blocks, values),)), device, buffers, 0)
     device.synchronize(0)

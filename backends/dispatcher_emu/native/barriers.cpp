@@ -91,10 +91,16 @@ void land_transfers(Machine& m, Caller caller, Barrier& barrier) {
   complete(m, barrier);
 }
 
-// Higher for a wait that says more of the cause.
-int telling(const Lane& lane) {
+bool is_of_warpgroup(const Machine& m, const Lane& lane) {
+  return lane.awaited == &m.cluster.blocks[lane.index / m.block_lanes].named[16 + lane.id / kWarpgroup];
+}
+
+// Higher for a wait that is more likely the cause of a deadlock than its effect.
+int telling(const Machine& m, const Lane& lane) {
   if (lane.state != State::kBlocked) return 0;
-  return lane.awaited && lane.awaited->address && !lane.awaited->missing ? 2 : 1;
+  if (!lane.awaited) return 4;
+  if (is_of_warpgroup(m, lane)) return 3;
+  return lane.awaited->address && !lane.awaited->missing ? 2 : 1;
 }
 
 }  // namespace
@@ -248,7 +254,7 @@ void require_landed(Machine& m, const Barrier& barrier, const char* action) {
 void report_deadlock(Machine& m) {
   Lane *lane = m.lanes, *other = nullptr;
   for (Lane* next = m.lanes; next < m.lanes + m.lane_count; ++next) {
-    if (telling(*next) > telling(*lane)) lane = next;
+    if (telling(m, *next) > telling(m, *lane)) lane = next;
   }
   const auto site = [&](const Lane* of) { return m.sanitizer && of ? m.sanitizer->waits_at[of->index] : 0; };
   for (Lane* next = m.lanes; !other && next < m.lanes + m.lane_count; ++next) {
@@ -265,9 +271,9 @@ void report_deadlock(Machine& m) {
         barrier->phase, offset_of(m, barrier->address), barrier->arrivals - barrier->missing,
         barrier->arrivals, barrier->started_bytes, barrier->expected_bytes);
   } else if (barrier) {
-    const char* name = barrier == &m.cluster.barrier                   ? "the cluster's barrier"
-                       : barrier - m.cluster.blocks[m.rank].named < 16 ? "a named barrier"
-                                                                       : "an instruction of its warpgroup";
+    const char* name = is_of_warpgroup(m, *lane)       ? "an instruction of its warpgroup"
+                       : barrier == &m.cluster.barrier ? "the cluster's barrier"
+                                                       : "a named barrier";
     snprintf(what, sizeof what, "at %s, which %d of %d threads have reached", name,
              barrier->arrivals - barrier->missing, barrier->arrivals);
   }

@@ -1,4 +1,4 @@
-"""NVIDIA's compute-sanitizer on every op. It also sees what the emulator cannot run: wgmma and clusters."""
+"""NVIDIA's compute-sanitizer on every op."""
 
 import shutil
 import subprocess

@@ -5,6 +5,9 @@ import pytest
 from dispatcher_emu import SanitizerError, sanitize
 
 from dispatcher import FmhaKernelConfig, GemvConfig, ReduceConfig, RopeConfig, setup_dispatcher
+from dispatcher.ops.reduce.tuning import TILES
+from dispatcher.ops.reduce.variants import PortableReduce
+from dispatcher.plugin import get_architecture
 from tests.support import planted, shifted
 
 VENDORS = ["emu:sm_80", "emu:gfx942"]
@@ -101,6 +104,12 @@ def test_reductions(target, function):
     shapes = [(5, 33), (1, 1), (70, 64), (2, 8200), (1, 20_001), (1, 120_003)]
     cases = [{"rows": rows, "length": length} for rows, length in shapes]
     run_clean(ReduceConfig(data_type="fp16", function=function), target, cases)
+
+
+def test_a_reduction_over_a_cluster():
+    tile = next(tile for tile in TILES.choices(get_architecture("sm_90")) if tile.cluster == 4)
+    config, cases = ReduceConfig(data_type="fp16", function="layernorm"), [{"rows": 2, "length": 9001}]
+    run_clean(config, "emu:sm_90", cases, PortableReduce(tiles=(tile,)))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import pytest
 
-from tests.conftest import USUAL
+from tests.conftest import HOPPER, USUAL
 from tests.ops.fmha.engine import ON_GPU, Engine
 
 
-@pytest.fixture(params=[*map(Engine, USUAL), *ON_GPU], ids=str)
+@pytest.fixture(
+    params=[*map(Engine, USUAL), *(Engine(target, "wgmma") for target in HOPPER), *ON_GPU], ids=str
+)
 def engine(request):
     return request.param
 
