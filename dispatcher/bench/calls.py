@@ -12,7 +12,7 @@ from dispatcher import Packed, setup_dispatcher
 from dispatcher.bench.gpu import Gpu
 from dispatcher.bench.row import Arguments, Ours, Peer, Row
 from dispatcher.core.call.request import Request
-from dispatcher.core.call.routing import route
+from dispatcher.core.call.routing import Router
 from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import Architecture, Kernel
 
@@ -70,10 +70,7 @@ def planned(ours: Ours, arguments: Arguments, arch: Architecture) -> tuple[str, 
     """The variant that serves the call, and the kernels that it launches."""
     op = registry().op(ours.config.op)
     call = Request(op, ours.config, (), arguments, None).call
-    variants = registry().variants(op.name)
-    forced = next((each for each in variants if each.name == ours.variant), ours.variant)
-    assert not isinstance(forced, str)
-    variant = route(variants, forced, call, arch).require(op.name, arch.name)
+    variant = Router(op.name, ours.variant).choose(call, arch, arch.name)
     return variant.name, [launch.kernel for launch in variant.plan(call, arch).launches]
 
 

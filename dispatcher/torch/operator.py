@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dispatcher import Dispatcher, Packed
+from dispatcher.core.call.request import by_name
 from dispatcher.core.config.loading import load_config
 from dispatcher.errors import InputError
 from dispatcher.torch.custom_op import is_plain_eager, refuse_opaque
@@ -28,8 +29,7 @@ class Operator:
         self._arguments = (loaded, target, variant)
         self._key = register_dispatcher(loaded, target, variant)
         self._dispatcher = dispatcher_of(self._key)
-        self._required, optional = self._dispatcher.op.parameters(loaded)
-        self._parameters = (*self._required, *optional)
+        self._parameters = (loaded.op, *self._dispatcher.op.parameters(loaded))
         self._functional, self._in_place = custom_ops(loaded.op)
 
     @property
@@ -61,7 +61,8 @@ class Operator:
         return f"Operator({self._dispatcher.config!r})"
 
     def _traced(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Any:
-        arguments = self._named(tensors, operands)
+        named = by_name(*self._parameters, tensors, operands)
+        arguments = {name: value for name, value in named.items() if value is not None}
         refuse_opaque(arguments)
         given = [name for name, value in arguments.items() if value is not False]
         overwritten = self._dispatcher.op.overwrites(self._dispatcher.config, given)
@@ -74,20 +75,6 @@ class Operator:
         if out is not None:
             outputs = _copied(outputs, out if isinstance(out, (tuple, list)) else [out])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _named(self, tensors: Sequence[Any], operands: Mapping[str, Any]) -> dict[str, Any]:
-        by_name = self._parameters[len(tensors) :]
-        if len(tensors) > len(self._parameters) or any(name not in by_name for name in operands):
-            raise InputError(
-                f"got {len(tensors)} arguments by position and [{', '.join(operands)}] by name; "
-                f"expected each of these at most once: {', '.join(self._parameters)}"
-            )
-        by_position = {self._parameters[index]: value for index, value in enumerate(tensors)}
-        arguments = {name: value for name, value in {**by_position, **operands}.items() if value is not None}
-        for name in self._required:
-            if name not in arguments:
-                raise InputError(f"{name} is missing; expected {', '.join(self._required)}")
-        return arguments
 
     def _overwrite(self, overwritten: Sequence[str | None], arguments: Mapping[str, Any]) -> list[Any]:
         """A custom op that mutates cannot return a list, so it is handed its other outputs too."""

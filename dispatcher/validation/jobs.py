@@ -18,7 +18,7 @@ import numpy as np
 from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.kernel_binding import call_on
 from dispatcher.core.call.request import HostInputs, Request
-from dispatcher.core.call.routing import route
+from dispatcher.core.call.routing import Router
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.check.compare import judge
 from dispatcher.core.contract.backend import Device, KernelDevice
@@ -191,7 +191,7 @@ def variant_of(packed_case: bytes, device: DeviceRecord) -> str | None:
     request = Request(registry().op(case.config.op), case.config, (), _inputs_on(device, case), None)
     there = get_device(device.target)
     assert isinstance(there, KernelDevice)
-    winner = route(registry().variants(case.config.op), None, call_on(request, there), there.arch).winner
+    winner, _ = Router(case.config.op).route(call_on(request, there), there.arch)
     return None if winner is None else winner.name
 
 

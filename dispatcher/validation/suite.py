@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, ValidationError, field_validator
 
-from dispatcher.core.call.routing import variant_named
+from dispatcher.core.call.routing import Router
 from dispatcher.core.call.samples import read_sizes
 from dispatcher.core.config.documents import parse_document, read_document
 from dispatcher.core.config.loading import load_config
@@ -314,7 +314,7 @@ def _sweep_size(entry: Entry) -> int:
 
 
 def _variant(op: str, name: str | None) -> str | None:
-    return None if name is None else variant_named(op, registry().variants(op), name).name
+    return None if name is None else str(Router(op, name).asked)
 
 
 def _label(value: object) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dispatcher.bench.rows import gemv, reduce, rope
-from dispatcher.core.call.routing import route
+from dispatcher.core.call.routing import Router
 from dispatcher.core.plugins.registry import registry
 from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.packing import Packing
@@ -54,6 +54,6 @@ def test_candidates_differ_and_one_is_what_runs_today(module, arch_name):
         for call in map(call_of, sweep.rows):
             planned = {launches(candidate, call, arch) for candidate in sweep.candidates.values()}
             assert len(planned) == len(sweep.candidates), sweep.key
-            today = route(registry().variants(call.config.op), None, call, arch).winner
+            today, _ = Router(call.config.op).route(call, arch)
             assert launches(today, call, arch) in planned, sweep.key
         assert sweep.current in sweep.candidates

@@ -305,10 +305,10 @@ def test_refusals():
     with pytest.raises(InputError, match="no argument is a PyTorch tensor"):
         rope(np.ones((2, 9, 4, 64)))
     for arguments, message in [
-        ({"position": torch.arange(9)}, r"\[position\] by name"),
+        ({"position": torch.arange(9)}, "no argument 'position'"),
         ({"positions": "all"}, "positions cannot be part of a PyTorch graph"),
         ({"k": q.float()}, "k has dtype float32"),
-        ({"q": q}, "at most once"),
+        ({"q": q}, "q twice"),
         ({"k": q.float(), "inplace": True}, "k has dtype float32"),
         ({"k": 3, "inplace": True}, "k is written in place; expected a PyTorch tensor"),
         ({"out": q, "inplace": True}, "expected no out"),

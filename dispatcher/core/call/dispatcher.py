@@ -16,14 +16,7 @@ from dispatcher.core.call.limits import refuse_host_excess, refuse_hours, refuse
 from dispatcher.core.call.numbers import NumberSlot, take_numbers
 from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.call.result import Result, one_or_tuple
-from dispatcher.core.call.routing import (
-    Explanation,
-    explain,
-    is_empty,
-    route,
-    scalar_refusal,
-    variant_named,
-)
+from dispatcher.core.call.routing import Explanation, Router, is_empty
 from dispatcher.core.check.compare import Check, check_outputs, expect_mode, judge
 from dispatcher.core.compile.loaded import load_kernels
 from dispatcher.core.config.loading import load_config
@@ -79,16 +72,13 @@ class Dispatcher:
     def __init__(self, config: OpConfig, target: str | None, variant: str | Variant[Any, Any] | None) -> None:
         self.config = config
         self.op = registry().op(config.op)
-        self._variants = registry().variants(config.op)
         self._target = target
         self._bindings: dict[Any, Binding] = {}
         self._number_slots: dict[Any, set[NumberSlot]] = {}
         """For each `Request.form`, the scalars that have come from the host."""
         if target is not None and parse_target(target)[0].priority <= 0:
             get_device(target)  # No GPU, so a wrong name can be told now.
-        self._forced = None if variant is None else variant_named(config.op, self._variants, variant)
-        self._candidates = self._variants if self._forced is None else [self._forced]
-        self._plans_by_value = not all(each.takes_scalars for each in self._candidates)
+        self._router = Router(config.op, variant)
 
     def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
         """The hot path: unchecked, asynchronous on the caller's stream, and safe to capture in a graph."""
@@ -139,7 +129,7 @@ class Dispatcher:
         binding = self._bind(request, device, reread=True)
         for spec in call.outputs.values():
             if spec.buffer in inputs and check != "off":
-                inputs.snapshot(spec.buffer)
+                inputs[spec.buffer] = inputs[spec.buffer].copy()  # It is about to be overwritten.
         produced, time_ms = binding.execute(
             list(request.values), list(request.pointers), request.owners, measure=True
         )
@@ -198,10 +188,7 @@ class Dispatcher:
                 return Explanation(device.target, None, None, {name: refusal})
             return Explanation(device.target, None, name, {})
         assert isinstance(device, KernelDevice)
-        call = call_on(request, device)
-        return explain(
-            route(self._variants, self._forced, call, device.arch), call, device.target, device.arch
-        )
+        return self._router.explain(call_on(request, device), device.arch, device.target)
 
     @delays_forks()
     def prepare(self, /, *tensors: Any, out: Any = None, **operands: Any) -> None:
@@ -209,7 +196,9 @@ class Dispatcher:
         request = self._request_or_typical(tensors, operands, out)
         device = self._device(request)
         if isinstance(device, KernelDevice):
-            load_kernels(device, self._kernels(call_on(request, device), device.arch), request.stream())
+            load_kernels(
+                device, self._router.kernels(call_on(request, device), device.arch), request.stream()
+            )
 
     @delays_forks()
     def kernels(
@@ -217,7 +206,9 @@ class Dispatcher:
     ) -> list[Kernel]:
         """The kernels that `prepare` would compile on that architecture. Needs no device."""
         request = self._request_or_typical(tensors, operands, out)
-        return self._kernels(request.call, arch if isinstance(arch, Architecture) else get_architecture(arch))
+        return self._router.kernels(
+            request.call, arch if isinstance(arch, Architecture) else get_architecture(arch)
+        )
 
     @delays_forks()
     def pack(self, weight: Any) -> Packed:
@@ -241,14 +232,13 @@ class Dispatcher:
 
     def __reduce__(self) -> Any:
         """A copy, in this process or another, starts with no kernel bound."""
-        forced: Any = self._forced
-        return Dispatcher, (self.config, self._target, forced.name if forced in self._variants else forced)
+        return Dispatcher, (self.config, self._target, self._router.asked)
 
     def __repr__(self) -> str:
         return f"Dispatcher({self.config!r}, target={self._target!r})"
 
     def _request(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any = None) -> Request:
-        return Request(self.op, self.config, tensors, operands, out, self._plans_by_value)
+        return Request(self.op, self.config, tensors, operands, out, self._router.plans_by_value)
 
     def _request_or_typical(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Request:
         if not tensors and not operands:
@@ -288,15 +278,9 @@ class Dispatcher:
 
     def _device(self, request: Request) -> Device:
         device = device_for(self._target, request.home())
-        if self._forced is not None and not isinstance(device, KernelDevice):
-            raise UnsupportedError(f"{device.target} runs whole ops, so not the variant {self._forced.name}")
+        if (forced := self._router.forced) and not isinstance(device, KernelDevice):
+            raise UnsupportedError(f"{device.target} runs whole ops, so not the variant {forced.name}")
         return device
-
-    def _kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
-        route(self._variants, self._forced, call, arch).require(self.op.name, arch.name)
-        able = [each for each in self._candidates if not scalar_refusal(each, call)]
-        kernels = {kernel.key: kernel for variant in able for kernel in variant.kernels(call, arch)}
-        return list(kernels.values())
 
     def _bind(self, request: Request, device: Device, reread: bool = False) -> Binding:
         """Plans the call anew, and remembers that. With `reread`, no loaded kernel is taken on trust."""
@@ -307,14 +291,10 @@ class Dispatcher:
                 return binding
         else:
             assert isinstance(device, KernelDevice)
-            variant = route(self._variants, self._forced, call_on(request, device), device.arch).require(
-                self.op.name, device.target
-            )
+            variant = self._router.choose(call_on(request, device), device.arch, device.target)
             binding = KernelBinding(self.op, request, device, variant, reread)
-        if request.number_slots:
-            self._number_slots[request.form] = request.number_slots.union(
-                self._number_slots.get(request.form, ())
-            )
+        if slots := request.number_slots:
+            self._number_slots[request.form] = slots.union(self._number_slots.get(request.form, ()))
         binding.last_use = next(_uses)
         with suppress(TypeError):  # An op may take a value that cannot be hashed.
             self._bindings[(request.form, *request.signatures)] = binding

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from dispatcher.core.call.numbers import NumberSlot, number_in, take_numbers
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.config import OpConfig
-from dispatcher.core.contract.dtypes import Array
 from dispatcher.core.contract.expect import describe, expect_tensor
 from dispatcher.core.contract.op import Call, Op, Output
 from dispatcher.core.contract.scalars import Scalar
@@ -74,10 +74,8 @@ class Tensors:
         return device
 
     def on_host(self, name: str) -> Any:
-        """A tensor as a NumPy array, after the work that its library has queued; another value as it is."""
+        """A tensor as a NumPy array, after the work that its library has queued."""
         slot = self.slots[name]
-        if name not in self.layouts:
-            return self.described[name]
         device, ptr = self.device_of(name), self.pointers[slot]
         if device is None:
             view = array_at(ptr, self.described[name], self.owners[slot])
@@ -87,37 +85,19 @@ class Tensors:
         return download(ptr, self.described[name], device, stream)
 
 
-class HostInputs(Mapping[str, Any]):
+class HostInputs(UserDict[str, Any]):
     """A call's arguments on the host. Each tensor is fetched when it is first looked up."""
 
     def __init__(self, request: Request) -> None:
+        super().__init__(request.call.arguments)
         self._request = request
-        self._fetched: dict[str, Any] = {}
-
-    def snapshot(self, name: str) -> None:
-        """Keeps the present values of an argument that is about to be overwritten."""
-        array: Array = self[name]
-        self._fetched[name] = array.copy()
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._fetched:
-            if name not in self:
-                raise KeyError(name)
-            request = self._request
-            self._fetched[name] = request.on_host(name)
-            if name in request.packed:
-                tag = request.call.arguments[name].packing
-                self._fetched[name] = request.op.unpack(request.call.config, self._fetched[name], tag)
-        return self._fetched[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._request.call.arguments
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._request.call.arguments)
-
-    def __len__(self) -> int:
-        return len(self._request.call.arguments)
+        request = self._request
+        if isinstance(spec := self.data[name], TensorSpec):
+            array, tag = request.on_host(name), spec.packing
+            self.data[name] = array if tag is None else request.op.unpack(request.call.config, array, tag)
+        return self.data[name]
 
 
 class Request(Tensors):
@@ -133,7 +113,7 @@ class Request(Tensors):
         plans_by_value: bool = False,
     ) -> None:
         values = flatten(tensors, operands, out)
-        names = _argument_names(op, config, len(tensors), operands, values)
+        names = list(by_name(op.name, *op.parameters(config), tensors, operands))
         given = len(values) - len(names)
         outs = ["out="] if given == 1 else [f"out=[{index}]" for index in range(given)]
         super().__init__(names + outs, values)
@@ -228,23 +208,27 @@ def _label(name: str) -> str:
     return name.replace("=", "")
 
 
-def _argument_names(
-    op: Op[Any, Any], config: OpConfig, positional: int, operands: Mapping[str, Any], values: Sequence[Any]
-) -> list[str]:
-    required, optional = op.parameters(config)
+def by_name(
+    op: str,
+    required: Sequence[str],
+    optional: Sequence[str],
+    tensors: Sequence[Any],
+    operands: Mapping[str, Any],
+) -> dict[str, Any]:
+    """A call's arguments, in the order given. `torch.compile` traces this."""
     known = (*required, *optional)
-    if positional > len(known):
+    if len(tensors) > len(known):
         raise InputError(
-            f"{op.name} got {positional} arguments; expected at most {len(known)}: {', '.join(known)}"
+            f"{op} got {len(tensors)} arguments; expected at most {len(known)}: {', '.join(known)}"
         )
-    names = list(known[:positional])
-    for name in operands:
+    named = {known[index]: value for index, value in enumerate(tensors)}
+    for name, value in operands.items():
         if name not in known:
-            raise InputError(f"{op.name} has no argument {name!r}{nearest(name, known)}")
-        if name in names:
-            raise InputError(f"{op.name} got {name} twice, by position and by name")
-    names += operands
+            raise InputError(f"{op} has no argument {name!r}{nearest(name, known)}")
+        if name in named:
+            raise InputError(f"{op} got {name} twice, by position and by name")
+        named[name] = value
     for name in required:
-        if name not in names or values[names.index(name)] is None:
-            raise InputError(f"{name} is missing; {op.name} expects {', '.join(required)}")
-    return names
+        if named.get(name) is None:
+            raise InputError(f"{name} is missing; {op} expects {', '.join(required)}")
+    return named

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dispatcher.core.contract.kernel import Kernel
 from dispatcher.core.contract.op import Call, Variant
 from dispatcher.core.contract.plan import Plan
 from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.plugins.registry import registry
 from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.support.spelling import match, nearest
@@ -40,41 +42,66 @@ class Explanation:
         return text in str(self)
 
 
-@dataclass(frozen=True)
-class Route:
-    winner: Variant[Any, Any] | None
-    losers: Mapping[str, str]
+class Router:
+    """Chooses among an op's variants, or takes the one that is `asked` for, as itself or by name."""
 
-    def require(self, op: str, where: str) -> Variant[Any, Any]:
-        if self.winner is None:
-            reasons = "".join(f"\n  {name}: {why}" for name, why in self.losers.items())
-            raise UnsupportedError(f"no variant of {op} can serve this call on {where}{reasons}")
-        return self.winner
+    def __init__(self, op: str, asked: str | Variant[Any, Any] | None = None) -> None:
+        self._op, self._named = op, {variant.name: variant for variant in registry().variants(op)}
+        if isinstance(asked, str):
+            asked = self._named.get(match(asked, self._named) or "", asked)
+        if not (asked is None or isinstance(asked, Variant)):
+            raise InputError(f"{op} has no variant {asked!r}{nearest(asked, self._named)}")
+        if asked and asked.op != op:
+            raise InputError(f"variant {asked.name} is one of {asked.op}; expected one of {op}")
+        self.forced = asked
+        self.asked = asked.name if asked and self._named.get(asked.name) == asked else asked
+        """For a pickle: a registered variant by its name."""
+        self._candidates = [asked] if asked else list(self._named.values())
+        self.plans_by_value = not all(variant.takes_scalars for variant in self._candidates)
+
+    def choose(self, call: Call[Any, Any], arch: Architecture, where: str) -> Variant[Any, Any]:
+        winner, losers = self.route(call, arch)
+        if winner is None:
+            reasons = "".join(f"\n  {name}: {why}" for name, why in losers.items())
+            raise UnsupportedError(f"no variant of {self._op} can serve this call on {where}{reasons}")
+        return winner
+
+    def route(
+        self, call: Call[Any, Any], arch: Architecture
+    ) -> tuple[Variant[Any, Any] | None, dict[str, str]]:
+        """The winner, and why each other variant lost."""
+        losers, able = {}, []
+        for variant in self._candidates:
+            if (refusal := _scalar_refusal(variant, call) or variant.refusal(call, arch)) is None:
+                able.append((variant.rank(call, arch), variant))
+            else:
+                losers[variant.name] = refusal
+        able.sort(key=lambda entry: (-entry[0], entry[1].name))
+        for rank, variant in able[1:]:
+            losers[variant.name] = f"it can, but ranks {rank:g} against {able[0][0]:g} for this call"
+        if forced := self.forced:
+            losers |= {name: f"{forced.name} was asked for" for name in self._named if name != forced.name}
+        return able[0][1] if able else None, losers
+
+    def kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
+        self.choose(call, arch, arch.name)
+        able = [variant for variant in self._candidates if not _scalar_refusal(variant, call)]
+        return list({kernel.key: kernel for each in able for kernel in each.kernels(call, arch)}.values())
+
+    def explain(self, call: Call[Any, Any], arch: Architecture, target: str) -> Explanation:
+        winner, losers = self.route(call, arch)
+        if winner is None:
+            return Explanation(target, arch.name, None, losers)
+        plan = plan_of(winner, call, arch)
+        launches = tuple(
+            f"{launch.kernel.entry}: {' x '.join(map(str, launch.grid))} blocks "
+            f"of {launch.kernel.threads} threads, {launch.kernel.shared_bytes} bytes shared"
+            for launch in plan.launches
+        )
+        return Explanation(target, arch.name, winner.name, losers, launches, plan.scratch_bytes, plan.notes)
 
 
-def route(
-    variants: Sequence[Variant[Any, Any]],
-    forced: Variant[Any, Any] | None,
-    call: Call[Any, Any],
-    arch: Architecture,
-) -> Route:
-    losers: dict[str, str] = {}
-    able = []
-    for variant in variants if forced is None else [forced]:
-        refusal = scalar_refusal(variant, call) or variant.refusal(call, arch)
-        if refusal is None:
-            able.append((variant.rank(call, arch), variant))
-        else:
-            losers[variant.name] = refusal
-    able.sort(key=lambda entry: (-entry[0], entry[1].name))
-    for rank, variant in able[1:]:
-        losers[variant.name] = f"it can, but ranks {rank:g} against {able[0][0]:g} for this call"
-    if forced is not None:
-        losers |= {v.name: f"{forced.name} was asked for" for v in variants if v.name != forced.name}
-    return Route(able[0][1] if able else None, losers)
-
-
-def scalar_refusal(variant: Variant[Any, Any], call: Call[Any, Any]) -> str | None:
+def _scalar_refusal(variant: Variant[Any, Any], call: Call[Any, Any]) -> str | None:
     for name in () if variant.takes_scalars else call.scalars:
         if isinstance(call.arguments[name], TensorSpec):
             return f"it takes {name} only from the host"
@@ -88,29 +115,3 @@ def is_empty(call: Call[Any, Any]) -> bool:
 
 def plan_of(variant: Variant[Any, Any], call: Call[Any, Any], arch: Architecture) -> Plan:
     return Plan() if is_empty(call) else variant.plan(call, arch)
-
-
-def explain(chosen: Route, call: Call[Any, Any], target: str, arch: Architecture) -> Explanation:
-    if chosen.winner is None:
-        return Explanation(target, arch.name, None, chosen.losers)
-    plan = plan_of(chosen.winner, call, arch)
-    launches = tuple(
-        f"{launch.kernel.entry}: {' x '.join(map(str, launch.grid))} blocks "
-        f"of {launch.kernel.threads} threads, {launch.kernel.shared_bytes} bytes shared"
-        for launch in plan.launches
-    )
-    return Explanation(
-        target, arch.name, chosen.winner.name, chosen.losers, launches, plan.scratch_bytes, plan.notes
-    )
-
-
-def variant_named(op: str, known: Sequence[Variant[Any, Any]], given: Any) -> Variant[Any, Any]:
-    if isinstance(given, Variant):
-        if given.op != op:
-            raise InputError(f"variant {given.name} is one of {given.op}; expected one of {op}")
-        return given
-    named = {variant.name: variant for variant in known}
-    name = match(given, named) if isinstance(given, str) else None
-    if name is None:
-        raise InputError(f"{op} has no variant {given!r}{nearest(given, named)}")
-    return named[name]
