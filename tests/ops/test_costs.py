@@ -12,6 +12,7 @@ import pytest
 from dispatcher import FmhaKernelConfig, InputError, UnsupportedError, setup_dispatcher
 from dispatcher.core.call import limits
 from dispatcher.core.call.request import Request
+from dispatcher.core.call.routing import Router
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.ops.common.attention.sequences import key_range, visible_pairs
 from dispatcher.plugin import Work, get_architecture
@@ -148,7 +149,7 @@ def counted_costs(dispatcher, sizes):
         finally:
             sys.setprofile(None)
     call, arch = Request(dispatcher.op, dispatcher.config, (), inputs, None).call, get_architecture("gfx942")
-    launches = dispatcher._route(call, arch).winner.plan(call, arch).launches
+    launches = Router(dispatcher.op.name).choose(call, arch, "emu").plan(call, arch).launches
     return costs | {"threads": sum(math.prod(launch.grid) * launch.kernel.threads for launch in launches)}
 
 

@@ -9,7 +9,7 @@ import pytest
 from dispatcher_cuda.nvrtc import Nvrtc
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
-from dispatcher.core.call.routing import explain, route
+from dispatcher.core.call.routing import Router
 from dispatcher.ops.fmha import tuning as tiles
 from dispatcher.ops.fmha.variants import VARIANTS
 from dispatcher.plugin import ARCHITECTURES, get_architecture
@@ -27,7 +27,7 @@ def on_hopper(q, k, v=None, fields=None, **operands):
     """What an H100 would run."""
     fmha = setup_dispatcher(FmhaKernelConfig(**fields or {}))
     call = fmha._request((q, k, k if v is None else v), operands).call
-    return explain(route(VARIANTS, None, call, HOPPER), call, "cuda:0", HOPPER)
+    return Router("fmha").explain(call, HOPPER, "cuda:0")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_wgmma_reads_column_major_v_of_any_length_in_place_with_a_prepared_kerne
             np.zeros((2, 8, 128, keys), np.float16),
         )
         call = fmha._request(tensors, operands).call
-        winner = route(VARIANTS, None, call, HOPPER).winner
+        winner = Router("fmha").choose(call, HOPPER, "cuda:0")
         plan = winner.plan(call, HOPPER)
         launch = plan.launches[-1]
         assert (winner.name, plan.notes["v"]) == (
@@ -205,7 +205,7 @@ def test_pages_in_fused_and_head_major_caches(gpu, hdim, page_size):
 def test_the_counter_of_jobs_is_cleared_by_a_prepared_kernel():
     fmha = setup_dispatcher(FmhaKernelConfig(mask="causal"))
     call = fmha._request([tensor(4, 16, 4096, 128)] * 3, {}).call
-    clear, attention = route(VARIANTS, None, call, HOPPER).winner.plan(call, HOPPER).launches
+    clear, attention = Router("fmha").choose(call, HOPPER, "cuda:0").plan(call, HOPPER).launches
     assert (clear.arguments["target"], clear.arguments["value"]) == (attention.arguments["tickets"], 0)
     assert clear.kernel.key in {kernel.key for kernel in fmha.kernels(HOPPER)}
 
