@@ -10,7 +10,7 @@ import numpy as np
 from dispatcher.ops.reduce import reference, samples
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
-from dispatcher.ops.reduce.sizes import ReduceSizes
+from dispatcher.ops.reduce.sizes import ReduceSizes, sizes_type
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work
 from dispatcher.tracing.row import RowFunction
 
@@ -56,7 +56,7 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         return samples.sample_inputs(config, rng, sizes)
 
     def sizes_type(self, config: ReduceConfig) -> type[ReduceSizes]:
-        return ReduceSizes
+        return sizes_type(config)
 
 
 def _most_held(function: RowFunction, varying: Collection[int]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.ops.reduce.sizes import ReduceSizes, sample_scalar
+from dispatcher.ops.reduce.sizes import sample_scalar, sizes_type
 from dispatcher.plugin import DATA_TYPES, Array
 
 
@@ -18,7 +18,7 @@ def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping
 
     The others are vectors.
     """
-    read = ReduceSizes.read(config, sizes)
+    read = sizes_type(config).read(config, sizes)
     rows, length = read.rows, read.length
     function, dtype = traced(config), DATA_TYPES[config.data_type]
     row, *others = function.parameters
@@ -26,7 +26,7 @@ def sample_inputs(config: ReduceConfig, rng: np.random.Generator, sizes: Mapping
     for name in others:
         scalar = sample_scalar(function, name)
         inputs[name] = (0.5 + rng.random(length, np.float32)).astype(dtype) if scalar is None else scalar
-    return inputs
+    return inputs | read.model_dump(include={"eps"}, exclude_none=True)
 
 
 def _rows(rng: np.random.Generator, rows: int, length: int) -> Array:

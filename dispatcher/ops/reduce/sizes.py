@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.plugin import DATA_TYPES, Extent, Sizes, TensorSpec
@@ -28,6 +29,15 @@ class ReduceSizes(Sizes):
             scalar = sample_scalar(function, name)
             outline[name] = TensorSpec.dense(name, (length,), dtype) if scalar is None else scalar
         return outline
+
+
+class NormSizes(ReduceSizes):
+    eps: float | None = Field(default=None, ge=0, le=1e30)
+    """The usual one is too small to show in the output."""
+
+
+def sizes_type(config: ReduceConfig) -> type[ReduceSizes]:
+    return NormSizes if "eps" in traced(config).parameters[1:] else ReduceSizes
 
 
 def sample_scalar(function: RowFunction, name: str) -> float | None:

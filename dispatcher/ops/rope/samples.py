@@ -21,7 +21,7 @@ def sample_inputs(config: RopeConfig, rng: np.random.Generator, sizes: Mapping[s
         values = rng.standard_normal(shape_of(config, batch, seqlen, heads), np.float32)
         return values.astype(DATA_TYPES[config.data_type])
 
-    inputs = {"q": normal(read.nhead_q)}
+    inputs: dict[str, Any] = {"q": normal(read.nhead_q)}
     if read.nhead_k:
         inputs["k"] = normal(read.nhead_k)
     if last:
@@ -34,4 +34,4 @@ def sample_inputs(config: RopeConfig, rng: np.random.Generator, sizes: Mapping[s
         t = 4 * rng.random((read.table_rows, config.pairs)) - 2
         inputs["cos"] = ((1 - t * t) / (1 + t * t)).astype(np.float32)
         inputs["sin"] = (2 * t / (1 + t * t)).astype(np.float32)
-    return inputs
+    return inputs | ({"inplace": True} if read.inplace else {})

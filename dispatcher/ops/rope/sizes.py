@@ -19,6 +19,7 @@ class RopeSizes(Sizes):
     angles: Angles = "base"
     max_position: Extent | None = None
     """0 leaves the positions out."""
+    inplace: bool = False
 
     @property
     def last_position(self) -> int:
