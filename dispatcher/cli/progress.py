@@ -1,4 +1,4 @@
-"""A validation's progress on standard error."""
+"""Progress on standard error."""
 
 from __future__ import annotations
 
@@ -10,17 +10,25 @@ from dispatcher.validation import Report
 _LOG_LINES = 10
 
 
+def progress_bar(auto_refresh: bool = True) -> Progress:
+    """For a terminal, while it is entered."""
+    errors, label = console(stderr=True), TextColumn("{task.description}", markup=False)
+    return Progress(
+        *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label),
+        console=errors,
+        transient=True,
+        auto_refresh=auto_refresh,
+        redirect_stdout=False,
+        disable=not errors.is_terminal,
+    )
+
+
 class CaseProgress:
-    """A terminal gets `bar`, while that is entered. A log gets ten lines."""
+    """A terminal gets `bar`. A log gets ten lines."""
 
     def __init__(self) -> None:
-        errors = console(stderr=True)
-        columns = (TextColumn("validating"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        self.bar = Progress(
-            *columns, console=errors, transient=True, redirect_stdout=False, disable=not errors.is_terminal
-        )
-        self.finished = 0
-        self._task = self.bar.add_task("", total=None)
+        self.bar, self.finished = progress_bar(), 0
+        self._task = self.bar.add_task("validating", total=None)
 
     def advance(self, report: Report) -> None:
         before, self.finished = self.finished, len(report.cases)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dispatcher.cli.common import console, say
+from dispatcher.cli.common import say
 from dispatcher.errors import InputError
 from dispatcher.support.files import Kind, check_destinations, is_stream, whole_file
 
@@ -41,29 +41,14 @@ def run_request(
 
     With the report comes the reason, if `save` could not be written.
     """
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     from dispatcher.bench.runner import run
+    from dispatcher.cli.progress import progress_bar
     from dispatcher.support.json_values import jsonable
 
     check_destinations([(save, TIMINGS)])
     unwritten: list[str] = []
-    errors = console(stderr=True)
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
     # It is redrawn only between rows' steps, so that no thread runs beside a timing of the host.
-    bar = Progress(
-        *columns,
-        console=errors,
-        transient=True,
-        auto_refresh=False,
-        redirect_stdout=False,
-        disable=not errors.is_terminal,
-    )
+    bar = progress_bar(auto_refresh=False)
     task = bar.add_task("")
 
     def progress(what: str, done: int, total: int) -> None:

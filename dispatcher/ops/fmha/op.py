@@ -21,15 +21,14 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     name = "fmha"
     config_type = FmhaKernelConfig
     side_outputs = ("lse",)
+    problem = staticmethod(infer_problem)
+    check_values = staticmethod(check_lengths)
 
     def parameters(self, config: FmhaKernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return REQUIRED, OPTIONAL
 
     def scalars(self, config: FmhaKernelConfig) -> Mapping[str, Scalar]:
         return SCALARS
-
-    def problem(self, config: FmhaKernelConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
-        return infer_problem(config, arguments)
 
     def outputs(self, config: FmhaKernelConfig, problem: FmhaProblem) -> Mapping[str, Output]:
         outputs = {"out": Output(problem.o_shape(config.layout), config.dtype)}
@@ -55,9 +54,6 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
 
     def work_of_values(self, call: FmhaCall, inputs: Mapping[str, Any]) -> Work:
         return count_work(call, lengths_of(call, inputs))
-
-    def check_values(self, call: FmhaCall, inputs: Mapping[str, Any]) -> None:
-        check_lengths(call, inputs)
 
     def expected(
         self, call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
-
-import numpy as np
 
 from dispatcher.ops.gemv import packing, reference, samples
 from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
-from dispatcher.ops.gemv.sizes import GemvSizes, sizes_type
+from dispatcher.ops.gemv.sizes import sizes_type
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
     Array,
-    Expected,
     Op,
     Output,
-    Sample,
     Scalar,
     TensorSpec,
     Work,
@@ -30,15 +26,16 @@ from dispatcher.plugin import (
 class GemvOp(Op[GemvConfig, GemvProblem]):
     name = "gemv"
     config_type = GemvConfig
+    problem = staticmethod(infer_problem)
+    expected = staticmethod(reference.expected)
+    sample_inputs = staticmethod(samples.sample_inputs)
+    sizes_type = staticmethod(sizes_type)
 
     def parameters(self, config: GemvConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("weight", "x"), tuple(AFFINE) if config.weight_format == INT8.name else ()
 
     def scalars(self, config: GemvConfig) -> Mapping[str, Scalar]:
         return AFFINE_SCALARS
-
-    def problem(self, config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProblem:
-        return infer_problem(config, arguments)
 
     def outputs(self, config: GemvConfig, problem: GemvProblem) -> Mapping[str, Output]:
         shape = (problem.vectors, problem.rows) if problem.has_vector_axis else (problem.rows,)
@@ -52,17 +49,6 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
         values = rows * length + vectors * (rows + length)
         held = length * (1 + min(vectors, reference.MIN_CHUNK_VECTORS))
         return Work(2 * rows * length * vectors, nbytes, values=values, held=held)
-
-    def expected(
-        self, call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None
-    ) -> Iterable[Expected]:
-        return reference.expected(call, inputs, sample)
-
-    def sample_inputs(self, config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
-        return samples.sample_inputs(config, rng, sizes)
-
-    def sizes_type(self, config: GemvConfig) -> type[GemvSizes]:
-        return sizes_type(config)
 
     def check_values(self, call: GemvCall, inputs: Mapping[str, Any]) -> None:
         check_zero_points(call.arguments, inputs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ _SPREAD = {"q4_0": 5, "q4_1": 9, "q8_0": 74, "q4_k": 320, "q6_k": 1400}
 """The root mean square of random weights whose float16 numbers are 1."""
 
 
-def sample_inputs(config: GemvConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
+def sample_inputs(config: GemvConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
     format, read = FORMATS[config.weight_format], sizes_type(config).read(config, sizes)
     rows, length, x_type = read.n, read.k, read.x_type if isinstance(read, Int8Sizes) else "float"
     if x_type == "float":

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Collection, Mapping
 
 from dispatcher.ops.reduce import reference, samples
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
-from dispatcher.ops.reduce.sizes import ReduceSizes, sizes_type
-from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work
+from dispatcher.ops.reduce.sizes import sizes_type
+from dispatcher.plugin import DATA_TYPES, Op, Output, Scalar, Work
 from dispatcher.tracing.row import RowFunction
 
 
 class ReduceOp(Op[ReduceConfig, ReduceProblem]):
     name = "reduce"
     config_type = ReduceConfig
+    problem = staticmethod(infer_problem)
+    expected = staticmethod(reference.expected)
+    sample_inputs = staticmethod(samples.sample_inputs)
+    sizes_type = staticmethod(sizes_type)
 
     def parameters(self, config: ReduceConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         function = traced(config)
@@ -26,9 +27,6 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
 
     def scalars(self, config: ReduceConfig) -> Mapping[str, Scalar]:
         return dict.fromkeys(traced(config).parameters[1:], SCALAR)
-
-    def problem(self, config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
-        return infer_problem(config, arguments)
 
     def outputs(self, config: ReduceConfig, problem: ReduceProblem) -> Mapping[str, Output]:
         shape = problem.shape if problem.per_element else problem.shape[:-1]
@@ -46,17 +44,6 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         values = elements * (1 + operations + combining) + call.outputs[OUTPUT].size
         held = min(problem.length, elements) * (1 + _most_held(function, varying))
         return Work(elements * operations, nbytes, values=values, held=held)
-
-    def expected(
-        self, call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None
-    ) -> Iterable[Expected]:
-        return reference.expected(call, inputs, sample)
-
-    def sample_inputs(self, config: ReduceConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
-        return samples.sample_inputs(config, rng, sizes)
-
-    def sizes_type(self, config: ReduceConfig) -> type[ReduceSizes]:
-        return sizes_type(config)
 
 
 def _most_held(function: RowFunction, varying: Collection[int]) -> int:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
-
-import numpy as np
 
 from dispatcher.ops.common.rotary.angles import check_angles
 from dispatcher.ops.rope import reference, samples
@@ -19,18 +17,18 @@ from dispatcher.ops.rope.problem import (
     shape_of,
 )
 from dispatcher.ops.rope.sizes import RopeSizes
-from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Work
+from dispatcher.plugin import DATA_TYPES, Op, Output, Work
 
 
 class RopeOp(Op[RopeConfig, RopeProblem]):
     name = "rope"
     config_type = RopeConfig
+    problem = staticmethod(infer_problem)
+    expected = staticmethod(reference.expected)
+    sample_inputs = staticmethod(samples.sample_inputs)
 
     def parameters(self, config: RopeConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("q",), ("k", "positions", "inv_freq", "cos", "sin", "inplace")
-
-    def problem(self, config: RopeConfig, arguments: Mapping[str, Any]) -> RopeProblem:
-        return infer_problem(config, arguments)
 
     def outputs(self, config: RopeConfig, problem: RopeProblem) -> Mapping[str, Output]:
         return {
@@ -52,14 +50,6 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
         nbytes = values * DATA_TYPES[config.data_type].itemsize
         token = 2 * min(max(problem.heads.values()), rows) * config.hdim  # The reference takes whole ones.
         return Work(6 * rows * config.pairs, nbytes, values=values, held=token)
-
-    def expected(
-        self, call: RopeCall, inputs: Mapping[str, Any], sample: Sample | None
-    ) -> Iterable[Expected]:
-        return reference.expected(call, inputs, sample)
-
-    def sample_inputs(self, config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
-        return samples.sample_inputs(config, rng, sizes)
 
     def sizes_type(self, config: RopeConfig) -> type[RopeSizes]:
         return RopeSizes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from dispatcher.ops.rope.sizes import RopeSizes
 from dispatcher.plugin import DATA_TYPES, Array
 
 
-def sample_inputs(config: RopeConfig, rng: np.random.Generator, sizes: Mapping[str, Any]) -> dict[str, Any]:
+def sample_inputs(config: RopeConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
     read = RopeSizes.read(config, sizes)
     batch, seqlen, angles, last = read.batch, read.seqlen, read.angles, read.last_position
 
