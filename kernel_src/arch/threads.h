@@ -13,6 +13,8 @@ KD_DEVICE int block_x() { return emu::block_id(0); }
 KD_DEVICE int block_y() { return emu::block_id(1); }
 KD_DEVICE int block_z() { return emu::block_id(2); }
 KD_DEVICE int grid_x() { return emu::grid_size(0); }
+KD_DEVICE int grid_y() { return emu::grid_size(1); }
+KD_DEVICE int grid_z() { return emu::grid_size(2); }
 KD_DEVICE int uniform(int x) { return x; }
 KD_DEVICE void sync_block() { emu::sync_block(); }
 KD_DEVICE void sync_wave() { emu::sync_wave(); }
@@ -23,6 +25,8 @@ KD_DEVICE int block_x() { return blockIdx.x; }
 KD_DEVICE int block_y() { return blockIdx.y; }
 KD_DEVICE int block_z() { return blockIdx.z; }
 KD_DEVICE int grid_x() { return gridDim.x; }
+KD_DEVICE int grid_y() { return gridDim.y; }
+KD_DEVICE int grid_z() { return gridDim.z; }
 // Tells the compiler that all lanes hold this value, so it can live in a scalar register.
 KD_DEVICE int uniform(int x) { return __shfl_sync(0xffffffffu, x, 0); }
 KD_DEVICE void sync_block() { __syncthreads(); }
@@ -34,6 +38,8 @@ KD_DEVICE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 KD_DEVICE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 KD_DEVICE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
 KD_DEVICE int grid_x() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+KD_DEVICE int grid_y() { return __builtin_amdgcn_grid_size_y(); }
+KD_DEVICE int grid_z() { return __builtin_amdgcn_grid_size_z(); }
 KD_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 
 // The waits that a fence asks for are "soft": LLVM deletes those that it finds needless. At the top of a loop

@@ -46,6 +46,27 @@ inline constexpr bool kSame = false;
 template <class A>
 inline constexpr bool kSame<A, A> = true;
 
+template <class T>
+inline constexpr bool kIsInteger = T(0.5) == 0 || kSame<T, bool>;
+
+template <bool kFirst, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool kFirst, class A, class B>
+using Either = typename Choice<kFirst, A, B>::Type;
+
+// As a parameter's type, it takes no part in deducing T.
+template <class T>
+using Exactly = Either<true, T, T>;
+
+template <int kBytes>
+using Unsigned = Either<kBytes <= 2, Either<kBytes == 1, u8, u16>, Either<kBytes == 4, u32, u64>>;
+
 template <class To, class From>
 KD_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
