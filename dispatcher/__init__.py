@@ -15,6 +15,7 @@ from dispatcher.errors import (
 from dispatcher.support.forks import delays_forks
 
 if TYPE_CHECKING:
+    from dispatcher.authoring import kernel
     from dispatcher.core.call.dispatcher import Dispatcher, setup_dispatcher
     from dispatcher.core.call.result import Result
     from dispatcher.core.call.routing import Explanation
@@ -41,6 +42,7 @@ _HOMES = {
     "Result": "core.call.result",
     "RopeConfig": "ops.rope",
     "fn": "tracing",
+    "kernel": "authoring",
     "register_plugin": "core.plugins.registry",
     "setup_dispatcher": "core.call.dispatcher",
     "validate": "validation",
@@ -65,6 +67,7 @@ __all__ = [
     "RopeConfig",
     "UnsupportedError",
     "fn",
+    "kernel",
     "register_plugin",
     "setup_dispatcher",
     "validate",

@@ -9,7 +9,7 @@ MAX_THREADS = 1024
 MAX_CLUSTER = 16
 MAX_PARAMS_BYTES = 32 * 1024
 
-FAULTS = ("", "out-of-bounds", "misaligned", "unwritten", "race", "divergence", "deadlock")
+FAULTS = ("", "out-of-bounds", "misaligned", "unwritten", "race", "divergence", "deadlock", "wave-size")
 
 
 class Status(IntEnum):
@@ -28,6 +28,7 @@ class Job(Structure):
         ("flushes_subnormals", c_int32),
         ("cluster", c_int32),
         ("min_blocks", c_int32),
+        ("shared_limit", c_int32),
     )
 
 

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from dispatcher.plugin import Compiler, Source
+from dispatcher_emu.shared_variables import rewrite
 from dispatcher_emu.toolchain import Toolchain, cpu_flags
 
 _NATIVE = Path(__file__).with_name("native")
@@ -22,7 +23,7 @@ _COMMON = (
     # A shadow stack would refuse the switch between fibers.
     *(("-fcf-protection=none",) if platform.machine() == "x86_64" else ()),
 )
-_KERNEL = ("-DKD_EMULATED=1", "-ffp-contract=off", "-fwrapv", "-fstack-clash-protection")
+_KERNEL = ("-DKD_EMULATED=1", "-nostdinc", "-ffp-contract=off", "-fwrapv", "-fstack-clash-protection")
 
 
 class HostCompiler(Compiler):
@@ -53,9 +54,8 @@ class HostCompiler(Compiler):
         return self._identity
 
     def compile(self, source: Source) -> bytes:
-        return self._toolchain.build(
-            replace(source, headers={**source.headers, **self._headers}), self._flags, self._link_flags
-        )
+        headers = {name: rewrite(text) for name, text in source.headers.items()} | dict(self._headers)
+        return self._toolchain.build(replace(source, headers=headers), self._flags, self._link_flags)
 
 
 @cache

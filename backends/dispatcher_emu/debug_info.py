@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 from dispatcher_emu.sanitizer import Location
 
-_LIBRARY_FOLDERS = ("arch/", "emu/")
+_LIBRARY_FOLDERS = ("arch/", "cuda/", "emu/")
 
 
 class DebugInfo:

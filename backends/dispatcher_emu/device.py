@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +16,7 @@ from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch,
 from dispatcher_emu.abi import MAX_CLUSTER, MAX_PARAMS_BYTES, MAX_THREADS, Job
 from dispatcher_emu.compiler import kernel_compiler
 from dispatcher_emu.runtime import load_kernel, runtime
-from dispatcher_emu.sanitizer import is_sanitizing
+from dispatcher_emu.sanitizer import is_sanitizing, sanitize_own_launches
 from dispatcher_emu.tensor_map import encode_tensor_map
 from dispatcher_emu.toolchain import Toolchain
 
@@ -95,6 +95,7 @@ class EmulatedDevice(HostDevice):
         flushes = "matrix_flushes_subnormals" in self.arch.features
         block = (kernel.threads, kernel.shared_bytes, self.arch.wave_size)
         job = Job(function, launch.grid, *block, flushes, kernel.cluster, kernel.min_blocks)
+        job.shared_limit = self.arch.shared_per_block
 
         def start(params: bytes, stream: int) -> None:
             if is_sanitizing():
@@ -111,6 +112,9 @@ class EmulatedDevice(HostDevice):
         if "tma" not in self.arch.features:
             return super().encode_tensor_map(tensor_map, ptr)
         return encode_tensor_map(tensor_map, ptr)
+
+    def sanitizing(self) -> AbstractContextManager[None]:
+        return sanitize_own_launches()
 
     def _check_limits(self, launch: Launch) -> None:
         """Refuses what the hardware would."""

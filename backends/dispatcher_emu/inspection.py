@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import platform
-import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -14,19 +12,19 @@ from dispatcher_emu.banks import WIDTHS, bank_rule
 from dispatcher_emu.compiler import instrumenting_compiler
 from dispatcher_emu.debug_info import DebugInfo
 from dispatcher_emu.runtime import load_kernel, runtime
-from dispatcher_emu.sanitizer import Location, SanitizerError, SharedAccess, record_launch
+from dispatcher_emu.sanitizer import HAS_SANITIZER, Location, SanitizerError, SharedAccess, record_launch
 from dispatcher_emu.toolchain import Toolchain, find_toolchain
 
 
 class _InstrumentedKernel:
     def __init__(self, kernel: Kernel, arch: Architecture, toolchain: Toolchain) -> None:
-        if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        if not HAS_SANITIZER:
             raise UnsupportedError("the sanitizer needs Linux on x86-64 or AArch64")
         source = kernel.source(arch)
         binary = compile_cached(instrumenting_compiler(toolchain), source)
         self._name, self._arch, self._files = kernel.entry, arch, source.headers
         self._address = load_kernel(kernel, binary)
-        self._debug = DebugInfo(binary, kernel.entry, [*source.headers, "emu/runtime.h"])
+        self._debug = DebugInfo(binary, kernel.entry, [*source.headers, "emu/runtime.h", "emu/cuda.h"])
         base = self._address - self._debug.entry_address
         self._blank = Inspection(Region(base, base + self._debug.size))
         for writes in (False, True):

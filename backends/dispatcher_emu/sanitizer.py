@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
+import platform
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from dispatcher.errors import InputError, LaunchError, UnsupportedError
+
+HAS_SANITIZER = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
 _VARIABLE = "DISPATCHER_EMU_SANITIZE"
 
@@ -99,6 +104,7 @@ class SanitizerReport:
 
 
 _open_reports: list[SanitizerReport] = []
+_is_asked_for = ContextVar("is_asked_for", default=False)
 
 
 @contextmanager
@@ -120,11 +126,21 @@ def sanitize() -> Iterator[SanitizerReport]:
         )
 
 
+@contextmanager
+def sanitize_own_launches() -> Iterator[None]:
+    """Those of this thread, on a system that has the sanitizer."""
+    token = _is_asked_for.set(HAS_SANITIZER)
+    try:
+        yield
+    finally:
+        _is_asked_for.reset(token)
+
+
 def is_sanitizing() -> bool:
     value = os.environ.get(_VARIABLE, "").strip()
     if value not in ("", "0", "1"):
         raise InputError(f"{_VARIABLE} is {value!r}; expected 0 or 1")
-    return value == "1" or bool(_open_reports)
+    return value == "1" or bool(_open_reports) or _is_asked_for.get()
 
 
 def record_launch(accesses: Callable[[], Iterable[SharedAccess]]) -> None:

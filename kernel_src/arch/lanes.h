@@ -5,6 +5,7 @@
 
 // As a default argument, the caller's line. The emulator tells by it which lanes are in one call.
 #if KD_EMULATED
+#include <emu/cuda.h>
 #define KD_LINE __builtin_LINE()
 #else
 #define KD_LINE 0

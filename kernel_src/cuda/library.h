@@ -2,6 +2,9 @@
 #pragma once
 
 #include "cuda/math.h"
+#if KD_EMULATED
+#include <emu/cuda.h>
+#endif
 
 using size_t = decltype(sizeof(0));
 using ptrdiff_t = long;

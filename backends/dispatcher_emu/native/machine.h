@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 
+#include "cuda_state.h"
 #include "emu/runtime.h"
 #include "fiber.h"
 #include "underway.h"
@@ -23,7 +24,7 @@ constexpr uint8_t kPoison = 0xff;         // NaN in every float type.
 struct Job {
   void (*kernel)(const void* params);
   int32_t grid[3];
-  int32_t threads, shared_bytes, wave_size, flushes_subnormals, cluster, min_blocks;
+  int32_t threads, shared_bytes, wave_size, flushes_subnormals, cluster, min_blocks, shared_limit;
 };
 
 enum Status : int32_t { kFinished, kPaused, kFailed };
@@ -35,6 +36,7 @@ enum class State : uint8_t {
   kReturned,
   kBlocked,  // Until a word changes.
   kSyncBlock,
+  kAmong,  // Some lanes of its wave, as masks.cpp decides.
   kSyncWave,
   kShuffle,
   kBallot,
@@ -106,6 +108,7 @@ struct Machine {
   int steps;
   double pause_at;
   char message[512];
+  CudaState cuda;
   Lane lanes[kMaxLanes];
   alignas(64) char params[kMaxParams];
   alignas(64) char signal_stack[128 << 10];

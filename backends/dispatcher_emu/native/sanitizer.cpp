@@ -28,7 +28,7 @@ Region shared_region(const Machine& m) { return region_at(m.shared, m.job.shared
 
 Region nearest_region(const Machine& m, uintptr_t address) {
   const Inspection& inspection = *m.sanitizer->report;
-  Region best = shared_region(m);
+  Region best = shared_region_near(m, address);
   for (int i = 0; i < inspection.region_count; ++i) {
     if (distance(inspection.regions[i], address) < distance(best, address)) best = inspection.regions[i];
   }
@@ -117,7 +117,7 @@ void report(Machine& m, Fault fault, int thread, int site, int other_site, const
 void check_access(Machine& m, Caller caller, const void* address, size_t size, Touch touch) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(address);
   const Region shared = shared_region(m);
-  if (contains(shared, first, size)) {
+  if (contains(shared, first, size) && contains(shared_region_near(m, first), first, size)) {
     // The hardware moves 16 bytes at most, and only powers of two.
     for (uint32_t offset = first - shared.first, end = offset + size, width = 16; offset < end;
          offset += width) {

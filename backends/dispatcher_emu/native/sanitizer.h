@@ -8,7 +8,7 @@ namespace emu {
 constexpr int kMaxSites = 1 << 14, kMaxFrames = 16, kMaxInstructions = 1 << 18, kWatches = 16;
 
 // These five are mirrored in abi.py.
-enum Fault : int32_t { kNoFault, kOutOfBounds, kMisaligned, kUnwritten, kRace, kDivergence, kDeadlock };
+enum Fault : int32_t { kNoFault, kOutOfBounds, kMisaligned, kUnwritten, kRace, kDivergence, kDeadlock, kWaveSize };
 
 struct Region {
   uintptr_t first, end;
@@ -159,6 +159,13 @@ void complete_clocks(Machine& m, Barrier& barrier);
 void drop_clocks(Machine& m, Barrier& barrier);
 void share_clocks(Machine& m, const Lane* lanes, int count);
 bool covers(const Machine& m, Clock* clock, Access access, bool fenced = false);
+
+// masks.cpp
+Lane* advance_masked(Machine& m, Lane* wave, int lanes);
+void check_narrow_masks(Machine& m);
+
+// shared_variables.cpp. The variable, or the shared memory of the launch, that an address is meant for.
+Region shared_region_near(const Machine& m, uintptr_t address);
 
 // wgmma.cpp
 void check_registers(Machine& m, Caller caller, const void* address, size_t size, bool writes);

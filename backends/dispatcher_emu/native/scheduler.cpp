@@ -42,7 +42,7 @@ Lane* next_cluster(Machine& m) {
   enter(m, *m.lanes);
   m.block[0] += m.job.cluster;
   for (int axis = 0; m.block[axis] == m.job.grid[axis]; ++m.block[++axis]) {
-    if (axis == 2) leave(m, kFinished);
+    if (axis == 2) check_narrow_masks(m), leave(m, kFinished);
     m.block[axis] = 0;
   }
   m.first_stack = (static_cast<char*>(__builtin_frame_address(0)) - m.stacks.memory) / kStackBytes;
@@ -64,16 +64,18 @@ Lane* resume(Lane* lanes, int count) {
 // Gives a lane of this wave that can run, if need be after the operation in which all of them wait.
 Lane* advance_wave(Machine& m, Lane* wave, int lanes) {
   Lane* next = nullptr;
-  bool is_blocked = false;
+  bool is_blocked = false, is_masked = false;
   for (Lane* lane = wave + lanes - 1; lane >= wave; --lane) {
     if (lane->state == State::kBlocked && *lane->watched != lane->seen) lane->state = State::kReady;
     if (lane->state <= State::kReady) next = lane;
     is_blocked |= lane->state == State::kBlocked;
+    is_masked |= lane->state == State::kAmong;
   }
   if (next) return next;
   pause_if_due(m);
   if (m.sanitizer) count_conflicts(m);
   if (is_blocked) return nullptr;
+  if (is_masked) return advance_masked(m, wave, lanes);
   if (m.sanitizer) check_meeting(m, wave, lanes, false);
   const Lane* leader = nullptr;
   for (const Lane* lane = wave; lane < wave + lanes; ++lane) {
@@ -282,6 +284,7 @@ KD_EXPORT Status kd_emu_resume(Machine* m, bool is_main_thread) {
 KD_EXPORT Status kd_emu_launch(Machine* m, const Job* job, const void* params, size_t params_bytes,
                                Inspection* inspection) {
   m->job = *job;
+  m->cuda = {};
   memcpy(m->params, params, m->params_bytes = params_bytes);
   m->block_lanes = (job->threads + job->wave_size - 1) & -job->wave_size;
   m->lane_count = m->block_lanes * job->cluster;

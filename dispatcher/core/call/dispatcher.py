@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -130,9 +130,10 @@ class Dispatcher:
         for spec in call.outputs.values():
             if spec.buffer in inputs and check != "off":
                 inputs[spec.buffer] = inputs[spec.buffer].copy()  # It is about to be overwritten.
-        produced, time_ms = binding.execute(
-            list(request.values), list(request.pointers), request.owners, measure=True
-        )
+        with device.sanitizing() if self.op.sanitized and isinstance(device, KernelDevice) else nullcontext():
+            produced, time_ms = binding.execute(
+                list(request.values), list(request.pointers), request.owners, measure=True
+            )
         report = None
         if check != "off":
             report = self._check(call, inputs, _fetch(call, produced), work, check, seed)
@@ -152,7 +153,8 @@ class Dispatcher:
             subject = f"{self.op.name} by {binding.variant} on {device.target}"
             if report.inconclusive:
                 raise InconclusiveError(f'{subject} is {report}. check="off" runs it unchecked', result)
-            raise MismatchError(f"{subject} {report}", result)
+            cause = self.op.likely_cause(call, device.arch) if isinstance(device, KernelDevice) else None
+            raise MismatchError(f"{subject} {report}" + (f"\n{cause}" if cause else ""), result)
         return result
 
     @delays_forks()

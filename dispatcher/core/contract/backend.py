@@ -157,6 +157,10 @@ class KernelDevice(Device):
         """On an emulated device, surrounds a plan's launches: the first and end address of each buffer."""
         return nullcontext()
 
+    def sanitizing(self) -> AbstractContextManager[None]:
+        """On an emulated device, surrounds launches that are to be searched for races and stray accesses."""
+        return nullcontext()
+
 
 class LibraryDevice(Device):
     """A device that runs whole ops by some other library, on host arrays."""

@@ -102,6 +102,8 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     config_type: type[ConfigT]
     side_outputs: tuple[str, ...] = ()
     """Outputs that a `Result` offers under their own name, and leaves out of `output`."""
+    sanitized: bool = False
+    """Whether `run` turns the emulator's sanitizer on."""
 
     @abstractmethod
     def parameters(self, config: ConfigT) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -169,6 +171,10 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         """Raises `InputError` for indices or lengths outside their tables. The hot path skips this for device
         tensors, so kernels must stay in bounds regardless. A tensor is fetched when it is looked up."""
         return
+
+    def likely_cause(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> str | None:
+        """What to look at when this call has failed its check on `arch`."""
+        return None
 
     def symbolic_outputs(self, config: ConfigT, arguments: Mapping[str, Any]) -> Mapping[str, Output]:
         """The outputs while a graph is traced, when sizes may be symbols that act like integers.
