@@ -72,15 +72,21 @@ class KernelOp(Op[KernelConfig, Problem]):
         own = config.definition
         dtypes = own.out_dtypes or (problem.dtype,) * len(own.outputs)
         return {
-            name: Output(tuple(problem.sizes[axis] if isinstance(axis, str) else axis for axis in axes), dtype)
+            name: Output(
+                tuple(problem.sizes[axis] if isinstance(axis, str) else axis for axis in axes), dtype
+            )
             for (name, axes), dtype in zip(own.outputs.items(), dtypes, strict=True)
         }
 
     def work(self, call: KernelCall) -> Work:
-        tensors = [it for it in (*call.arguments.values(), *call.outputs.values()) if isinstance(it, TensorSpec)]
+        tensors = [
+            it for it in (*call.arguments.values(), *call.outputs.values()) if isinstance(it, TensorSpec)
+        ]
         return Work(flops=0, bytes=sum(tensor.nbytes for tensor in tensors), reference_seconds=0)
 
-    def expected(self, call: KernelCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
+    def expected(
+        self, call: KernelCall, inputs: Mapping[str, Any], sample: Sample | None
+    ) -> Iterator[Expected]:
         return expected_outputs(call.config.definition, inputs, call.outputs)
 
     def likely_cause(self, call: KernelCall, arch: Architecture) -> str | None:

@@ -24,7 +24,9 @@ def expected_outputs(
         errors = _evaluate(own.bound, list(map(_widened, given)), outputs)
     else:
         rng = np.random.default_rng(0)
-        trials = [_evaluate(own.reference, [_moved(it, rng) for it in given], outputs) for _ in range(_TRIALS)]
+        trials = [
+            _evaluate(own.reference, [_moved(it, rng) for it in given], outputs) for _ in range(_TRIALS)
+        ]
         changes = [np.abs(np.array(moved) - value) for value, *moved in zip(values, *trials, strict=True)]
         errors = [_ROUNDINGS * (np.nan_to_num(it).max(0) + np.nan_to_num(it).mean()) for it in changes]
     for (name, spec), value, error in zip(outputs.items(), values, errors, strict=True):
@@ -32,7 +34,9 @@ def expected_outputs(
         yield Expected(name, (...,), value, bound)
 
 
-def _evaluate(function: Callable[..., Any], inputs: list[Any], outputs: Mapping[str, TensorSpec]) -> list[Array]:
+def _evaluate(
+    function: Callable[..., Any], inputs: list[Any], outputs: Mapping[str, TensorSpec]
+) -> list[Array]:
     with np.errstate(all="ignore"):
         answer = function(*inputs)
     arrays = [np.asarray(part, np.float64) for part in (answer if len(outputs) > 1 else (answer,))]

@@ -13,7 +13,8 @@ from dispatcher.errors import InputError
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _WAVE_OPERATION = re.compile(r"\b__(shfl|ballot|any|all|activemask|syncwarp)")
 _THIRTY_TWO = re.compile(
-    r"[/%]\s*32u?\b|&\s*(31|0x1f)u?\b|>>\s*5\b|\bfor\s*\([^;]*=\s*16\s*;|warp_?size\s*=?\s*32\b", re.IGNORECASE
+    r"[/%]\s*32u?\b|&\s*(31|0x1f)u?\b|>>\s*5\b|\bfor\s*\([^;]*=\s*16\s*;|warp_?size\s*=?\s*32\b",
+    re.IGNORECASE,
 )
 
 
@@ -41,7 +42,9 @@ class KernelSource:
         linecache.checkcache(python_file)
         # A literal with escapes differs from its text, so the longest line without one is looked for.
         lines = source.split("\n")
-        at = max(range(len(lines)), key=lambda i: len(lines[i]) * ("__global__" in lines[i] and name in lines[i]))
+        at = max(
+            range(len(lines)), key=lambda i: len(lines[i]) * ("__global__" in lines[i] and name in lines[i])
+        )
         found = [i for i, line in enumerate(linecache.getlines(python_file)) if lines[at] in line]
         if folder and len(found) == 1 and found[0] >= at and re.fullmatch(r"[\w.-]+", path.name):
             return cls(path.name, folder, "\n" * (found[0] - at) + source)

@@ -25,7 +25,12 @@ _OUR_NAMES = ("Params", "kThreads", "kMinBlocks")
 # The types that a template deduces, where they are not those of arch/.
 _CUDA_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "bool": "bool"}
 # An integer travels as the first of these that holds it, and so the compiler knows what it fits.
-_RANGES = {"i32": range(-(2**31), 2**31), "u32": range(2**32), "i64": range(-(2**63), 2**63), "u64": range(2**64)}
+_RANGES = {
+    "i32": range(-(2**31), 2**31),
+    "u32": range(2**32),
+    "i64": range(-(2**63), 2**63),
+    "u64": range(2**64),
+}
 
 _TEMPLATE = """\
 KD_DEVICE void kd_enter(const Params& p);
@@ -115,7 +120,9 @@ def _argument(own_type: str, function: str, label: str, value: TensorSpec | floa
     """Its type in `Params`, the declaration of its own type, and the cast from the one to the other."""
     if isinstance(value, TensorSpec):
         element = _CUDA_TYPES.get(value.dtype.name, cpp_type(value.dtype))
-        problem = f"{label} is a {value.dtype.name} tensor, but its parameter of {function} is no pointer to such"
+        problem = (
+            f"{label} is a {value.dtype.name} tensor, but its parameter of {function} is no pointer to such"
+        )
         return f"{cpp_type(value.dtype)}*", f'KD_TENSOR({own_type}, {element}, "{problem}")', f"({element}*)"
     if isinstance(value, float):
         kind, is_negative, what = "f64", False, "a float"

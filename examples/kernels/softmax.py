@@ -39,7 +39,9 @@ __global__ void softmax(const float *input, float *output, int rows, int cols) {
 """
 
 
-@kernel(SOURCE, signature="(rows,cols)->(rows,cols)", threads=128, grid=lambda rows: rows, shared_bytes=4 * 128)
+@kernel(
+    SOURCE, signature="(rows,cols)->(rows,cols)", threads=128, grid=lambda rows: rows, shared_bytes=4 * 128
+)
 def softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)

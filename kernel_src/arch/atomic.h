@@ -41,19 +41,21 @@ KD_DEVICE T atomic_update(T* address, Update update) {
 #endif
 }
 
-// For integers of 4 and 8 bytes, float and double. `is_native` says for which of them there is an instruction,
-// which takes a `Word`.
+// For integers of 4 and 8 bytes, float and double. `is_native` says for which of them there is an
+// instruction, which takes a `Word`.
 #if KD_EMULATED
 #define KD_INSTRUCTION(nvidia, amd, Word) atomic_update(address, update)
 #elif KD_NVIDIA
-#define KD_INSTRUCTION(nvidia, amd, Word) bit_cast<T>(nvidia(reinterpret_cast<Word*>(address), bit_cast<Word>(value)))
+#define KD_INSTRUCTION(nvidia, amd, Word) \
+  bit_cast<T>(nvidia(reinterpret_cast<Word*>(address), bit_cast<Word>(value)))
 #else
-#define KD_INSTRUCTION(nvidia, amd, Word) __hip_atomic_##amd(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+#define KD_INSTRUCTION(nvidia, amd, Word) \
+  __hip_atomic_##amd(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
 #endif
 #define KD_ATOMIC(name, result, is_native, nvidia, amd, Word)                            \
   template <class T>                                                                     \
   KD_DEVICE T name(T* address, Exactly<T> value) {                                       \
-    static_assert(sizeof(T) >= 4, #name " takes a number of 4 or 8 bytes");               \
+    static_assert(sizeof(T) >= 4, #name " takes a number of 4 or 8 bytes");              \
     [[maybe_unused]] const auto update = [=]([[maybe_unused]] T old) { return result; }; \
     if constexpr (is_native)                                                             \
       return KD_INSTRUCTION(nvidia, amd, Word);                                          \

@@ -1,4 +1,5 @@
-// Exchanges among some of the lanes of a wave, with CUDA's masks and widths. wave.h has those of a whole wave.
+// Exchanges among some of the lanes of a wave, with CUDA's masks and widths. wave.h has those of a whole
+// wave.
 #pragma once
 
 #include "arch/threads.h"

@@ -46,7 +46,24 @@ KD_DEVICE double series(double x, Coefficient coefficient) {
 }
 
 KD_DEVICE double inverse_factorial(int n) {
-  constexpr double kFactorials[] = {1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800, 479001600, 6227020800, 87178291200, 1307674368000, 20922789888000, 355687428096000};
+  constexpr double kFactorials[] = {1,
+                                    1,
+                                    2,
+                                    6,
+                                    24,
+                                    120,
+                                    720,
+                                    5040,
+                                    40320,
+                                    362880,
+                                    3628800,
+                                    39916800,
+                                    479001600,
+                                    6227020800,
+                                    87178291200,
+                                    1307674368000,
+                                    20922789888000,
+                                    355687428096000};
   return 1 / kFactorials[n];
 }
 
@@ -62,7 +79,8 @@ KD_DEVICE Power power_of_e(Wide x) {
   if (abs(x.high) > 1000) return {0, x.high > 0 ? 2000 : -2000};
   const double whole = rint(x.high * 1.4426950408889634);
   const double r = fma(-whole, kWideLn2.high, x.high) + fma(-whole, kWideLn2.low, x.low);
-  return {fma(r * r, series<12>(r, [](int k) { return inverse_factorial(k + 2); }), r), whole == whole ? int(whole) : 0};
+  return {fma(r * r, series<12>(r, [](int k) { return inverse_factorial(k + 2); }), r),
+          whole == whole ? int(whole) : 0};
 }
 
 KD_DEVICE double exp(Wide x, int more_exponent = 0) {
@@ -105,7 +123,8 @@ KD_DEVICE Wide wide_log(double x) {
 KD_DEVICE double log_to_base(double x, Wide log_of_base) {
   const Wide natural = wide_log(x);
   const double quotient = natural.high / log_of_base.high;
-  const double rest = fma(-quotient, log_of_base.high, natural.high) + fma(-quotient, log_of_base.low, natural.low);
+  const double rest =
+      fma(-quotient, log_of_base.high, natural.high) + fma(-quotient, log_of_base.low, natural.low);
   return abs(quotient) < kInfinity ? fma(rest, 1 / log_of_base.high, quotient) : quotient;
 }
 
@@ -166,7 +185,26 @@ struct Angle {
 
 // Payne and Hanek's way: of 2 / pi, only 192 bits matter to the product with x, modulo 4.
 KD_DEVICE Angle reduce_vast(double x) {
-  static constexpr u64 kTwoOverPi[] = {0, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041, 0xfe5163abdebbc561, 0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e, 0xe88235f52ebb4484, 0xe99c7026b45f7e41, 0x3991d639835339f4, 0x9c845f8bbdf9283b, 0x1ff897ffde05980f, 0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7, 0x4f463f669e5fea2d, 0x7527bac7ebe5f17b, 0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab};
+  static constexpr u64 kTwoOverPi[] = {0,
+                                       0xa2f9836e4e441529,
+                                       0xfc2757d1f534ddc0,
+                                       0xdb6295993c439041,
+                                       0xfe5163abdebbc561,
+                                       0xb7246e3a424dd2e0,
+                                       0x06492eea09d1921c,
+                                       0xfe1deb1cb129a73e,
+                                       0xe88235f52ebb4484,
+                                       0xe99c7026b45f7e41,
+                                       0x3991d639835339f4,
+                                       0x9c845f8bbdf9283b,
+                                       0x1ff897ffde05980f,
+                                       0xef2f118b5a0a6d1f,
+                                       0x6d367ecf27cb09b7,
+                                       0x4f463f669e5fea2d,
+                                       0x7527bac7ebe5f17b,
+                                       0x3d0739f78a5292ea,
+                                       0x6bfb5fb11f8d5d08,
+                                       0x56033046fc7b6bab};
   using u128 = unsigned __int128;
   const u64 bits = bit_cast<u64>(x), digits = (bits & ((u64(1) << 52) - 1)) | u64(1) << 52;
   const int skipped = int(bits >> 52) - 1075 + 62, shift = skipped % 64;
@@ -184,7 +222,8 @@ KD_DEVICE Angle reduce_vast(double x) {
 KD_DEVICE Angle reduce(double x) {
   if (!(x < 0x1p30)) return x < kInfinity ? reduce_vast(x) : Angle{kNan, 0};
   const double whole = rint(x * 0.6366197723675814);
-  return {fma(whole, 1.4973849048591698e-33, fma(-whole, kHalfPi.low, fma(-whole, kHalfPi.high, x))), int(whole)};
+  return {fma(whole, 1.4973849048591698e-33, fma(-whole, kHalfPi.low, fma(-whole, kHalfPi.high, x))),
+          int(whole)};
 }
 
 template <class T>
@@ -247,14 +286,17 @@ KD_DEVICE double tanh(double x) {
 
 KD_DEVICE float tanh(float x) {
   const float size = abs(x), s = x * x;
-  const float near = fma(size * s, polynomial(s, -0.006096714f, 0.02099718f, -0.053850908f, 0.1333277f, -0.33333328f), size);
+  const float near =
+      fma(size * s, polynomial(s, -0.006096714f, 0.02099718f, -0.053850908f, 0.1333277f, -0.33333328f), size);
   const float far = fma(-2.f, fast_rcp(fast_exp2(size * (2 * kLog2e)) + 1), 1.f);
   return __builtin_copysignf(size < 0.625f ? near : far, x);
 }
 
 KD_DEVICE double asinh(double x) {
   const double size = abs(x);
-  return __builtin_copysign(size > 0x1p30 ? log(size) + kWideLn2.high : log1p(size + x * x / (1 + __builtin_sqrt(fma(x, x, 1)))), x);
+  return __builtin_copysign(
+      size > 0x1p30 ? log(size) + kWideLn2.high : log1p(size + x * x / (1 + __builtin_sqrt(fma(x, x, 1)))),
+      x);
 }
 
 KD_DEVICE double acosh(double x) {
@@ -268,16 +310,25 @@ KD_DEVICE double atanh(double x) { return __builtin_copysign(0.5 * log1p(2 * abs
 
 // Below 0.5.
 KD_DEVICE double erf_near(double x) {
-  return x * series<13>(-x * x, [](int k) { return 1.1283791670955126 * inverse_factorial(k) / (2 * k + 1); });
+  return x *
+         series<13>(-x * x, [](int k) { return 1.1283791670955126 * inverse_factorial(k) / (2 * k + 1); });
 }
 
 // From 0.5 on. The fit is of erfc(x) e^(x^2) (1 + 2x).
 KD_DEVICE double erfc_far(double x) {
-  const double fit = polynomial((x - 4) / (x + 4), 7.816564782578472e-08, 3.255568232579796e-08, -7.92559554487619e-07, 3.408787810788193e-07, 5.691216998858842e-06, -1.1252166840766115e-05, -2.439328736587321e-05, 0.00015063350719578947, -0.0001992576930081654, -0.0007577761857464593, 0.005031970029346184, -0.016197733623864206, 0.037167515546331256, -0.0663303658496704, 0.09373283499691547, -0.10103906603465856, 0.06809705425475861, 0.015379652102591625, -0.13962111684056328, 1.2329951186255526);
+  const double fit =
+      polynomial((x - 4) / (x + 4), 7.816564782578472e-08, 3.255568232579796e-08, -7.92559554487619e-07,
+                 3.408787810788193e-07, 5.691216998858842e-06, -1.1252166840766115e-05,
+                 -2.439328736587321e-05, 0.00015063350719578947, -0.0001992576930081654,
+                 -0.0007577761857464593, 0.005031970029346184, -0.016197733623864206, 0.037167515546331256,
+                 -0.0663303658496704, 0.09373283499691547, -0.10103906603465856, 0.06809705425475861,
+                 0.015379652102591625, -0.13962111684056328, 1.2329951186255526);
   return x > 28 ? 0 : fit / fma(2, x, 1) * exp(product({-x, 0}, {x, 0}));
 }
 
-KD_DEVICE double erf(double x) { return abs(x) < 0.5 ? erf_near(x) : __builtin_copysign(1 - erfc_far(abs(x)), x); }
+KD_DEVICE double erf(double x) {
+  return abs(x) < 0.5 ? erf_near(x) : __builtin_copysign(1 - erfc_far(abs(x)), x);
+}
 
 KD_DEVICE double erfc(double x) {
   const double far = erfc_far(abs(x));
@@ -287,8 +338,13 @@ KD_DEVICE double erfc(double x) {
 // From 1 on, the fit is of log2(erfc(x)).
 KD_DEVICE float erf(float x) {
   const float size = abs(x);
-  const float near = fma(size, polynomial(x * x, 7.875875e-05f, -0.00080168643f, 0.0051890872f, -0.026854211f, 0.11283594f, -0.37612626f, 0.12837917f), size);
-  const float far = 1 - fast_exp2(polynomial(min(size, 4.f) - 1, 2.3619102e-06f, -4.755243e-05f, 0.00046200803f, -0.00296373f, 0.014539204f, -0.059981115f, -1.216343f, -3.8072257f, -2.6684167f));
+  const float near = fma(size,
+                         polynomial(x * x, 7.875875e-05f, -0.00080168643f, 0.0051890872f, -0.026854211f,
+                                    0.11283594f, -0.37612626f, 0.12837917f),
+                         size);
+  const float far = 1 - fast_exp2(polynomial(min(size, 4.f) - 1, 2.3619102e-06f, -4.755243e-05f,
+                                             0.00046200803f, -0.00296373f, 0.014539204f, -0.059981115f,
+                                             -1.216343f, -3.8072257f, -2.6684167f));
   return __builtin_copysignf(size >= 1 ? far : near, x);
 }
 

@@ -43,7 +43,8 @@ inline constexpr bool kPointsTo<Pointee*, T> =
     kSame<typename ElementOf<typename Bare<Pointee>::Type>::Type, typename ElementOf<T>::Type>;
 
 template <class T>
-inline constexpr bool kIsReal = kSame<T, float> || kSame<T, double> || kSame<T, half> || kSame<T, nv_bfloat16>;
+inline constexpr bool kIsReal =
+    kSame<T, float> || kSame<T, double> || kSame<T, half> || kSame<T, nv_bfloat16>;
 template <class T, class = void>
 inline constexpr bool kIsWhole = false;
 template <class T>
@@ -64,28 +65,32 @@ KD_DEVICE constexpr bool takes() {
 }  // namespace kd::cuda
 
 // Each argument has a type of its own, which converts to its parameter's type or says why it cannot.
-#define KD_TENSOR(Name, Element, problem)                               \
-  struct Name {                                                         \
-    Element* value;                                                     \
-    template <class T>                                                  \
-    KD_DEVICE operator T() const {                                      \
-      static_assert(kd::cuda::kPointsTo<T, Element>, problem);          \
-      if constexpr (kd::cuda::kPointsTo<T, Element>) return (T)value;   \
-      else return T();                                                  \
-    }                                                                   \
+#define KD_TENSOR(Name, Element, problem)                      \
+  struct Name {                                                \
+    Element* value;                                            \
+    template <class T>                                         \
+    KD_DEVICE operator T() const {                             \
+      static_assert(kd::cuda::kPointsTo<T, Element>, problem); \
+      if constexpr (kd::cuda::kPointsTo<T, Element>)           \
+        return (T)value;                                       \
+      else                                                     \
+        return T();                                            \
+    }                                                          \
   };
 
-#define KD_NUMBER(Name, Range, is_negative, problem)                              \
-  struct Name {                                                                   \
-    Range value;                                                                  \
-    template <class T>                                                            \
-    KD_DEVICE operator T() const {                                                \
-      static_assert(kd::cuda::takes<T, Range, is_negative>(), problem);           \
-      if constexpr (kd::cuda::kIsWhole<T> && sizeof(T) < sizeof(int)) {           \
-        const bool fits = Range(T(value)) == value;                               \
-        assert(fits && problem);                                                  \
-      }                                                                           \
-      if constexpr (kd::cuda::takes<T, Range, is_negative>()) return T(value);    \
-      else return T();                                                            \
-    }                                                                             \
+#define KD_NUMBER(Name, Range, is_negative, problem)                    \
+  struct Name {                                                         \
+    Range value;                                                        \
+    template <class T>                                                  \
+    KD_DEVICE operator T() const {                                      \
+      static_assert(kd::cuda::takes<T, Range, is_negative>(), problem); \
+      if constexpr (kd::cuda::kIsWhole<T> && sizeof(T) < sizeof(int)) { \
+        const bool fits = Range(T(value)) == value;                     \
+        assert(fits && problem);                                        \
+      }                                                                 \
+      if constexpr (kd::cuda::takes<T, Range, is_negative>())           \
+        return T(value);                                                \
+      else                                                              \
+        return T();                                                     \
+    }                                                                   \
   };

@@ -6,14 +6,16 @@
 
 #if !KD_NVRTC
 // Templates, so that a kernel's own overload, such as an atomicMax for floats, comes first.
-#define KD_ATOMIC(name, takes_floats, ...)                                                   \
-  template <class T>                                                                         \
-  KD_DEVICE T name(T* address, kd::Exactly<T> value) {                                       \
+#define KD_ATOMIC(name, takes_floats, ...)                                                     \
+  template <class T>                                                                           \
+  KD_DEVICE T name(T* address, kd::Exactly<T> value) {                                         \
     static_assert(takes_floats || kd::kIsInteger<T>, "CUDA has " #name " for integers alone"); \
-    return __VA_ARGS__;                                                                      \
-  }                                                                                          \
-  template <class T>                                                                         \
-  KD_DEVICE T name##_block(T* address, kd::Exactly<T> value) { return name(address, value); }
+    return __VA_ARGS__;                                                                        \
+  }                                                                                            \
+  template <class T>                                                                           \
+  KD_DEVICE T name##_block(T* address, kd::Exactly<T> value) {                                 \
+    return name(address, value);                                                               \
+  }
 KD_ATOMIC(atomicAdd, true, kd::atomic_add(address, value))
 KD_ATOMIC(atomicExch, true, kd::atomic_exchange(address, value))
 KD_ATOMIC(atomicSub, false, kd::atomic_add(address, T(0u - value)))
@@ -23,7 +25,8 @@ KD_ATOMIC(atomicAnd, false, kd::atomic_and(address, value))
 KD_ATOMIC(atomicOr, false, kd::atomic_or(address, value))
 KD_ATOMIC(atomicXor, false, kd::atomic_xor(address, value))
 KD_ATOMIC(atomicInc, false, kd::atomic_update(address, [=](T old) { return old >= value ? 0 : old + 1; }))
-KD_ATOMIC(atomicDec, false, kd::atomic_update(address, [=](T old) { return !old || old > value ? value : old - 1; }))
+KD_ATOMIC(atomicDec, false,
+          kd::atomic_update(address, [=](T old) { return !old || old > value ? value : old - 1; }))
 #undef KD_ATOMIC
 
 template <class T>

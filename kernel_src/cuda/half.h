@@ -1,4 +1,5 @@
-// half, __nv_bfloat16 and their pairs. An operation on one is done in float and rounded, which gives the same.
+// half, __nv_bfloat16 and their pairs. An operation on one is done in float and rounded, which gives the
+// same.
 #pragma once
 
 #include "arch/pairs.h"
@@ -43,15 +44,23 @@ KD_DEVICE Half2<S> __hfma2(Half2<S> a, Half2<S> b, Half2<S> c) {
 }
 
 // An operator, and its intrinsic for one value and for a pair.
-#define KD_ARITHMETIC(op, name, name2, ...)                                                       \
-  template <class S>                                                                              \
-  KD_DEVICE Half<S> operator op(Half<S> a, Half<S> b) { return float(a) op float(b); }            \
-  template <class S>                                                                              \
-  KD_DEVICE Half2<S> operator op(Half2<S> a, Half2<S> b) { return __VA_ARGS__; }                  \
-  template <class S>                                                                              \
-  KD_DEVICE Half<S> name(Half<S> a, Exactly<Half<S>> b) { return a op b; }                        \
-  template <class S>                                                                              \
-  KD_DEVICE Half2<S> name2(Half2<S> a, Half2<S> b) { return a op b; }
+#define KD_ARITHMETIC(op, name, name2, ...)                \
+  template <class S>                                       \
+  KD_DEVICE Half<S> operator op(Half<S> a, Half<S> b) {    \
+    return float(a) op float(b);                           \
+  }                                                        \
+  template <class S>                                       \
+  KD_DEVICE Half2<S> operator op(Half2<S> a, Half2<S> b) { \
+    return __VA_ARGS__;                                    \
+  }                                                        \
+  template <class S>                                       \
+  KD_DEVICE Half<S> name(Half<S> a, Exactly<Half<S>> b) {  \
+    return a op b;                                         \
+  }                                                        \
+  template <class S>                                       \
+  KD_DEVICE Half2<S> name2(Half2<S> a, Half2<S> b) {       \
+    return a op b;                                         \
+  }
 KD_ARITHMETIC(+, __hadd, __hadd2, __hfma2(a, Half2<S>(1.f, 1.f), b))
 KD_ARITHMETIC(-, __hsub, __hsub2, __hfma2(b, Half2<S>(-1.f, -1.f), a))
 KD_ARITHMETIC(*, __hmul, __hmul2, __hfma2(a, b, Half2<S>(-0.f, -0.f)))
@@ -64,16 +73,26 @@ KD_DEVICE Half<S> __hfma(Half<S> a, Exactly<Half<S>> b, Exactly<Half<S>> c) {
 }
 
 // A function of the floats `x`, or `a` and `b`, for one value and for a pair.
-#define KD_UNARY(name, name2, result)                                             \
-  template <class S>                                                              \
-  KD_DEVICE Half<S> name(Half<S> value) { const float x = value; return result; } \
-  template <class S>                                                              \
-  KD_DEVICE Half2<S> name2(Half2<S> pair) { return {name(pair.x), name(pair.y)}; }
-#define KD_BINARY(name, name2, Result, result)                                                               \
-  template <class S>                                                                                         \
-  KD_DEVICE Result name(Half<S> one, Exactly<Half<S>> other) { const float a = one, b = other; return result; } \
-  template <class S>                                                                                         \
-  KD_DEVICE Half2<S> name2(Half2<S> a, Half2<S> b) { return {name(a.x, b.x), name(a.y, b.y)}; }
+#define KD_UNARY(name, name2, result)       \
+  template <class S>                        \
+  KD_DEVICE Half<S> name(Half<S> value) {   \
+    const float x = value;                  \
+    return result;                          \
+  }                                         \
+  template <class S>                        \
+  KD_DEVICE Half2<S> name2(Half2<S> pair) { \
+    return {name(pair.x), name(pair.y)};    \
+  }
+#define KD_BINARY(name, name2, Result, result)                 \
+  template <class S>                                           \
+  KD_DEVICE Result name(Half<S> one, Exactly<Half<S>> other) { \
+    const float a = one, b = other;                            \
+    return result;                                             \
+  }                                                            \
+  template <class S>                                           \
+  KD_DEVICE Half2<S> name2(Half2<S> a, Half2<S> b) {           \
+    return {name(a.x, b.x), name(a.y, b.y)};                   \
+  }
 KD_UNARY(__hneg, __hneg2, -x)
 KD_UNARY(__habs, __habs2, fabsf(x))
 KD_UNARY(hrcp, h2rcp, 1 / x)
@@ -93,7 +112,7 @@ KD_UNARY(hrint, h2rint, rintf(x))
 KD_BINARY(__hmin, __hmin2, Half<S>, fminf(a, b))
 KD_BINARY(__hmax, __hmax2, Half<S>, fmaxf(a, b))
 KD_BINARY(__heq, __heq2, bool, a == b)
-KD_BINARY(__hne, __hne2, bool, a < b || a > b)
+KD_BINARY(__hne, __hne2, bool, a<b || a> b)
 KD_BINARY(__hlt, __hlt2, bool, a < b)
 KD_BINARY(__hle, __hle2, bool, a <= b)
 KD_BINARY(__hgt, __hgt2, bool, a > b)
@@ -102,15 +121,25 @@ KD_BINARY(__hge, __hge2, bool, a >= b)
 #undef KD_BINARY
 
 template <class S>
-KD_DEVICE bool __hisnan(Half<S> x) { return isnan(float(x)); }
+KD_DEVICE bool __hisnan(Half<S> x) {
+  return isnan(float(x));
+}
 template <class S>
-KD_DEVICE int __hisinf(Half<S> x) { return (float(x) == infinity()) - (float(x) == -infinity()); }
+KD_DEVICE int __hisinf(Half<S> x) {
+  return (float(x) == infinity()) - (float(x) == -infinity());
+}
 template <class S>
-KD_DEVICE float __low2float(Half2<S> pair) { return pair.x; }
+KD_DEVICE float __low2float(Half2<S> pair) {
+  return pair.x;
+}
 template <class S>
-KD_DEVICE float __high2float(Half2<S> pair) { return pair.y; }
+KD_DEVICE float __high2float(Half2<S> pair) {
+  return pair.y;
+}
 template <class S>
-KD_DEVICE Half2<S> __lowhigh2highlow(Half2<S> pair) { return {pair.y, pair.x}; }
+KD_DEVICE Half2<S> __lowhigh2highlow(Half2<S> pair) {
+  return {pair.y, pair.x};
+}
 
 }  // namespace kd::cuda
 
@@ -126,25 +155,25 @@ using __hip_bfloat16 = __nv_bfloat16;
 using __hip_bfloat162 = __nv_bfloat162;
 
 // The functions with the type's word in their names.
-#define KD_CONVERSIONS(word, One, Two, S)                                                                   \
-  KD_DEVICE One __float2##word(float x) { return x; }                                                       \
-  KD_DEVICE One __float2##word##_rn(float x) { return x; }                                                  \
-  KD_DEVICE One __int2##word##_rn(int x) { return x; }                                                      \
-  KD_DEVICE float __##word##2float(One x) { return x; }                                                     \
-  KD_DEVICE int __##word##2int_rn(One x) { return __float2int_rn(x); }                                      \
-  KD_DEVICE int __##word##2int_rz(One x) { return __float2int_rz(x); }                                      \
-  KD_DEVICE unsigned short __##word##_as_ushort(One x) { return x.bits; }                                   \
-  KD_DEVICE short __##word##_as_short(One x) { return x.bits; }                                             \
-  KD_DEVICE One __ushort_as_##word(unsigned short bits) { return S{bits}; }                                 \
-  KD_DEVICE One __short_as_##word(short bits) { return S{kd::u16(bits)}; }                                  \
-  KD_DEVICE One __low2##word(Two pair) { return pair.x; }                                                   \
-  KD_DEVICE One __high2##word(Two pair) { return pair.y; }                                                  \
-  KD_DEVICE Two make_##word##2(One x, One y) { return {x, y}; }                                             \
-  KD_DEVICE Two __halves2##word##2(One x, One y) { return {x, y}; }                                         \
-  KD_DEVICE Two __##word##2##word##2(One x) { return {x, x}; }                                              \
-  KD_DEVICE Two __floats2##word##2_rn(float x, float y) { return kd::bit_cast<Two>(kd::pack2<S>(x, y)); }   \
-  KD_DEVICE Two __float2##word##2_rn(float x) { return __floats2##word##2_rn(x, x); }                       \
-  KD_DEVICE Two __float22##word##2_rn(float2 pair) { return __floats2##word##2_rn(pair.x, pair.y); }        \
+#define KD_CONVERSIONS(word, One, Two, S)                                                                 \
+  KD_DEVICE One __float2##word(float x) { return x; }                                                     \
+  KD_DEVICE One __float2##word##_rn(float x) { return x; }                                                \
+  KD_DEVICE One __int2##word##_rn(int x) { return x; }                                                    \
+  KD_DEVICE float __##word##2float(One x) { return x; }                                                   \
+  KD_DEVICE int __##word##2int_rn(One x) { return __float2int_rn(x); }                                    \
+  KD_DEVICE int __##word##2int_rz(One x) { return __float2int_rz(x); }                                    \
+  KD_DEVICE unsigned short __##word##_as_ushort(One x) { return x.bits; }                                 \
+  KD_DEVICE short __##word##_as_short(One x) { return x.bits; }                                           \
+  KD_DEVICE One __ushort_as_##word(unsigned short bits) { return S{bits}; }                               \
+  KD_DEVICE One __short_as_##word(short bits) { return S{kd::u16(bits)}; }                                \
+  KD_DEVICE One __low2##word(Two pair) { return pair.x; }                                                 \
+  KD_DEVICE One __high2##word(Two pair) { return pair.y; }                                                \
+  KD_DEVICE Two make_##word##2(One x, One y) { return {x, y}; }                                           \
+  KD_DEVICE Two __halves2##word##2(One x, One y) { return {x, y}; }                                       \
+  KD_DEVICE Two __##word##2##word##2(One x) { return {x, x}; }                                            \
+  KD_DEVICE Two __floats2##word##2_rn(float x, float y) { return kd::bit_cast<Two>(kd::pack2<S>(x, y)); } \
+  KD_DEVICE Two __float2##word##2_rn(float x) { return __floats2##word##2_rn(x, x); }                     \
+  KD_DEVICE Two __float22##word##2_rn(float2 pair) { return __floats2##word##2_rn(pair.x, pair.y); }      \
   KD_DEVICE float2 __##word##22float2(Two pair) { return {pair.x, pair.y}; }
 KD_CONVERSIONS(half, __half, __half2, kd::f16)
 KD_CONVERSIONS(bfloat16, __nv_bfloat16, __nv_bfloat162, kd::bf16)

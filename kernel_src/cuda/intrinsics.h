@@ -40,12 +40,12 @@ KD_DEVICE float __uint2float_rn(unsigned x) { return x; }
 KD_DEVICE float __double2float_rn(double x) { return x; }
 
 // These saturate, and NaN gives 0.
-#define KD_TO_INTEGER(mode, rounded)                                                        \
-  KD_DEVICE int __float2int_##mode(float x) {                                               \
-    return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : int(fmaxf(rounded(x), -0x1p31f));       \
-  }                                                                                         \
-  KD_DEVICE unsigned __float2uint_##mode(float x) {                                         \
-    return x >= 0x1p32f ? ~0u : unsigned(fmaxf(rounded(x), 0.f));                           \
+#define KD_TO_INTEGER(mode, rounded)                                                  \
+  KD_DEVICE int __float2int_##mode(float x) {                                         \
+    return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : int(fmaxf(rounded(x), -0x1p31f)); \
+  }                                                                                   \
+  KD_DEVICE unsigned __float2uint_##mode(float x) {                                   \
+    return x >= 0x1p32f ? ~0u : unsigned(fmaxf(rounded(x), 0.f));                     \
   }
 KD_TO_INTEGER(rn, rintf)
 KD_TO_INTEGER(rz, truncf)
@@ -65,20 +65,31 @@ KD_DEVICE unsigned __brev(unsigned x) {
   x = (x >> 2 & 0x33333333) | (x & 0x33333333) << 2;
   return __builtin_bswap32((x >> 4 & 0x0f0f0f0f) | (x & 0x0f0f0f0f) << 4);
 }
-KD_DEVICE unsigned long long __brevll(unsigned long long x) { return kd::u64(__brev(x)) << 32 | __brev(x >> 32); }
+KD_DEVICE unsigned long long __brevll(unsigned long long x) {
+  return kd::u64(__brev(x)) << 32 | __brev(x >> 32);
+}
 
 KD_DEVICE unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
   unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= unsigned(kd::u8((kd::u64(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7))) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    result |= unsigned(kd::u8((kd::u64(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7))) << 8 * i;
   return result;
 }
-KD_DEVICE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return kd::word_between(low, high, shift % 32); }
-KD_DEVICE unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) { return (kd::u64(high) << 32 | low) << shift % 32 >> 32; }
+KD_DEVICE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+  return kd::word_between(low, high, shift % 32);
+}
+KD_DEVICE unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return (kd::u64(high) << 32 | low) << shift % 32 >> 32;
+}
 
 KD_DEVICE int __mulhi(int a, int b) { return kd::i64(a) * b >> 32; }
 KD_DEVICE unsigned __umulhi(unsigned a, unsigned b) { return kd::u64(a) * b >> 32; }
-KD_DEVICE unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return static_cast<unsigned __int128>(a) * b >> 64; }
-KD_DEVICE int __mul24(int a, int b) { return unsigned(int(unsigned(a) << 8) >> 8) * (int(unsigned(b) << 8) >> 8); }
+KD_DEVICE unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+KD_DEVICE int __mul24(int a, int b) {
+  return unsigned(int(unsigned(a) << 8) >> 8) * (int(unsigned(b) << 8) >> 8);
+}
 KD_DEVICE unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
 
 KD_DEVICE int __dp4a(int a, int b, int sum) { return kd::dot4(a, b, sum); }
@@ -86,25 +97,29 @@ KD_DEVICE unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
   return sum;
 }
-KD_DEVICE int __dp4a(char4 a, char4 b, int sum) { return __dp4a(kd::bit_cast<int>(a), kd::bit_cast<int>(b), sum); }
-KD_DEVICE unsigned __dp4a(uchar4 a, uchar4 b, unsigned sum) { return __dp4a(kd::bit_cast<unsigned>(a), kd::bit_cast<unsigned>(b), sum); }
+KD_DEVICE int __dp4a(char4 a, char4 b, int sum) {
+  return __dp4a(kd::bit_cast<int>(a), kd::bit_cast<int>(b), sum);
+}
+KD_DEVICE unsigned __dp4a(uchar4 a, uchar4 b, unsigned sum) {
+  return __dp4a(kd::bit_cast<unsigned>(a), kd::bit_cast<unsigned>(b), sum);
+}
 
 KD_DEVICE void __trap() { __builtin_trap(); }
 #endif
 
 // Hints to NVIDIA's caches. NVRTC's own overloads come before these, which serve the types that it lacks.
-#define KD_LOAD(name)                    \
-  template <class T>                     \
-  KD_DEVICE T name(const T* address) {   \
-    return kd::load<T>(address);         \
+#define KD_LOAD(name)                  \
+  template <class T>                   \
+  KD_DEVICE T name(const T* address) { \
+    return kd::load<T>(address);       \
   }
-#define KD_STORE(name)                                     \
-  template <class T>                                       \
-  KD_DEVICE void name(T* address, kd::Exactly<T> value) {  \
-    kd::store(address, value);                             \
+#define KD_STORE(name)                                    \
+  template <class T>                                      \
+  KD_DEVICE void name(T* address, kd::Exactly<T> value) { \
+    kd::store(address, value);                            \
   }
 // clang-format off
 KD_LOAD(__ldg) KD_LOAD(__ldca) KD_LOAD(__ldcs) KD_STORE(__stcs) KD_STORE(__stwb)
 #undef KD_LOAD
 #undef KD_STORE
-// clang-format on
+    // clang-format on

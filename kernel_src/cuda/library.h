@@ -49,10 +49,15 @@ using ushort = unsigned short;
 #define DBL_MIN 0x1p-1022
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_EPSILON 0x1p-52
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("")
+#if KD_NVRTC && __CUDACC_VER_MAJOR__ < 13  // It has no constant expression for these.
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+#else
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
+#endif
 #define HUGE_VALF INFINITY
-#define HUGE_VAL __builtin_huge_val()
+#define HUGE_VAL double(INFINITY)
 #define M_E 2.718281828459045
 #define M_LOG2E 1.4426950408889634
 #define M_LOG10E 0.4342944819032518
@@ -81,7 +86,8 @@ int printf(const char* format, Values... values) {
 #ifdef __HIPCC_RTC__
 extern "C" __device__ int printf(const char* format, ...);
 #else
-__attribute__((unavailable("on AMD it needs ROCm's hiprtc; the emu targets print with none"))) __device__ int printf(const char* format, ...);
+__attribute__((unavailable("on AMD it needs ROCm's hiprtc; the emu targets print with none"))) __device__ int
+printf(const char* format, ...);
 #endif
 #define assert(condition) ((condition) ? void() : __builtin_trap())
 #endif
@@ -123,11 +129,15 @@ using conditional_t = kd::Either<kFirst, A, B>;
 template <class T>
 struct numeric_limits {
   static KD_DEVICE constexpr T max() {
-    if constexpr (kd::kIsInteger<T>) return T(kd::Unsigned<sizeof(T)>(-1) >> (T(-1) < T(0)));
-    else return sizeof(T) == 4 ? FLT_MAX : DBL_MAX;
+    if constexpr (kd::kIsInteger<T>)
+      return T(kd::Unsigned<sizeof(T)>(-1) >> (T(-1) < T(0)));
+    else
+      return sizeof(T) == 4 ? FLT_MAX : DBL_MAX;
   }
   static KD_DEVICE constexpr T lowest() { return T(-max() - kd::kIsInteger<T>); }
-  static KD_DEVICE constexpr T min() { return kd::kIsInteger<T> ? lowest() : T(sizeof(T) == 4 ? FLT_MIN : DBL_MIN); }
+  static KD_DEVICE constexpr T min() {
+    return kd::kIsInteger<T> ? lowest() : T(sizeof(T) == 4 ? FLT_MIN : DBL_MIN);
+  }
   static KD_DEVICE constexpr T epsilon() { return T(sizeof(T) == 4 ? FLT_EPSILON : DBL_EPSILON); }
   static KD_DEVICE constexpr T infinity() { return kd::kIsInteger<T> ? T(0) : T(INFINITY); }
   static KD_DEVICE constexpr T quiet_NaN() { return kd::kIsInteger<T> ? T(0) : T(NAN); }

@@ -38,9 +38,11 @@ KD_DEVICE double ldexp(double x, int exponent) { return __builtin_ldexp(x, expon
 KD_DEVICE double frexp(double x, int* exponent) { return __builtin_frexp(x, exponent); }
 
 // The C name for a float, and a template for any number.
-#define KD_DERIVED(name, ...)                     \
-  template <class T>                              \
-  KD_DEVICE auto name(T x) { return __VA_ARGS__; } \
+#define KD_DERIVED(name, ...) \
+  template <class T>          \
+  KD_DEVICE auto name(T x) {  \
+    return __VA_ARGS__;       \
+  }                           \
   KD_DEVICE auto name##f(float x) { return name(x); }
 KD_DERIVED(nearbyint, rint(x))
 KD_DERIVED(lrint, long(rint(x)))

@@ -46,14 +46,14 @@ KD_DEVICE uint3 grid_size() { return {u32(grid_x()), u32(grid_y()), u32(grid_z()
 
 constexpr int warpSize = kd::kWaveSize;
 
-#define KD_SHUFFLE(masked, plain, kind)                                                       \
-  template <class T>                                                                          \
-  KD_DEVICE T masked(kd::Lanes lanes, T value, int operand, int width = warpSize) {           \
-    return kd::shuffle_among<kd::Shuffle::kind>(lanes, value, operand, width);                \
-  }                                                                                           \
-  template <class T>                                                                          \
-  KD_DEVICE T plain(T value, int operand, int width = warpSize, int line = KD_LINE) {         \
-    return masked(kd::Lanes::active(line), value, operand, width);                            \
+#define KD_SHUFFLE(masked, plain, kind)                                               \
+  template <class T>                                                                  \
+  KD_DEVICE T masked(kd::Lanes lanes, T value, int operand, int width = warpSize) {   \
+    return kd::shuffle_among<kd::Shuffle::kind>(lanes, value, operand, width);        \
+  }                                                                                   \
+  template <class T>                                                                  \
+  KD_DEVICE T plain(T value, int operand, int width = warpSize, int line = KD_LINE) { \
+    return masked(kd::Lanes::active(line), value, operand, width);                    \
   }
 KD_SHUFFLE(__shfl_sync, __shfl, kIndex)
 KD_SHUFFLE(__shfl_up_sync, __shfl_up, kUp)
@@ -64,9 +64,15 @@ KD_SHUFFLE(__shfl_xor_sync, __shfl_xor, kXor)
 KD_DEVICE kd::LaneMask __ballot_sync(kd::Lanes lanes, int condition) { return kd::ballot(lanes, condition); }
 KD_DEVICE int __any_sync(kd::Lanes lanes, int condition) { return kd::ballot(lanes, condition) != 0; }
 KD_DEVICE int __all_sync(kd::Lanes lanes, int condition) { return kd::ballot(lanes, !condition) == 0; }
-KD_DEVICE kd::LaneMask __ballot(int condition, int line = KD_LINE) { return __ballot_sync(kd::Lanes::active(line), condition); }
-KD_DEVICE int __any(int condition, int line = KD_LINE) { return __any_sync(kd::Lanes::active(line), condition); }
-KD_DEVICE int __all(int condition, int line = KD_LINE) { return __all_sync(kd::Lanes::active(line), condition); }
+KD_DEVICE kd::LaneMask __ballot(int condition, int line = KD_LINE) {
+  return __ballot_sync(kd::Lanes::active(line), condition);
+}
+KD_DEVICE int __any(int condition, int line = KD_LINE) {
+  return __any_sync(kd::Lanes::active(line), condition);
+}
+KD_DEVICE int __all(int condition, int line = KD_LINE) {
+  return __all_sync(kd::Lanes::active(line), condition);
+}
 
 KD_DEVICE void __syncwarp(kd::Lanes lanes) { kd::sync_lanes(lanes); }
 // A warp of 32 that calls it alone, as in `if (threadIdx.x < 32)`, is right in a wave of 64 too.

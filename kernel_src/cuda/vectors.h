@@ -6,14 +6,14 @@
 #if KD_NVRTC
 #define KD_DEFINE_VECTORS(name, T)
 #else
-#define KD_DEFINE_VECTORS(name, T)                               \
-  struct name##1 { T x; };                                       \
-  struct alignas(2 * sizeof(T)) name##2 { T x, y; };             \
-  struct name##3 { T x, y, z; };                                 \
+#define KD_DEFINE_VECTORS(name, T)                                              \
+  struct name##1 { T x; };                                                      \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                            \
+  struct name##3 { T x, y, z; };                                                \
   struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
-  KD_DEVICE name##1 make_##name##1(T x) { return {x}; }          \
-  KD_DEVICE name##2 make_##name##2(T x, T y) { return {x, y}; }  \
-  KD_DEVICE name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; } \
+  KD_DEVICE name##1 make_##name##1(T x) { return {x}; }                         \
+  KD_DEVICE name##2 make_##name##2(T x, T y) { return {x, y}; }                 \
+  KD_DEVICE name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }         \
   KD_DEVICE name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 #endif
 

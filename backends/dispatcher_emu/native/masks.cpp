@@ -56,7 +56,9 @@ Lane* carry_out(Machine& m, Lane* wave, int lanes, uint64_t group) {
   for (int i = 0; i < lanes; ++i) {
     if (!(group >> i & 1)) continue;
     const int source = wave[i].selector & (m.job.wave_size - 1);
-    wave[i].result = operation == State::kBallot ? votes : group >> source & 1 ? wave[source].word : kPoison * 0x01010101u;
+    wave[i].result = operation == State::kBallot ? votes
+                     : group >> source & 1       ? wave[source].word
+                                                 : kPoison * 0x01010101u;
     wave[i].state = State::kReady;
   }
   return first;
@@ -89,9 +91,11 @@ Lane* advance_masked(Machine& m, Lane* wave, int lanes) {
   }
   if (earliest) return carry_out(m, wave, lanes, earliest);
   const Lane &leader = first_of(stuck), &other = first_of(absent);
-  report(m, kDivergence, leader.id, call_of(leader).site, m.sanitizer ? m.sanitizer->waits_at[other.index] : 0,
-         "waits in %s, but thread %d, which its mask names, is in %s elsewhere", describe(call_of(leader).operation),
-         other.id, describe(other.state == State::kAmong ? call_of(other).operation : other.state));
+  report(m, kDivergence, leader.id, call_of(leader).site,
+         m.sanitizer ? m.sanitizer->waits_at[other.index] : 0,
+         "waits in %s, but thread %d, which its mask names, is in %s elsewhere",
+         describe(call_of(leader).operation), other.id,
+         describe(other.state == State::kAmong ? call_of(other).operation : other.state));
 }
 
 void check_narrow_masks(Machine& m) {
@@ -99,15 +103,18 @@ void check_narrow_masks(Machine& m) {
   if (!narrow.site || narrow.is_meant) return;
   for (int axis = 0; axis < 3; ++axis) m.block[axis] = narrow.block[axis];
   report(m, kWaveSize, narrow.thread, narrow.site, 0,
-         "is beyond the 32 lanes of the mask 0xffffffff, and no shuffle reaches further than 31: the kernel assumes "
+         "is beyond the 32 lanes of the mask 0xffffffff, and no shuffle reaches further than 31: the kernel "
+         "assumes "
          "32 lanes, and this wave has 64. Use warpSize and the mask ~0ull, or give shuffles a width of 32");
 }
 
-unsigned shuffle_among(unsigned long long mask, int bits, int line, unsigned word, int source, int step, int width) {
+unsigned shuffle_among(unsigned long long mask, int bits, int line, unsigned word, int source, int step,
+                       int width) {
   Machine& m = *running;
   if (width < 1 || width > m.job.wave_size || width & (width - 1)) {
     report(m, kWaveSize, m.lane->id, site_of(m, KD_CALLER), 0,
-           "shuffles with a width of %d; expected a power of two up to the wave's %d lanes", width, m.job.wave_size);
+           "shuffles with a width of %d; expected a power of two up to the wave's %d lanes", width,
+           m.job.wave_size);
   }
   if (width > 32) note_mask(m, KD_CALLER, bits, step);
   m.lane->word = word;

@@ -21,7 +21,8 @@ int print(const char* format, ...) {
 
 void fail_assertion(const char* condition, const char* file, int line) {
   const bool has_dot = file[0] == '.' && file[1] == '/';
-  fail(*running, "thread %d fails the assertion at %s:%d: %s", running->lane->id, file + 2 * has_dot, line, condition);
+  fail(*running, "thread %d fails the assertion at %s:%d: %s", running->lane->id, file + 2 * has_dot, line,
+       condition);
 }
 
 }  // namespace emu

@@ -8,7 +8,16 @@ namespace emu {
 constexpr int kMaxSites = 1 << 14, kMaxFrames = 16, kMaxInstructions = 1 << 18, kWatches = 16;
 
 // These five are mirrored in abi.py.
-enum Fault : int32_t { kNoFault, kOutOfBounds, kMisaligned, kUnwritten, kRace, kDivergence, kDeadlock, kWaveSize };
+enum Fault : int32_t {
+  kNoFault,
+  kOutOfBounds,
+  kMisaligned,
+  kUnwritten,
+  kRace,
+  kDivergence,
+  kDeadlock,
+  kWaveSize
+};
 
 struct Region {
   uintptr_t first, end;

@@ -23,10 +23,11 @@ void* shared_variable(const void* key, const char* name, int bytes, int limit) {
   if (m.job.shared_limit - state.dynamic_bytes < limit) limit = m.job.shared_limit - state.dynamic_bytes;
   if ((state.static_bytes += bytes) > limit) {
     report(m, kOutOfBounds, m.lane->id, site_of(m, KD_CALLER), 0,
-           "declares %s, with which the __shared__ variables take %d bytes; this architecture leaves them %d", name,
-           state.static_bytes, limit);
+           "declares %s, with which the __shared__ variables take %d bytes; this architecture leaves them %d",
+           name, state.static_bytes, limit);
   }
-  if (state.variable_count == kMaxVariables) fail(m, "the emulator takes %d __shared__ variables at most", kMaxVariables);
+  if (state.variable_count == kMaxVariables)
+    fail(m, "the emulator takes %d __shared__ variables at most", kMaxVariables);
   state.variables[state.variable_count++] = {key, name, offset, bytes};
   m.job.shared_bytes = offset + bytes;
   for (int rank = 0; rank < m.job.cluster; ++rank) {

@@ -20,6 +20,11 @@ inline void mark(Machine& m, const Wave& wave, const LdsAccess& access) {
   }
 }
 
+// A loop of compare-and-swap starts with a plain load, whose value is only a guess.
+inline bool may_overlap(const Step& one, const Step& other) {
+  return one.kind == kAtomic && (other.kind == kAtomic || (other.kind == kLoad && one.sources[3].words));
+}
+
 inline void expect_untouched(Machine& m, const Wave& wave, const LdsAccess& access, const Touches& touches) {
   const Step& step = m.job.steps[access.step];
   const u32 bytes = step.bytes, others = ~(1u << wave.id);
@@ -29,7 +34,7 @@ inline void expect_untouched(Machine& m, const Wave& wave, const LdsAccess& acce
     if (!(seen & others)) continue;
     while (!(touches.waves[address] & others)) ++address;
     const u32 other_step = touches.steps[address / 4];
-    if (step.kind == kAtomic && m.job.steps[other_step].kind == kAtomic) continue;
+    if (may_overlap(step, m.job.steps[other_step]) || may_overlap(m.job.steps[other_step], step)) continue;
     return fail(m, wave, kRace, lane, address, other_step, __builtin_ctz(touches.waves[address] & others));
   }
 }

@@ -5,7 +5,8 @@
 namespace emu {
 
 // The first three arguments are the fields of kd::Lanes. `step` is the operand that `source` was made from.
-unsigned shuffle_among(unsigned long long mask, int bits, int line, unsigned word, int source, int step, int width);
+unsigned shuffle_among(unsigned long long mask, int bits, int line, unsigned word, int source, int step,
+                       int width);
 unsigned long long ballot_among(unsigned long long mask, int bits, int line, bool condition);
 void sync_among(unsigned long long mask, int bits, int line);
 
