@@ -19,6 +19,8 @@ _IDLE = re.compile(
     r"|s_sendmsg sendmsg\(MSG_DEALLOC_VGPRS\)"
     r"|(buffer|global)_(gl[01]_inv|inv|invl2|wb|wbl2|wbinvl1|wbinvl1_vol)\b"
 )
+# On RDNA3 the compiler follows `s_trap` with code that stops the queue itself.
+_AFTER_TRAP = re.compile(r"s_sethalt|s_sendmsg\w* .*MSG_(RTN_GET_DOORBELL|INTERRUPT)")
 _MATRIX = re.compile(r"v_(?:mfma|wmma)_f32_(32x32x(?:8|16)|16x16x(?:16|32))_?(f16|bf16)(_1k)?")
 _BRANCH = re.compile(r"s_cbranch_(scc|vcc|exec)(0|1|z|nz)")
 _BARRIERS = {
@@ -49,6 +51,8 @@ def decode(text: str, arch: Architecture) -> tuple[Step, ...]:
     """One step, or two that read before either writes. `UnknownError` for what has no meaning here."""
     if _IDLE.match(text):
         return (step(Kind.NOTHING),)
+    if _AFTER_TRAP.match(text):
+        return (step(Kind.TRAP),)
     if text in _BARRIERS:
         return (step(Kind.BARRIER, flags=_BARRIERS[text]),)
     if text.startswith("s_wait"):
