@@ -1,5 +1,7 @@
 """Generates the kernel that calls a user's `__global__` function. The compiler checks the types."""
 
+# ruff: noqa: E501, SIM905
+
 from __future__ import annotations
 
 import math

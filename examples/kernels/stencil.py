@@ -1,4 +1,4 @@
-"""A step of heat diffusion in three dimensions. A block loads its cube with a halo, and computes the inside."""
+"""A step of heat diffusion in three dimensions. A block loads a cube with its halo."""
 
 import numpy as np
 
@@ -8,7 +8,8 @@ SOURCE = """
 #define IN_TILE 8
 #define OUT_TILE (IN_TILE - 2)
 
-__global__ void __launch_bounds__(512) stencil(float rate, const float *in, float *out, int nz, int ny, int nx) {
+__global__ void __launch_bounds__(512)
+stencil(float rate, const float *in, float *out, int nz, int ny, int nx) {
   __shared__ float cube[IN_TILE][IN_TILE][IN_TILE];
   const int tx = threadIdx.x, ty = threadIdx.y, tz = threadIdx.z;
   const int x = blockIdx.x * OUT_TILE + tx - 1;

@@ -1,5 +1,7 @@
 """The math functions, against NumPy's in extended precision. On `isa` they are those of transcendental_amd.h."""
 
+# ruff: noqa: E501
+
 import mpmath
 import numpy as np
 import pytest

@@ -1,5 +1,7 @@
 """The kernels in examples/kernels, as they are and with the faults of a port planted in them."""
 
+# ruff: noqa: E501
+
 import re
 import runpy
 from pathlib import Path
