@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,10 @@ class Packed:
 
     data: Any
     tag: Any
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.data.shape) * self.data.dtype.itemsize)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.data, DLPackTensor):  # It has no library to pickle it.
