@@ -29,6 +29,11 @@ def probe_source(body, includes=()):
     return f"{top}KD_KERNEL(probe) {{ using namespace kd; const int t = thread_id();\n{body}\n}}\n"
 
 
+def mark_of(body, stack, includes=()):
+    """The comment on the line of `body` that a sanitizer's stack starts at."""
+    return probe_source(body, includes).split("\n")[stack[0].line - 1].partition("// ")[2] if stack else None
+
+
 def run(
     target,
     body,

@@ -1,11 +1,12 @@
-// Vector clocks, for the order that barriers in shared memory, named barriers and proxy fences make. A clock
-// has three runs of times: for each lane, before which its accesses are ordered; for each lane again, before
-// which a proxy fence has covered them too; and for each mbarrier, before which its transfers have landed.
+// Vector clocks, for the order that barriers in shared memory, named barriers, fences and atomics make. A
+// clock has three runs of times: for each lane, before which its accesses are ordered; for each lane again,
+// before which a proxy fence has covered them too; and for each mbarrier, before which its transfers have
+// landed. The last time is the horizon: what earlier clusters published before it is ordered too.
 //
 // Most lanes know the same, so they share one clock, which then never changes. Null knows nothing.
 #include <string.h>
 
-#include "sanitizer.h"
+#include "shadow.h"
 
 namespace emu {
 
@@ -18,7 +19,7 @@ struct Clock {
 
 namespace {
 
-int clock_width(const Machine& m) { return 2 * m.lane_count + kBarriersPerBlock * m.job.cluster; }
+int clock_width(const Machine& m) { return 2 * m.lane_count + kBarriersPerBlock * m.job.cluster + 1; }
 
 size_t clock_bytes(const Machine& m) { return sizeof(Clock) + clock_width(m) * sizeof(uint32_t); }
 
@@ -77,13 +78,16 @@ void add_own_order(Machine& m, uint32_t* times) {
 
 size_t bytes_for_clocks(const Machine& m) {
   const size_t barriers = (kBarriersPerBlock + kNamedBarriers) * m.job.cluster + 1;
-  return (m.lane_count + 2 * barriers + 3) * clock_bytes(m);
+  return (m.lane_count + 2 * barriers + kFlags + 5) * clock_bytes(m);
 }
 
 void forget_clocks(Machine& m) {
   Clocks& all = m.sanitizer->clocks;
-  if (all.made) memset(all.of_lane, 0, m.lane_count * sizeof(Clock*));
-  all.free = all.join = nullptr;
+  if (!all.made) return;
+  memset(all.of_lane, 0, m.lane_count * sizeof(Clock*));
+  for (auto& flag : all.flags) flag.clock = nullptr;
+  all.free = all.join = all.fenced[0] = all.fenced[1] = nullptr;
+  all.must_publish = false;
   all.made = 0;
 }
 
@@ -124,6 +128,8 @@ void share_clocks(Machine& m, const Lane* lanes, int count) {
 
 bool covers(const Machine& m, Clock* clock, Access access, bool fenced) {
   if (!clock) return false;
+  if (access.time < m.sanitizer->cluster_start)
+    return access.time < clock->times()[clock_width(m) - 1] && was_published(m, access);
   if (access.kind == Access::kTransfer) return access.time < clock->times()[2 * m.lane_count + access.lane];
   const uint32_t* times = clock->times() + fenced * m.lane_count;
   const int count = access.is_of_wave() ? m.job.wave_size : 1, first = access.lane & -count;
@@ -131,6 +137,35 @@ bool covers(const Machine& m, Clock* clock, Access access, bool fenced) {
     if (access.time < times[i]) return true;
   }
   return false;
+}
+
+// A fence, a later atomic store in its cluster, and an atomic load of that place order what the fence covers.
+void fence(bool whole_device) {
+  Machine& m = *running;
+  if (!m.sanitizer) return;
+  Clocks& all = m.sanitizer->clocks;
+  for (int scope = 0; scope <= whole_device; ++scope) release(m, all.fenced[scope]);
+  all.has_fences = true;
+  all.must_publish |= whole_device;
+}
+
+void release_flag(Machine& m, const void* address) {
+  Clocks& all = m.sanitizer->clocks;
+  if (!all.has_fences) return;
+  if (all.must_publish) raise_to(published_times(m), all.fenced[1]->times(), m.lane_count);
+  all.must_publish = false;
+  auto& flag = all.flags[uintptr_t(address) / 4 % kFlags];
+  assign(m, flag.clock, all.fenced[0]);
+  flag.time = tick(m);
+}
+
+void acquire_flag(Machine& m, const void* address) {
+  Clocks& all = m.sanitizer->clocks;
+  const auto& flag = all.flags[uintptr_t(address) / 4 % kFlags];
+  if (!flag.time) return;
+  acquire(m, flag.clock);
+  if (!is_shared(m, address))
+    raise_to(modify(m, all.of_lane[m.lane->index]) + clock_width(m) - 1, &flag.time, 1);
 }
 
 // The fence may stand anywhere between the two accesses, so it covers all that its lane knows of.

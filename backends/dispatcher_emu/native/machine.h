@@ -141,6 +141,9 @@ inline uintptr_t swizzled(uintptr_t address, int bytes) {
 
 const char* describe(State state);
 
+// Zeros that cost nothing until they are touched, or null.
+char* reserve(size_t bytes, int protection);
+
 // Runs the fibers until they leave, with crashes and interrupts caught.
 void run_guarded(Machine& m, bool is_main_thread);
 

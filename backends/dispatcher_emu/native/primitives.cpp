@@ -123,6 +123,7 @@ unsigned long long atomic_load(const void* address, int bytes) {
   if (m.sanitizer) {
     check_alignment(m, KD_CALLER, address, bytes);
     check_access(m, KD_CALLER, address, bytes, Touch::kAtomicRead);
+    acquire_flag(m, address);
   }
   unsigned long long bits = 0;
   memcpy(&bits, address, bytes);
@@ -134,11 +135,10 @@ void atomic_store(void* address, int bytes, unsigned long long bits) {
   if (m.sanitizer) {
     check_alignment(m, KD_CALLER, address, bytes);
     check_access(m, KD_CALLER, address, bytes, Touch::kAtomicWrite);
+    release_flag(m, address);
   }
   memcpy(address, &bits, bytes);
 }
-
-void fence(bool) {}
 
 void stmatrix(void* row, const unsigned* words) {
   Machine& m = *running;
@@ -187,7 +187,7 @@ void copy_async(void* shared, const void* global, int valid) {
     fail(m, "thread %d has started %d asynchronous copies and waited for none", lane.id, kMaxCopies);
   }
   Copy& copy = lane.work->copies[own.end_copy++ % kMaxCopies];
-  copy = {shared, own.copy_group, {}};
+  copy = {static_cast<char*>(shared), own.copy_group, {}};
   if (valid) memcpy(copy.data, global, valid);
   memset(shared, kPoison, 16);
 }

@@ -1,43 +1,91 @@
-// Races and unwritten reads in shared memory. Two accesses to a byte race if one writes and no barrier lies
-// between them, whatever order the emulator happened to run them in.
+// Races, and unwritten reads in shared memory. Two accesses to a byte race if one writes, they are not both
+// atomic, and nothing orders them, whatever order the emulator happened to run them in.
+#include <stdio.h>
 #include <string.h>
 
-#include "sanitizer.h"
+#include "shadow.h"
 
 namespace emu {
 namespace {
 
-bool is_own_wave(const Machine& m, Access access) { return (access.lane ^ m.lane->index) < m.job.wave_size; }
+// Whether it is of the running cluster.
+bool is_current(const Machine& m, Access access) { return access.time >= m.sanitizer->cluster_start; }
+
+bool is_own_block(const Machine& m, Access access) {
+  return is_current(m, access) && uint32_t(access.lane - m.rank * m.block_lanes) < uint32_t(m.block_lanes);
+}
+
+bool is_own_wave(const Machine& m, Access access) {
+  return is_current(m, access) && (access.lane ^ m.lane->index) < m.job.wave_size;
+}
 
 int thread_of(const Machine& m, Access access) { return m.lanes[access.lane].id; }
 
 Clock* own_clock(const Machine& m) { return m.sanitizer->clocks.of_lane[m.lane->index]; }
 
-bool is_current(const Machine& m, Access access) { return access.time >= m.sanitizer->cluster_start; }
+// Gives the place of this site's code among the guesses, or the first that is free.
+uint32_t& find_guess(const Machine& m, int site) {
+  Sanitizer& s = *m.sanitizer;
+  size_t i = 0;
+  while (i < kMaxGuesses - 1 && s.guesses[i] && s.guesses[i] != s.sites[site].frames[0]) ++i;
+  return s.guesses[i];
+}
+
+// A loop of compare-and-swap starts with a plain read, which may be stale. A read that has once been followed
+// by an atomic on its place is taken for such a guess.
+void note_guesses(Machine& m, const char* address) {
+  Sanitizer& s = *m.sanitizer;
+  for (int i = 0; i < s.watch_count && i < kWatches; ++i) {
+    const Watch& watch = s.watches[i];
+    if (watch.address == address && !watch.rival.time)
+      find_guess(m, watch.site) = s.sites[watch.site].frames[0];
+  }
+}
+
+bool is_atomic(const Machine& m, Access access) {
+  const Site& site = m.sanitizer->sites[access.site];
+  return access.kind == Access::kAtomic || (!site.writes && find_guess(m, access.site) == site.frames[0]);
+}
 
 bool conflicts(const Machine& m, Access own, Access other) {
-  return !is_ordered(m, other) && !(own.kind == Access::kAtomic && other.kind == Access::kAtomic);
+  return !is_ordered(m, other) && !(is_atomic(m, own) && is_atomic(m, other));
 }
 
 const char* verb_of(const Machine& m, Access access) {
-  return m.sanitizer->sites[access.site].writes ? "writes" : "reads";
+  const bool writes = m.sanitizer->sites[access.site].writes;
+  if (access.kind == Access::kAtomic) return writes ? "atomically writes" : "atomically reads";
+  return writes ? "writes" : "reads";
 }
 
-[[noreturn]] void report_race(Machine& m, Access own, Access other, uint32_t offset) {
-  const char* verb = verb_of(m, own);
+[[noreturn]] void report_race(Machine& m, Access own, Access other, const char* address) {
+  const Region region = nearest_region(m, uintptr_t(address));
+  char deed[160];
+  if (is_shared(m, address)) {
+    snprintf(deed, sizeof deed, "%s byte %u of shared memory", verb_of(m, own), offset_of(m, address));
+  } else if (uintptr_t(address) >= region.first && uintptr_t(address) < region.end) {
+    snprintf(deed, sizeof deed, "%s byte %zu of %s", verb_of(m, own), uintptr_t(address) - region.first,
+             region.name);
+  } else {
+    snprintf(deed, sizeof deed, "%s global memory at %p", verb_of(m, own), address);
+  }
   if (other.kind == Access::kTransfer) {
     report(m, kRace, m.lane->id, own.site, other.site,
-           "%s byte %u of shared memory, but has not waited for the transfer to there, at the barrier at "
-           "byte %u",
-           verb, offset, offset_of(m, m.cluster.barriers[other.lane].address));
+           "%s, but has not waited for the transfer to there, at the barrier at byte %u", deed,
+           offset_of(m, m.cluster.barriers[other.lane].address));
   }
   if (other.in_flight) {
     report(m, kRace, m.lane->id, own.site, other.site,
-           "%s byte %u of shared memory, but thread %d has not waited for its asynchronous copy to there",
-           verb, offset, thread_of(m, other));
+           "%s, but thread %d has not waited for its asynchronous copy to there", deed, thread_of(m, other));
   }
-  report(m, kRace, m.lane->id, own.site, other.site,
-         "%s byte %u of shared memory, which thread %d %s, with no %s between", verb, offset,
+  if (!is_own_block(m, other)) {
+    int32_t block[3];
+    find_block(m, other, block);
+    report(m, kRace, m.lane->id, own.site, other.site,
+           "%s, which thread %d of block (%d, %d, %d) %s; blocks run in any order, so is an atomic or a "
+           "fence missing?",
+           deed, thread_of(m, other), block[0], block[1], block[2], verb_of(m, other));
+  }
+  report(m, kRace, m.lane->id, own.site, other.site, "%s, which thread %d %s, with no %s between", deed,
          thread_of(m, other), verb_of(m, other),
          is_own_wave(m, other) ? "wave or block barrier"
          : m.cluster.is_used   ? "barrier"
@@ -45,34 +93,21 @@ const char* verb_of(const Machine& m, Access access) {
 }
 
 // TMA and wgmma can overtake the ordinary accesses that a barrier has ordered before them.
-void require_fence(Machine& m, Access own, Access other, uint32_t offset) {
-  if (!is_current(m, other) || other.is_async() || covers(m, own_clock(m), other, true)) return;
+void require_fence(Machine& m, Access own, Access other, const char* shared) {
+  if (!other.time || other.is_async() || covers(m, own_clock(m), other, true)) return;
   report(m, kRace, m.lane->id, own.site, other.site,
          "%s byte %u of shared memory by TMA or wgmma, which thread %d %s, with no proxy fence between",
-         verb_of(m, own), offset, thread_of(m, other), verb_of(m, other));
+         own.kind == Access::kTransfer ? "writes" : "reads", offset_of(m, shared), thread_of(m, other),
+         verb_of(m, other));
 }
 
-// Neighbours mostly have the same history, and then the same fate.
-template <class Visit>
-void each_byte(Machine& m, const void* shared, int size, Visit visit) {
-  const uint32_t first = offset_of(m, shared);
-  Shadow *bytes = m.sanitizer->shadow[rank_of(m, shared)] + first, before;
-  for (int i = 0; i < size; ++i) {
-    if (i && !memcmp(&bytes[i], &before, sizeof before)) {
-      bytes[i] = bytes[i - 1];
-    } else {
-      before = bytes[i];
-      visit(bytes[i], first + i);
-    }
-  }
-}
-
-void check_read(Machine& m, Access own, const Shadow& byte, uint32_t offset) {
-  if (!is_current(m, byte.write)) {
+void check_read(Machine& m, Access own, const Shadow& byte, const char* address) {
+  if (!byte.write.time && is_shared(m, address)) {
     report(m, kUnwritten, m.lane->id, own.site, 0,
-           "reads byte %u of shared memory, which nothing has written yet; is a barrier missing?", offset);
+           "reads byte %u of shared memory, which nothing has written yet; is a barrier missing?",
+           offset_of(m, address));
   }
-  if (byte.write.in_flight || conflicts(m, own, byte.write)) report_race(m, own, byte.write, offset);
+  if (byte.write.in_flight || conflicts(m, own, byte.write)) report_race(m, own, byte.write, address);
 }
 
 void note_read(const Machine& m, Access own, Shadow& byte) {
@@ -83,27 +118,24 @@ void note_read(const Machine& m, Access own, Shadow& byte) {
   }
 }
 
-void read_bytes(Machine& m, Access own, uint32_t first, int size) {
-  each_byte(m, m.shared + first, size, [&](Shadow& byte, uint32_t offset) {
-    check_read(m, own, byte, offset);
-    note_read(m, own, byte);
-  });
-}
-
 // Gives an unordered earlier write, if there is one: that is harmless where both write the same value.
-Access check_write(Machine& m, Access own, const Shadow& byte, uint32_t offset) {
-  if (byte.write.in_flight && is_current(m, byte.write)) report_race(m, own, byte.write, offset);
+Access check_write(Machine& m, Access own, const Shadow& byte, const char* address) {
+  if (byte.write.in_flight) report_race(m, own, byte.write, address);
   for (Access read : byte.reads) {
-    if (conflicts(m, own, read)) report_race(m, own, read, offset);
+    if (conflicts(m, own, read)) report_race(m, own, read, address);
   }
   return conflicts(m, own, byte.write) ? byte.write : Access{};
 }
 
-Access write_bytes(Machine& m, Access own, uint32_t first, int size) {
+Access write_bytes(Machine& m, Access own, const char* first, int size) {
   Access rival = {};
-  each_byte(m, m.shared + first, size, [&](Shadow& byte, uint32_t offset) {
-    if (const Access other = check_write(m, own, byte, offset); other.time) rival = other;
+  each_byte(m, first, size, [&](Shadow& byte, const char* address) {
+    if (const Access other = check_write(m, own, byte, address); other.time) rival = other;
     byte.write = own;
+    // Atomics on one place have an order, so whoever counts last may reset the counter.
+    for (Access& read : byte.reads) {
+      if (own.kind == Access::kAtomic && is_atomic(m, read)) read = {};
+    }
   });
   return rival;
 }
@@ -111,29 +143,29 @@ Access write_bytes(Machine& m, Access own, uint32_t first, int size) {
 // A hook runs before its access, and g++ gives none to the store of `s[i] += x`. So stores are also found
 // afterwards, by their effect.
 void settle(Machine& m, const Watch& watch) {
-  if (!watch.size || !memcmp(m.shared + watch.offset, watch.before, watch.size)) return;
+  if (!watch.size || !memcmp(watch.address, watch.before, watch.size)) return;
   Site site = m.sanitizer->sites[watch.site];
   site.writes = true;
   const Access own = access_now(m, intern(m, site), Access::kPlain);
-  const Access rival = watch.rival.time ? watch.rival : write_bytes(m, own, watch.offset, watch.size);
-  if (rival.time) report_race(m, own, rival, watch.offset);
-  note_banks(m, own.site, watch.offset);
+  const Access rival = watch.rival.time ? watch.rival : write_bytes(m, own, watch.address, watch.size);
+  if (rival.time) report_race(m, own, rival, watch.address);
+  if (is_shared(m, watch.address)) note_banks(m, own.site, offset_of(m, watch.address));
 }
 
-void add_watch(Machine& m, int site, uint32_t offset, int size, Access rival) {
+void add_watch(Machine& m, int site, const char* address, int size, Access rival) {
   Sanitizer& s = *m.sanitizer;
   Watch& watch = s.watches[s.watch_count % kWatches];
   if (s.watch_count++ >= kWatches) settle(m, watch);
-  watch = {offset, uint16_t(size), uint16_t(site), rival, {}};
-  memcpy(watch.before, m.shared + offset, size);
+  watch = {address, uint16_t(size), uint16_t(site), rival, {}};
+  memcpy(watch.before, address, size);
 }
 
 // A store that has a hook accounts for whatever changes there from now on.
-void drop_watches(Machine& m, uint32_t offset, int size) {
+void drop_watches(Machine& m, const char* address, int size) {
   Sanitizer& s = *m.sanitizer;
   for (int i = 0; i < s.watch_count && i < kWatches; ++i) {
     Watch& watch = s.watches[i];
-    if (watch.offset >= offset + size || offset >= watch.offset + watch.size) continue;
+    if (watch.address >= address + size || address >= watch.address + watch.size) continue;
     settle(m, watch);
     watch.size = 0;
   }
@@ -147,11 +179,10 @@ Access access_now(const Machine& m, int site, Access::Kind kind) {
 
 bool is_ordered(const Machine& m, Access access) {
   const Sanitizer& s = *m.sanitizer;
-  if (!is_current(m, access)) return true;
-  if (access.kind != Access::kTransfer) {
+  if (!access.time) return true;
+  if (access.kind != Access::kTransfer && is_own_block(m, access)) {
     const int own = m.lane->index;
-    const bool is_own_block = uint32_t(access.lane - (own - m.lane->id)) < uint32_t(m.block_lanes);
-    if (access.lane == own || (is_own_block && access.time < s.block_barriers[m.rank])) return true;
+    if (access.lane == own || access.time < s.block_barriers[m.rank]) return true;
     if (is_own_wave(m, access) &&
         (access.is_of_wave() || access.time < s.wave_barriers[own / m.job.wave_size]))
       return true;
@@ -159,59 +190,63 @@ bool is_ordered(const Machine& m, Access access) {
   return covers(m, own_clock(m), access);
 }
 
-void touch_shared(Machine& m, int site, uint32_t offset, int size, Touch touch) {
-  const bool is_atomic = touch == Touch::kAtomicRead || touch == Touch::kAtomicWrite;
+void touch_bytes(Machine& m, int site, const char* address, int size, Touch touch) {
+  const bool atomic = touch == Touch::kAtomicRead || touch == Touch::kAtomicWrite;
   Access own = access_now(m, site,
-                          is_atomic                     ? Access::kAtomic
+                          atomic                        ? Access::kAtomic
                           : touch == Touch::kMatrixRead ? Access::kOfWave
                                                         : Access::kPlain);
   own.in_flight = touch == Touch::kCopy;
-  note_banks(m, site, offset);
-  drop_watches(m, offset, size);
+  if (is_shared(m, address)) note_banks(m, site, offset_of(m, address));
+  if (touch == Touch::kAtomicRead) note_guesses(m, address);
+  drop_watches(m, address, size);
   if (!writes(touch)) {
-    read_bytes(m, own, offset, size);
-    if (touch == Touch::kRead) add_watch(m, site, offset, size, {});
+    each_byte(m, address, size, [&](Shadow& byte, const char* at) {
+      check_read(m, own, byte, at);
+      note_read(m, own, byte);
+    });
+    if (touch == Touch::kRead) add_watch(m, site, address, size, {});
     return;
   }
-  const Access rival = write_bytes(m, own, offset, size);
-  if (rival.time && touch != Touch::kWrite) report_race(m, own, rival, offset);
-  if (rival.time) add_watch(m, site, offset, size, rival);
+  const Access rival = write_bytes(m, own, address, size);
+  if (rival.time && touch != Touch::kWrite) report_race(m, own, rival, address);
+  if (rival.time) add_watch(m, site, address, size, rival);
 }
 
 void start_transfer(Machine& m, const Transfer& transfer, int barrier) {
   settle_watches(m);
   const Access own = {m.sanitizer->clock, uint32_t(transfer.site), uint32_t(barrier), Access::kTransfer,
                       true};
-  each_byte(m, transfer.shared, transfer.bytes, [&](Shadow& byte, uint32_t offset) {
-    if (const Access rival = check_write(m, own, byte, offset); rival.time)
-      report_race(m, own, rival, offset);
+  each_shared_byte(m, transfer.shared, transfer.bytes, [&](Shadow& byte, const char* address) {
+    if (const Access rival = check_write(m, own, byte, address); rival.time)
+      report_race(m, own, rival, address);
     const Access earlier[] = {byte.write, byte.reads[0], byte.reads[1]};
-    for (int i = 0; transfer.map && i < 3; ++i) require_fence(m, own, earlier[i], offset);
+    for (int i = 0; transfer.map && i < 3; ++i) require_fence(m, own, earlier[i], address);
     byte = {own};
   });
 }
 
 // Other threads see a copy only after a barrier that follows the wait.
-void land_copy(Machine& m, const void* shared, int bytes) {
-  each_byte(m, shared, bytes, [&](Shadow& byte, uint32_t) {
+void land_copy(Machine& m, const char* shared, int bytes) {
+  each_shared_byte(m, shared, bytes, [&](Shadow& byte, const char*) {
     byte.write.in_flight = false;
     byte.write.time = m.sanitizer->clock;
   });
 }
 
 void start_async_read(Machine& m, Access own, const char* shared, int bytes) {
-  each_byte(m, shared, bytes, [&](Shadow& byte, uint32_t offset) {
-    check_read(m, own, byte, offset);
-    require_fence(m, own, byte.write, offset);
+  each_shared_byte(m, shared, bytes, [&](Shadow& byte, const char* address) {
+    check_read(m, own, byte, address);
+    require_fence(m, own, byte.write, address);
   });
 }
 
 void end_async_read(Machine& m, Access own, uint32_t start, const char* shared, int bytes) {
-  each_byte(m, shared, bytes, [&](Shadow& byte, uint32_t offset) {
+  each_shared_byte(m, shared, bytes, [&](Shadow& byte, const char* address) {
     if (byte.write.time >= start) {
       report(m, kRace, m.lane->id, own.site, byte.write.site,
              "reads byte %u of shared memory by TMA or wgmma, which is overwritten before the wait for that",
-             offset);
+             offset_of(m, address));
     }
     note_read(m, own, byte);
   });

@@ -26,15 +26,6 @@ Region region_at(const void* first, size_t size, const char* name) {
 
 Region shared_region(const Machine& m) { return region_at(m.shared, m.job.shared_bytes, "shared memory"); }
 
-Region nearest_region(const Machine& m, uintptr_t address) {
-  const Inspection& inspection = *m.sanitizer->report;
-  Region best = shared_region_near(m, address);
-  for (int i = 0; i < inspection.region_count; ++i) {
-    if (distance(inspection.regions[i], address) < distance(best, address)) best = inspection.regions[i];
-  }
-  return best;
-}
-
 bool is_allowed_global(const Machine& m, uintptr_t first, size_t size) {
   const Inspection& inspection = *m.sanitizer->report;
   for (int i = 0; i < inspection.region_count; ++i) {
@@ -49,8 +40,18 @@ bool is_allowed_global(const Machine& m, uintptr_t first, size_t size) {
 
 }  // namespace
 
-void begin_inspection(Machine& m, Inspection* report) {
+Region nearest_region(const Machine& m, uintptr_t address) {
+  const Inspection& inspection = *m.sanitizer->report;
+  Region best = shared_region_near(m, address);
+  for (int i = 0; i < inspection.region_count; ++i) {
+    if (distance(inspection.regions[i], address) < distance(best, address)) best = inspection.regions[i];
+  }
+  return best;
+}
+
+bool begin_inspection(Machine& m, Inspection* report) {
   Sanitizer& s = *m.sanitizer;
+  drop_history(s);  // Of a launch that was interrupted.
   memset(static_cast<void*>(&s), 0, offsetof(Sanitizer, sites));
   for (int rank = 0; rank < m.job.cluster; ++rank)
     memset(s.shadow[rank], 0, m.job.shared_bytes * sizeof(Shadow));
@@ -59,10 +60,12 @@ void begin_inspection(Machine& m, Inspection* report) {
   s.turn = 1;
   report->sites = s.sites;
   report->site_count = 1;
+  return begin_history(m);
 }
 
 void begin_cluster_inspection(Machine& m) {
   m.sanitizer->cluster_start = ++m.sanitizer->clock;
+  note_cluster(m);
   forget_clocks(m);
 }
 
@@ -116,25 +119,29 @@ void report(Machine& m, Fault fault, int thread, int site, int other_site, const
 
 void check_access(Machine& m, Caller caller, const void* address, size_t size, Touch touch) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(address);
-  const Region shared = shared_region(m);
-  if (contains(shared, first, size) && contains(shared_region_near(m, first), first, size)) {
-    // The hardware moves 16 bytes at most, and only powers of two.
-    for (uint32_t offset = first - shared.first, end = offset + size, width = 16; offset < end;
-         offset += width) {
-      while (width > end - offset) width /= 2;
-      touch_shared(m, site_of(m, caller, width, writes(touch)), offset, width, touch);
-    }
-  } else if (size && (touch >= Touch::kMatrixRead || !is_allowed_global(m, first, size))) {
-    const Region near = nearest_region(m, first);
-    const char* verb = writes(touch) ? "writes" : "reads";
-    if (distance(near, first) >> 32) {
-      report(m, kOutOfBounds, m.lane->id, site_of(m, caller), 0,
-             "%s %zu bytes at address 0x%zx, far from every buffer", verb, size, size_t(first));
-    }
-    report(m, kOutOfBounds, m.lane->id, site_of(m, caller), 0,
-           "%s %zu bytes at offset %lld of %s, which has %zu bytes", verb, size,
-           static_cast<long long>(first - near.first), near.name, size_t(near.end - near.first));
+  if (contains(region_at(m.params, m.params_bytes, ""), first, size) && touch == Touch::kRead) return;
+  if (!contains(shared_region_near(m, first), first, size))
+    check_global_bounds(m, caller, address, size, touch);
+  // The hardware moves 16 bytes at most, and only powers of two.
+  for (size_t done = 0, width = 16; done < size; done += width) {
+    while (width > size - done) width /= 2;
+    touch_bytes(m, site_of(m, caller, width, writes(touch)), static_cast<const char*>(address) + done, width,
+                touch);
   }
+}
+
+void check_global_bounds(Machine& m, Caller caller, const void* address, size_t size, Touch touch) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(address);
+  if (!size || (touch < Touch::kMatrixRead && is_allowed_global(m, first, size))) return;
+  const Region near = nearest_region(m, first);
+  const char* verb = writes(touch) ? "writes" : "reads";
+  if (distance(near, first) >> 32) {
+    report(m, kOutOfBounds, m.lane->id, site_of(m, caller), 0,
+           "%s %zu bytes at address 0x%zx, far from every buffer", verb, size, size_t(first));
+  }
+  report(m, kOutOfBounds, m.lane->id, site_of(m, caller), 0,
+         "%s %zu bytes at offset %lld of %s, which has %zu bytes", verb, size,
+         static_cast<long long>(first - near.first), near.name, size_t(near.end - near.first));
 }
 
 void check_alignment(Machine& m, Caller caller, const void* address, size_t alignment) {

@@ -6,6 +6,7 @@
 namespace emu {
 
 constexpr int kMaxSites = 1 << 14, kMaxFrames = 16, kMaxInstructions = 1 << 18, kWatches = 16;
+constexpr size_t kChunkBytes = 16 << 10, kMaxChunks = 1 << 20, kFlags = 1 << 10, kMaxGuesses = 64;
 
 // These five are mirrored in abi.py.
 enum Fault : int32_t {
@@ -69,14 +70,31 @@ struct Access {
   bool is_async() const { return kind >= kProduct; }
 };
 
-// One byte of shared memory. Of the readers that nothing orders, the first and the last stand for all.
+// One byte of memory. Of the readers that nothing orders, the first and the last stand for all.
 struct Shadow {
   Access write, reads[2];
 };
 
+// The shadow of kChunkBytes of global memory: a plane for each member of `Shadow`, with cells as wide as the
+// narrowest access so far.
+struct Chunk {
+  uintptr_t number;
+  Access* planes;
+  Chunk* previous;
+  int cell_log2, used_planes;
+};
+
+struct History {
+  Chunk* last_chunk;
+  size_t chunk_count, clusters, starts_bytes, published_bytes;
+  uint32_t* starts;     // The time of each cluster so far.
+  uint32_t* published;  // For each of their lanes, the time up to which a fence and then an atomic passed its
+                        // accesses on.
+};
+
 // Bytes that the running lane may have changed since it touched them.
 struct Watch {
-  uint32_t offset;
+  const char* address;
   uint16_t size, site;
   Access rival;  // Set for a write that races with this one unless the value stays.
   uint8_t before[16];
@@ -95,6 +113,13 @@ struct Clocks {
   int made;
   uint64_t serial, joined[2];  // The serial numbers of the last two clocks that were joined,
   Clock* join;                 // and their join.
+  Clock* fenced[2];            // What this cluster's fences cover: all of them, and those for the device.
+  bool has_fences, must_publish;
+  // The last atomic store to a place, by a hash of its address.
+  struct {
+    Clock* clock;
+    uint32_t time;
+  } flags[kFlags];
 };
 
 struct Sanitizer {
@@ -102,10 +127,12 @@ struct Sanitizer {
   // The clock ticks at every barrier. An access before a barrier has a time below that barrier's.
   uint32_t clock, cluster_start, block_barriers[kMaxCluster], wave_barriers[kMaxLanes / 32];
   Clocks clocks;
+  History history;
   uint64_t turn;  // Changes whenever another lane runs.
   uint16_t waits_at[kMaxLanes];
   int watch_count, instruction_count;
   Watch watches[kWatches];
+  uint32_t guesses[kMaxGuesses];  // The code of plain reads that only lead to an atomic.
   uint16_t site_table[2 * kMaxSites];
   Site sites[kMaxSites];
   struct {
@@ -113,6 +140,7 @@ struct Sanitizer {
     uint64_t turn;
   } cursors[kMaxSites];
   Shadow shadow[kMaxCluster][kMaxShared];
+  Chunk chunks[kMaxChunks];
   WaveAccess instructions[kMaxInstructions];
 };
 
@@ -138,28 +166,41 @@ void require_in_shared(Machine& m, Caller caller, const void* address, int bytes
 Barrier& barrier_at(Machine& m, Caller caller, const void* own_address, int rank);
 
 // sanitizer.cpp. In a plain launch every site is 0, and a report is a failure with no line.
-void begin_inspection(Machine& m, Inspection* report);
+bool begin_inspection(Machine& m, Inspection* report);
 void begin_cluster_inspection(Machine& m);
 int site_of(Machine& m, Caller caller, int width = 0, bool writes = false);
 int intern(Machine& m, const Site& site);
 [[noreturn]] __attribute__((format(printf, 6, 7))) void report(Machine& m, Fault fault, int thread, int site,
                                                                int other_site, const char* format, ...);
 void check_access(Machine& m, Caller caller, const void* address, size_t size, Touch touch);
+void check_global_bounds(Machine& m, Caller caller, const void* address, size_t size, Touch touch);
+Region nearest_region(const Machine& m, uintptr_t address);
 void check_alignment(Machine& m, Caller caller, const void* address, size_t alignment);
 void check_meeting(Machine& m, const Lane* lanes, int count, bool is_block);
 
 // races.cpp
-void touch_shared(Machine& m, int site, uint32_t offset, int size, Touch touch);
+void touch_bytes(Machine& m, int site, const char* address, int size, Touch touch);
 Access access_now(const Machine& m, int site, Access::Kind kind);
 bool is_ordered(const Machine& m, Access access);
 void start_transfer(Machine& m, const Transfer& transfer, int barrier);
-void land_copy(Machine& m, const void* shared, int bytes);
+void land_copy(Machine& m, const char* shared, int bytes);
 void start_async_read(Machine& m, Access own, const char* shared, int bytes);
 void end_async_read(Machine& m, Access own, uint32_t start, const char* shared, int bytes);
 void settle_watches(Machine& m);
 uint32_t tick(Machine& m);  // Gives a time above that of all accesses so far.
 
+// global.cpp
+Chunk& chunk_at(Machine& m, uintptr_t address, int cell_log2);
+bool begin_history(Machine& m);
+void drop_history(Sanitizer& s);
+void note_cluster(Machine& m);
+uint32_t* published_times(Machine& m);  // Of the running cluster.
+bool was_published(const Machine& m, Access access);
+void find_block(const Machine& m, Access access, int32_t* block);
+
 // clocks.cpp
+void release_flag(Machine& m, const void* address);
+void acquire_flag(Machine& m, const void* address);
 size_t bytes_for_clocks(const Machine& m);
 void forget_clocks(Machine& m);
 void release(Machine& m, Clock*& place);

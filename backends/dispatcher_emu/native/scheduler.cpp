@@ -152,11 +152,6 @@ void prepare(Machine& m, Fiber& fiber, int lane) {
   fiber.prepare(m.stacks.memory + id * kStackBytes, kStackBytes - id % 64 * 192, run_lanes);
 }
 
-char* reserve(size_t bytes, int protection) {
-  void* memory = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return memory == MAP_FAILED ? nullptr : static_cast<char*>(memory);
-}
-
 bool open_up(char* memory, size_t bytes) { return mprotect(memory, bytes, PROT_READ | PROT_WRITE) == 0; }
 
 // What it held is lost if it has to grow.
@@ -187,6 +182,11 @@ bool ensure_sanitizer(Machine& m) {
 }
 
 }  // namespace
+
+char* reserve(size_t bytes, int protection) {
+  void* memory = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return memory == MAP_FAILED ? nullptr : static_cast<char*>(memory);
+}
 
 const char* describe(State state) {
   switch (state) {
@@ -277,6 +277,7 @@ KD_EXPORT Machine* kd_emu_create() {
 KD_EXPORT Status kd_emu_resume(Machine* m, bool is_main_thread) {
   m->pause_at = now() + kSliceSeconds;
   run_guarded(*m, is_main_thread);
+  if (m->sanitizer && m->status != kPaused) drop_history(*m->sanitizer);
   return m->status;
 }
 
@@ -289,12 +290,11 @@ KD_EXPORT Status kd_emu_launch(Machine* m, const Job* job, const void* params, s
   m->block_lanes = (job->threads + job->wave_size - 1) & -job->wave_size;
   m->lane_count = m->block_lanes * job->cluster;
   m->sanitizer = nullptr;
-  if (!ensure_stacks(*m) || (inspection && !ensure_sanitizer(*m))) {
+  if (!ensure_stacks(*m) || (inspection && !(ensure_sanitizer(*m) && begin_inspection(*m, inspection)))) {
     snprintf(m->message, sizeof m->message, "out of memory for the %s of %d threads",
              m->usable_stacks < m->lane_count ? "stacks" : "sanitizer", m->lane_count);
     return kFailed;
   }
-  if (inspection) begin_inspection(*m, inspection);
   for (int i = 0; i < m->lane_count; ++i) {
     m->lanes[i].state = State::kReturned;
     m->lanes[i].id = i % m->block_lanes;

@@ -63,7 +63,7 @@ Transfer box_at(Machine& m, Caller caller, const void* shared, const void* opaqu
     fail(m, "thread %d: TMA got %d indices for a tensor map of %d axes", m.lane->id, axes, map.axes);
   }
   Transfer box = {nullptr, static_cast<char*>(const_cast<void*>(shared)), &map, {}, map.element_bytes};
-  box.site = site_of(m, caller, 0, in_global == Touch::kRead);
+  box.site = site_of(m, caller, 0, true);
   for (int axis = 0; axis < axes; ++axis) {
     box.indices[axis] = indices[axis];
     box.bytes *= map.box[axis];
@@ -75,7 +75,9 @@ Transfer box_at(Machine& m, Caller caller, const void* shared, const void* opaqu
            indices[axes - 1]);
   }
   if (!m.sanitizer) return box;
-  each_chunk(box, [&](char*, char* global, int valid) { check_access(m, caller, global, valid, in_global); });
+  each_chunk(box, [&](char*, char* global, int valid) {
+    (in_global == Touch::kRead ? check_access : check_global_bounds)(m, caller, global, valid, in_global);
+  });
   return box;
 }
 
@@ -142,7 +144,10 @@ void wait_stores(int pending) {
     const Transfer box = take_first(m, own.stores);
     if (m.sanitizer)
       end_async_read(m, access_now(m, box.site, Access::kBoxRead), box.time, box.shared, box.bytes);
-    each_chunk(box, [](const char* shared, char* global, int valid) { memcpy(global, shared, valid); });
+    each_chunk(box, [&](const char* shared, char* global, int valid) {
+      if (m.sanitizer && valid) touch_bytes(m, box.site, global, valid, Touch::kWrite);
+      memcpy(global, shared, valid);
+    });
   }
 }
 

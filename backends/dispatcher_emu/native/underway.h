@@ -11,7 +11,7 @@ constexpr int kMaxCopies = 512, kMaxProducts = 256;  // Of one lane, at once.
 
 // Of cp.async.
 struct Copy {
-  void* shared;
+  char* shared;
   uint32_t group;
   uint8_t data[16];
 };

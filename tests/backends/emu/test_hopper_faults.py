@@ -1,14 +1,12 @@
 """Faults in the use of Hopper's asynchronous work. One kernel holds them all, and a number chooses."""
 
-import re
-
 import numpy as np
 import pytest
 from dispatcher_emu import SanitizerError, sanitize
 
 from dispatcher import LaunchError
 from tests.kernel_src.arch.test_hopper import INCLUDES, boxes
-from tests.kernel_src.harness import probe_source, run
+from tests.kernel_src.harness import mark_of, run
 
 # Warpgroup 0 loads a tile twice into one buffer; 1 multiplies it, changes it and stores it. Then the two
 # blocks exchange a word.
@@ -39,7 +37,7 @@ BODY = """
     Vec<u32, 4> a[1] = {};
     for (int n = 0; n < 2; ++n) {
       if (!is(LATE_WAIT)) filled->wait(is(WRONG_PHASE) ? 0 : n); // full
-      if (is(UNFENCED_READ)) p.out[t] = s[t]; // read
+      if (is(UNFENCED_READ)) p.out[256 * block_x() + t] = s[t]; // read
       pin(a);
       if (!is(IDLE_WAVE) || t < 224) begin_products(); // begin
       const u64 b = describe_matrix(shared_address(s), 16384 * is(BEYOND) + 32 * is(LANES_DIFFER) * (t % 2));
@@ -118,21 +116,14 @@ def launch(fault):
     return out
 
 
-def mark_of(stack):
-    return (
-        re.search(r"// (\w+)|$", probe_source(BODY, INCLUDES).split("\n")[stack[0].line - 1])[1]
-        if stack
-        else None
-    )
-
-
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_reported_with_its_lines(fault):
     kind, at, other, message = FAULTS[fault]
     with pytest.raises(SanitizerError, match=message) as caught, sanitize():
         launch(fault)
     error = caught.value
-    assert (error.kind, mark_of(error.stack), mark_of(error.other_stack)) == (kind, at, other)
+    marks = (mark_of(BODY, stack, INCLUDES) for stack in (error.stack, error.other_stack))
+    assert (error.kind, *marks) == (kind, at, other)
 
 
 @pytest.mark.parametrize("variant", CORRECT)
