@@ -13,9 +13,8 @@ from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.files import TensorFile
 from dispatcher.errors import InputError
-from dispatcher.support.spelling import fold, match, nearest
+from dispatcher.support.spelling import match, nearest
 
-_LISTED_NAMES = 40
 _LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -67,29 +66,11 @@ def read_inputs(
 ) -> tuple[dict[str, Any], list[str]]:
     """The file's tensors that are named like the op's arguments, and the names of the others."""
     required, optional = registry().op(config.op).parameters(config)
-    inputs, used = {}, set()
-    file = TensorFile(path)
-    for argument in (*required, *optional):
-        if argument in given:
-            continue
-        wanted = renamed.get(argument, argument)
-        spelt = [name for name in file.names if fold(name) == fold(wanted)]
-        if wanted in spelt:
-            spelt = [wanted]
-        if len(spelt) > 1:
-            raise InputError(
-                f"{path} has {' and '.join(map(repr, spelt))}; choose with --tensor {argument}=NAME"
-            )
-        if spelt:
-            tensor = file.read(spelt[0])
-            inputs[argument] = tensor if tensor.ndim else tensor.item()
-            used.add(spelt[0])
-        elif argument in required or argument in renamed:
-            listed = ", ".join(file.names[:_LISTED_NAMES]) or "no tensors"
-            if len(file.names) > _LISTED_NAMES:
-                listed += f" and {len(file.names) - _LISTED_NAMES} more"
-            raise InputError(
-                f"{path} has no tensor {wanted!r}; it has {listed}. Name a tensor with "
-                f"--tensor {argument}=NAME, or give a number with --set {argument}=VALUE."
-            )
-    return inputs, [name for name in file.names if name not in used]
+    file, inputs = TensorFile(path), {}
+    wanted = {name: renamed.get(name, name) for name in (*required, *optional) if name not in given}
+    hint = "--tensor {0}=NAME, or give a number with --set {0}=VALUE"
+    found = file.find(wanted, [*required, *renamed], hint)
+    for argument, name in found.items():
+        tensor = file.read(name)
+        inputs[argument] = tensor if tensor.ndim else tensor.item()
+    return inputs, [name for name in file.names if name not in found.values()]

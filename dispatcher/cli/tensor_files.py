@@ -31,7 +31,7 @@ def outputs_kind(names: Collection[str]) -> Kind:
             file = TensorFile(path)
         except InputError:
             return False
-        return file.written_by == _MARK or set(file.names) == set(names)
+        return file.metadata.get("written_by") == _MARK or set(file.names) == set(names)
 
     return Kind("an earlier output of `dispatcher run`", recognises)
 

@@ -125,7 +125,8 @@ def _require_same_call(first: tuple[Reader, Record], second: tuple[Reader, Recor
     settings = {name: (value, two.config[name]) for name, value in one.config.items() if name in two.config}
     shapes = [{name: kept.shape for name, kept in record.elements.positions.items()} for record in records]
     if one.digest != two.digest:
-        settings |= {name: (one.sizes.get(name), two.sizes.get(name)) for name in one.sizes | two.sizes}
+        left, right = (case.inputs or case.sizes for case in (one, two))
+        settings |= {name: (left.get(name), right.get(name)) for name in left | right}
         settings["seed"] = one.seed, two.seed
     causes = [
         f"{name} is {left!r} and {right!r}" for name, (left, right) in settings.items() if left != right
@@ -141,7 +142,8 @@ def _require_same_call(first: tuple[Reader, Record], second: tuple[Reader, Recor
     if not causes and shapes[0] != shapes[1]:
         causes = [f"the outputs are {shapes[0]} and {shapes[1]}"]
     if causes:
+        same = "the same files of inputs" if one.inputs or two.inputs else "the same suite, seed and release"
         raise InputError(
             f"{readers[0].name} and {readers[1].name} have different inputs for case {one.name!r}: "
-            f"{'; '.join(causes)}. Save both from the same suite, seed and release."
+            f"{'; '.join(causes)}. Save both from {same}."
         )

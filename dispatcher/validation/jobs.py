@@ -19,7 +19,6 @@ from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.kernel_binding import call_on
 from dispatcher.core.call.request import HostInputs, Request
 from dispatcher.core.call.routing import Router
-from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.check.compare import judge
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.dtypes import Array, is_float, is_poison
@@ -29,10 +28,10 @@ from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.support.json_values import jsonable
+from dispatcher.validation.case import Case
 from dispatcher.validation.elements import Chooser, PackedVector, Positions, take
 from dispatcher.validation.heat import heat_map
 from dispatcher.validation.report import DeviceRecord, Outcome
-from dispatcher.validation.suite import Case
 
 EMULATED_PAIR = ("emu:gfx942", "emu:sm_80")
 """The targets of a machine with no GPU: one for each vendor."""
@@ -113,7 +112,7 @@ def digest_of(inputs: Mapping[str, Any]) -> str:
             dense = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
             digest.update(dense.reshape(-1).view(np.uint8).data)
         elif value is not None:
-            digest.update(json.dumps([name, jsonable(value)]).encode())
+            digest.update(json.dumps([name, value if type(value) is float else jsonable(value)]).encode())
     return digest.hexdigest()
 
 
@@ -121,7 +120,7 @@ def prepare(packed_case: bytes, path: Path, mode: str, emulators: list[str]) -> 
     """`emulators` are the case's targets if they are all emulators, which may find it too large."""
     case: Case = pickle.loads(packed_case)
     op = registry().op(case.config.op)
-    inputs = sample_inputs(case.config, case.sizes, case.seed, emulators)
+    inputs = case.arguments(emulators)
     request = Request(op, case.config, (), inputs, None)
     call, on_host = request.call, HostInputs(request)
     op.check_values(call, on_host)
@@ -143,13 +142,12 @@ def execute(
     packed_case: bytes, target: str, device: DeviceRecord, reference: Reference
 ) -> tuple[Outcome, dict[str, PackedVector] | None]:
     case: Case = pickle.loads(packed_case)
-    # Made anew: a copy from another process would have lost its strides.
-    inputs = _inputs_on(device, case)
-    if digest_of(inputs) != reference.digest:
-        raise InputError(f"{case.config.op}'s sample_inputs gave other values for the same seed")
     dispatcher = Dispatcher(case.config, device.target, case.variant)
+    inputs = _inputs_on(device, case)
+    if case.inputs is None and digest_of(inputs) != reference.digest:
+        raise InputError(f"{case.config.op}'s sample_inputs gave other values for the same seed")
     result = dispatcher.run(**inputs, check="off")
-    outputs: dict[str, Array] = dict(result.outputs)
+    outputs: dict[str, Array] = {name: np.asarray(output) for name, output in result.outputs.items()}
     if not any(output.size for output in outputs.values()):
         raise UnsupportedError("the outputs are empty, so there is nothing to check")
     check = judge(outputs, reference.parts(), reference.mode, case.seed)
@@ -160,7 +158,7 @@ def execute(
         and any(map(_is_suspect, outputs.values()))
     ):
         # The shared sample could not know these rows, so they need a reference of their own.
-        inputs = sample_inputs(case.config, case.sizes, case.seed)
+        inputs = case.arguments()
         check = dispatcher.verify(tuple(outputs.values()), **inputs, check="sample", seed=case.seed)
     if check.inconclusive:
         cause = str(check).removeprefix("inconclusive: ")
@@ -188,7 +186,9 @@ def variant_of(packed_case: bytes, device: DeviceRecord) -> str | None:
     case: Case = pickle.loads(packed_case)
     if case.variant is not None:
         return case.variant
-    request = Request(registry().op(case.config.op), case.config, (), _inputs_on(device, case), None)
+    inputs = _inputs_on(device, case)
+    out = inputs.pop("out", None)
+    request = Request(registry().op(case.config.op), case.config, (), inputs, out)
     there = get_device(device.target)
     assert isinstance(there, KernelDevice)
     winner, _ = Router(case.config.op).route(call_on(request, there), there.arch)
@@ -196,8 +196,10 @@ def variant_of(packed_case: bytes, device: DeviceRecord) -> str | None:
 
 
 def _inputs_on(device: DeviceRecord, case: Case) -> dict[str, Any]:
-    emulators = [device.target] if device.emulated and device.arch else []
-    return sample_inputs(case.config, case.sizes, case.seed, emulators)
+    """Made anew: a copy from another process would have lost its strides."""
+    if case.inputs is not None:
+        return case.inputs.laid_out(case.config, device.target)
+    return case.arguments([device.target] if device.emulated and device.arch else [])
 
 
 def _is_suspect(output: Array) -> bool:

@@ -116,6 +116,8 @@ class CaseReport:
     """SHA-256 of the inputs; None if they could not be made."""
     outcomes: tuple[Outcome, ...]
     comparisons: tuple[Comparison, ...]
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """Its own, in place of `sizes`: the numbers, and each tensor's dtype, shape and checksum."""
 
     @property
     def faults(self) -> list[Outcome]:

@@ -21,13 +21,14 @@ from dispatcher.errors import InputError
 from dispatcher.support.files import Destination, check_destinations
 from dispatcher.support.json_values import jsonable
 from dispatcher.support.spelling import match, nearest
+from dispatcher.validation.case import Case
 from dispatcher.validation.elements import Elements, PackedVector, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
 from dispatcher.validation.pickling import pack
 from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report, idle_targets
 from dispatcher.validation.saved import SAVED, Header, Record, ValidationWriter
-from dispatcher.validation.suite import Case, Suite
+from dispatcher.validation.suite import Suite
 from dispatcher.validation.writing import JUNIT, PAGE, UnwrittenError, write_reports
 
 DEFAULT_TIMEOUT = 300.0
@@ -80,7 +81,7 @@ def validate(
     if timeout is not None and expect_number({"timeout": timeout}, "timeout") <= 0:
         raise InputError(f"timeout is {timeout}; expected seconds above 0")
     loaded = Suite(suite, seed, _names("cases", cases), variant)
-    check_destinations([(save, SAVED), (html, PAGE), (junit, JUNIT)], inputs=[loaded.path])
+    check_destinations([(save, SAVED), (html, PAGE), (junit, JUNIT)], inputs=loaded.files)
     if save is not None:
         ValidationWriter.check(save)
     given = _names("targets", targets)
@@ -99,7 +100,7 @@ def validate(
         offer = site.open(list(dict.fromkeys(map(read_target, named))))
         for error in offer.missing.values():
             raise error
-        site.notes.extend(offer.notes)
+        site.notes.extend([*loaded.notes, *offer.notes])
         report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
         report.gaps += [f"a GPU is left out ({cause})" for cause in offer.left_out]
         writer = (
@@ -208,6 +209,7 @@ def _record(
         digest=first.digest,
         outcomes=tuple(outcomes[target] for target in targets),
         comparisons=tuple(pair for pair in itertools.starmap(compare_sides, pairs) if pair.elements),
+        inputs={} if case.inputs is None else jsonable(case.inputs.described()),
     )
     return Record(report, devices, Elements(first.positions, values))
 

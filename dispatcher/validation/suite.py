@@ -7,13 +7,13 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatcher.core.call.routing import Router
 from dispatcher.core.call.samples import read_sizes
@@ -30,23 +30,13 @@ from dispatcher.support.json_values import jsonable
 from dispatcher.support.resources import CONFIG_DIR
 from dispatcher.support.spelling import fold, match, nearest
 from dispatcher.support.text import printable
+from dispatcher.validation.case import Case, set_fields
+from dispatcher.validation.inputs import read_inputs
 
 MAX_CASES = 100_000
 MAX_NAME_LENGTH = 1000
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-
-
-@dataclass(frozen=True)
-class Case:
-    number: int
-    name: str
-    config: OpConfig
-    sizes: dict[str, Any]
-    variant: str | None
-    seed: int
-    named_for_target: bool = False
-    """Whether its config's target is swept, and so a part of its name."""
 
 
 class Entry(LenientModel):
@@ -55,11 +45,18 @@ class Entry(LenientModel):
     name: str | None = Field(default=None, min_length=1)
     config: Any
     sizes: dict[str, Any] = Field(default_factory=dict)
+    inputs: Any = None
     sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
     variant: str | None = None
     seed: Seed | None = None
 
-    other_names = dict.fromkeys(("size", "shape", "shapes"), "sizes") | {"sweeps": "sweep"}
+    other_names = dict.fromkeys(("size", "shape", "shapes"), "sizes") | {"sweeps": "sweep", "input": "inputs"}
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.inputs is not None and self.sizes:
+            raise ValueError("it has both inputs and sizes; keep one, as sizes are those of sample inputs")
+        return self
 
 
 class Document(LenientModel):
@@ -114,15 +111,17 @@ class Suite:
             self.names = [name for name in self.names if name in selected]
         self._homes = {name: homes[name] for name in self.names}
         self._targets = [read_target(target) for target in self._document.targets]
-        if variant is not None:
-            for _ in self:  # A case that cannot take it is told before any runs.
-                pass
+        self.files = {self.path}
+        """All that it reads, but for configs."""
+        self.notes: list[str] = []
+        if variant is not None or any(entry.inputs is not None for entry in self._document.case):
+            self._check_cases()
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Case]:
-        return (self._with_variant(case) for case in self._expand() if case.name in self._homes)
+        return (self._with_variant(case) for case in self._expand(self._homes) if case.name in self._homes)
 
     @property
     def targets(self) -> list[str]:
@@ -146,16 +145,19 @@ class Suite:
             shipped = self.path.parent in (SUITE_DIR, CONFIG_DIR) and not Path(self.path.stem).is_file()
             where = self.path.stem if shipped else os.fspath(self.path.absolute())
             return [where, f"--case={printable(case.name)}"]
-        entry = {
-            "name": case.name,
-            "config": _set_fields(case.config),
-            "sizes": case.sizes,
-            "seed": case.seed,
-        }
-        try:
-            return [json.dumps({"case": entry | ({"variant": case.variant} if case.variant else {})})]
-        except TypeError:
-            return None
+        return [text] if (text := case.as_suite()) else None
+
+    def _check_cases(self) -> None:
+        """So that bad inputs, or a variant that a case cannot take, are told before any case runs."""
+        unused: dict[str, list[str]] = {}
+        for case in self:
+            if case.inputs is not None and case.inputs.file is not None:
+                self.files.add(case.inputs.file)
+                names = unused.get(case.inputs.file.name, case.inputs.unused)
+                unused[case.inputs.file.name] = [name for name in names if name in case.inputs.unused]
+        self.notes += [
+            f"Not used from {file}: {', '.join(names):.300}" for file, names in unused.items() if names
+        ]
 
     def _with_variant(self, case: Case) -> Case:
         if self._forced is None:
@@ -192,20 +194,23 @@ class Suite:
         problems = [problem(line["type"], place, line["msg"], line["input"]) for place, line in found]
         return ValidationError.from_exception_data(title, problems)
 
-    def _expand(self) -> Iterator[Case]:
+    def _expand(self, read: Container[str] = ()) -> Iterator[Case]:
+        """Only the cases whose names are in `read` get their own inputs."""
         numbers = itertools.count()
         for position, entry in enumerate(self._document.case, 1):
             where = f"{self._title}: case {position if entry.name is None else repr(entry.name[:60])}"
             try:
-                yield from self._cases(entry, position, numbers)
+                yield from self._cases(entry, position, numbers, read)
             except ValidationError as error:
                 raise retitled(error, where) from None
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
 
-    def _cases(self, entry: Entry, position: int, numbers: Iterator[int]) -> Iterator[Case]:
+    def _cases(
+        self, entry: Entry, position: int, numbers: Iterator[int], read: Container[str]
+    ) -> Iterator[Case]:
         given = self._config(entry.config)
-        base = _set_fields(given) if isinstance(given, OpConfig) else given
+        base = set_fields(given) if isinstance(given, OpConfig) else given
         op = next((match(value, registry().ops) for key, value in base.items() if fold(key) == "op"), None)
         if op is None:
             load_config(base)  # Says what is wrong with it.
@@ -229,7 +234,9 @@ class Suite:
             place = dict(zip(axes, places, strict=True))
             point = {axis: axes[axis][index] for axis, index in place.items()}
             config = config_at(*(place[axis] for axis in config_axes))
-            sizes = read_sizes(config, fixed_sizes | {axis: point[axis] for axis in size_axes})
+            sizes = fixed_sizes | {axis: point[axis] for axis in size_axes}
+            if entry.inputs is None:  # Otherwise these are arguments, such as a scale.
+                sizes = read_sizes(config, sizes)
             chosen = entry
             if "variant" in axes or "seed" in axes:
                 chosen = Entry(
@@ -249,7 +256,10 @@ class Suite:
             if len(name) > MAX_NAME_LENGTH:
                 raise InputError(f"its name is longer than the limit of {MAX_NAME_LENGTH} characters")
             seed = seed if self._seed is None else self._seed
-            yield Case(next(numbers), name, config, sizes, variant, seed, "target" in axes)
+            case = Case(next(numbers), name, config, sizes, variant, seed, "target" in axes)
+            if entry.inputs is not None and name in read:
+                case = replace(case, sizes={}, inputs=read_inputs(config, entry.inputs, self._folder, sizes))
+            yield case
 
     def _config(self, config: object) -> OpConfig | dict[Any, Any]:
         if isinstance(config, Mapping):
@@ -288,11 +298,6 @@ def _is_config(fields: Mapping[Any, Any]) -> bool:
 
 def _is_entry(item: object) -> bool:
     return isinstance(item, Mapping) and any(fold(key) == "config" for key in item)
-
-
-def _set_fields(config: OpConfig) -> dict[str, Any]:
-    """Without the defaults, since some follow other fields."""
-    return {name: value for name, value in config if name == "op" or name in config.model_fields_set}
 
 
 def _axes(entry: Entry, config: Mapping[Any, Any], model_fields: Collection[str]) -> dict[str, list[Any]]:

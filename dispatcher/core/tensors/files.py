@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZipFile
@@ -14,8 +14,10 @@ from safetensors import safe_open
 
 from dispatcher.core.contract.dtypes import DATA_TYPES, Array
 from dispatcher.errors import InputError
+from dispatcher.support.spelling import fold
 
 EXPECTED = "expected a .safetensors or .npz file"
+_LISTED_NAMES = 40
 _NO_PICKLES = "pickles are never loaded, since they can run code. Save it with safetensors or numpy.savez"
 _OTHER_FORMATS = {
     rb"\Z": f"is empty; {EXPECTED}",
@@ -39,16 +41,37 @@ class TensorFile:
             if not self._is_npz:
                 with safe_open(path, framework="np") as tensors:
                     self.names = list(tensors.keys())
-                    self.written_by = (tensors.metadata() or {}).get("written_by")
+                    self.metadata: dict[str, str] = tensors.metadata() or {}
                 return
             for pattern, cause in _OTHER_FORMATS.items():
                 if re.match(pattern, start):
                     raise InputError(f"{path} {cause}")
             with ZipFile(path) as archive:
-                members, self.written_by = archive.namelist(), archive.comment.decode(errors="replace")
+                members = archive.namelist()
+                self.metadata = {"written_by": archive.comment.decode(errors="replace")}
         if any(member.endswith(".pkl") for member in members):
             raise InputError(f"{path} is a PyTorch pickle; {_NO_PICKLES}")
         self.names = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
+
+    def find(self, wanted: Mapping[str, str], needed: Collection[str], hint: str) -> dict[str, str]:
+        """For each argument, the file's spelling of the name that is `wanted`, if the file has it.
+
+        `hint` says how to name another tensor, and has a field for the argument.
+        """
+        found = {}
+        for argument, name in wanted.items():
+            spelt = [name] if name in self.names else [own for own in self.names if fold(own) == fold(name)]
+            fix = f"Name a tensor with {hint.format(argument)}."
+            if len(spelt) > 1:
+                raise InputError(f"{self.path} has {' and '.join(map(repr, spelt))}. {fix}")
+            if spelt:
+                found[argument] = spelt[0]
+            elif argument in needed:
+                listed = ", ".join(self.names[:_LISTED_NAMES]) or "no tensors"
+                if len(self.names) > _LISTED_NAMES:
+                    listed += f" and {len(self.names) - _LISTED_NAMES} more"
+                raise InputError(f"{self.path} has no tensor {name!r}; it has {listed}. {fix}")
+        return found
 
     def read(self, name: str) -> Array:
         """The tensor, in this machine's byte order."""
