@@ -13,7 +13,7 @@ COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v cl
 
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-models test-amd test-hopper test-isa lint format clean
+.PHONY: demo test test-sweeps test-models test-amd test-hopper test-isa lint format clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -22,19 +22,24 @@ test: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile -q -ra $(PYTEST_ARGS)
 
+# The cases that `test` leaves out for their time: see tests/sweeps.py.
+test-sweeps: $(VENV)/.dev
+	scripts/install_toolchains.sh $(BIN)/python
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q -ra -m sweep
+
 # `test` gives four AMD architectures a part of each op's tests, and two compilers a part of the shipped kernels.
 # This gives them all.
 test-amd: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
 	for compiler in hiprtc-7.2 clang; do DISPATCHER_PYTHON=$(BIN)/python scripts/with_amd_compiler.sh $$compiler \
-		-m pytest --numprocesses auto --maxprocesses 8 -q tests/backends/hip/test_shipped_kernels.py || exit; done
-	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q tests/ops \
+		-m pytest --numprocesses auto --maxprocesses 8 -qm '' tests/backends/hip/test_shipped_kernels.py || exit; done
+	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -qm '' tests/ops \
 		-k 'gfx90a or gfx950 or gfx1100 or gfx1201'
 
 # `test` runs each of Hopper's kernels once on the emulator. This gives them all the tests of their ops, sanitized.
 test-hopper: $(VENV)/.dev
 	DISPATCHER_TEST_HOPPER=1 DISPATCHER_EMU_SANITIZE=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
-		-q tests/ops/fmha tests/ops/reduce -k emu:sm_90
+		-qm '' tests/ops/fmha tests/ops/reduce -k emu:sm_90
 
 # `test` holds a few of transformers' model families against `eager`. This holds them all, or those in FAMILIES.
 test-models: $(VENV)/.dev
@@ -43,7 +48,7 @@ test-models: $(VENV)/.dev
 # `test` executes a part of the AMD machine code. This executes all of the thorough suite's, from every compiler.
 test-isa: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
-	DISPATCHER_TEST_ISA_SUITE=thorough $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -q -ra \
+	DISPATCHER_TEST_ISA_SUITE=thorough $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -qm '' -ra \
 		tests/backends/isa/test_kernels.py
 
 lint: $(VENV)/.dev

@@ -12,6 +12,7 @@ from dispatcher import setup_dispatcher
 from dispatcher.core.plugins.registry import registry
 from tests.core import lab
 from tests.support import LAYER12, gpu_problem
+from tests.sweeps import pytest_collection_modifyitems  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -36,6 +36,7 @@ SEQUENCES = {"nhead_q": 2, "nhead_k": 1, "seqlens_q": [70, 0, 1, 5], "seqlens_k"
 DECODING = {"nhead_q": 4, "nhead_k": 1, "seqlen_q": 1, "seqlens_k": [1, 0, 150]}
 
 
+@pytest.mark.one_in(3, start=1)
 @pytest.mark.parametrize("target", FAMILIES)
 @pytest.mark.parametrize(
     "options",
@@ -49,6 +50,7 @@ def test_attention(target, options):
     run_clean(FmhaKernelConfig(**options), target, RAGGED)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize(
     ("options", "cases"),
@@ -68,6 +70,7 @@ def test_attention_beyond_the_plain_call(target, options, cases):
     run_clean(FmhaKernelConfig(**options), target, cases)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize(
     ("options", "angles"),
@@ -82,6 +85,7 @@ def test_rope(target, options, angles):
     run_clean(RopeConfig(**options), target, [sizes | {"angles": angles} for sizes in cases])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize("packed", [False, True], ids=["raw", "packed"])
 @pytest.mark.parametrize("weight_format", ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k"])
@@ -91,6 +95,7 @@ def test_gemv_of_blocks(target, weight_format, packed):
     run_clean(GemvConfig(weight_format=weight_format), target, cases, packed=packed)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("target", FAMILIES[:3])
 @pytest.mark.parametrize("x_type", ["int8", "float"])
 def test_gemv_of_bytes(target, x_type):
@@ -98,6 +103,7 @@ def test_gemv_of_bytes(target, x_type):
     run_clean(GemvConfig(weight_format="int8"), target, [sizes | {"x_type": x_type} for sizes in cases])
 
 
+@pytest.mark.one_in(4, start=2)
 @pytest.mark.parametrize("target", VENDORS)
 @pytest.mark.parametrize("function", ["softmax", "layernorm"])
 def test_reductions(target, function):

@@ -4,11 +4,13 @@ from pathlib import Path
 
 from tests.backends.hip.toolchains import pytest_with_rocm7
 
-FILES = [Path(__file__).with_name(f"test_{name}.py") for name in ("compilers", "wave", "shipped_kernels")]
-CHOSEN = (
-    "hiprtc or test_wave or every_listed or gfx950-128 or gfx1100-128-plain or gfx1201-q4_k or gfx950-bf16"
-)
+FILES = [Path(__file__).with_name(f"test_{name}.py") for name in ("compilers", "wave")]
 
 
 def test_hiprtc_7_passes_what_the_other_compilers_pass(tmp_path):
-    pytest_with_rocm7(*FILES, "-k", f"({CHOSEN}) and not Clang", f"--basetemp={tmp_path / 'inner'}")
+    pytest_with_rocm7(
+        *FILES,
+        "-k",
+        "(hiprtc or test_wave or every_listed) and not Clang",
+        f"--basetemp={tmp_path / 'inner'}",
+    )

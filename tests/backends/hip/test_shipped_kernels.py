@@ -76,6 +76,7 @@ def test_hiprtc_compiles_attention_for_gfx942():
     assert "v_mfma_f32_32x32x8_f16" in Hiprtc(arch).inspect(kernel.source(arch))[1].assembly
 
 
+@pytest.mark.one_in(7)
 @pytest.mark.parametrize(
     ("arch", "hdim", "kind"),
     in_turn([64, 128, 256], ["everything"]) + in_turn([64, 128, 256], ["plain", "column-v"]),
@@ -105,6 +106,7 @@ def test_attention(arch, hdim, kind):
         assert moves == ({"v_permlanex16_b32"} if arch.name == "gfx1100" else set())
 
 
+@pytest.mark.one_in(2)
 @both_compilers
 def test_attention_waits_for_its_writes_where_a_fence_alone_would_not(kind):
     arch = get_architecture("gfx942")
@@ -135,6 +137,7 @@ def test_the_analysis_sees_a_product_that_goes_through_lds():
     }
 
 
+@pytest.mark.one_in(4, start=1)
 @pytest.mark.parametrize(("hdim", "vlayout"), [(64, "r"), (128, "r"), (128, "c"), (256, "r")])
 def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 72, "seqlen_k": 128}
@@ -147,6 +150,7 @@ def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
         assert not report.bank_conflicts, str(report)
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     ("arch", "weight_format", "packed"),
     in_turn(["int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k"], [False, True]),
@@ -161,6 +165,7 @@ def test_gemv(arch, weight_format, packed):
             assert f"v_{arch.matrix}_f32_16x16x16" in assembly and has_wide_loads(assembly)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "weight_format"), [("gfx1100", "q4_0"), ("gfx1100", "q6_k"), ("gfx1201", "q4_1")]
 )
@@ -171,6 +176,7 @@ def test_packed_float32_gemv_stays_in_rdnas_registers(name, weight_format):
             build(arch, kernel)
 
 
+@pytest.mark.one_in(3)
 @five
 def test_integer_gemv(arch):
     for kernel in kernels_of(arch, {"op": "gemv", "weight_format": "int8"}):
@@ -178,6 +184,7 @@ def test_integer_gemv(arch):
         assert "v_dot4" in assembly and has_wide_loads(assembly)
 
 
+@pytest.mark.one_in(6, start=3)
 @pytest.mark.parametrize(("arch", "data_type", "function"), in_turn(["bf16"], ["softmax", "layernorm"]))
 def test_reductions(arch, data_type, function):
     for kernel in kernels_of(arch, {"op": "reduce", "function": function, "data_type": data_type}):
@@ -185,6 +192,7 @@ def test_reductions(arch, data_type, function):
         assert "_dpp" in assembly and has_wide_loads(assembly)
 
 
+@pytest.mark.one_in(3)
 @five
 @pytest.mark.parametrize(("style", "angles"), [("half", "base"), ("interleaved", "tables")])
 def test_rope(arch, style, angles):

@@ -18,23 +18,18 @@ from tests.backends.hip.toolchains import FIVE, ROOT, python_with_rocm7
 EVERY_FILE = Path(__file__).with_name("every_file.toml")
 SUITE = os.environ.get("DISPATCHER_TEST_ISA_SUITE")
 KNOWN = {"hiprtc-6.3": [name for name in FIVE if name != "gfx950"], "hiprtc-7.2": FIVE, "clang": FIVE}
-# Each architecture, and each compiler on both families.
-PART = {
-    "hiprtc-6.3": ["gfx90a", "gfx1100"],
-    "hiprtc-7.2": ["gfx942", "gfx1201"],
-    "clang": ["gfx950", "gfx1100"],
-}
+USUAL = {"hiprtc-6.3": "gfx1100", "hiprtc-7.2": "gfx1201", "clang": "gfx950"}
+
+
+def pair(compiler, name):
+    marks = [pytest.mark.hiprtc] * (compiler == "hiprtc-6.3") + [pytest.mark.sweep] * (
+        name != USUAL[compiler]
+    )
+    return pytest.param(compiler, name, marks=marks)
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("compiler", "name"),
-    [
-        pytest.param(compiler, name, marks=[pytest.mark.hiprtc] * (compiler == "hiprtc-6.3"))
-        for compiler, names in (KNOWN if SUITE else PART).items()
-        for name in names
-    ],
-)
+@pytest.mark.parametrize(("compiler", "name"), [pair(each, name) for each in KNOWN for name in KNOWN[each]])
 def test_every_case_passes(compiler, name):
     if compiler == "hiprtc-7.2":
         python_with_rocm7()

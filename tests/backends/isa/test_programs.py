@@ -83,6 +83,7 @@ def assert_same_bits(expressions, got, wanted):
     assert not wrong, "\n".join(wrong)
 
 
+@pytest.mark.one_in(7)
 @pytest.mark.parametrize("uniform", [False, True], ids=["vector", "scalar"])
 @pytest.mark.parametrize("family", PROGRAMS)
 @pytest.mark.parametrize(("arch", "compiler"), TARGETS)

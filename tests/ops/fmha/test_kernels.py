@@ -73,6 +73,7 @@ def test_head_sizes(engine, fields):
     engine.run_each(fmha, [sample(fmha.config, **sizes) for sizes in SMALL])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx950", "gfx1100", "gfx1201"])
 @pytest.mark.parametrize("fields", [{"mask": "bottom_right"}, {"data_type": "bf16", "vlayout": "c"}], ids=str)
 def test_other_architectures(arch, fields):
@@ -160,6 +161,7 @@ def test_memory_is_the_output_and_little_more(engine):
     assert fmha.explain(q, q, q).scratch_bytes <= 16 * 16384 * 8
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["gfx942", "sm_80", "gfx1100"])
 @pytest.mark.parametrize("vlayout", ["r", "c"])
 def test_no_race_or_stray_access(monkeypatch, arch, vlayout):

@@ -12,6 +12,7 @@ from tests.ops.gemv.helpers import KINDS, Gemv
 TYPES = ["bf16", "fp16", "fp32"]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_format_on_each_architecture(any_target, kind):
     # Types and counts of vectors rotate, so that each meets each architecture.

@@ -116,6 +116,7 @@ def test_each_form_of_scale_and_zero_point(target, kind):
         gemv.run(plain | {scale: spread.astype(np.float32)[::-2], zero: spread.astype(np.int32)[::2]})
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("data_type", ["bf16", "fp16", "fp32"])
 def test_a_floating_point_x_is_used_as_it_is(any_target, data_type):
     """Every bit of it comes through an identity matrix, subnormal float16 values included."""

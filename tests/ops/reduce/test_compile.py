@@ -19,6 +19,7 @@ def real_arch(request):
     return get_architecture(request.param)
 
 
+@pytest.mark.one_in(3, start=1)
 def test_a_long_function_compiles_in_seconds(real_arch):
     compiler, start = compiler_or_skip(real_arch), time.process_time()
     kernel = setup_dispatcher(ReduceConfig(function=long_chain)).kernels(real_arch)[0]
@@ -26,6 +27,7 @@ def test_a_long_function_compiles_in_seconds(real_arch):
     assert time.process_time() - start < 6
 
 
+@pytest.mark.one_in(3, start=1)
 def test_no_spills(real_arch):
     for kernel in setup_dispatcher(ReduceConfig(data_type="bf16", function="layernorm")).kernels(real_arch):
         compile_cleanly(kernel, real_arch)

@@ -195,6 +195,7 @@ def test_a_real_models_rmsnorm(target, layer12):
     np.testing.assert_allclose(Reduce("rmsnorm", target, "fp16").run(**halves), want, rtol=2**-6, atol=1e-6)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:sm_80"])
 def test_the_sanitizer_finds_nothing(emulated, monkeypatch):
     monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")

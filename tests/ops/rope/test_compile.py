@@ -8,6 +8,7 @@ from dispatcher.plugin import get_architecture
 from tests.support import compile_cleanly
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.hiprtc)])
 @pytest.mark.parametrize(
     ("data_type", "style", "angles"),
