@@ -93,6 +93,10 @@ def _show_details(report: Report) -> None:
             say(textwrap.indent(outcome.message, "  "))
             if outcome.command:
                 say(f"  {outcome.command}", "bold")
+            if outcome.smallest:
+                say(textwrap.indent(words.smallest(outcome.smallest), "  "))
+                if outcome.smallest.command:
+                    say(f"  {outcome.smallest.command}", "bold")
         for pair in () if case.faults else case.disagreements:
             say("\n" + printable(f"{case.name}: {words.disagreement(pair)}"), "bold red")
     say()

@@ -14,9 +14,9 @@ from dispatcher.support.text import printable
 
 def command(
     suite: Annotated[
-        str,
-        typer.Argument(metavar="SUITE", help="A suite or config: a file, or a shipped one such as thorough."),
-    ] = "quick",
+        str | None,
+        typer.Argument(metavar="SUITE", help="A suite or config: a file, or a shipped one. Default: quick."),
+    ] = None,
     target: Targets = None,
     case: Annotated[
         list[str] | None,
@@ -28,6 +28,13 @@ def command(
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on a Ray cluster's nodes.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Replace the suite's seeds.")] = None,
     variant: Annotated[str | None, typer.Option(metavar="NAME", help="Force it in every case.")] = None,
+    random: Annotated[
+        int | None, typer.Option(metavar="N", help="Draw N cases: of every op, or like those of SUITE.")
+    ] = None,
+    shrink: Annotated[bool, typer.Option("--shrink", help="Find the smallest case of each fault.")] = False,
+    require_all: Annotated[
+        bool, typer.Option("--require-all", help="Fail if a case is unsupported.")
+    ] = False,
     check: Annotated[
         str | None, typer.Option(metavar="MODE", help="auto (the default), full or sample.")
     ] = None,
@@ -48,9 +55,10 @@ def command(
         for_a_run: dict[str, object] = {"target": target or None, "save": save, "html": html, "junit": junit}
         for_a_run |= {"ray": ray, "seed": seed, "variant": variant, "check": check}
         for_a_run |= {"timeout": timeout, "workers": workers}
+        for_a_run |= {"shrink": shrink or None, "require-all": require_all or None}
         if idle := [f"--{name}" for name, value in for_a_run.items() if value is not None]:
             raise InputError(f"--list runs nothing, so it has no use for {', '.join(idle)}")
-        _list(suite, case or [], as_json)
+        _list(suite, random, case or [], as_json)
         return
 
     from dispatcher.cli.progress import CaseProgress
@@ -67,6 +75,9 @@ def command(
                 cases=case or (),
                 seed=seed,
                 variant=variant,
+                random=random,
+                shrink=shrink,
+                require_all=require_all,
                 check="auto" if check is None else check,
                 timeout=timeout,
                 workers=workers,
@@ -85,10 +96,10 @@ def command(
         raise
 
 
-def _list(suite: str, select: list[str], as_json: bool) -> None:
-    from dispatcher.validation.suite import Suite
+def _list(suite: str | None, random: int | None, select: list[str], as_json: bool) -> None:
+    from dispatcher.validation.runner import load_suite
 
-    names = Suite(suite, select=select).names
+    names = load_suite(suite, random, None, select, None).names
     if as_json:
         print_json({"cases": names})
     else:

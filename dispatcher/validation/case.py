@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from dispatcher.core.call.request import HostInputs, Request
+from dispatcher.core.call.routing import is_empty
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.contract.op import Op
+from dispatcher.core.contract.work import Work
+from dispatcher.core.plugins.registry import registry
+from dispatcher.errors import InputError
+from dispatcher.support.json_values import jsonable
 from dispatcher.validation.inputs import Inputs
 
 
@@ -25,11 +34,37 @@ class Case:
     inputs: Inputs | None = None
     """In place of the op's sample inputs. They travel with the case, as a node may not see their file."""
 
+    @property
+    def key(self) -> str:
+        """Equal where the config's values and the sizes are."""
+        return repr((dict(self.config), sorted(self.sizes.items())))
+
     def arguments(self, emulators: Iterable[str] = ()) -> dict[str, Any]:
         """On the host. Sample inputs that would take one of `emulators` hours are not made."""
         if self.inputs is not None:
             return self.inputs.arguments()
         return sample_inputs(self.config, self.sizes, self.seed, emulators)
+
+    def extents(self) -> dict[str, int]:
+        """The sizes that every call has, as against its options. For an op with no model, the given ones."""
+        if model := self._op.sizes_type(self.config):
+            return model.read(self.config, self.sizes).extents(self.config)
+        return {name: value for name, value in self.sizes.items() if type(value) is int}
+
+    def has_outline(self) -> bool:
+        """Whether `work` needs no inputs made."""
+        return self._outlined_work() is not None
+
+    def work(self) -> Work:
+        """Raises `InputError` for sizes that the op refuses."""
+        return self._outlined_work() or self._op.work(self._request().call)
+
+    def check(self) -> None:
+        """Raises `InputError` unless it is a valid call with something to compute."""
+        request = self._request()
+        self._op.check_values(request.call, HostInputs(request))
+        if is_empty(request.call):
+            raise InputError("the outputs are empty")
 
     def as_suite(self) -> str | None:
         """The JSON of a suite of this case alone. None where it holds code, or tensors from memory."""
@@ -42,7 +77,22 @@ class Case:
         except TypeError:
             return None
 
+    @property
+    def _op(self) -> Op[Any, Any]:
+        return registry().op(self.config.op)
+
+    def _outlined_work(self) -> Work | None:
+        return self._op.sample_work(self.config, np.random.default_rng(self.seed), **self.sizes)
+
+    def _request(self) -> Request:
+        return Request(self._op, self.config, (), self.arguments(), None)
+
 
 def set_fields(config: OpConfig) -> dict[str, Any]:
     """Without the defaults, since some follow other fields."""
     return {name: value for name, value in config if name == "op" or name in config.model_fields_set}
+
+
+def shown(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's fields as a report has them."""
+    return {name: jsonable(getattr(x, "__name__", x)) for name, x in fields.items() if name != "target"}

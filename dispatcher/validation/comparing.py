@@ -11,7 +11,7 @@ from pathlib import Path
 from dispatcher.errors import InputError
 from dispatcher.support.files import Destination, check_destinations
 from dispatcher.validation.elements import Side, compare_sides
-from dispatcher.validation.report import CaseReport, Outcome, Report, idle_targets
+from dispatcher.validation.report import CaseReport, Outcome, Report, idle_targets, unserved
 from dispatcher.validation.saved import Reader, Record
 from dispatcher.validation.writing import JUNIT, PAGE, write_reports
 
@@ -82,7 +82,9 @@ def _compare(readers: dict[str, Reader]) -> Report:
         if not any(_column(label, target) in compared for target in reader.header.targets):
             raise InputError(f"no case has outputs both in {reader.name} and in {others(label)}")
     report.total = len(report.cases)
+    strict = {label: reader.header.targets for label, reader in readers.items() if reader.header.require_all}
     report.gaps += idle_targets(report)
+    report.gaps += unserved(report, [_column(label, name) for label in strict for name in strict[label]])
     return report
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -31,14 +30,8 @@ def _template() -> Any:
         # A macro gives a subclass of str, which is markup already.
         finalize=lambda value: printable(value, keep="\n") if type(value) is str else value,
     )
-    environment.filters["settings"] = _settings
+    environment.filters["settings"] = words.settings
     return environment.get_template("page.html")
-
-
-def _settings(values: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name} = {json.dumps(value, default=str)}" for name, value in values.items() if value is not None
-    )
 
 
 def _runs(row: str) -> Iterator[tuple[str, int, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -59,6 +60,17 @@ class HeatMap:
 
 
 @dataclass(frozen=True, slots=True)
+class Smallest:
+    """What a failing case was shrunk to."""
+
+    config: dict[str, Any]
+    """The fields that it sets."""
+    sizes: dict[str, Any]
+    message: str
+    command: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """One case on one target.
 
@@ -85,6 +97,7 @@ class Outcome:
     """For a fault, the shell command that reproduces it."""
     unbounded: int | None = None
     """How many elements have no finite bound, and were not compared."""
+    smallest: Smallest | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,3 +199,10 @@ def idle_targets(report: Report) -> list[str]:
     outcomes = (outcome for case in report.cases for outcome in case.outcomes)
     tried = {outcome.target for outcome in outcomes if outcome.status not in ("unsupported", "absent")}
     return [f"nothing ran on {target}" for target in report.targets if target not in tried]
+
+
+def unserved(report: Report, targets: Iterable[str]) -> list[str]:
+    """A gap for each of `targets` that had to serve every case, and did not."""
+    outcomes = (outcome for case in report.cases for outcome in case.outcomes)
+    counts = Counter(outcome.target for outcome in outcomes if outcome.status == "unsupported")
+    return [f"all are required, and {counts[name]} unsupported on {name}" for name in targets if counts[name]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.metadata
 import itertools
 import platform
-import shlex
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,14 +20,16 @@ from dispatcher.errors import InputError
 from dispatcher.support.files import Destination, check_destinations
 from dispatcher.support.json_values import jsonable
 from dispatcher.support.spelling import match, nearest
-from dispatcher.validation.case import Case
+from dispatcher.validation.case import Case, shown
+from dispatcher.validation.drawing import RandomSuite
 from dispatcher.validation.elements import Elements, PackedVector, Side, compare_sides
 from dispatcher.validation.fleet import Fleet
 from dispatcher.validation.machine import Findings, Machine, Settings
 from dispatcher.validation.pickling import pack
-from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report, idle_targets
+from dispatcher.validation.repeating import Shrinker, command_for
+from dispatcher.validation.report import FAULTS, CaseReport, Outcome, Report, idle_targets, unserved
 from dispatcher.validation.saved import SAVED, Header, Record, ValidationWriter
-from dispatcher.validation.suite import Suite
+from dispatcher.validation.suite import MAX_CASES, Suite
 from dispatcher.validation.writing import JUNIT, PAGE, UnwrittenError, write_reports
 
 DEFAULT_TIMEOUT = 300.0
@@ -36,12 +37,15 @@ _CHECKS = ("auto", "full", "sample")
 
 
 def validate(
-    suite: object = "quick",
+    suite: object = None,
     targets: Sequence[str] | str | None = None,
     *,
     cases: Sequence[str] | str = (),
     seed: int | None = None,
     variant: str | None = None,
+    random: int | None = None,
+    shrink: bool = False,
+    require_all: bool = False,
     check: str = "auto",
     timeout: float | None = None,
     workers: int | None = None,
@@ -57,11 +61,15 @@ def validate(
     A file that cannot be written is an `InputError` at the end, whose `report` is the whole report.
 
     Args:
-        suite: A shipped suite's name, a path, a dict with a file's fields, a config, or a list of configs.
+        suite: A shipped suite's name, a path, a dict with a file's fields, a config, or a list of cases.
+            By default `"quick"`, or with `random` every op.
         targets: By default the suite's, else `DISPATCHER_TARGET`, else every GPU, else two emulated ones.
         cases: Names or shell patterns of the cases to run.
         seed: Replaces the suite's seeds.
         variant: Forces it in every case.
+        random: Draws so many cases. Each keeps what a case of the suite sets.
+        shrink: Gives each fault the `smallest` case that still has it.
+        require_all: An unsupported case fails the run.
         check: `"auto"`, `"full"` or `"sample"`.
         timeout: Seconds for one case on one target, compiling included.
         workers: Processes for references and emulators on each machine.
@@ -80,7 +88,7 @@ def validate(
         workers = expect_integer({"workers": workers}, "workers", 1, 256)
     if timeout is not None and expect_number({"timeout": timeout}, "timeout") <= 0:
         raise InputError(f"timeout is {timeout}; expected seconds above 0")
-    loaded = Suite(suite, seed, _names("cases", cases), variant)
+    loaded = load_suite(suite, random, seed, _names("cases", cases), variant)
     check_destinations([(save, SAVED), (html, PAGE), (junit, JUNIT)], inputs=loaded.files)
     if save is not None:
         ValidationWriter.check(save)
@@ -103,19 +111,24 @@ def validate(
         site.notes.extend([*loaded.notes, *offer.notes])
         report = Report(loaded.name, offer.targets, len(loaded), notes=site.notes)
         report.gaps += [f"a GPU is left out ({cause})" for cause in offer.left_out]
-        writer = (
-            None if save is None else stack.enter_context(closing(ValidationWriter(save, _header(report))))
-        )
+        header = _header(report, require_all)
+        writer = None if save is None else stack.enter_context(closing(ValidationWriter(save, header)))
         unsaved: list[str] = []
 
         def run(case: Case) -> Record:
             own = loaded.targets_of(case, report.targets, replaced=bool(given))
             found = site.run(pack(case, plugins), own) if own else [Findings()]
-            return _record(case, report.targets, found, loaded, options)
+            record = _record(case, report.targets, found, loaded, options)
+            if not shrink:
+                return record
+            shrinker = Shrinker(site, plugins, settings.timeout, options)
+            outcomes = tuple(shrinker.shrunk(case, each, record.devices) for each in record.case.outcomes)
+            return replace(record, case=replace(record.case, outcomes=outcomes))
 
         def finish(stopped_by: type[BaseException] | None, *_: object) -> None:
             report.cases.sort(key=lambda case: case.number)
             report.gaps += [] if stopped_by else idle_targets(report)
+            report.gaps += unserved(report, report.targets if require_all else ())
             report.seconds = time.monotonic() - start
             try:
                 if report.cases:
@@ -142,6 +155,15 @@ def validate(
             if progress is not None:
                 progress(report)
     return report
+
+
+def load_suite(
+    source: object, random: int | None, seed: int | None, select: Sequence[str], variant: str | None
+) -> Suite:
+    if random is None:
+        return Suite("quick" if source is None else source, seed, select, variant)
+    count = expect_integer({"random": random}, "random", 1, MAX_CASES)
+    return RandomSuite(source, count, seed, select, variant)
 
 
 def _names(argument: str, names: Sequence[str] | str | None) -> list[str]:
@@ -181,14 +203,8 @@ def _record(
             outcomes |= {target: Outcome(target, "error", message) for target in findings.outcomes}
     devices = {key: device for findings in found for key, device in findings.devices.items()}
     for target, outcome in outcomes.items():
-        if outcome.status in FAULTS and (arguments := suite.arguments(case)):
-            # Another process may lack the plugin, and would then route to a variant that passes.
-            if outcome.device and devices[outcome.device].arch:
-                if outcome.variant:
-                    arguments.append(f"--variant={outcome.variant}")
-                elif registry().registered:
-                    continue
-            command = shlex.join(["dispatcher", "validate", *arguments, f"--target={target}", *options])
+        if outcome.status in FAULTS:
+            command = command_for(suite.arguments(case), outcome, devices, options)
             outcomes[target] = replace(outcome, command=command)
     sides = [Side(target, first.positions, values[target]) for target in targets if target in values]
     pairs = [
@@ -199,11 +215,7 @@ def _record(
     report = CaseReport(
         number=case.number,
         name=case.name,
-        config={
-            name: jsonable(getattr(value, "__name__", value))
-            for name, value in case.config
-            if name != "target"
-        },
+        config=shown(dict(case.config)),
         sizes=jsonable(case.sizes),
         seed=case.seed,
         digest=first.digest,
@@ -222,8 +234,10 @@ def _same_places(findings: Findings, first: Findings) -> bool:
     return not findings.values or places[0] == places[1]
 
 
-def _header(report: Report) -> Header:
+def _header(report: Report, require_all: bool) -> Header:
     software = {name: importlib.metadata.version(name) for name in ("kernel-dispatcher", "numpy")}
     software |= {"python": platform.python_version(), "platform": platform.platform()}
     created = datetime.now(UTC).isoformat("T", "microseconds")  # It tells two runs from a copy of one.
-    return Header(report.suite, report.targets, report.total, created, software, list(report.gaps))
+    return Header(
+        report.suite, report.targets, report.total, created, software, list(report.gaps), require_all
+    )

@@ -57,6 +57,7 @@ class Header:
     software: dict[str, str]
     gaps: list[str] = field(default_factory=list)
     """Those that the records do not show."""
+    require_all: bool = False
 
 
 @dataclass(frozen=True)

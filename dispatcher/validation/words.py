@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dispatcher.validation.report import CaseReport, Comparison, DeviceRecord
+import json
+from typing import Any
+
+from dispatcher.validation.report import CaseReport, Comparison, DeviceRecord, Smallest
 
 
 def figure(value: float | None) -> str:
@@ -30,6 +33,17 @@ def agreement(case: CaseReport) -> str:
         return "identical"
     worst = max(pair.max_ratio for pair in case.comparisons)
     return f"{'DIFFER' if case.disagreements else 'agree'} {figure(worst)}"
+
+
+def settings(values: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} = {json.dumps(value, default=str)}" for name, value in values.items() if value is not None
+    )
+
+
+def smallest(found: Smallest) -> str:
+    """Without its command."""
+    return f"The smallest that still fails: {settings(found.config | found.sizes)}\n{found.message}"
 
 
 def device_line(device: DeviceRecord) -> str:

@@ -11,7 +11,7 @@ from dispatcher.support.files import Destination, Kind, whole_file, xml_start
 from dispatcher.support.text import printable
 from dispatcher.validation.page import render_page
 from dispatcher.validation.report import Report
-from dispatcher.validation.words import disagreement
+from dispatcher.validation.words import disagreement, smallest
 
 PAGE = Kind.starting("an HTML page", b"(?i)" + xml_start(b"html"))
 JUNIT = Kind.starting("a JUnit report", xml_start(b"testsuites?"))
@@ -70,7 +70,9 @@ def _junit(report: Report) -> ElementTree.Element:
     kinds = {"passed": None, "failed": "failure", "unsupported": "skipped", "absent": "skipped"}
     for case in report.cases:
         for outcome in case.outcomes:
-            text = outcome.message + (f"\n{outcome.command}" if outcome.command else "")
+            lines = [outcome.message, outcome.command]
+            lines += [smallest(outcome.smallest), outcome.smallest.command] if outcome.smallest else []
+            text = "\n".join(filter(None, lines))
             seconds = (outcome.time_ms or 0) / 1000
             add(outcome.target, case.name, kinds.get(outcome.status, "error"), text, seconds)
     for case in report.cases:

@@ -40,6 +40,10 @@ class Sizes(LenientModel):
         except ValidationError as error:
             raise InputError(summary(retitled(error, "sizes"))) from None
 
+    def extents(self, config: Any) -> dict[str, int]:
+        """The sizes that every call has. The other fields are options, which random cases draw less often."""
+        return {name: value for name, value in self if type(type(self).model_fields[name].default) is int}
+
     def outline(self, config: Any, rng: np.random.Generator) -> dict[str, Any]:
         """The sample's arguments before they are drawn: a `TensorSpec` for each large tensor.
 

@@ -92,11 +92,22 @@ class FmhaSizes(Sizes):
     def _listed(self) -> dict[str, Array]:
         return {name: np.array(value, np.int64) for name, value in self if isinstance(value, list)}
 
+    def extents(self, config: AttentionConfig) -> dict[str, int]:
+        counts = self._counts()
+        return {
+            "batch": counts.get("batch", 2),
+            "nhead_q": counts["nhead_q"],
+            "nhead_k": counts["nhead_k"],
+            "seqlen_q": counts.get("seqlen_q", counts.get("seqlen_k", 137)),
+            "seqlen_k": counts.get(
+                "seqlen_k", counts.get("seqlen_q", 137 if config.mask == "causal" else 171)
+            ),
+        }
+
     def shape(self, config: AttentionConfig, rng: np.random.Generator) -> SampleShape:
-        counts, listed, square = self._counts(), self._listed(), config.mask == "causal"
-        batch, page_size = counts.get("batch", 2), counts.get("page_size")
-        seqlen_q = counts.get("seqlen_q", counts.get("seqlen_k", 137))
-        seqlen_k = counts.get("seqlen_k", counts.get("seqlen_q", 137 if square else 171))
+        counts, listed, square = self.extents(config), self._listed(), config.mask == "causal"
+        batch, seqlen_q, seqlen_k = counts["batch"], counts["seqlen_q"], counts["seqlen_k"]
+        page_size = self.page_size
         packed = bool(self.packed or self.seqlens_q or "seqlens_q" in listed)
         cached = bool(page_size or ((self.seqlens_k or "seqlens_k" in listed) and not packed))
 
