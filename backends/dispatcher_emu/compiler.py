@@ -69,6 +69,7 @@ def instrumenting_compiler(toolchain: Toolchain) -> HostCompiler:
     their lines are those of the source."""
     hooks = [f"__asan_{kind}{size}_noabort" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
     hooks += ["__asan_handle_no_return", "__ubsan_handle_type_mismatch_v1", "__ubsan_handle_out_of_bounds"]
+    hooks += ["__asan_before_dynamic_init", "__asan_after_dynamic_init"]
     settings = ["asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0"]
     if toolchain.is_clang:
         hooks += ["memcpy", "memmove", "memset"]

@@ -1,4 +1,5 @@
-"""Rewrites each `__shared__` declaration as a reference into the block's shared memory.
+"""Rewrites each `__shared__` declaration as a reference into the block's shared memory, and each `__device__`
+variable as a reference to itself.
 
 No macro can: it sees no name. Nor would a plain variable do, since compilers leave out the sanitizer's hooks
 where an access is sure to be inside one. Every line keeps its number.
@@ -14,12 +15,37 @@ _STORAGE = rf"\b(?:extern|static|__device__)\b|{_ALIGNMENT}"
 _DECLARATION = re.compile(
     rf"(?:(?:{_STORAGE}|\bvolatile\b)\s*)*\b__shared__\b[^;{{}}#]*(?:\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}[^;{{}}#]*)?;"
 )
+_DEVICE_VARIABLE = re.compile(
+    r"(?:\btemplate\s*<[^;(){}]*>\s*)?(?:\b\w+[ \t]+)*\b__device__\b[^;(){}#=]*(?:=[^;#]*)?;"
+)
+_LEFT_ALONE = re.compile(r"\b(?:const|constexpr|extern|operator|template|__shared__|__constant__)\b")
 _BRACKETS = re.compile(r"\[[^][]*\]|\([^()]*\)|\{[^{}]*\}")
 _NAME = re.compile(r"\w+(?=\s*(?:__attribute__\s*)?[,;])")
 _BRACE = re.compile(r"(\bnamespace\b[\w\s:]*|\bextern\s+)?\{|\}")
 
 
 def rewrite(text: str) -> str:
+    return _rewrite_shared(_rewrite_device(text))
+
+
+def _rewrite_device(text: str) -> str:
+    if "__device__" not in text:
+        return text
+    code = _blanked(_COMMENT_OR_STRING, text)
+    for found in reversed(list(_DEVICE_VARIABLE.finditer(code))):
+        before, declaration = code[: found.start()], text[found.start() : found.end()]
+        if _LEFT_ALONE.search(found[0]) or not _is_outside_functions(before):
+            continue
+        for name in reversed(_names(found[0])):
+            if re.search(rf"\b{name[0]}\b", found[0][name.end() :]):  # It is needed before its reference.
+                continue
+            declaration = f"{declaration[: name.start()]}kd_device_{declaration[name.start() :]}"
+            declaration += f" auto [{name[0]}] = emu::Indirect{{kd_device_{name[0]}}};"
+        text = text[: found.start()] + declaration + text[found.end() :]
+    return text
+
+
+def _rewrite_shared(text: str) -> str:
     if "__shared__" not in text:
         return text
     code = _blanked(_COMMENT_OR_STRING, text)
@@ -34,9 +60,8 @@ def _references(declaration: str, before: str) -> str:
     """The declaration becomes a typedef for each name, which spares us reading the type."""
     maker = "extern_shared" if re.search(r"\bextern\b", declaration) else "static_shared"
     typedef = _blanked(re.compile(_STORAGE), declaration).replace("__shared__", "typedef")
-    names = list(_NAME.finditer(_flattened(_flattened(typedef, _BRACKETS), re.compile(r"<[^<>]*>"))))
     has_macros, references = _is_outside_functions(before), ""
-    for found in reversed(names):
+    for found in reversed(_names(typedef)):
         name, own_type = found[0], f"kd_shared_{len(before)}_{found[0]}"
         typedef = typedef[: found.start()] + own_type + typedef[found.end() :]
         place = f'emu::{maker}<{own_type}, {own_type}_key>("{name}")'
@@ -45,6 +70,11 @@ def _references(declaration: str, before: str) -> str:
         references += f"\n#define {name} {place}" if has_macros else f" auto& {name} = {place};"
     line = (before + declaration).count("\n") + 1
     return typedef + references + (f"\n#line {line}\n" if has_macros else "")
+
+
+def _names(declaration: str) -> list[re.Match[str]]:
+    flat = _flattened(_flattened(declaration, _BRACKETS), re.compile(r"<[^<>]*>"))
+    return list(_NAME.finditer(_blanked(re.compile(r"=[^,;]*"), flat)))
 
 
 def _is_outside_functions(before: str) -> bool:

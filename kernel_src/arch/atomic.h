@@ -6,11 +6,20 @@
 
 namespace kd {
 
+// A plain read that only leads to a compare-and-swap, or to an update that moves a value one way,
+// may be stale. The sanitizer does not take it for a race.
+KD_DEVICE void allow_stale_read([[maybe_unused]] const void* address) {
+#if KD_EMULATED
+  emu::allow_stale_read(address);
+#endif
+}
+
 // Replaces the value with `desired` if it has the bits of `expected`. For types of 2, 4 and 8 bytes.
 template <class T>
 KD_DEVICE T atomic_compare_exchange(T* address, Exactly<T> expected, Exactly<T> desired) {
   using Bits = Unsigned<sizeof(T)>;
   Bits seen = bit_cast<Bits>(expected);
+  allow_stale_read(address);
 #if KD_EMULATED
   const Bits old = emu::atomic_load(address, sizeof(T));
   if (old == seen) emu::atomic_store(address, sizeof(T), bit_cast<Bits>(desired));
@@ -52,11 +61,12 @@ KD_DEVICE T atomic_update(T* address, Update update) {
 #define KD_INSTRUCTION(nvidia, amd, Word) \
   __hip_atomic_##amd(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
 #endif
-#define KD_ATOMIC(name, result, is_native, nvidia, amd, Word)                            \
+#define KD_ATOMIC(name, result, is_monotone, is_native, nvidia, amd, Word)               \
   template <class T>                                                                     \
   KD_DEVICE T name(T* address, Exactly<T> value) {                                       \
     static_assert(sizeof(T) >= 4, #name " takes a number of 4 or 8 bytes");              \
     [[maybe_unused]] const auto update = [=]([[maybe_unused]] T old) { return result; }; \
+    if constexpr (is_monotone) allow_stale_read(address);                                \
     if constexpr (is_native)                                                             \
       return KD_INSTRUCTION(nvidia, amd, Word);                                          \
     else                                                                                 \
@@ -68,13 +78,13 @@ using SumWord = Either<kIsInteger<T>, Unsigned<sizeof(T)>, T>;
 template <class T>
 using OrderedWord = Either<(T(-1) > 0), Unsigned<sizeof(T)>, Either<sizeof(T) == 4, i32, i64>>;
 
-KD_ATOMIC(atomic_add, old + value, true, atomicAdd, fetch_add, SumWord<T>)
-KD_ATOMIC(atomic_min, min(old, value), kIsInteger<T>, atomicMin, fetch_min, OrderedWord<T>)
-KD_ATOMIC(atomic_max, max(old, value), kIsInteger<T>, atomicMax, fetch_max, OrderedWord<T>)
-KD_ATOMIC(atomic_and, (old & value), true, atomicAnd, fetch_and, Unsigned<sizeof(T)>)
-KD_ATOMIC(atomic_or, old | value, true, atomicOr, fetch_or, Unsigned<sizeof(T)>)
-KD_ATOMIC(atomic_xor, old ^ value, true, atomicXor, fetch_xor, Unsigned<sizeof(T)>)
-KD_ATOMIC(atomic_exchange, value, true, atomicExch, exchange, Unsigned<sizeof(T)>)
+KD_ATOMIC(atomic_add, old + value, false, true, atomicAdd, fetch_add, SumWord<T>)
+KD_ATOMIC(atomic_min, min(old, value), true, kIsInteger<T>, atomicMin, fetch_min, OrderedWord<T>)
+KD_ATOMIC(atomic_max, max(old, value), true, kIsInteger<T>, atomicMax, fetch_max, OrderedWord<T>)
+KD_ATOMIC(atomic_and, (old & value), true, true, atomicAnd, fetch_and, Unsigned<sizeof(T)>)
+KD_ATOMIC(atomic_or, old | value, true, true, atomicOr, fetch_or, Unsigned<sizeof(T)>)
+KD_ATOMIC(atomic_xor, old ^ value, false, true, atomicXor, fetch_xor, Unsigned<sizeof(T)>)
+KD_ATOMIC(atomic_exchange, value, false, true, atomicExch, exchange, Unsigned<sizeof(T)>)
 #undef KD_ATOMIC
 #undef KD_INSTRUCTION
 

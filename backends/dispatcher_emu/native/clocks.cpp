@@ -78,7 +78,7 @@ void add_own_order(Machine& m, uint32_t* times) {
 
 size_t bytes_for_clocks(const Machine& m) {
   const size_t barriers = (kBarriersPerBlock + kNamedBarriers) * m.job.cluster + 1;
-  return (m.lane_count + 2 * barriers + kFlags + 5) * clock_bytes(m);
+  return (m.lane_count + 2 * barriers + kFlags + 6) * clock_bytes(m);
 }
 
 void forget_clocks(Machine& m) {
@@ -87,7 +87,6 @@ void forget_clocks(Machine& m) {
   memset(all.of_lane, 0, m.lane_count * sizeof(Clock*));
   for (auto& flag : all.flags) flag.clock = nullptr;
   all.free = all.join = all.fenced[0] = all.fenced[1] = nullptr;
-  all.must_publish = false;
   all.made = 0;
 }
 
@@ -139,23 +138,30 @@ bool covers(const Machine& m, Clock* clock, Access access, bool fenced) {
   return false;
 }
 
-// A fence, a later atomic store in its cluster, and an atomic load of that place order what the fence covers.
+// An access is ordered by a fence and an atomic store that both follow it, and an atomic load of that place.
 void fence(bool whole_device) {
   Machine& m = *running;
   if (!m.sanitizer) return;
   Clocks& all = m.sanitizer->clocks;
   for (int scope = 0; scope <= whole_device; ++scope) release(m, all.fenced[scope]);
-  all.has_fences = true;
-  all.must_publish |= whole_device;
 }
 
 void release_flag(Machine& m, const void* address) {
   Clocks& all = m.sanitizer->clocks;
-  if (!all.has_fences) return;
-  if (all.must_publish) raise_to(published_times(m), all.fenced[1]->times(), m.lane_count);
-  all.must_publish = false;
+  if (!all.fenced[0]) return;
+  Clock* known = nullptr;
+  release(m, known);
+  const auto pass_on = [&](uint32_t* times, Clock* fenced, int count) {
+    for (int i = 0; i < count; ++i) {
+      const uint32_t own = known->times()[i], covered = fenced->times()[i],
+                     both = own < covered ? own : covered;
+      times[i] = times[i] < both ? both : times[i];
+    }
+  };
   auto& flag = all.flags[uintptr_t(address) / 4 % kFlags];
-  assign(m, flag.clock, all.fenced[0]);
+  pass_on(modify(m, flag.clock), all.fenced[0], clock_width(m));
+  if (all.fenced[1]) pass_on(published_times(m), all.fenced[1], m.lane_count);
+  assign(m, known, nullptr);
   flag.time = tick(m);
 }
 

@@ -8,6 +8,7 @@ namespace emu {
 namespace {
 
 inline void hook(Caller caller, const void* address, size_t size, Touch touch) {
+  if (!running) return;  // A variable is being initialised as the kernel loads.
   Machine& m = *running;
   if (!is_local(m, address)) return check_access(m, caller, address, size, touch);
   if (m.lane->work->counts.held) check_registers(m, caller, address, size, writes(touch));
@@ -65,6 +66,8 @@ KD_EXPORT void* __wrap_memset(void* to, int value, size_t size) {
 }
 
 KD_EXPORT void __wrap___asan_handle_no_return() {}
+KD_EXPORT void __wrap___asan_before_dynamic_init(const char*) {}
+KD_EXPORT void __wrap___asan_after_dynamic_init() {}
 
 KD_EXPORT void __wrap___ubsan_handle_type_mismatch_v1(const TypeMismatch* mismatch, const void* address) {
   check_alignment(*running, KD_CALLER, address, size_t(1) << mismatch->log2_alignment);

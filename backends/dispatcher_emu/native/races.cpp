@@ -31,17 +31,6 @@ uint32_t& find_guess(const Machine& m, int site) {
   return s.guesses[i];
 }
 
-// A loop of compare-and-swap starts with a plain read, which may be stale. A read that has once been followed
-// by an atomic on its place is taken for such a guess.
-void note_guesses(Machine& m, const char* address) {
-  Sanitizer& s = *m.sanitizer;
-  for (int i = 0; i < s.watch_count && i < kWatches; ++i) {
-    const Watch& watch = s.watches[i];
-    if (watch.address == address && !watch.rival.time)
-      find_guess(m, watch.site) = s.sites[watch.site].frames[0];
-  }
-}
-
 bool is_atomic(const Machine& m, Access access) {
   const Site& site = m.sanitizer->sites[access.site];
   return access.kind == Access::kAtomic || (!site.writes && find_guess(m, access.site) == site.frames[0]);
@@ -53,8 +42,7 @@ bool conflicts(const Machine& m, Access own, Access other) {
 
 const char* verb_of(const Machine& m, Access access) {
   const bool writes = m.sanitizer->sites[access.site].writes;
-  if (access.kind == Access::kAtomic) return writes ? "atomically writes" : "atomically reads";
-  return writes ? "writes" : "reads";
+  return access.kind == Access::kAtomic ? "atomically updates" : writes ? "writes" : "reads";
 }
 
 [[noreturn]] void report_race(Machine& m, Access own, Access other, const char* address) {
@@ -108,10 +96,17 @@ void check_read(Machine& m, Access own, const Shadow& byte, const char* address)
            offset_of(m, address));
   }
   if (byte.write.in_flight || conflicts(m, own, byte.write)) report_race(m, own, byte.write, address);
+  for (Access other : byte.reads) {
+    const bool one_updates = own.kind == Access::kAtomic || other.kind == Access::kAtomic;
+    if (one_updates && conflicts(m, own, other)) report_race(m, own, other, address);
+  }
 }
 
 void note_read(const Machine& m, Access own, Shadow& byte) {
-  if (is_ordered(m, byte.reads[0])) {
+  if (own.kind == Access::kAtomic) {
+    if (is_ordered(m, byte.reads[0]) && !is_ordered(m, byte.reads[1])) byte.reads[0] = byte.reads[1];
+    byte.reads[1] = own;
+  } else if (is_ordered(m, byte.reads[0])) {
     byte.reads[0] = own;
   } else if (!own.is_of_wave() || !is_own_wave(m, byte.reads[0])) {
     byte.reads[1] = own;
@@ -130,12 +125,13 @@ Access check_write(Machine& m, Access own, const Shadow& byte, const char* addre
 Access write_bytes(Machine& m, Access own, const char* first, int size) {
   Access rival = {};
   each_byte(m, first, size, [&](Shadow& byte, const char* address) {
+    // Atomics on one place have an order, so whoever counts last may reset the counter.
+    if (byte.reads[1].kind == Access::kAtomic && is_ordered(m, byte.reads[1])) {
+      if (is_atomic(m, byte.reads[0])) byte.reads[0] = {};
+      byte.reads[1] = {};
+    }
     if (const Access other = check_write(m, own, byte, address); other.time) rival = other;
     byte.write = own;
-    // Atomics on one place have an order, so whoever counts last may reset the counter.
-    for (Access& read : byte.reads) {
-      if (own.kind == Access::kAtomic && is_atomic(m, read)) read = {};
-    }
   });
   return rival;
 }
@@ -198,9 +194,8 @@ void touch_bytes(Machine& m, int site, const char* address, int size, Touch touc
                                                         : Access::kPlain);
   own.in_flight = touch == Touch::kCopy;
   if (is_shared(m, address)) note_banks(m, site, offset_of(m, address));
-  if (touch == Touch::kAtomicRead) note_guesses(m, address);
   drop_watches(m, address, size);
-  if (!writes(touch)) {
+  if (atomic || !writes(touch)) {
     each_byte(m, address, size, [&](Shadow& byte, const char* at) {
       check_read(m, own, byte, at);
       note_read(m, own, byte);
@@ -211,6 +206,18 @@ void touch_bytes(Machine& m, int site, const char* address, int size, Touch touc
   const Access rival = write_bytes(m, own, address, size);
   if (rival.time && touch != Touch::kWrite) report_race(m, own, rival, address);
   if (rival.time) add_watch(m, site, address, size, rival);
+}
+
+// The place in the code of a read that has once led here counts as atomic from then on.
+void allow_stale_read(const void* address) {
+  Machine& m = *running;
+  if (!m.sanitizer) return;
+  Sanitizer& s = *m.sanitizer;
+  for (int i = 0; i < s.watch_count && i < kWatches; ++i) {
+    const Watch& watch = s.watches[i];
+    if (watch.address == address && !watch.rival.time)
+      find_guess(m, watch.site) = s.sites[watch.site].frames[0];
+  }
 }
 
 void start_transfer(Machine& m, const Transfer& transfer, int barrier) {

@@ -70,7 +70,8 @@ struct Access {
   bool is_async() const { return kind >= kProduct; }
 };
 
-// One byte of memory. Of the readers that nothing orders, the first and the last stand for all.
+// One byte of memory. Of the readers that nothing orders, the first and the last stand for all. Atomics do
+// not race with each other either, so they count among the readers.
 struct Shadow {
   Access write, reads[2];
 };
@@ -114,8 +115,7 @@ struct Clocks {
   uint64_t serial, joined[2];  // The serial numbers of the last two clocks that were joined,
   Clock* join;                 // and their join.
   Clock* fenced[2];            // What this cluster's fences cover: all of them, and those for the device.
-  bool has_fences, must_publish;
-  // The last atomic store to a place, by a hash of its address.
+  // What the atomics on a place have passed on, and when last, by a hash of its address.
   struct {
     Clock* clock;
     uint32_t time;
@@ -132,7 +132,7 @@ struct Sanitizer {
   uint16_t waits_at[kMaxLanes];
   int watch_count, instruction_count;
   Watch watches[kWatches];
-  uint32_t guesses[kMaxGuesses];  // The code of plain reads that only lead to an atomic.
+  uint32_t guesses[kMaxGuesses];  // The code of plain reads that may be stale.
   uint16_t site_table[2 * kMaxSites];
   Site sites[kMaxSites];
   struct {

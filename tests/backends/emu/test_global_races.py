@@ -1,10 +1,11 @@
-"""Races in global memory, and the ways to share it that are none. One kernel holds them all."""
+"""Races in global memory, and the ways to share it that are none. One kernel holds many cases."""
 
 import numpy as np
 import pytest
 from dispatcher_emu import SanitizerError, sanitize
 
 from tests.backends.emu.test_sanitizer import compiler  # noqa: F401  (a fixture for every test)
+from tests.kernel_src.cuda.helpers import probe
 from tests.kernel_src.harness import mark_of, run
 
 BODY = """
@@ -37,9 +38,9 @@ BODY = """
   }
   if (is(ATOMICS) || is(CLEARED_ALONGSIDE)) {
     if (is(CLEARED_ALONGSIDE) && block == 0 && t == 0) x[0] = 0; // clear
-    if ((is(ATOMICS) || block == 1) && add(x, 1) == 255) x[0] = 7;
+    if (is(CLEARED_ALONGSIDE)) sync_block();
+    if (add(x, 1) == 255) x[0] = 7;
   }
-  if (is(COMPARE_AND_SWAP) && x[0] < 100) add(x, 1);
   if (is(LOCK) && t % 32 == 0) {
     add(x, 1);
     emu::fence(true);
@@ -78,8 +79,7 @@ CASES = {
     "BLOCK_BARRIER": [0, 1],
     "WAVE_BARRIER": ("get", "put", "thread 32 .* with no block barrier"),
     "ATOMICS": [7],
-    "CLEARED_ALONGSIDE": ("first", "clear", "atomically reads byte 0 of x"),
-    "COMPARE_AND_SWAP": [100],
+    "CLEARED_ALONGSIDE": ("first", "clear", r"block \(1, 0, 0\), .* atomically updates byte 0 of x"),
     "LOCK": [0, 8],
     "LAST_BLOCK_SUMS": [4, 256],
     "ALL_FENCE": [4, 256],
@@ -119,3 +119,51 @@ def test_a_race_is_reported_with_both_lines(case):
 @pytest.mark.parametrize("case", [name for name in CASES if isinstance(CASES[name], list)])
 def test_sharing_that_is_no_race(case):
     assert launch(case)[: len(CASES[case])].tolist() == CASES[case]
+
+
+# `x[0]` chooses the case.
+CUDA = """
+static __device__ volatile int unused = 1 << 2, count, done;
+__device__ float total, sum, ones[] = {1, 1}, *first_one = ones;
+__device__ float* sums = &sum;
+template <class T> __device__ T zero = 0;
+
+__global__ void probe(const float* x, float* out, int n) {
+  const int number = x[0], i = blockIdx.x * blockDim.x + threadIdx.x;
+  int* bits = (int*)out;
+  if (number == 0) count += 1;
+  if (number == 1) atomicExch(out, *out + 1);
+  if (number == 2 && count >= 0) atomicAdd((int*)&count, 1);
+  if (number >= 3 && number <= 5) atomicAdd(number == 5 ? sums : &total, *first_one + zero<float>);
+  if (number == 4 || number == 5) __threadfence();
+  __syncthreads();
+  if ((number == 3 || number == 4) && i == n - 1) *out = total;
+  if (number == 5 && threadIdx.x == 0 && atomicAdd((int*)&done, 1) == 1) *out = sum, sum = done = 0;
+  if (number == 6 && i + 1 > *out) atomicMax(bits, __float_as_int(i + 1));
+  if (number == 7) {
+    int seen = *bits, assumed;
+    do seen = atomicCAS(bits, assumed = seen, __float_as_int(__int_as_float(seen) + 1));
+    while (seen != assumed);
+  }
+}"""
+
+
+def run_cuda(number):
+    summing = probe(CUDA, "emu:sm_80", "(n)->()", lambda x: x.size, threads=64, grid=2, zero_outputs=True)
+    return summing.run(np.full(128, number, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("number", "line"),
+    [(0, 10), (1, 11), (2, 12), (3, 16), (4, 16)],
+    ids=["device variable", "exchange", "read, then add", "sum read early", "only a fence"],
+)
+def test_a_race_in_cuda_source(number, line):
+    with pytest.raises(SanitizerError) as caught:
+        run_cuda(number)
+    assert (caught.value.kind, str(caught.value.stack[0])) == ("race", f"probe.cu:{line}")
+
+
+@pytest.mark.parametrize("number", [5, 6, 7], ids=["last block", "test, then maximum", "compare and swap"])
+def test_cuda_idioms_that_are_no_race(number):
+    assert run_cuda(number).output == 128

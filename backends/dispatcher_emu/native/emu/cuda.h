@@ -34,5 +34,13 @@ T& extern_shared(const char*) {
   return *reinterpret_cast<T*>(shared_memory());
 }
 
+// A compiler sees through a plain reference, but not through a member that a structured binding names.
+template <class T>
+struct Indirect {
+  T& variable;
+};
+template <class T>
+Indirect(T&) -> Indirect<T>;
+
 }  // namespace emu
 #endif
