@@ -1,4 +1,4 @@
-"""`wgmma` with no GPU, under the sanitizer: each of its kernels once, and faults planted in its source.
+"""`wgmma` with no GPU, under the sanitizer: each of its features once, and faults planted in its source.
 
 `make test-hopper` gives it all the other tests of attention too.
 """
@@ -11,6 +11,7 @@ from dispatcher_emu import SanitizerError
 from dispatcher import MismatchError, setup_dispatcher
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from tests.ops.fmha.engine import Engine
+from tests.ops.fmha.features import blocks_and_stripes, relative_tanh
 from tests.ops.fmha.inputs import sample, with_character
 from tests.support import planted
 
@@ -19,19 +20,38 @@ HEAD = {"batch": 1, "nhead_q": 1, "nhead_k": 1}
 # More jobs than blocks, and more tiles than stages, so that every buffer is used again.
 LONG = HEAD | {"seqlen_q": 260, "seqlen_k": 392}
 DECODE = {"nhead_q": 6, "nhead_k": 2, "seqlen_q": 1, "seqlens_k": [300, 0, 33], "num_splits": 2}
+PACKED = {"nhead_q": 2, "nhead_k": 1, "seqlens_q": [130, 0, 1], "seqlens_k": [130, 5, 200]}
+SHORT = HEAD | {"seqlen_q": 130, "seqlen_k": 90}
+EXTRAS = {"bias": "additive", "alibi_slopes": True, "sinks": True}
+
+# The config's fields, and the sizes of each call.
+SUITE = {
+    "causal": (CAUSAL, [LONG, HEAD | {"seqlen_q": 70, "seqlen_k": 1}, DECODE]),
+    "packed, in a window": (CAUSAL | {"window_left": 70}, [PACKED]),
+    "paged": (CAUSAL, [DECODE | {"page_size": 16}, PACKED | {"page_size": 24}]),
+    "column-major": (
+        {"vlayout": "c", "data_type": "bf16"},
+        [HEAD | {"seqlen_q": 200, "seqlen_k": 328}, HEAD | {"seqlen_q": 2, "seqlen_k": 328, "num_splits": 2}],
+    ),
+    "wide": ({"hdim_q": 200, "hdim_v": 72, "softcap": 9.0, "lse": False}, [SHORT | {"bias": "bool"}]),
+    "modified": (
+        {"mask": "top_left", "layout": "bshd", "score_mod": relative_tanh, "mask_mod": blocks_and_stripes},
+        [SHORT | EXTRAS | {"nhead_q": 2}],
+    ),
+}
 
 # The file, its text and what replaces that, and what the report says. A result that is only wrong has none.
+# They are planted in the primitives, whoever calls those. The first warpgroup is the producer.
+PRODUCTS, PIPELINE = "arch/warpgroup_matrix.h", "arch/pipeline_emulated.h"
+WAIT = "emu::wait_parity(this, parity)"
 FAULTS = {
-    "no wait for wgmma": ("arch/warpgroup_matrix.h", "emu::wait_products(kPending);", "", "has not waited"),
-    "no wait for TMA": (
-        "fmha/hopper.cpp",
-        "shared.value_ring.await_filled(tiles - 1);",
-        "",
-        "has not waited for the transfer|nothing has written",
-    ),
-    "wrong phase": ("fmha/hopper_buffers.h", ".wait(n / kSlots & 1)", ".wait(0)", "race|deadlock"),
-    "no proxy fence": ("fmha/hopper.cpp", "finish_shared_accesses();", "", "with no proxy fence"),
-    "wrong swizzle": ("fmha/hopper.cpp", "^ row % 8", "^ row % 4", None),
+    "no wait for wgmma": (PRODUCTS, "emu::wait_products(kPending);", "", "has not waited"),
+    "no wait for TMA": (PIPELINE, WAIT, f"if (thread_id() < 128) {WAIT}", "nothing has written|race"),
+    "no wait for a free stage": (PIPELINE, WAIT, f"if (thread_id() >= 128) {WAIT}", "race"),
+    "wrong phase": (PIPELINE, "this, parity", "this, parity && thread_id() < 128", "has not waited"),
+    "no proxy fence": (PIPELINE, "emu::fence_proxy();", "", "with no proxy fence"),
+    # The descriptor of K names the swizzle of 64 bytes, and TMA has used that of 128.
+    "wrong swizzle": (PRODUCTS, ", b});", ", kTransposedB ? b : b ^ 3ull << 62});", None),
 }
 
 
@@ -54,20 +74,7 @@ def sanitized(monkeypatch):
     monkeypatch.setenv("DISPATCHER_EMU_SANITIZE", "1")
 
 
-@pytest.mark.parametrize(
-    ("fields", "cases"),
-    [
-        (CAUSAL, [LONG, HEAD | {"seqlen_q": 70, "seqlen_k": 1}, DECODE]),
-        (CAUSAL, [{"nhead_q": 1, "nhead_k": 1, "seqlens_q": [130, 0, 1], "seqlens_k": [130, 5, 200]}]),
-        ({"vlayout": "c", "data_type": "bf16"}, [HEAD | {"seqlen_q": 200, "seqlen_k": 328}]),
-        (
-            {"hdim_q": 200, "hdim_v": 72, "softcap": 9.0},
-            [HEAD | {"seqlen_q": 130, "seqlen_k": 90, "bias": "bool"}],
-        ),
-        (CAUSAL, [DECODE | {"page_size": 16}, HEAD | {"seqlen_q": 140, "seqlen_k": 203, "page_size": 24}]),
-    ],
-    ids=["causal", "packed", "column-major", "wide, with a bias", "paged"],
-)
+@pytest.mark.parametrize(("fields", "cases"), SUITE.values(), ids=SUITE)
 def test_right_and_clean(fields, cases):
     fmha = ENGINE.setup(**fields)
     calls = [sample(fmha.config, **sizes) for sizes in cases]
