@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from dispatcher.authoring.config import KernelConfig
+from dispatcher.authoring import samples
+from dispatcher.authoring.config import KernelConfig, counts, evaluate
+from dispatcher.authoring.hints import lines_that_assume_32_lanes
 from dispatcher.authoring.reference import expected_outputs
+from dispatcher.authoring.wrapper import NUMBER
 from dispatcher.errors import InputError
 from dispatcher.plugin import (
     Architecture,
@@ -20,22 +23,19 @@ from dispatcher.plugin import (
     Op,
     Output,
     Sample,
+    Scalar,
     TensorSpec,
     Work,
-    expect_number,
-    expect_sizes,
+    element_type,
     expect_tensor,
 )
-
-_SAMPLE_SIZE = 100
 
 
 @dataclass(frozen=True)
 class Problem:
     sizes: Mapping[str, int]
-    numbers: Mapping[str, float]
-    dtype: DType
-    """The first tensor's."""
+    dtypes: Mapping[str, DType]
+    """Of the input tensors."""
 
 
 KernelCall: TypeAlias = Call[KernelConfig, Problem]
@@ -44,45 +44,61 @@ KernelCall: TypeAlias = Call[KernelConfig, Problem]
 class KernelOp(Op[KernelConfig, Problem]):
     name = "kernel"
     config_type = KernelConfig
-    sanitized = True
+    untrusted = True
+
+    def title(self, config: KernelConfig) -> str:
+        return config.definition.name
 
     def parameters(self, config: KernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return tuple(config.definition.inputs), ()
 
+    def scalars(self, config: KernelConfig) -> Mapping[str, Scalar]:
+        return {name: NUMBER for name, axes in config.definition.inputs.items() if not axes}
+
     def problem(self, config: KernelConfig, arguments: Mapping[str, Any]) -> Problem:
         own = config.definition
-        sizes = {name: value for name, value in own.constants.items() if isinstance(value, int)}
-        numbers: dict[str, float] = {}
-        dtypes = []
+        sizes, dtypes = own.fixed_sizes, {}
         for name, axes in own.inputs.items():
             value = arguments[name]
             if not axes:
-                numbers[name] = int(value) if isinstance(value, Integral) else expect_number(arguments, name)
+                if isinstance(value, TensorSpec):
+                    raise InputError(f"{name} is a tensor on a device; expected a number, passed by value")
                 continue
-            dtypes.append(value.dtype if isinstance(value, TensorSpec) else np.dtype(np.float32))
+            dtypes[name] = value.dtype if isinstance(value, TensorSpec) else np.dtype(np.float32)
             if isinstance(value, TensorSpec) and value.ndim == len(axes):
                 for axis, extent in zip(axes, value.shape, strict=True):
                     if isinstance(axis, str):
                         sizes.setdefault(axis, extent)
             shape = [sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in axes]
-            expect_tensor(arguments, name, dtypes[-1], shape)
-        return Problem(sizes, numbers, dtypes[0] if dtypes else np.dtype(np.float32))
+            expect_tensor(arguments, name, element_type(dtypes[name]).dtype, shape)
+        for name, size in own.out_sizes.items():
+            sizes[name] = evaluate(name, size, sizes)
+            if not hasattr(sizes[name], "node"):  # PyTorch's symbol for an integer, while it traces.
+                sizes[name] = counts(name, sizes[name], sizes, most=1)[0]
+        return Problem(sizes, dtypes)
 
     def outputs(self, config: KernelConfig, problem: Problem) -> Mapping[str, Output]:
-        own = config.definition
-        dtypes = own.out_dtypes or (problem.dtype,) * len(own.outputs)
+        own, first = config.definition, next(iter(problem.dtypes.values()), np.dtype(np.float32))
         return {
             name: Output(
-                tuple(problem.sizes[axis] if isinstance(axis, str) else axis for axis in axes), dtype
+                own.shape(axes, problem.sizes),
+                own.out_dtypes.get(name, problem.dtypes.get(own.in_place.get(name, ""), first)),
+                own.in_place.get(name),
             )
-            for (name, axes), dtype in zip(own.outputs.items(), dtypes, strict=True)
+            for name, axes in own.outputs.items()
         }
 
+    def overwrites(self, config: KernelConfig, given: Collection[str]) -> tuple[str | None, ...]:
+        own = config.definition
+        return tuple([own.in_place.get(name) for name in own.outputs])
+
     def work(self, call: KernelCall) -> Work:
-        tensors = [
-            it for it in (*call.arguments.values(), *call.outputs.values()) if isinstance(it, TensorSpec)
-        ]
-        return Work(flops=0, bytes=sum(tensor.nbytes for tensor in tensors), reference_seconds=0)
+        values = (*call.arguments.values(), *call.outputs.values())
+        tensors = [value for value in values if isinstance(value, TensorSpec)]
+        flops = evaluate("flops", call.config.definition.flops, call.problem.sizes)
+        # The reference is one function, so it holds everything at once, and no sample is any quicker.
+        held = sum(tensor.size for tensor in tensors)
+        return Work(flops, sum(tensor.nbytes for tensor in tensors), reference_seconds=math.ulp(0), held=held)
 
     def expected(
         self, call: KernelCall, inputs: Mapping[str, Any], sample: Sample | None
@@ -90,21 +106,11 @@ class KernelOp(Op[KernelConfig, Problem]):
         return expected_outputs(call.config.definition, inputs, call.outputs)
 
     def likely_cause(self, call: KernelCall, arch: Architecture) -> str | None:
-        lines = call.config.definition.source.lines_that_assume_32_lanes()
+        lines = lines_that_assume_32_lanes(call.config.definition)
         if arch.wave_size == 32 or not lines:
             return None
         heading = f"A wave of {arch.name} has {arch.wave_size} lanes; these lines may assume 32 for warpSize:"
         return "\n  ".join([heading, *lines])
 
     def sample_inputs(self, config: KernelConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
-        own = config.definition
-        named = [axis for axes in own.inputs.values() for axis in axes if isinstance(axis, str)]
-        expect_sizes(own.name, sizes, named)
-        known = dict.fromkeys(named, _SAMPLE_SIZE) | dict(own.constants) | sizes
-        if not all(isinstance(known[name], int) for name in named):
-            raise InputError(f"the sizes are {sizes}; expected integers")
-        arguments: dict[str, Any] = {}
-        for name, axes in own.inputs.items():
-            shape = [known[axis] if isinstance(axis, str) else axis for axis in axes]
-            arguments[name] = rng.standard_normal(shape, np.float32) if axes else rng.standard_normal()
-        return arguments
+        return samples.sample_inputs(config.definition, rng, sizes)

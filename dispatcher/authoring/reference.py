@@ -1,60 +1,185 @@
-"""Runs a user's NumPy function, and estimates how far from it a correct kernel may be."""
+"""Runs a user's NumPy function, and estimates how far from it a correct kernel may be.
+
+The estimate has two measured factors. An element's *reach* is how far it moves, for each unit by which the
+inputs move at random. The *depth* is how many inputs make one output, and so how long its sums are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from dispatcher.authoring.config import Definition
 from dispatcher.errors import InputError
-from dispatcher.plugin import Array, Expected, TensorSpec, is_float, rounding_bound, unit_roundoff
+from dispatcher.plugin import Array, DType, Expected, TensorSpec, is_float, rounding_bound, unit_roundoff
 
 _TRIALS = 3
-_ROUNDINGS = 16
+_STEP = 2.0**-40
+"""Far below a rounding of float32, so that only an exact tie crosses a step of the function."""
+_JUMP = 2.0**26
+"""No float32 kernel has a digit left where the reach is so much more than the values."""
+_DEEPEST = 2**16
+"""No kernel adds more than about so many terms one after another."""
+_PERIODIC = (np.sin, np.cos, np.tan, np.exp)
 
 
 def expected_outputs(
     own: Definition, inputs: Mapping[str, Any], outputs: Mapping[str, TensorSpec]
 ) -> Iterator[Expected]:
     given = [inputs[name] for name in own.inputs]
-    values = _evaluate(own.reference, list(map(_widened, given)), outputs)
+    values = _evaluate(own.reference, given, outputs, _widened)
+    floats = [is_float(spec.dtype) for spec in outputs.values()]
+    errors: Sequence[Array | float] = [0.0] * len(outputs)
     if own.bound is not None:
-        errors = _evaluate(own.bound, list(map(_widened, given)), outputs)
-    else:
-        rng = np.random.default_rng(0)
-        trials = [
-            _evaluate(own.reference, [_moved(it, rng) for it in given], outputs) for _ in range(_TRIALS)
+        errors = _evaluate(own.bound, given, outputs, _widened, broadcast=True)
+        if any(np.any(np.less(error, 0)) for error in errors):
+            raise InputError(f"the bound of {own.name} is negative; expected the largest absolute error")
+    elif any(floats):
+        errors = _estimate(own.reference, given, outputs, values)
+    for (name, spec), value, error, rounds in zip(outputs.items(), values, errors, floats, strict=True):
+        if rounds:
+            value = value.astype(np.float64, copy=False)
+            bound = np.nan_to_num(rounding_bound(value, error, spec.dtype), nan=0, posinf=np.inf)
+        else:
+            bound = np.broadcast_to(error if own.bound else 0.0, spec.shape)
+        yield Expected(name, (...,), value, bound, estimated=rounds and own.bound is None)
+
+
+def _estimate(
+    reference: Callable[..., Any], given: list[Any], outputs: Mapping[str, TensorSpec], values: list[Array]
+) -> list[Array]:
+    rng = np.random.default_rng(0)
+    reaches = [np.zeros(value.shape) for value in values]
+    shaky = _with_moved_angles(reference, partial(_moved, rng))
+    with np.errstate(all="ignore"):
+        for _ in range(_TRIALS):
+            trial = _evaluate(shaky, given, outputs, lambda value: _moved(rng, _widened(value)))
+            for reach, value, moved in zip(reaches, values, trial, strict=True):
+                np.fmax(reach, np.abs(np.subtract(moved, value, dtype=np.float64)) / _STEP, out=reach)
+        depths = _depths(reference, given, outputs, values)
+        read = [value.dtype for value in given if isinstance(value, np.ndarray) and is_float(value.dtype)]
+        return [
+            _roundings(depth, read, spec.dtype) * _smoothed(reach, value)
+            for reach, value, depth, spec in zip(reaches, values, depths, outputs.values(), strict=True)
         ]
-        changes = [np.abs(np.array(moved) - value) for value, *moved in zip(values, *trials, strict=True)]
-        errors = [_ROUNDINGS * (np.nan_to_num(it).max(0) + np.nan_to_num(it).mean()) for it in changes]
-    for (name, spec), value, error in zip(outputs.items(), values, errors, strict=True):
-        bound = rounding_bound(value, error, spec.dtype) if is_float(spec.dtype) else np.full(spec.shape, 0.5)
-        yield Expected(name, (...,), value, bound)
+
+
+def _roundings(depth: float, read: Sequence[DType], written: DType) -> float:
+    """The error of the arithmetic, for each unit of reach."""
+    unit = 2.0**-53 if all(dtype == np.float64 for dtype in (*read, written)) else 2.0**-24
+    # A kernel that reads and writes 16 bits may round a few of its intermediate results so.
+    narrow = 2 * unit_roundoff(written) if written.itemsize == 2 and written in read else 0
+    return (16 + 8 * math.sqrt(min(depth, _DEEPEST))) * unit + narrow
+
+
+def _smoothed(reach: Array, value: Array) -> Array:
+    """At least the value itself, plus what is usual: a few trials may cancel by chance."""
+    size = np.where(np.isfinite(value), np.abs(value.astype(np.float64)), 0.0)
+    reach = np.where(reach < _JUMP * np.maximum(size, _usual(size)), np.maximum(reach, size), size)
+    return reach + _usual(reach)
+
+
+def _usual(sizes: Array) -> float:
+    some = sizes.ravel()[:: sizes.size // 2**16 | 1]
+    return float(np.median(some[some > 0])) if some.any() else 0.0
+
+
+def _depths(
+    reference: Callable[..., Any], given: list[Any], outputs: Mapping[str, TensorSpec], values: list[Array]
+) -> list[float]:
+    """From how many outputs follow one element of the largest input."""
+    tensors = [value for value in given if isinstance(value, np.ndarray) and value.size]
+    largest = max(tensors, key=np.size, default=None)
+    if largest is None:
+        return [1] * len(values)
+    if not is_float(largest.dtype):  # Quantized weights, or indices, which cannot be moved.
+        return [largest.shape[-1]] * len(values)
+
+    def nudged(value: Any) -> Any:
+        wide = _widened(value)
+        if value is largest:
+            places = [0, wide.size // 2]
+            wide.flat[places] += 2.0**-20 * (1 + np.abs(wide.flat[places]))
+        return wide
+
+    pairs = zip(_evaluate(reference, given, outputs, nudged), values, strict=True)
+    followers = [np.count_nonzero(np.abs(np.subtract(new, old, dtype=np.float64)) > 0) for new, old in pairs]
+    return [count * largest.size / max(value.size, 1) for count, value in zip(followers, values, strict=True)]
+
+
+def _moved(rng: np.random.Generator, value: Any) -> Any:
+    if np.asarray(value).dtype.kind not in "fc":
+        return value
+    return value * np.where(rng.integers(0, 2, np.shape(value), bool), 1 + _STEP, 1 - _STEP)[()]
+
+
+def _with_moved_angles(function: Callable[..., Any], move: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A copy whose `np.sin` and its kin move their argument.
+
+    A large angle, as RoPE's, loses digits to its own rounding, and may be made from no float input at all.
+    """
+    if not isinstance(function, FunctionType):
+        return function
+    home, names = function.__globals__, dict[str, Any]()
+
+    class Numpy:
+        def __getattr__(self, name: str) -> Any:
+            return swapped(getattr(np, name))
+
+    def swapped(value: Any) -> Any:
+        if any(value is each for each in _PERIODIC):
+            return lambda angle, *rest, **options: value(move(angle), *rest, **options)
+        if isinstance(value, FunctionType) and value.__globals__ is home:
+            copy = FunctionType(value.__code__, names, value.__name__, value.__defaults__, value.__closure__)
+            copy.__kwdefaults__ = value.__kwdefaults__
+            return copy
+        return Numpy() if value is np else value
+
+    names.update({name: swapped(value) for name, value in home.copy().items()})
+    shaky: Callable[..., Any] = swapped(function)
+    return shaky
 
 
 def _evaluate(
-    function: Callable[..., Any], inputs: list[Any], outputs: Mapping[str, TensorSpec]
+    function: Callable[..., Any],
+    given: list[Any],
+    outputs: Mapping[str, TensorSpec],
+    prepare: Callable[[Any], Any],
+    broadcast: bool = False,
 ) -> list[Array]:
-    with np.errstate(all="ignore"):
-        answer = function(*inputs)
-    arrays = [np.asarray(part, np.float64) for part in (answer if len(outputs) > 1 else (answer,))]
-    shapes, wanted = [array.shape for array in arrays], [spec.shape for spec in outputs.values()]
-    if shapes != wanted:
-        raise InputError(f"{function.__name__} returns the shapes {shapes}; its signature says {wanted}")
+    name = getattr(function, "__name__", "the function")
+    inputs = list(map(prepare, given))
+    try:
+        with np.errstate(all="ignore"):
+            answer = function(*inputs)
+    except MemoryError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+        raise InputError(f"{frame.filename}:{frame.lineno}: {name} raised {error!r}") from error
+    parts = answer if len(outputs) > 1 and isinstance(answer, tuple | list) else (answer,)
+    if len(parts) != len(outputs):
+        raise InputError(f"{name} returns {len(parts)} results; its signature has {len(outputs)}")
+    arrays = []
+    for part, (output, spec) in zip(parts, outputs.items(), strict=True):
+        array = np.asarray(part)
+        if array.dtype.kind not in "biu" and not is_float(array.dtype):
+            raise InputError(f"{name} returns {part!r:.60} for {output}; expected real numbers")
+        if array.shape != spec.shape and not (broadcast and not array.shape):
+            raise InputError(f"{name} returns the shape {array.shape} for {output}; expected {spec.shape}")
+        arrays.append(array if array.dtype in (np.int64, np.uint64, np.float64) else array.astype(np.float64))
     return arrays
 
 
 def _widened(value: Any) -> Any:
+    """A copy, which the function may change."""
     if not isinstance(value, np.ndarray):
         return value
-    return value.astype(np.float64 if is_float(value.dtype) else np.int64)
-
-
-def _moved(value: Any, rng: np.random.Generator) -> Any:
-    """By one rounding of the arithmetic, which is float32's or finer."""
-    if not isinstance(value, np.ndarray) or not is_float(value.dtype):
-        return _widened(value)
-    step = min(unit_roundoff(value.dtype), 2.0**-24)
-    return _widened(value) * (1 + 2 * step * rng.choice((-1, 1), value.shape))
+    wide = np.float64 if is_float(value.dtype) else np.uint64 if value.dtype == np.uint64 else np.int64
+    return value.astype(wide, order="C")

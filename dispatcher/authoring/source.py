@@ -1,65 +1,167 @@
-"""A user's C++, under the file name and line numbers that its author sees."""
+"""A user's C++ and its headers, under the file names and line numbers that their author sees."""
 
 from __future__ import annotations
 
+import difflib
 import linecache
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
+from dispatcher.authoring.device_code import DeviceCode, device_code
 from dispatcher.errors import InputError
+from dispatcher.plugin import nearest
+from dispatcher.support.resources import KERNEL_DIR
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_WAVE_OPERATION = re.compile(r"\b__(shfl|ballot|any|all|activemask|syncwarp)")
-_THIRTY_TWO = re.compile(
-    r"[/%]\s*32u?\b|&\s*(31|0x1f)u?\b|>>\s*5\b|\bfor\s*\([^;]*=\s*16\s*;|warp_?size\s*=?\s*32\b",
-    re.IGNORECASE,
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
+# Those of the toolkits and of C, which some write in quotes.
+_SYSTEM_HEADER = re.compile(
+    r"hip/.*|(cuda\w*|cublas\w*|device_\w+|vector_\w+|math_\w+|helper_\w+|std\w+|math|string|time|assert|float|limits)\.h"
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KernelSource:
-    file: str
-    """The name that compilers and the sanitizer give it."""
-    folder: Path | None = None
-    """Where the file and its headers are."""
+    path: Path
+    """The main file. Compilers and the sanitizer call it by its name."""
+    function: str
+    """The kernel, as C++ names it."""
     text: str | None = None
-    """Where there is no file."""
+    """That of the main file, if it was given as such."""
+    include_dirs: tuple[Path, ...] = ()
+    carried: Mapping[Path, str] | None = None
+    """In a copy for another process or machine: every file. It then reads none."""
 
     @classmethod
-    def of(cls, source: str | os.PathLike[str], name: str, python_file: str) -> KernelSource:
-        """Text that stands in `python_file` keeps its lines there."""
+    def of(cls, source: object, function: str, python_file: str, include_dirs: Iterable[Any]) -> KernelSource:
+        folders = tuple(Path(folder).resolve() for folder in include_dirs)
+        for folder in folders:
+            if not folder.is_dir():
+                raise InputError(f"include_dirs has {folder}, which is no folder")
         if isinstance(source, os.PathLike):
-            path = Path(source).resolve()
-            if not path.is_file():
-                raise InputError(f"the source {path} is no file")
-            return cls(path.name, path.parent)
+            return cls(Path(source).resolve(), function, None, folders)
         if not isinstance(source, str):
-            raise InputError(f"source is {type(source).__name__}; expected text or a pathlib.Path")
-        path = Path(python_file).resolve()
-        folder = path.parent if path.is_file() else None
-        linecache.checkcache(python_file)
-        # A literal with escapes differs from its text, so the longest line without one is looked for.
-        lines = source.split("\n")
-        at = max(
-            range(len(lines)), key=lambda i: len(lines[i]) * ("__global__" in lines[i] and name in lines[i])
-        )
-        found = [i for i, line in enumerate(linecache.getlines(python_file)) if lines[at] in line]
-        if folder and len(found) == 1 and found[0] >= at and re.fullmatch(r"[\w.-]+", path.name):
-            return cls(path.name, folder, "\n" * (found[0] - at) + source)
-        return cls(f"{name}.cu", folder, source)
+            raise InputError(f"the source is {type(source).__name__}; expected text or a pathlib.Path")
+        if re.fullmatch(r"[^\n{;]*\.(cu|cuh|hip|cpp|h|hpp)", source):
+            raise InputError(f"the source is the text {source!r}; for that file, write Path({source!r})")
+        home, text = Path(python_file).resolve(), _tidy(source)
+        is_script = os.path.isfile(home) and "ipykernel" not in python_file  # noqa: PTH113  (It may be no name.)
+        placed = _as_placed_in(text, python_file) if is_script else None
+        if placed is not None:
+            return cls(home, function, placed, folders)
+        folder = home.parent if is_script else Path.cwd()
+        return cls(folder / f"{bare_name(function)}.cu", function, text, folders)
 
-    def code(self) -> str:
-        """The present text, with no comments, and each line in its place."""
-        text = self.text
-        if text is None:
-            assert self.folder is not None
-            text = (self.folder / self.file).read_text(encoding="utf-8-sig", errors="replace")
-        return _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    def read(self) -> Unit:
+        """The files as they are now."""
+        texts = self._texts()
+        root = Path(os.path.commonpath([path.parent for path in texts]))
+        if any((KERNEL_DIR / path.relative_to(root).parts[0]).is_dir() for path in texts):
+            root = root.parent  # Or its cuda/ would pass for the library's.
+        names = {path: re.sub(r'["\\\n]', "_", path.relative_to(root).as_posix()) for path in texts}
 
-    def lines_that_assume_32_lanes(self) -> list[str]:
-        """Suspects, for a kernel that exchanges values between lanes and is wrong in a wave of 64."""
-        code = self.code()
-        lines = enumerate(code.split("\n"), 1) if _WAVE_OPERATION.search(code) else ()
-        return [f"{self.file}:{number}: {line.strip()}" for number, line in lines if _THIRTY_TWO.search(line)]
+        def include(found: re.Match[str], path: Path) -> str:
+            header = found[1] or found[2]
+            if own := self._find(found, path):
+                return f'#include "{names[own]}"'
+            if ".." not in header and (KERNEL_DIR / header.lstrip("/")).is_file():
+                return f'#include "{header}"'
+            # What kernels take from system headers is declared. The rest is an error where it is used.
+            is_system = found[2] or _SYSTEM_HEADER.fullmatch(header)
+            return "" if is_system else f'#error "{header}" is not beside this file, nor in include_dirs'
+
+        files = [
+            (names[path], _INCLUDE.sub(lambda found: include(found, path), text))  # noqa: B023
+            for path, text in texts.items()
+        ]
+        on_disk = [
+            path for path in texts if self.carried is None and (path != self.path or self.text is None)
+        ]
+        return Unit(names[self.path], _cut(tuple(files), self.function), tuple(on_disk))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelSource, (self.path, self.function, self.text, self.include_dirs, self._texts())
+
+    def _texts(self) -> dict[Path, str]:
+        if self.carried is not None:
+            return dict(self.carried)
+        texts, pending = {}, [self.path]
+        for path in pending:
+            if path not in texts:
+                texts[path] = self.text if path == self.path and self.text is not None else _read(path)
+                pending += filter(None, (self._find(found, path) for found in _INCLUDE.finditer(texts[path])))
+        return texts
+
+    def _find(self, include: re.Match[str], within: Path) -> Path | None:
+        beside = (within.parent, self.path.parent) if include[1] else ()
+        for folder in (*beside, *self.include_dirs):
+            path = Path(os.path.normpath(folder / (include[1] or include[2]).replace("\\", "/")))
+            if path.is_file() if self.carried is None else path in self.carried:
+                return path
+        return None
+
+
+@dataclass(frozen=True)
+class Unit:
+    main: str
+    code: DeviceCode
+    paths: tuple[Path, ...]
+    """The files that were read for it."""
+
+
+def bare_name(function: str) -> str:
+    """With no namespace and no template arguments."""
+    return function.partition("<")[0].rpartition("::")[2].strip()
+
+
+@lru_cache(maxsize=32)
+def _cut(files: tuple[tuple[str, str], ...], function: str) -> DeviceCode:
+    code, name = device_code(dict(files), function), bare_name(function)
+    if code.is_understood and name not in code.kernels:
+        hint = f"{nearest(name, code.kernels)}; function= names another" if code.kernels else ""
+        raise InputError(f"{files[0][0]} has no __global__ function {name!r}{hint}")
+    for piece in code.pieces:
+        if re.fullmatch(r"[^=]*\b__constant__\b[^={]*", piece.outline):
+            raise InputError(
+                f"{piece.place}: this __constant__ has no value, and no host code runs to give it one; "
+                "initialise it, or make it a parameter of the kernel"
+            )
+    return code
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the source {path}: {error.strerror}") from None
+    # Other encodings agree with UTF-8 outside comments and strings.
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8", "replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file; expected CUDA C++, best in UTF-8")
+    return _tidy(text)
+
+
+def _tidy(text: str) -> str:
+    """Web pages indent their code with spaces that do not break."""
+    return re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").replace("\xa0", " ")
+
+
+def _as_placed_in(text: str, python_file: str) -> str | None:
+    """With each line at its number in that file, or None if the text does not stand there."""
+    linecache.checkcache(python_file)
+    lines, placed, done, matched = text.split("\n"), list[str](), 0, 0
+    ours, theirs = ([line.strip() for line in side] for side in (lines, linecache.getlines(python_file)))
+    for at, there, count in difflib.SequenceMatcher(None, ours, theirs, False).get_matching_blocks()[:-1]:
+        # What has escapes or an f-string's fields differs from its line, and goes by its neighbours.
+        gap = there - at - (len(placed) - done)
+        words = len(re.findall(r"\w+", " ".join(ours[at : at + count])))
+        if words and gap >= 0 and not (done and ours[at - 1].endswith("\\")):
+            cut = at if done else 0
+            placed += [*lines[done:cut], *[""] * gap, *lines[cut : at + count]]
+            done, matched = at + count, matched + words
+    is_there = 2 * matched > len(re.findall(r"\w+", text))
+    return "\n".join(placed + lines[done:]) if is_there else None

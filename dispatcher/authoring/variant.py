@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
+import math
 from collections.abc import Mapping
-from numbers import Integral
+from functools import partial
 from typing import Any
 
-from dispatcher.authoring.config import Extent, KernelConfig
+import numpy as np
+
+from dispatcher.authoring.config import KernelConfig, counts
+from dispatcher.authoring.hints import declared_types
 from dispatcher.authoring.op import KernelCall, Problem
-from dispatcher.authoring.wrapper import wrap
+from dispatcher.authoring.wrapper import argument, wrap
 from dispatcher.errors import InputError
-from dispatcher.plugin import Architecture, Plan, PlanBuilder, TensorSpec, Variant
+from dispatcher.plugin import Architecture, DType, Plan, PlanBuilder, TensorSpec, Variant
 
 _MAX_THREADS = 1024
 
@@ -19,28 +22,41 @@ _MAX_THREADS = 1024
 class Source(Variant[KernelConfig, Problem]):
     op = "kernel"
     name = "source"
+    takes_scalars = True
 
     def refusal(self, call: KernelCall, arch: Architecture) -> str | None:
         return None
 
     def plan(self, call: KernelCall, arch: Architecture) -> Plan:
         own, sizes = call.config.definition, call.problem.sizes
+        block = counts("threads", own.threads, sizes)
+        if not 0 < math.prod(block) <= _MAX_THREADS:
+            raise InputError(f"threads is {block}; expected 1 to {_MAX_THREADS} in all")
         builder = PlanBuilder()
-        values: dict[str, Any] = {**sizes, **call.problem.numbers}
+        values: dict[str, Any] = {**sizes, **call.arguments}
         for name, tensor in call.arguments.items():
-            if isinstance(tensor, TensorSpec):
-                values[name] = tensor if _is_as_allocated(tensor) else builder.staged_input(tensor)
+            if isinstance(tensor, TensorSpec) and not _is_as_allocated(tensor):
+                values[name] = builder.staged_input(tensor)
         for name, tensor in call.outputs.items():
+            if name in own.in_place:
+                values[name] = values[own.in_place[name]]
+                continue
             values[name] = tensor if _is_as_allocated(tensor) else builder.staged_output(tensor)
             if own.zero_outputs:
                 builder.fill(values[name], 0)
-        block = _triple("threads", own.threads, sizes)
-        if not 0 < block[0] * block[1] * block[2] <= _MAX_THREADS:
-            raise InputError(f"threads is {block}; expected 1 to {_MAX_THREADS} in all")
-        shared_bytes = _triple("shared_bytes", own.shared_bytes, sizes)[0]
-        passed = {name: values[name] for name in own.arguments}
-        kernel, arguments = wrap(own.name, own.source, passed, block, shared_bytes, own.constants)
-        builder.launch(kernel, _triple("grid", own.grid, sizes), arguments)
+        arguments = [argument(own, index, name, values[name]) for index, name in enumerate(own.arguments)]
+        kernel = wrap(own, arguments, block, counts("shared_bytes", own.shared_bytes, sizes, most=1)[0])
+        types, passed = declared_types(own), dict[str, Any]()
+        for name, each in zip(own.arguments, arguments, strict=True):
+            passed |= each.values
+            if name in call.scalars:
+                passed[each.field] = call.computed(partial(_number, name, types.get(name)))
+            elif name in sizes:
+                _number(name, types.get(name), sizes)
+        builder.launch(kernel, counts("grid", own.grid, sizes), passed)
+        for name in own.in_place:
+            if not _is_as_allocated(call.outputs[name]):
+                builder.copy(values[name], call.outputs[name])
         return builder.build(threads=block)
 
 
@@ -49,13 +65,11 @@ def _is_as_allocated(tensor: TensorSpec) -> bool:
     return tensor.is_dense and not tensor.misalignment
 
 
-def _triple(label: str, extent: Extent, sizes: Mapping[str, int]) -> tuple[int, int, int]:
-    value: Any = extent
-    if callable(extent):
-        names = inspect.signature(extent).parameters
-        value = extent(**{name: sizes[name] for name in names if name in sizes})
-    parts = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if not 1 <= len(parts) <= 3 or not all(isinstance(part, Integral) and int(part) >= 0 for part in parts):
-        raise InputError(f"{label} is {value!r}; expected one to three integers from 0 up")
-    x, y, z = (*map(int, parts), 1, 1)[:3]
-    return x, y, z
+def _number(name: str, declared: DType | None, numbers: Mapping[str, Any]) -> Any:
+    """The compiler knows a number's range to 32 bits. A narrower parameter would stop the kernel itself."""
+    value = numbers[name]
+    if declared is not None and declared.kind in "iub" and declared.itemsize < 4:
+        low, high = (0, 1) if declared.kind == "b" else (np.iinfo(declared).min, np.iinfo(declared).max)
+        if not low <= value <= high:
+            raise InputError(f"{name} is {value}, which does not fit its parameter's type, {declared}")
+    return value

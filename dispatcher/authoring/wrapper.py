@@ -1,38 +1,33 @@
 """Generates the kernel that calls a user's `__global__` function. The compiler checks the types."""
 
-# ruff: noqa: E501, SIM905
-
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from dispatcher.authoring.source import KernelSource
-from dispatcher.errors import InputError
-from dispatcher.plugin import Constant, Kernel, TensorSpec, cpp_type
+from dispatcher.authoring.config import Definition
+from dispatcher.authoring.device_code import without_comments
+from dispatcher.authoring.diagnostics import explain
+from dispatcher.authoring.source import Unit, bare_name
+from dispatcher.errors import CompileError, DispatcherError, InputError
+from dispatcher.plugin import Architecture, Constant, Kernel, Scalar, Source, TensorSpec, cpp_type
 
 # Under cuda/, so that the sanitizer leaves its lines out of a stack.
-_FILE = "cuda/entry.cpp"
-# What these declare, cuda/cuda.h has declared already.
-_STANDARD_HEADERS = (
-    "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h device_functions.h vector_types.h "
-    "vector_functions.h math_constants.h cuda_fp16.h cuda_bf16.h hip/hip_runtime.h hip/hip_fp16.h hip/hip_bf16.h "
-    "assert.h float.h limits.h math.h stddef.h stdint.h stdio.h stdlib.h string.h algorithm cassert cfloat "
-    "climits cmath cstddef cstdint cstdio cstdlib cstring limits type_traits"
-).split()
+_FILE, _INCLUDER = "cuda/entry.cpp", "cuda/user.h"
 # The global names of every translation unit.
 _OUR_NAMES = ("Params", "kThreads", "kMinBlocks")
 # The types that a template deduces, where they are not those of arch/.
 _CUDA_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "bool": "bool"}
 # An integer travels as the first of these that holds it, and so the compiler knows what it fits.
-_RANGES = {
-    "i32": range(-(2**31), 2**31),
-    "u32": range(2**32),
-    "i64": range(-(2**63), 2**63),
-    "u64": range(2**64),
-}
+_RANGES = {"i32": (-(2**31), 2**31), "u32": (0, 2**32), "i64": (-(2**63), 2**63), "u64": (0, 2**64)}
+_STEPS = tuple(sorted({end for ends in _RANGES.values() for end in ends}))
+NUMBER = Scalar(-sys.float_info.max, sys.float_info.max, steps=_STEPS, infinite=True, typed=True)
 
 _TEMPLATE = """\
 KD_DEVICE void kd_enter(const Params& p);
@@ -44,13 +39,8 @@ using kd_Params = Params;
 #define KD_BLOCK_Z {block[2]}
 #include "cuda/cuda.h"
 #include "cuda/arguments.h"
-#if 0  // So that they are at hand.
-{standard}
-#endif
 {types}
-{before}
-#include "{file}"
-{after}
+#include "cuda/user.h"
 
 #if defined(__clang__)
 #pragma clang diagnostic ignored "-Wbraced-scalar-init"
@@ -62,96 +52,111 @@ template <{classes}>
 KD_DEVICE auto kd_call(int, long, {parameters}) -> decltype(::{name}({braced})) {{ ::{name}({braced}); }}
 template <{classes}>
 KD_DEVICE void kd_call(long, long, {parameters}) {{
-  ::{name}({plain});  // @kernel passes: {listing}
+  ::{name}({plain});
 }}
 KD_DEVICE void kd_enter(const kd_Params& kd_p) {{ kd_call(0, 0, {values}); }}
 """
 
 
-def wrap(
-    name: str,
-    source: KernelSource,
-    arguments: Mapping[str, TensorSpec | float],
-    block: tuple[int, int, int],
-    shared_bytes: int,
-    constants: Mapping[str, Constant],
-) -> tuple[Kernel, dict[str, Any]]:
-    """The kernel that calls the function `name` with these arguments in order, and its launch's arguments."""
-    fields = {f"kd_{index}": item for index, item in enumerate(arguments.items())}
-    params, types, values = {}, [], []
-    for field, (label, value) in fields.items():
-        params[field], declaration, cast = _argument(f"{field}_argument", name, label, value)
-        types.append(declaration)
-        values.append(f"{field}_argument{{{cast}kd_p.{field}}}")
-    is_tensor = {field: isinstance(value, TensorSpec) for field, (_, value) in fields.items()}
-    variables, before, after = _names(source, constants)
-    text = _TEMPLATE.format(
-        name=name,
-        entry=f"kd_{name}",
-        file=source.file,
-        block=block,
-        standard="\n".join(f'#include "{header}"' for header in _STANDARD_HEADERS),
-        types="\n".join(types),
-        before="\n".join(before),
-        after="\n".join(after),
-        classes=", ".join(f"class {field}_type" for field in fields),
-        parameters=", ".join(f"{field}_type {field}" for field in fields),
-        deducing=", ".join(f"{field}.value" if is_tensor[field] else f"{{{field}}}" for field in fields),
-        braced=", ".join(f"{{{field}}}" for field in fields),
-        plain=", ".join(f"{field}.value" for field in fields),
-        listing=", ".join(arguments),
-        values=", ".join(values),
-    )
-    headers = dict.fromkeys(_STANDARD_HEADERS, "") | {_FILE: text}
-    if source.text is not None:
-        headers[source.file] = source.text
-    kernel = Kernel(
-        _FILE,
-        f"kd_{name}",
-        math.prod(block),
-        params,
-        variables,
-        shared_bytes,
-        headers=headers,
-        include_dirs=(source.folder,) if source.folder else (),
-    )
-    return kernel, {field: value for field, (_, value) in fields.items()}
+@dataclass(frozen=True)
+class Argument:
+    """One argument on its way through `Params` to the user's function."""
+
+    field: str
+    params: Mapping[str, str]
+    """Its fields of `Params`, with their types."""
+    values: Mapping[str, Any]
+    """What the launch gives those fields."""
+    declaration: str
+    expression: str
+    """An object with a `value`, which converts to the parameter's type or says why it cannot."""
+    deduces: bool
+    """Whether its type may decide a template's."""
 
 
-def _argument(own_type: str, function: str, label: str, value: TensorSpec | float) -> tuple[str, str, str]:
-    """Its type in `Params`, the declaration of its own type, and the cast from the one to the other."""
+def argument(own: Definition, index: int, label: str, value: TensorSpec | float) -> Argument:
+    field = f"kd_{index}"
     if isinstance(value, TensorSpec):
         element = _CUDA_TYPES.get(value.dtype.name, cpp_type(value.dtype))
         problem = (
-            f"{label} is a {value.dtype.name} tensor, but its parameter of {function} is no pointer to such"
+            f"{label} has dtype {value.dtype.name}, but parameter {index + 1} points to no such elements"
         )
-        return f"{cpp_type(value.dtype)}*", f'KD_TENSOR({own_type}, {element}, "{problem}")', f"({element}*)"
-    if isinstance(value, float):
-        kind, is_negative, what = "f64", False, "a float"
-    elif kind := next((kind for kind, values in _RANGES.items() if int(value) in values), ""):
-        is_negative, what = value < 0, "a negative integer" if value < 0 else "an integer"
+        problem += "; out_dtype= sets it" * (label in own.outputs)
+        kind, macro, cast = (
+            f"{cpp_type(value.dtype)}*",
+            f"KD_TENSOR({field}_argument, {element}",
+            f"({element}*)",
+        )
     else:
-        raise InputError(f"{label} is {value}; expected an integer of at most 64 bits")
-    problem = f"{label} is {what} that does not fit its parameter of {function}"
-    return kind, f'KD_NUMBER({own_type}, kd::{kind}, {int(is_negative)}, "{problem}")', ""
+        fitting = (kind for kind, (low, end) in _RANGES.items() if low <= value < end)
+        kind, cast = "f64" if isinstance(value, float) else next(fitting, ""), ""
+        if not kind:
+            raise InputError(f"{label} is {value}; expected an integer of at most 64 bits")
+        is_negative = kind != "f64" and value < 0
+        what = "a float" if kind == "f64" else "a negative integer" if is_negative else "an integer"
+        problem = f"{label} is {what} that does not fit parameter {index + 1}"
+        macro = f"KD_NUMBER({field}_argument, kd::{kind}, {int(is_negative)}"
+    declaration, expression = f'{macro}, "@kernel: {problem}.")', f"{field}_argument{{{cast}kd_p.{field}}}"
+    return Argument(field, {field: kind}, {field: value}, declaration, expression, bool(cast))
 
 
-def _names(
-    source: KernelSource, constants: Mapping[str, Constant]
-) -> tuple[dict[str, Constant], list[str], list[str]]:
-    """The constants under names that no header uses, and the lines to put before and after the user's file."""
-    code = source.code()
-    own = [name for name in _OUR_NAMES if name in constants or re.search(rf"\b{name}\s*[={{]", code)]
-    before, after = [f"#define {name} {name}_" for name in own], []
+def wrap(own: Definition, arguments: Sequence[Argument], block: tuple[int, int, int], shared: int) -> Kernel:
+    entry, names = f"kd_{bare_name(own.source.function)}", [each.field for each in arguments]
+    text = _TEMPLATE.format(
+        name=own.source.function.removeprefix("::"),
+        entry=entry,
+        block=block,
+        types="\n".join(each.declaration for each in arguments),
+        classes=", ".join(f"class {name}_type" for name in names),
+        parameters=", ".join(f"{name}_type {name}" for name in names),
+        deducing=", ".join(f"{it.field}.value" if it.deduces else f"{{{it.field}}}" for it in arguments),
+        braced=", ".join(f"{{{name}}}" for name in names),
+        plain=", ".join(f"{name}.value" for name in names),
+        values=", ".join(each.expression for each in arguments),
+    )
+    params = {name: kind for each in arguments for name, kind in each.params.items()}
+    # Under names that no header uses.
+    constants = {f"kd_constant_{name}": value for name, value in own.constants.items()}
+    return _Wrapped(_FILE, entry, math.prod(block), params, constants, shared, headers={_FILE: text}, own=own)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Wrapped(Kernel):
+    """It reads the user's files whenever it is asked for its source, as any kernel does."""
+
+    own: Definition
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        return (*super().key, self.own.source)
+
+    def source(self, arch: Architecture) -> Source:
+        unit = self.own.source.read()
+        headers = {**unit.code.files, **self.headers, _INCLUDER: _includer(unit, self.own.constants)}
+        plain = {field.name: getattr(self, field.name) for field in fields(Kernel)}
+        return replace(Kernel(**plain), headers=headers).source(arch)
+
+    def files(self, source: Source) -> Iterable[Path]:
+        return self.own.source.read().paths
+
+    def explained(self, error: CompileError) -> DispatcherError:
+        return explain(self.own, str(error))
+
+
+def _includer(unit: Unit, constants: Mapping[str, Constant]) -> str:
+    """Includes the user's file after the constants, and renames those of its names that are ours too."""
+    code = without_comments("\n".join(unit.code.files.values()))
+    taken = [name for name in _OUR_NAMES if name in constants or re.search(rf"\b{name}\s*[={{]", code)]
+    before, after = [f"#define {name} {name}_" for name in taken], []
     for name, value in constants.items():
-        # A macro called N or T would break any header that the file includes, so it is one only if need be.
         if not isinstance(value, int | float):
             before.append(f"using {name} = {_CUDA_TYPES.get(value.name, f'kd_constant_{name}')};")
-        elif re.search(rf"^\s*#\s*(el)?if.*\b{name}\b", code, re.MULTILINE):
+            continue
+        # A macro called N or T would break any header that the file includes, so it is one only if need be.
+        if re.search(rf"^\s*#\s*(el)?if.*\b{name}\b", code, re.MULTILINE):
             before.append(f"#define {name} {int(value) if isinstance(value, int) else f'kd_constant_{name}'}")
         else:
             before.append(f"constexpr auto {name} = kd_constant_{name};")
-        if isinstance(value, int | float):
-            problem = f"constants= gives {name}, but {source.file} defines it otherwise"
-            after.append(f'static_assert({name} == kd_constant_{name}, "{problem}");')
-    return {f"kd_constant_{name}": value for name, value in constants.items()}, before, after
+        problem = f"@kernel: constants= gives {name}, but the source defines it otherwise."
+        after.append(f'static_assert({name} == kd_constant_{name}, "{problem}");')
+    return "\n".join([*before, f'#include "{unit.main}"', *after, ""])

@@ -6,9 +6,10 @@ import importlib
 import pkgutil
 import re
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dispatcher.bench.row import Row, Sweep
+from dispatcher.core.config.loading import is_script
 from dispatcher.errors import InputError
 from dispatcher.plugin import Architecture, nearest
 
@@ -27,10 +28,14 @@ class BenchRequest:
     """Device time for each contender on each row, as far as the limits on rounds allow."""
     target: str | None = None
     package: str = "dispatcher.bench.rows"
+    sizes: tuple[tuple[str, Any], ...] = ()
+    """For an `op` that is a file of `@kernel`s."""
 
     def __post_init__(self) -> None:
-        if self.op is not None and self.op not in self._ops():
+        if self.op is not None and self.op not in self._ops() and not is_script(self.op):
             raise InputError(f"op is {self.op!r}{nearest(self.op, self._ops())}")
+        if self.sizes and not is_script(self.op):
+            raise InputError("--size is for a file with a @kernel; an op's rows have their own sizes")
         if not 0 < self.seconds < 3600:
             raise InputError(f"seconds is {self.seconds}; expected a number between 0 and 3600")
         for name, pattern in (("only", self.only), ("skip", self.skip)):
@@ -47,7 +52,7 @@ class BenchRequest:
     def rows(self, arch: Architecture) -> list[Row]:
         labelled: list[tuple[str, Row]] = []
         for op in [self.op] if self.op else self._ops():
-            module = importlib.import_module(f"{self.package}.{op}")
+            module = self._module(op)
             if not self.tune:
                 rows = list(module.rows())
             else:
@@ -63,6 +68,13 @@ class BenchRequest:
                 f"no row is left by only={self.only!r} and skip={self.skip!r}; the groups: {groups}"
             )
         return chosen
+
+    def _module(self, op: str) -> Any:
+        if is_script(op):
+            from dispatcher.bench.script_rows import Script
+
+            return Script(op, dict(self.sizes))
+        return importlib.import_module(f"{self.package}.{op}")
 
     def _ops(self) -> list[str]:
         modules = pkgutil.iter_modules(importlib.import_module(self.package).__path__)

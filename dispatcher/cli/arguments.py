@@ -9,6 +9,7 @@ from typing import Any
 
 from dispatcher.core.call.samples import read_sizes
 from dispatcher.core.config.documents import parse_document
+from dispatcher.core.config.loading import is_script, load_config
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.files import TensorFile
@@ -16,6 +17,14 @@ from dispatcher.errors import InputError
 from dispatcher.support.spelling import match, nearest
 
 _LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def read_config(name: str) -> OpConfig:
+    if is_script(name):
+        from dispatcher.authoring.scripts import one_kernel_in
+
+        return one_kernel_in(name)
+    return load_config(name)
 
 
 def parse_sizes(config: OpConfig, pairs: Sequence[str] | None) -> dict[str, Any]:

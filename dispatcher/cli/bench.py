@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dispatcher.cli.common import SVG, Json, Target, conclude, print_json, say, show, table
+from dispatcher.cli.common import SVG, Json, Sizes, Target, conclude, print_json, say, show, table
 from dispatcher.cli.timing import TIMINGS, Only, Save, Seconds, Skip, figure, run_request, say_machine
 from dispatcher.errors import InputError, UnsupportedError, how_to_install
 from dispatcher.support.files import Kind, check_destinations, whole_file
@@ -24,11 +24,14 @@ _IMAGES = {
 
 
 def command(
-    op: Annotated[str | None, typer.Argument(metavar="[OP]", help="One op; all of them by default.")] = None,
+    op: Annotated[
+        str | None, typer.Argument(metavar="[OP]", help="One op, or a .py with a @kernel. Default: all ops.")
+    ] = None,
     only: Only = None,
     skip: Skip = None,
     seconds: Seconds = 0.1,
     target: Target = None,
+    size: Sizes = None,
     save: Save = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the ratios into a .png, .svg or .pdf file.")
@@ -38,8 +41,10 @@ def command(
     """Time our kernels beside other libraries' on a GPU, and check every timed output."""
     from dispatcher.bench.request import BenchRequest
     from dispatcher.bench.results import BenchReport
+    from dispatcher.cli.arguments import read_values
 
-    request = BenchRequest(op, only, skip, seconds=seconds, target=target)
+    sizes = tuple((name, str(value)) for name, value in read_values("--size", size).items())
+    request = BenchRequest(op, only, skip, seconds=seconds, target=target, sizes=sizes)
     if plot:
         if plot.suffix.lower() not in _IMAGES:
             raise InputError(f"--plot is {plot}; expected a name that ends in {', '.join(_IMAGES)}")

@@ -30,7 +30,10 @@ from dispatcher.support.text import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of text.")]
 ConfigArgument = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A TOML or JSON config file, or the name of a shipped one.")
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A TOML or JSON config, a shipped one's name, or a .py with a @kernel."
+    ),
 ]
 Target = Annotated[
     str | None, typer.Option("--target", "-t", metavar="TARGET", help="Such as cuda, hip:1 or emu:gfx942.")

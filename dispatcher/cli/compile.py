@@ -31,11 +31,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Build a config's kernels with no GPU, and report registers, spills, shared memory and occupancy."""
-    from dispatcher.cli.arguments import parse_sizes
+    from dispatcher.cli.arguments import parse_sizes, read_config
     from dispatcher.cli.compiling import build_all
     from dispatcher.core.call.dispatcher import Dispatcher
     from dispatcher.core.call.samples import sample_inputs
-    from dispatcher.core.config.loading import load_config
 
     words = [config, *(more or ())]
     # After `--arch A B`, the parser cannot know which word is the config.
@@ -43,7 +42,7 @@ def command(
     words.remove(config)
     names = (name for given in (*arch, *words) for name in given.split(","))
     architectures = list({each.name: each for each in map(get_architecture, names)}.values())
-    dispatcher = Dispatcher(load_config(config), None, variant)
+    dispatcher = Dispatcher(read_config(config), None, variant)
     inputs = sample_inputs(dispatcher.config, parse_sizes(dispatcher.config, size), 0)
     reports = build_all(dispatcher, inputs, architectures, out)
     if as_json:

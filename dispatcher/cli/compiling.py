@@ -14,7 +14,7 @@ from dispatcher.core.compile.cache import cache_key
 from dispatcher.core.contract.backend import Compiler
 from dispatcher.core.contract.kernel import Kernel, Source
 from dispatcher.core.plugins.registry import registry
-from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.errors import CompileError, InputError, UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.hardware.occupancy import occupancy
 from dispatcher.support.files import Kind, whole_file
@@ -82,7 +82,10 @@ def _main_name(source: Source) -> str:
 
 def _build(job: _Job, out: Path | None) -> dict[str, Any]:
     kernel, source = job.kernel, job.source
-    binary, resources = job.compiler.inspect(source)
+    try:
+        binary, resources = job.compiler.inspect(source)
+    except CompileError as error:
+        raise kernel.explained(error) from None
     files = {}
     if out is not None:
         folder = job.folder(out)

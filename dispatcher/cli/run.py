@@ -46,13 +46,13 @@ def command(
 ) -> None:
     """Run one config on random inputs or on a file, and check the result."""
     from dispatcher.cli import running
+    from dispatcher.cli.arguments import read_config
     from dispatcher.cli.tensor_files import check_suffix, outputs_kind, write_tensors
     from dispatcher.core.call.dispatcher import Dispatcher
     from dispatcher.core.call.request import Request
     from dispatcher.core.check.compare import expect_mode
-    from dispatcher.core.config.loading import load_config
 
-    loaded = load_config(config)
+    loaded = read_config(config)
     check = check.strip().lower()
     expect_mode(check, seed)
     if output is not None:
@@ -72,7 +72,7 @@ def command(
         call = Request(dispatchers[0].op, loaded, (), arguments, None).call
         check_destinations([(output, outputs_kind(call.outputs))], inputs=[inputs])
     if not as_json:
-        running.say_arguments(loaded.op, arguments, unused)
+        running.say_arguments(dispatchers[0].op.title(loaded), arguments, unused)
 
     results = []
     for result in running.run_each(dispatchers, arguments, check, seed):

@@ -15,7 +15,7 @@ from dispatcher.support.text import printable
 def command(
     suite: Annotated[
         str | None,
-        typer.Argument(metavar="SUITE", help="A suite or config: a file, or a shipped one. Default: quick."),
+        typer.Argument(metavar="SUITE", help="A suite, a config, or a .py with @kernels. Default: quick."),
     ] = None,
     target: Targets = None,
     case: Annotated[

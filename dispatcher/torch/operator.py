@@ -29,7 +29,7 @@ class Operator:
         self._arguments = (loaded, target, variant)
         self._key = register_dispatcher(loaded, target, variant)
         self._dispatcher = dispatcher_of(self._key)
-        self._parameters = (loaded.op, *self._dispatcher.op.parameters(loaded))
+        self._parameters = (self._dispatcher.op.title(loaded), *self._dispatcher.op.parameters(loaded))
         self._functional, self._in_place = custom_ops(loaded.op)
 
     @property

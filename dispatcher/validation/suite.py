@@ -18,7 +18,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from dispatcher.core.call.routing import Router
 from dispatcher.core.call.samples import read_sizes
 from dispatcher.core.config.documents import parse_document, read_document
-from dispatcher.core.config.loading import load_config
+from dispatcher.core.config.loading import is_script, load_config
 from dispatcher.core.config.shipped import SUITE_DIR, find_shipped
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.lenient import LenientModel, problem, retitled
@@ -279,6 +279,10 @@ def _read(source: object) -> tuple[Mapping[Any, Any], Path | None]:
     """The suite's fields, and their file if they have one."""
     if isinstance(source, str) and source.lstrip().startswith("{") and not os.path.lexists(source):
         return parse_document(source, "the suite"), None
+    if is_script(source) or getattr(getattr(source, "config", source), "op", None) == "kernel":
+        from dispatcher.authoring.scripts import suite_of
+
+        return suite_of(source)
     if isinstance(source, str | os.PathLike):
         path = find_shipped(source, (SUITE_DIR, CONFIG_DIR))
         return read_document(path), path

@@ -27,15 +27,14 @@ __global__ void gemv(const int8_t *__restrict__ W, const int8_t *__restrict__ x,
 """
 
 
-@kernel(SOURCE, signature="(m,k),(k)->(m)", threads=(32, 4), grid=lambda m: -(-m // 4), out_dtype=np.int32)
+@kernel(
+    SOURCE,
+    signature="(m,k),(k)->(m)",
+    threads=(32, 4),
+    grid=lambda m: -(-m // 4),
+    out_dtype=np.int32,
+    sample_sizes={"k": 1040},
+)
 def gemv(weight: np.ndarray, x: np.ndarray) -> np.ndarray:
     """K is a multiple of 16."""
     return weight @ x
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return rng.integers(-128, 128, (13, 1040), np.int8), rng.integers(-128, 128, 1040, np.int8)
-
-
-if __name__ == "__main__":
-    print(gemv.run(*inputs(np.random.default_rng(0))).check)

@@ -32,11 +32,3 @@ extern "C" __global__ void histogram(const unsigned char *buffer, long size, uns
 )
 def histogram(data: np.ndarray) -> np.ndarray:
     return np.bincount(data, minlength=256)
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return (rng.integers(0, 256, 5000, np.uint8),)
-
-
-if __name__ == "__main__":
-    print(histogram.run(*inputs(np.random.default_rng(0))).check)

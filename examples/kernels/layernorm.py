@@ -1,6 +1,5 @@
 """A layer norm, with a block for each row. It asks for `warpSize`, so it is right in a wave of any size."""
 
-import ml_dtypes
 import numpy as np
 
 from dispatcher import kernel
@@ -51,12 +50,3 @@ __global__ void layernorm(const T *x, const T *gamma, const T *beta, float eps, 
 @kernel(SOURCE, signature="(rows,cols),(cols),(cols),()->(rows,cols)", threads=256, grid=lambda rows: rows)
 def layernorm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, eps: float) -> np.ndarray:
     return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + eps) * gamma + beta
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray | float, ...]:
-    shapes = ((3, 700), 700, 700)
-    return (*(rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in shapes), 1e-5)
-
-
-if __name__ == "__main__":
-    print(layernorm.run(*inputs(np.random.default_rng(0))).check)

@@ -35,11 +35,3 @@ TILE = 16
 )
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a @ b
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return rng.standard_normal((20, 50), np.float32), rng.standard_normal((50, 35), np.float32)
-
-
-if __name__ == "__main__":
-    print(matmul.run(*inputs(np.random.default_rng(0))).check)

@@ -39,11 +39,3 @@ __global__ void reduction(float *in, float *out, int n) {
 @kernel(SOURCE, signature="(n)->()", threads=256, grid=lambda n: min(-(-n // 1024), 1024), zero_outputs=True)
 def reduction(x: np.ndarray) -> np.ndarray:
     return x.sum()
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return (rng.standard_normal(3000, np.float32),)
-
-
-if __name__ == "__main__":
-    print(reduction.run(*inputs(np.random.default_rng(0))).check)

@@ -24,27 +24,16 @@ __global__ void rope(const half *x, const int *positions, half *out, int tokens,
 """
 
 
-def angle_error(x: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """A float32 angle is off by a few roundings of its own size, which no rounding of `x` shows."""
-    radius = np.hypot(x[..., ::2], x[..., 1::2]).repeat(2, axis=-1)
-    return radius * (positions[:, None, None] + 1) * 2.0**-21
-
-
 @kernel(
     SOURCE,
     signature="(tokens,heads,dim),(tokens)->(tokens,heads,dim)",
     threads=lambda heads: heads,
     grid=lambda tokens: tokens,
-    bound=angle_error,
+    sample_inputs=lambda rng, tokens, heads, dim: (
+        rng.standard_normal((tokens, heads, dim)).astype(np.float16),
+        rng.integers(0, 8192, tokens, np.int32),
+    ),
 )
 def rope(x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     angles = positions[:, None, None] * 10000.0 ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
     return (x.view(np.complex128) * np.exp(1j * angles)).view(np.float64)
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return rng.standard_normal((5, 12, 64)).astype(np.float16), rng.integers(0, 2048, 5, np.int32)
-
-
-if __name__ == "__main__":
-    print(rope.run(*inputs(np.random.default_rng(0))).check)

@@ -51,11 +51,3 @@ def padded(n: int) -> int:
 )
 def scan(x: np.ndarray) -> np.ndarray:
     return np.cumsum(np.pad(x, ((0, 0), (1, 0))), axis=1)[:, :-1]
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return (rng.standard_normal((3, 400), np.float32),)
-
-
-if __name__ == "__main__":
-    print(scan.run(*inputs(np.random.default_rng(0))).check)

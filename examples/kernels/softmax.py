@@ -45,11 +45,3 @@ __global__ void softmax(const float *input, float *output, int rows, int cols) {
 def softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return (3 * rng.standard_normal((4, 300), np.float32),)
-
-
-if __name__ == "__main__":
-    print(softmax.run(*inputs(np.random.default_rng(0))).check)

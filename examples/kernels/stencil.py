@@ -39,11 +39,3 @@ stencil(float rate, const float *in, float *out, int nz, int ny, int nx) {
 def stencil(rate: float, u: np.ndarray) -> np.ndarray:
     around = sum(np.roll(np.pad(u, 1), step, axis) for axis in range(3) for step in (-1, 1))
     return u + rate * (around[1:-1, 1:-1, 1:-1] - 6 * u)
-
-
-def inputs(rng: np.random.Generator) -> tuple[float, np.ndarray]:
-    return 0.1, rng.standard_normal((7, 9, 14), np.float32)
-
-
-if __name__ == "__main__":
-    print(stencil.run(*inputs(np.random.default_rng(0))).check)

@@ -31,11 +31,3 @@ __global__ void transpose(const float *idata, float *odata, int height, int widt
 @kernel(SOURCE, signature="(m,n)->(n,m)", threads=(32, 8), grid=lambda m, n: (-(-n // 32), -(-m // 32)))
 def transpose(x: np.ndarray) -> np.ndarray:
     return x.T
-
-
-def inputs(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    return (rng.standard_normal((70, 45), np.float32),)
-
-
-if __name__ == "__main__":
-    print(transpose.run(*inputs(np.random.default_rng(0))).check)

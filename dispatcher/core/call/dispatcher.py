@@ -127,10 +127,11 @@ class Dispatcher:
         if check != "off":
             refuse_reference_excess(work)
         binding = self._bind(request, device, reread=True)
-        for spec in call.outputs.values():
-            if spec.buffer in inputs and check != "off":
-                inputs[spec.buffer] = inputs[spec.buffer].copy()  # It is about to be overwritten.
-        with device.sanitizing() if self.op.sanitized and isinstance(device, KernelDevice) else nullcontext():
+        written = request.layouts if self.op.untrusted else [spec.buffer for spec in call.outputs.values()]
+        for name in written:
+            if name in inputs and check != "off":
+                inputs[name] = inputs[name].copy()  # The reference needs its old values.
+        with device.sanitizing() if self.op.untrusted and isinstance(device, KernelDevice) else nullcontext():
             produced, time_ms = binding.execute(
                 list(request.values), list(request.pointers), request.owners, measure=True
             )
@@ -150,7 +151,7 @@ class Dispatcher:
             _side_outputs=self.op.side_outputs,
         )
         if report is not None and not report.passed:
-            subject = f"{self.op.name} by {binding.variant} on {device.target}"
+            subject = f"{self.op.title(self.config)} by {binding.variant} on {device.target}"
             if report.inconclusive:
                 raise InconclusiveError(f'{subject} is {report}. check="off" runs it unchecked', result)
             cause = self.op.likely_cause(call, device.arch) if isinstance(device, KernelDevice) else None
@@ -231,6 +232,10 @@ class Dispatcher:
         release_finished()  # The weight that this one replaces, perhaps.
         library = given.frameworks["weight"] if home or device.dlpack_device == HOST else OWN
         return Packed(tensor_of(array, library, device), tag)
+
+    def as_dispatcher_config(self) -> OpConfig:
+        """So that it serves wherever a config does. Its target and variant are no part of that."""
+        return self.config
 
     def __reduce__(self) -> Any:
         """A copy, in this process or another, starts with no kernel bound."""

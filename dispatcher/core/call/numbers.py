@@ -45,4 +45,6 @@ def take_numbers(
             # Packed parameters are found by their addresses, where -0.0 would pass for 0.0.
             usual = low <= number <= high and (number or str(number) != "-0.0")
             signatures[slot] = bisect(steps, number) if usual else (type(number), number or str(number))
+            if bool in kinds:
+                signatures[slot] = type(number), signatures[slot]
             addresses[slot] = number

@@ -113,7 +113,7 @@ class Request(Tensors):
         plans_by_value: bool = False,
     ) -> None:
         values = flatten(tensors, operands, out)
-        names = list(by_name(op.name, *op.parameters(config), tensors, operands))
+        names = list(by_name(op.title(config), *op.parameters(config), tensors, operands))
         given = len(values) - len(names)
         outs = ["out="] if given == 1 else [f"out=[{index}]" for index in range(given)]
         super().__init__(names + outs, values)

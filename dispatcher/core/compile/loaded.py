@@ -17,7 +17,7 @@ from typing import Any
 from dispatcher.core.compile.cache import cache_key, compile_cached
 from dispatcher.core.contract.backend import KernelDevice
 from dispatcher.core.contract.kernel import Kernel, Source
-from dispatcher.errors import UnsupportedError
+from dispatcher.errors import CompileError, UnsupportedError
 from dispatcher.support.forks import delays_forks
 from dispatcher.support.resources import KERNEL_DIR
 
@@ -73,10 +73,13 @@ def load_kernels(device: KernelDevice, kernels: Iterable[Kernel], stream: int) -
             _expect_loadable(device, kernel, stream)
             missing.append((kernel, source, digest, stamps))
 
-    def build(source: Source) -> bytes:
-        return compile_cached(device.compiler, source)
+    def build(job: tuple[Kernel, Source]) -> bytes:
+        try:
+            return compile_cached(device.compiler, job[1])
+        except CompileError as error:
+            raise job[0].explained(error) from error.__cause__
 
-    sources = [source for _, source, _, _ in missing]
+    sources = [job[:2] for job in missing]
     if len(sources) <= 1:
         binaries = list(map(build, sources))
     else:
@@ -103,10 +106,8 @@ def _expect_loadable(device: KernelDevice, kernel: Kernel, stream: int) -> None:
 
 
 def _stamps(kernel: Kernel, source: Source) -> tuple[tuple[str, object], ...]:
-    if not kernel.include_dirs:
-        return ()
-    paths = [kernel._path(name).absolute() for name in source.headers if name not in kernel.headers]
-    return tuple((os.fspath(path), _stamp(os.fspath(path))) for path in paths if _is_watched(path))
+    paths = [os.fspath(path) for path in kernel.files(source) if _is_watched(path)]
+    return tuple((path, _stamp(path)) for path in paths)
 
 
 def _is_watched(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import read_target
 from dispatcher.errors import InputError
 from dispatcher.support.spelling import fold, match, nearest
+
+_SCRIPT = re.compile(r".*\.(py(::?\w+)?|cu|cuh|hip)", re.DOTALL | re.IGNORECASE)
 
 
 def load_config(config: object) -> OpConfig:
@@ -42,6 +45,11 @@ def load_config(config: object) -> OpConfig:
         f"config is {type(config).__name__} {config!r:.60}; "
         "expected a config model, a dict, or the path of a TOML or JSON file"
     )
+
+
+def is_script(name: object) -> bool:
+    """Whether it names a file of `@kernel`s, or their C++. Only a command or `validate` runs such a file."""
+    return isinstance(name, str | os.PathLike) and bool(_SCRIPT.fullmatch(os.fspath(name)))
 
 
 def _from_fields(fields: Mapping[Any, Any]) -> OpConfig:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 
 from dispatcher.core.contract.dtypes import DType, cpp_type
 from dispatcher.core.contract.params import ParamsLayout, params_layout
-from dispatcher.errors import CompileError
+from dispatcher.errors import CompileError, DispatcherError
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.support.resources import KERNEL_DIR
 
@@ -102,6 +102,15 @@ class Kernel:
                 headers[name] = self._read(name)
                 pending += _INCLUDE.findall(headers[name])
         return Source(self.entry, main, dict(sorted(headers.items())))
+
+    def files(self, source: Source) -> Iterable[Path]:
+        """Those that an author may be editing, among the files that `source` was read from."""
+        own = [name for name in source.headers if name not in self.headers] if self.include_dirs else []
+        return [self._path(name).absolute() for name in own]
+
+    def explained(self, error: CompileError) -> DispatcherError:
+        """What to raise for a compiler's refusal."""
+        return error
 
     def _read(self, name: str) -> str:
         if Path(name).is_absolute() or ".." in Path(name).parts:

@@ -75,6 +75,8 @@ class Expected:
     bound: Array
     may_overflow: Array | bool = False
     """Where a correct kernel may overflow or divide by zero. With an infinite bound, NaN passes there too."""
+    estimated: bool = False
+    """The bound is no proven worst case, and the verdict says so."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,12 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     config_type: type[ConfigT]
     side_outputs: tuple[str, ...] = ()
     """Outputs that a `Result` offers under their own name, and leaves out of `output`."""
-    sanitized: bool = False
-    """Whether `run` turns the emulator's sanitizer on."""
+    untrusted: bool = False
+    """`run` then turns the emulator's sanitizer on, and checks against a copy of the inputs."""
+
+    def title(self, config: ConfigT) -> str:
+        """What messages call it."""
+        return self.name
 
     @abstractmethod
     def parameters(self, config: ConfigT) -> tuple[tuple[str, ...], tuple[str, ...]]:

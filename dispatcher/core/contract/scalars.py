@@ -29,10 +29,12 @@ class Scalar:
     """Both infinities are valid too."""
     or_axes: bool = False
     """It may be a tensor with axes instead, which the op checks."""
+    typed: bool = False
+    """It may be a bool too, and a plan may differ between a float, an int and a bool."""
 
     @property
     def kinds(self) -> tuple[type, ...]:
-        return (int,) if self.integer else (float, int)
+        return ((int,) if self.integer else (float, int)) + (bool,) * self.typed
 
     def check(self, name: str, value: Any) -> None:
         """For one of Python's numbers, or a `TensorSpec`."""

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from dispatcher_emu import SanitizerError, sanitize
 
+from tests.authoring.helpers import probe
 from tests.backends.emu.test_sanitizer import compiler  # noqa: F401  (a fixture for every test)
-from tests.kernel_src.cuda.helpers import probe
 from tests.kernel_src.harness import mark_of, run
 
 BODY = """

@@ -8,8 +8,7 @@ from dispatcher_cuda.nvrtc import Nvrtc
 
 from dispatcher import CompileError, LaunchError
 from dispatcher.plugin import compile_cached, get_architecture
-from tests.kernel_src.cuda.conftest import targets
-from tests.kernel_src.cuda.helpers import probe
+from tests.authoring.helpers import probe, targets
 
 X = np.arange(128, dtype=np.float32)
 
@@ -53,10 +52,10 @@ def test_printf_and_assert(capfd):
 
 
 @pytest.mark.parametrize("target", ["emu", "isa", "nvrtc"])
-@pytest.mark.parametrize("line", ["#include <vector>", "__device__ int f() { return tex1Dfetch(0); }"])
+@pytest.mark.parametrize("line", ['#include "lost.h"', "__device__ int f() { return tex1Dfetch(0); }"])
 def test_the_rest_is_an_error_at_its_line(target, line):
     made = probe(
-        f"\n\n{line}\n__global__ void probe(float*, float*, int) {{}}", target.replace("nvrtc", "emu")
+        f"\n\n{line}\n__global__ void probe(float*, float*, int) {{ f(); }}", target.replace("nvrtc", "emu")
     )
     with pytest.raises(CompileError, match=r"probe\.cu[:(]3\b"):
         if target == "nvrtc":

@@ -6,8 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from tests.kernel_src.cuda.conftest import targets
-from tests.kernel_src.cuda.helpers import probe
+from tests.authoring.helpers import probe, targets
 
 
 def by_mpmath(function):

@@ -2,34 +2,32 @@
 
 # ruff: noqa: E501
 
+import itertools
 import re
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
 from dispatcher_emu import SanitizerError
 
-from dispatcher import MismatchError, setup_dispatcher
+from dispatcher import MismatchError
 from dispatcher.core.plugins.targets import get_device
+from tests.authoring.helpers import ARCHITECTURES, EXAMPLES, on, probe
 from tests.backends.hip.toolchains import FIVE
 from tests.conftest import GPU
-from tests.kernel_src.cuda.conftest import ARCHITECTURES
-from tests.kernel_src.cuda.helpers import probe
 
-FOLDER = Path(__file__).resolve().parents[3] / "examples" / "kernels"
-NAMES = ["transpose", "reduction", "histogram", "scan", "matmul", "stencil", "layernorm", "rope", "gemv", "softmax"]  # fmt: skip
+NAMES = ["transpose", "reduction", "histogram", "scan", "matmul", "stencil", "layernorm", "rope", "gemv", "softmax", "bias_gelu"]  # fmt: skip
 SWEEP = [(name, f"isa:{arch}") for name in NAMES for arch in ARCHITECTURES]
 USUAL = [
     *((name, "emu:sm_80" if name == "reduction" else "emu:gfx942") for name in NAMES),
-    *((name, f"isa:{arch}") for name, arch in zip(NAMES, 2 * FIVE, strict=True)),
+    *((name, f"isa:{arch}") for name, arch in zip(NAMES, itertools.cycle(FIVE))),
     *(pytest.param(name, *GPU.values, marks=GPU.marks) for name in NAMES),
 ]
 
 
 def run(path, target):
-    module = runpy.run_path(str(path))
-    return setup_dispatcher(module[path.stem].config, target).run(*module["inputs"](np.random.default_rng(0)))
+    made = on(target, runpy.run_path(str(path))[path.stem])
+    return made.run(**made.op.sample_inputs(made.config, np.random.default_rng(0)))
 
 
 def line_of(path, text):
@@ -39,7 +37,7 @@ def line_of(path, text):
 
 @pytest.mark.parametrize(("name", "target"), SWEEP or USUAL)
 def test_it_runs_unchanged(name, target):
-    path = FOLDER / f"{name}.py"
+    path = EXAMPLES / f"{name}.py"
     if name == "reduction" and get_device(target).arch.wave_size == 64:
         with pytest.raises(MismatchError, match=f"64 lanes; .*\n  {line_of(path, 'offset = 16')}"):
             run(path, target)
@@ -56,11 +54,11 @@ def test_it_runs_unchanged(name, target):
         ("softmax", "s];\n    __syncthreads();", "s];\n    if (s > 32) __syncthreads();", "race", "sdata[tid] +=", "no wave or block barrier"),
         ("histogram", "atomicAdd(&local[buffer[i]], 1)", "local[buffer[i]]++", "race", "local[buffer", "shared memory"),
         ("matmul", "As[ty][k] *", "(&As[ty][1])[k] *", "out-of-bounds", "acc +=", "1024 of As, which has 1024"),
-        ("transpose", "x < width && ", "", "out-of-bounds", "= idata", "of x, which has 12600"),
+        ("transpose", "x < width && ", "", "out-of-bounds", "= idata", "of x, which has 44400"),
     ],
 )  # fmt: skip
 def test_a_fault_is_reported_with_its_line(tmp_path, name, old, new, kind, line, words):
-    path, text = tmp_path / f"{name}.py", (FOLDER / f"{name}.py").read_text()
+    path, text = tmp_path / f"{name}.py", (EXAMPLES / f"{name}.py").read_text()
     assert old in text
     path.write_text(text.replace(old, new))
     with pytest.raises(SanitizerError, match=re.escape(words)) as caught:

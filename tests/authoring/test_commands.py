@@ -1,0 +1,100 @@
+"""The commands, on a Python file with kernels."""
+
+import json
+import sys
+
+import pytest
+
+from dispatcher import validate
+from dispatcher.bench.measure import Measurement
+from dispatcher.hardware.architectures import get_architecture
+from tests.authoring.helpers import EXAMPLES
+from tests.bench.fakes import MACHINE, FakeGpu, FakeRequest
+from tests.cli.conftest import cli  # noqa: F401
+
+SCRIPT = """
+import sys
+from pathlib import Path
+from dispatcher import kernel, setup_dispatcher
+from mine_helper import doubled
+
+@kernel(Path(__file__).with_name("mine.cu"), signature="(N)->(N)", threads=64, grid=lambda N: -(-N // 64))
+def twice(x):
+    return doubled(x)
+
+@kernel(Path(__file__).with_name("mine.cu"), signature="(n)->()", threads=64, grid=2, zero_outputs=True)
+def count(x):
+    return 128
+
+again = setup_dispatcher(twice, "emu:sm_80")
+print("loaded")
+if __name__ == "__main__":
+    sys.exit("ran as a program")
+"""
+SOURCE = """
+__global__ void twice(const half* x, half* out, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = x[i] + x[i];
+}
+__global__ void count(const int* x, int* out, int n) {
+  if (threadIdx.x == 0) *out += blockDim.x;
+}
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "mine_helper.py").write_text("def doubled(x): return 2 * x")
+    (tmp_path / "mine.py").write_text(SCRIPT)
+    (tmp_path / "mine.cu").write_text(SOURCE)
+    return tmp_path / "mine.py"
+
+
+def test_validate_reports_each_kernel_with_its_line(cli, script):  # noqa: F811
+    result = cli("validate", script, "-t", "emu:gfx942", "--workers", 1, "--json")
+    outcomes = {case["name"]: case["outcomes"][0] for case in json.loads(result.stdout)["cases"]}
+    assert result.exit_code == 1
+    assert list(outcomes) == ["twice (N=1000)", "twice (N=1024)", "count (n=1000)", "count (n=1024)"]
+    assert [outcome["status"] for outcome in outcomes.values()] == ["passed", "passed", "error", "error"]
+    race = outcomes["count (n=1000)"]
+    assert "race" in race["message"] and "mine.cu:7: if (threadIdx.x == 0) *out +=" in race["message"]
+    assert f"{script} '--case=count (n=1000)'" in race["command"]
+
+
+def test_run_and_compile_take_one_kernel(cli, script):  # noqa: F811
+    result = cli("run", f"{script}:twice", "-t", "emu:gfx942", "--size", "N=70")
+    assert result.exit_code == 0 and "twice: x float16[70]" in result.stdout
+    result = cli("compile", f"{script}:twice", "--arch", "sm_90", "--json")
+    assert [each["entry"] for each in json.loads(result.stdout)["kernels"]] == ["kd_twice"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("mine.py", None, "has the kernels twice, count; choose one, as in"),
+        ("mine.py:twise", None, "did you mean 'twice'"),
+        ("mine.cu", None, "give a Python file whose @kernel has it"),
+        ("lost.py", None, "lost.py is no file"),
+        ("mine.py", "x = 1", "has no @kernel at its top level"),
+        ("mine.py", "\n1 / 0", "mine.py:2: ZeroDivisionError"),
+        ("mine.py", "\ndef f(:", "SyntaxError: invalid syntax (mine.py, line 2)"),
+        ("mine.py", "raise SystemExit(0)", "mine.py:1: SystemExit"),
+    ],
+)
+def test_a_wrong_file_is_bad_input(cli, script, name, text, problem):  # noqa: F811
+    if text:
+        script.write_text(text)
+    result = cli("run", script.with_name(name))
+    assert result.exit_code == 2 and problem in result.stderr
+
+
+def test_bench_times_and_checks_it(script):
+    (row,) = FakeRequest(f"{script}:twice", sizes=(("n", "512"),)).rows(get_architecture("sm_80"))
+    (timing,) = Measurement(row, FakeGpu(), MACHINE, lambda *_: None).run(1e-6, {}).timings
+    assert (row.name, row.bytes, timing.problem) == ("twice (N=512)", 2048, None)
+    assert timing.microseconds and timing.error_over_bound == 0
+
+
+def test_a_gpu_and_an_emulator_agree(gpu_target):
+    assert validate(EXAMPLES / "softmax.py", [gpu_target, "emu:gfx942"]).passed
