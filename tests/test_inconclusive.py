@@ -16,7 +16,7 @@ from tests.bench.fakes import CONFIG, MACHINE, FakeGpu, row
 @pytest.fixture
 def remove_bounds(monkeypatch):
     def remove(name):
-        op = type(registry().op(name))
+        op = registry().op(name)
         bounded = op.expected
 
         def expected(*arguments):

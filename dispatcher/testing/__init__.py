@@ -10,7 +10,7 @@ class TestMine(BackendConformance):
 
 import pytest
 
-pytest.register_assert_rewrite("dispatcher.testing.backends", "dispatcher.testing.kernels")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("backends", "kernels", "table")))
 
 from dispatcher.testing.backends import BackendConformance  # noqa: E402
 from dispatcher.testing.kernels import KernelBackendConformance  # noqa: E402

@@ -13,9 +13,16 @@ import numpy as np
 import pytest
 
 from dispatcher import Dispatcher, setup_dispatcher
+from dispatcher.core.config.loading import load_config
+from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import InputError
-from dispatcher.plugin import Array, Backend
+from dispatcher.plugin import Array, Backend, KernelDevice, Op, Option
+from dispatcher.testing import table
+from dispatcher.testing.forms import RIGHT, awkward_view, try_option
+from dispatcher.testing.trials import backgrounds, options_of
+
+_backgrounds: dict[tuple[type, str, str], list[Option]] = {}
 
 
 class BackendConformance:
@@ -36,12 +43,17 @@ class BackendConformance:
         {"op": "gemv", "data_type": "fp16", "weight_format": "q4_0"},
         {"op": "reduce", "data_type": "fp32", "function": "softmax"},
     )
-    """What is run, on each op's sample inputs. A subclass may name others."""
+    """What is run on sample inputs, and what options are added to. A subclass may name others."""
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "config" in metafunc.fixturenames:
             names = ["-".join(map(str, config.values())) for config in self.configs]
             metafunc.parametrize("config", self.configs, ids=names)
+        if "op_option" in metafunc.fixturenames:
+            metafunc.config.pluginmanager.import_plugin(table.__name__)
+            ops = sorted(registry().ops.items())
+            pairs = {f"{name}-{each.name}": (op, each) for name, op in ops for each in options_of(op)}
+            metafunc.parametrize("op_option", pairs.values(), ids=list(pairs))
 
     @pytest.fixture
     def served(self, target: str, config: Mapping[str, Any]) -> Dispatcher:
@@ -82,9 +94,26 @@ class BackendConformance:
         for name, value in _arrays(inputs).items():
             assert value.tobytes() == before[name].tobytes(), f"the input {name} was changed"
 
+    def test_an_option_is_right_or_refused(
+        self, target: str, op_option: tuple[Op[Any, Any], Option], request: pytest.FixtureRequest
+    ) -> None:
+        (op, option), device = op_option, get_device(target)
+        configs = tuple(config for config in self.configs if load_config(config).op == op.name)
+        if isinstance(device, KernelDevice) and not configs:
+            pytest.skip("a device that runs kernels tries only the ops in `configs`")
+        verdicts: dict[str, str] = {}
+        request.node.user_properties.append((table.PROPERTY, (device.target, op.name, option.name, verdicts)))
+        if (key := (type(self), op.name, device.target)) not in _backgrounds:
+            _backgrounds[key] = backgrounds(op, configs, device)
+        refusals = try_option(option, _backgrounds[key], device, verdicts)
+        if RIGHT not in verdicts.values():
+            pytest.skip(refusals[0] if refusals else f"{op.name} allows it with none of `configs`")
+
     def test_views_are_read_like_copies(self, served: Dispatcher) -> None:
         inputs = _inputs(served)
-        views = {name: _awkward_view(value) for name, value in _arrays(inputs).items()}
+        views = {name: awkward_view(value) for name, value in _arrays(inputs).items()}
+        if (explanation := served.explain(**inputs | views)).variant is None:
+            pytest.skip(str(explanation))
         assert served.verify(served(**inputs | views), check="full", **inputs).passed
 
     def test_each_thread_gets_its_own_answer(self, served: Dispatcher) -> None:
@@ -105,10 +134,3 @@ def _inputs(dispatcher: Dispatcher, seed: int = 0) -> dict[str, Any]:
 
 def _arrays(inputs: Mapping[str, Any]) -> dict[str, Array]:
     return {name: value for name, value in inputs.items() if isinstance(value, np.ndarray) and value.ndim}
-
-
-def _awkward_view(array: Array) -> Array:
-    """The same values with a reversed first axis, gaps, and a start one element into the buffer."""
-    view = np.zeros((*array.shape[:-1], 2 * array.shape[-1] + 1), array.dtype)[..., 1::2][::-1]
-    view[...] = array
-    return view

@@ -10,16 +10,28 @@ from dispatcher.plugin import Kernel, compile_cached
 from tests.plugins import install, python
 
 GUIDE = (Path(__file__).resolve().parents[2] / "docs" / "plugins.md").read_text()
+BLOCKS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 
 
 def test_the_guides_backend_passes_the_suite(tmp_path):
-    plugin, test = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+    plugin, test, *_ = BLOCKS
     (tmp_path / "test_numpy.py").write_text(test)
     done = python(install(tmp_path, "numpy", plugin), "-m", "pytest", "-q", "-rp")
     assert done.returncode == 0, done.stdout
     assert re.search(r"PASSED \S+test_run_agrees_with_the_reference\S+softmax", done.stdout)
+    assert re.search(r"^reduce +right .*data_type=fp16", done.stdout, re.MULTILINE)
+    assert re.search(r"^reduce +refused +function=log_softmax", done.stdout, re.MULTILINE)
     done = python(tmp_path, "-m", *re.search(r"^dispatcher validate .*", GUIDE, re.MULTILINE)[0].split())
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_guides_backend_fails_if_it_refuses_too_little(tmp_path):
+    plugin, test, *_ = BLOCKS
+    (tmp_path / "test_numpy.py").write_text(test)
+    careless = plugin.replace('call.config.function == "softmax"', '"softmax" in str(call.config.function)')
+    done = python(install(tmp_path, "numpy", careless), "-m", "pytest", "-q", "-k", "softmax")
+    assert "1 failed" in done.stdout and "The option is function=log_softmax (dense)" in done.stdout
+    assert re.search(r"^reduce +FAILED \(dense\) +function=log_softmax$", done.stdout, re.MULTILINE)
 
 
 @pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:gfx1100", "emu:sm_80"])

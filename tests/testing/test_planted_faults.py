@@ -24,7 +24,7 @@ def site(tmp_path):
 
 def test_each_fault_fails_the_suite_and_the_sound_device_passes(site):
     (site / "test_faulty.py").write_text(SUITE)
-    done = python(site, "-m", "pytest", "-rfEp", "--tb=no", "test_faulty.py")
+    done = python(site, "-m", "pytest", "-rfEp", "--tb=no", "-k", "not an_option", "test_faulty.py")
     failed = set(re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)\[(?:\S+-)?([A-Z]\w+)", done.stdout, re.MULTILINE))
     assert re.search(r"^PASSED .*Sound", done.stdout, re.MULTILINE), done.stdout
     assert not [test for test, device in failed if device == "Sound"]

@@ -91,19 +91,19 @@ class LenientModel(BaseModel):
         return handler(clean)
 
 
-def _alternatives(annotation: Any) -> Iterator[Any]:
+def alternatives(annotation: Any) -> Iterator[Any]:
     origin = get_origin(annotation)
     if origin is Annotated:
-        yield from _alternatives(get_args(annotation)[0])
+        yield from alternatives(get_args(annotation)[0])
     elif origin in (Union, types.UnionType):
         for argument in get_args(annotation):
-            yield from _alternatives(argument)
+            yield from alternatives(argument)
     elif annotation is not type(None):
         yield annotation
 
 
 def _read_value(value: Any, annotation: Any) -> Any:
-    kinds = list(_alternatives(annotation))
+    kinds = list(alternatives(annotation))
     literals = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     choices = [choice for choice in literals if isinstance(choice, str)]
     if DATA_TYPES.keys() & choices and (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.dtypes import Array, DType, cpp_type
 from dispatcher.core.contract.kernel import Kernel
+from dispatcher.core.contract.option import Option
 from dispatcher.core.contract.plan import Plan
 from dispatcher.core.contract.scalars import Computed, Scalar
 from dispatcher.core.contract.sizes import Sizes
@@ -104,6 +105,8 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     config_type: type[ConfigT]
     side_outputs: tuple[str, ...] = ()
     """Outputs that a `Result` offers under their own name, and leaves out of `output`."""
+    typical_sizes: Sequence[Mapping[str, Any]] = ({},)
+    """The sizes that `options` are tried on: one for each kind of call that a backend may serve alone."""
     untrusted: bool = False
     """`run` then turns the emulator's sanitizer on, and checks against a copy of the inputs."""
 
@@ -152,6 +155,10 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     def sizes_type(self, config: ConfigT) -> type[Sizes] | None:
         """The model of the `sizes` that `sample_inputs` takes. With None, only drawing finds a wrong one."""
         return None
+
+    def options(self) -> Iterable[Option]:
+        """What the conformance suite tries, beside each value of the config's enumerated fields."""
+        return ()
 
     def sample_work(self, config: ConfigT, rng: np.random.Generator, **sizes: Any) -> Work | None:
         """The work of that sample call, from its outline. `bytes` is the size of its tensors."""

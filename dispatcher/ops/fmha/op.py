@@ -12,6 +12,7 @@ from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
 from dispatcher.ops.common.attention.work import count_work, even_lengths
 from dispatcher.ops.fmha.config import FmhaKernelConfig
+from dispatcher.ops.fmha.options import TYPICAL_SIZES, options
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.sizes import FmhaSizes
 from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work, expect_tensor
@@ -23,6 +24,8 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     side_outputs = ("lse",)
     problem = staticmethod(infer_problem)
     check_values = staticmethod(check_lengths)
+    options = staticmethod(options)
+    typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: FmhaKernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return REQUIRED, OPTIONAL

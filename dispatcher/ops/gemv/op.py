@@ -9,6 +9,7 @@ from dispatcher.ops.gemv import packing, reference, samples
 from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
+from dispatcher.ops.gemv.options import TYPICAL_SIZES, options
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
 from dispatcher.ops.gemv.sizes import sizes_type
 from dispatcher.plugin import (
@@ -30,6 +31,8 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
     expected = staticmethod(reference.expected)
     sample_inputs = staticmethod(samples.sample_inputs)
     sizes_type = staticmethod(sizes_type)
+    options = staticmethod(options)
+    typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: GemvConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("weight", "x"), tuple(AFFINE) if config.weight_format == INT8.name else ()

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 
 from dispatcher.ops.reduce import reference, samples
 from dispatcher.ops.reduce.config import ReduceConfig, traced
+from dispatcher.ops.reduce.options import TYPICAL_SIZES, options
 from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
 from dispatcher.ops.reduce.sizes import sizes_type
 from dispatcher.plugin import DATA_TYPES, Op, Output, Scalar, Work
@@ -19,6 +20,8 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
     expected = staticmethod(reference.expected)
     sample_inputs = staticmethod(samples.sample_inputs)
     sizes_type = staticmethod(sizes_type)
+    options = staticmethod(options)
+    typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: ReduceConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         function = traced(config)

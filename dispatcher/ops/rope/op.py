@@ -8,6 +8,7 @@ from typing import Any
 from dispatcher.ops.common.rotary.angles import check_angles
 from dispatcher.ops.rope import reference, samples
 from dispatcher.ops.rope.config import RopeConfig
+from dispatcher.ops.rope.options import TYPICAL_SIZES, options
 from dispatcher.ops.rope.problem import (
     RopeCall,
     RopeProblem,
@@ -26,6 +27,8 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
     problem = staticmethod(infer_problem)
     expected = staticmethod(reference.expected)
     sample_inputs = staticmethod(samples.sample_inputs)
+    options = staticmethod(options)
+    typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: RopeConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("q",), ("k", "positions", "inv_freq", "cos", "sin", "inplace")

@@ -36,4 +36,5 @@ def test_the_backend_over_a_stand_in_runtime(file, standin_library, tmp_path, mo
     (tmp_path / "lib" / "libamdhip64.so").write_bytes(standin_library)
     (tmp_path / "lib" / "libhiprtc.so").symlink_to(hiprtc)
     options = (f"--confcutdir={STANDIN}", f"--basetemp={tmp_path / 'inner'}")
+    options += ("-k", "not an_option or rope-inplace or rope-cos or reduce-eps")  # Each costs a kernel.
     run_pytest(*options, STANDIN / file, python=python, ROCM_PATH=str(tmp_path))

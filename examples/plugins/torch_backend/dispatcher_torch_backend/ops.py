@@ -14,7 +14,7 @@ from dispatcher.plugin import Array, Call
 _REDUCTIONS = {
     "softmax": lambda x: x.softmax(-1),
     "log_softmax": lambda x: x.log_softmax(-1),
-    "rmsnorm": lambda x, weight, eps: functional.rms_norm(x, x.shape[-1:], eps=eps) * weight,
+    "rmsnorm": lambda x, weight, eps=1e-6: functional.rms_norm(x, x.shape[-1:], eps=eps) * weight,
 }
 _ATTENTION_ARGUMENTS = ("q", "k", "v", "scale", "problem")
 _UNSERVED_OPTIONS = ("window_left", "window_right", "softcap", "score_mod", "mask_mod")

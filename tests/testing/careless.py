@@ -1,0 +1,258 @@
+"""Backends that are right but for one option, which they ignore.
+
+They are derived from the ops' configs and parameters, and not from the suite. So a new field, value or
+operand brings a new backend, and that must fail.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dispatcher import setup_dispatcher
+from dispatcher.core.plugins.registry import registry
+from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.plugin import DATA_TYPES, Backend, BackendStatus, LibraryDevice
+from dispatcher.testing.trials import choices
+
+OPS = ("fmha", "rope", "gemv", "reduce")
+HARMLESS = {
+    # Hints and checks, which change no result.
+    *("fmha-problem", "fmha-max_seqlen_q", "fmha-max_seqlen_k", "fmha-num_splits"),
+    # "causal" is for equal lengths alone, where it is both of the other diagonals.
+    *(f"fmha-mask=causal as {other}" for other in ("top_left", "bottom_right")),
+    *(f"fmha-mask={other} as causal" for other in ("no", "top_left", "bottom_right")),
+    # A wider type is no less right.
+    *(f"{op}-data_type={kind} as fp32" for op in OPS for kind in ("fp16", "bf16")),
+    # The library decides which outputs it takes, and where they go.
+    *("fmha-lse=False as True", "rope-inplace"),
+}
+
+
+@dataclass
+class Job:
+    """What the backend takes a call to be."""
+
+    config: dict[str, Any]
+    inputs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Neglect:
+    op: str
+    option: str
+    concerns: Any
+    """Whether a `Job` has the option."""
+    apply: Any
+
+    def __str__(self):
+        return f"{self.op}-{self.option}"
+
+
+def _resized(tensor, order, into):
+    """The same memory, taken for another order of axes."""
+    return tensor.reshape([tensor.shape[order.index(axis)] for axis in into])
+
+
+def _take_value_as(field, other, job):
+    config, inputs = job.config, job.inputs
+    if field == "data_type":
+        for name, x in inputs.items():
+            if isinstance(x, np.ndarray) and x.dtype == DATA_TYPES[config[field]]:
+                inputs[name] = x.astype(DATA_TYPES[other]).astype(x.dtype)
+        return
+    if field == "layout":
+        for name in inputs.keys() & {"q", "k", "v"} - ({"v"} if config.get("vlayout") == "c" else set()):
+            if inputs[name].ndim == 4 and (name == "q" or "block_table" not in inputs):
+                inputs[name] = _resized(inputs[name], config[field], other)
+    elif field == "vlayout" and not inputs.keys() & {"cu_seqlens_q", "block_table"}:
+        orders = {"r": config["layout"], "c": "bhds"}
+        inputs["v"] = _resized(inputs["v"], orders[config[field]], orders[other])
+    elif field == "weight_format":
+        length = inputs["x"].shape[-1] // 256 * 256
+        shape, x = (len(inputs["weight"]), FORMATS[other].row_bytes(length)), inputs["x"][..., :length]
+        weight = np.resize(inputs["weight"], shape).view(np.uint8)
+        job.inputs = {"weight": weight, "x": x.astype(DATA_TYPES[config["data_type"]])}
+    elif field == "function":
+        vectors = {"weight": 1.0, "bias": 0.0} | inputs
+        wanted = {"rmsnorm": ("weight",), "layernorm": ("weight", "bias")}.get(other, ())
+        job.inputs = {name: vectors[name] for name in ("x", *wanted)}
+    elif field == "mask" and other == "no":
+        config.update(window_left=None, window_right=None)
+    elif field == "vlayout":
+        return
+    config[field] = other
+
+
+def _reset(field, default, job):
+    config, inputs = job.config, job.inputs
+    if field == "hdim_q":  # The rest of its part is in the tensors' shapes.
+        inputs.setdefault("scale", default**-0.5)
+    elif field == "hdim_v":
+        config[field] = config["hdim_q"]
+        axis = 2 if config["vlayout"] == "c" else -1
+        inputs["v"] = inputs["v"].take(range(config[field]), axis, mode="wrap")
+    elif field == "hdim":
+        config["base"] **= config[field] / default
+    elif field == "function":
+        _take_value_as(field, "softmax", job)
+    else:
+        config[field] = default
+
+
+def _drop(name, required, job):
+    inputs = job.inputs
+    if name.startswith("cu_seqlens"):
+        inputs[name] = np.linspace(0, inputs[name][-1], len(inputs[name])).astype(np.int32)
+    elif name == "block_table":
+        inputs[name] = np.arange(inputs[name].size, dtype=np.int32).reshape(inputs[name].shape)
+    elif name in ("cos", "sin"):
+        del inputs["cos"], inputs["sin"]
+    elif name == "seqlens_k" and "block_table" in inputs:
+        return
+    elif required or name == "k":
+        inputs[name] = np.full_like(inputs[name], name != "bias")
+    else:
+        del inputs[name]
+
+
+def _first_only(name, job):
+    job.inputs[name] = np.broadcast_to(job.inputs[name][:1], job.inputs[name].shape)
+
+
+def _as_dense(name, job):
+    """It reads consecutive elements. They are kept valid, or it would fail for that alone."""
+    view = job.inputs[name]
+    memory = np.lib.stride_tricks.as_strided(view[::-1], (view.size,), (view.itemsize,))
+    values = (
+        np.clip(memory, 0 if name == "block_table" else view.min(), view.max())
+        .astype(view.dtype)
+        .reshape(view.shape)
+    )
+    job.inputs[name] = np.sort(values) * (view > 0) if name.startswith("cu_") else values
+
+
+def _signed(name, job):
+    job.inputs[name] = job.inputs[name].view(np.int8)
+
+
+def _bool_as_additive(job):
+    job.inputs["bias"] = job.inputs["bias"].astype(np.float32)
+
+
+def _one_head_of_k(job):
+    axis = 2 if job.config["layout"] == "bshd" or "block_table" in job.inputs else 1
+    job.inputs["k"] = job.inputs["k"].take([0] * job.inputs["k"].shape[axis], axis)
+
+
+def _tensor(name, test):
+    return lambda job: isinstance(x := job.inputs.get(name), np.ndarray) and test(x)
+
+
+def _field(name, test):
+    return lambda job: test(job.config[name])
+
+
+def _neglects_of(name):
+    op = registry().op(name)
+    new, enumerated = partial(Neglect, name), choices(op)
+    for field, values in enumerated.items():
+        for value, other in itertools.permutations(values, 2):
+            concerns = _field(field, lambda found, value=value: found == value)
+            yield new(f"{field}={value} as {other}", concerns, partial(_take_value_as, field, other))
+    for field, info in op.config_type.model_fields.items():
+        if field not in ("op", "target", *enumerated):
+            concerns = _field(field, lambda found, info=info: found != info.default)
+            yield new(field, concerns, partial(_reset, field, info.default))
+    operands = {}
+    for values in itertools.product(*enumerated.values()):
+        required, optional = op.parameters(op.config_type(**dict(zip(enumerated, values, strict=True))))
+        operands |= dict.fromkeys(required, True) | dict.fromkeys(optional, False)
+    for operand, required in operands.items():
+        concerns = partial(lambda operand, job: operand in job.inputs, operand)
+        yield new(operand, concerns, partial(_drop, operand, required))
+
+
+def _finer_neglects():
+    """Of an operand's form, or of an option beside another."""
+    yield Neglect("reduce", "a function", _field("function", callable), partial(_reset, "function", None))
+    for norm in ("rmsnorm", "layernorm"):
+        concerns = _field("function", lambda found, norm=norm: found == norm)
+        yield Neglect("reduce", f"eps of {norm}", concerns, partial(_drop, "eps", False))
+    yield Neglect("fmha", "bool bias", _tensor("bias", lambda x: x.dtype == bool), _bool_as_additive)
+    yield Neglect("fmha", "heads of k", _tensor("k", lambda x: x.ndim == 4), _one_head_of_k)
+    for name in ("weight", "x"):
+        concerns = _tensor(name, lambda x: x.dtype == np.uint8)
+        int8 = partial(
+            lambda concerns, job: job.config["weight_format"] == "int8" and concerns(job), concerns
+        )
+        yield Neglect("gemv", f"uint8 {name}", int8, partial(_signed, name))
+    by_row = {
+        "fmha": {"alibi_slopes": 2},
+        "rope": {"positions": 2},
+        "gemv": {"x": 2, "weight_scale": 1, "weight_zero_point": 1, "input_scale": 1, "input_zero_point": 1},
+    }
+    for op, names in by_row.items():
+        for name, axes in names.items():
+            concerns = _tensor(name, lambda x, axes=axes: x.ndim == axes)
+            yield Neglect(op, f"rows of {name}", concerns, partial(_first_only, name))
+
+
+def _neglects_of_strides():
+    tensors = {
+        "fmha": "q k v bias alibi_slopes sinks seqlens_k cu_seqlens_q cu_seqlens_k block_table",
+        "rope": "q k positions inv_freq cos sin",
+        "gemv": "weight x weight_scale weight_zero_point input_scale input_zero_point",
+        "reduce": "x weight bias",
+    }
+    for op, names in tensors.items():
+        for name in names.split():
+            concerns = _tensor(name, lambda x: not x.flags.c_contiguous and x.strides[0] < 0)
+            yield Neglect(op, f"strides of {name}", concerns, partial(_as_dense, name))
+
+
+def neglects():
+    return [*itertools.chain(*map(_neglects_of, OPS)), *_finer_neglects(), *_neglects_of_strides()]
+
+
+class CarelessDevice(LibraryDevice):
+    """Gives the reference's answer to the call as it understands it."""
+
+    name = "a careless library"
+
+    def __init__(self, spec, neglect=None, refusal=lambda op, call: None):
+        self.target, self.neglect, self._refusal = f"careless:{spec}", neglect, refusal
+
+    def refusal(self, op, call):
+        return self._refusal(op, call)
+
+    def execute(self, op, call, inputs):
+        job = Job(dict(call.config), dict(inputs))
+        with np.errstate(all="ignore"):
+            if self.neglect and self.neglect.op == op and self.neglect.concerns(job):
+                job.inputs.pop("problem", None)
+                self.neglect.apply(job)
+            answers = setup_dispatcher(job.config).reference(**job.inputs)
+            answers = [*answers] if isinstance(answers, tuple) else [answers, np.zeros(1)]
+            pairs = zip(call.outputs.items(), answers, strict=False)
+            return {name: np.resize(x, spec.shape).astype(spec.dtype) for (name, spec), x in pairs}, 1.0
+
+
+class CarelessBackend(Backend):
+    name = "careless"
+
+    def __init__(self):
+        self.devices = {}
+
+    def add(self, neglect=None, **arguments):
+        spec = str(len(self.devices))
+        self.devices[spec] = CarelessDevice(spec, neglect, **arguments)
+        return self.devices[spec]
+
+    def status(self):
+        return BackendStatus(list(self.devices.values()))
+
+    def device(self, spec):
+        return self.devices[spec]
