@@ -43,18 +43,20 @@ from dispatcher.core.contract.scalars import Scalar
 from dispatcher.core.contract.sizes import Extent, Sizes
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.contract.work import Work
+from dispatcher.core.plugins.derived import DerivedVariant
 from dispatcher.core.tensors.lifetimes import keep_alive
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.hardware.architectures import ARCHITECTURES, architecture_of_device, get_architecture
+from dispatcher.support.resources import KERNEL_DIR
 from dispatcher.support.spelling import nearest
 
 __all__ = [
-    "API_VERSION", "ARCHITECTURES", "DATA_TYPES", "REAL_TYPES", "Allocation", "Architecture", "Array",
-    "Backend", "BackendStatus", "Call", "Compiler", "Constant", "DType", "Device", "Expected", "Extent",
-    "Kernel", "KernelDevice", "Launch", "Launcher", "LibraryDevice", "Op", "OpConfig", "Option", "Output",
-    "Plan", "PlanBuilder", "Resources", "Sample", "Scalar", "Sizes", "Source", "Symbolic", "TensorMap",
-    "TensorSpec", "Variant", "Work", "architecture_of_device", "compile_cached", "copy_kernel", "cpp_type",
-    "element_type", "expect_choice", "expect_integer", "expect_number", "expect_sizes", "expect_tensor",
-    "expect_within", "get_architecture", "hookimpl", "is_float", "keep_alive", "nearest", "rounding_bound",
-    "unit_roundoff",
+    "API_VERSION", "ARCHITECTURES", "DATA_TYPES", "KERNEL_DIR", "REAL_TYPES", "Allocation", "Architecture",
+    "Array", "Backend", "BackendStatus", "Call", "Compiler", "Constant", "DType", "DerivedVariant", "Device",
+    "Expected", "Extent", "Kernel", "KernelDevice", "Launch", "Launcher", "LibraryDevice", "Op", "OpConfig",
+    "Option", "Output", "Plan", "PlanBuilder", "Resources", "Sample", "Scalar", "Sizes", "Source", "Symbolic",
+    "TensorMap", "TensorSpec", "Variant", "Work", "architecture_of_device", "compile_cached", "copy_kernel",
+    "cpp_type", "element_type", "expect_choice", "expect_integer", "expect_number", "expect_sizes",
+    "expect_tensor", "expect_within", "get_architecture", "hookimpl", "is_float", "keep_alive", "nearest",
+    "rounding_bound", "unit_roundoff",
 ]  # fmt: skip
