@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dispatcher.ops.reduce import ReduceConfig
     from dispatcher.ops.rope import RopeConfig
     from dispatcher.tracing import fn
-    from dispatcher.validation import validate
+    from dispatcher.validation import capture, validate
 
 # Each name is imported on first use, so that importing the package is quick.
 _HOMES = {
@@ -41,6 +41,7 @@ _HOMES = {
     "ReduceConfig": "ops.reduce",
     "Result": "core.call.result",
     "RopeConfig": "ops.rope",
+    "capture": "validation",
     "fn": "tracing",
     "kernel": "authoring",
     "register_plugin": "core.plugins.registry",
@@ -66,6 +67,7 @@ __all__ = [
     "Result",
     "RopeConfig",
     "UnsupportedError",
+    "capture",
     "fn",
     "kernel",
     "register_plugin",

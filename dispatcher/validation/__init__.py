@@ -1,5 +1,6 @@
 """Validation across targets and machines."""
 
+from dispatcher.validation.capturing import Capture, capture
 from dispatcher.validation.comparing import compare
 from dispatcher.validation.report import (
     CaseReport,
@@ -13,6 +14,7 @@ from dispatcher.validation.report import (
 from dispatcher.validation.runner import validate
 
 __all__ = [
+    "Capture",
     "CaseReport",
     "Comparison",
     "DeviceRecord",
@@ -20,6 +22,7 @@ __all__ = [
     "Outcome",
     "Report",
     "Smallest",
+    "capture",
     "compare",
     "validate",
 ]

@@ -32,6 +32,7 @@ from dispatcher.support.spelling import fold, match, nearest
 from dispatcher.support.text import printable
 from dispatcher.validation.case import Case, set_fields
 from dispatcher.validation.inputs import read_inputs
+from dispatcher.validation.words import left_out
 
 MAX_CASES = 100_000
 MAX_NAME_LENGTH = 1000
@@ -67,8 +68,17 @@ class Document(LenientModel):
     targets: list[str] = Field(default_factory=list)
     timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     case: list[Entry] = Field(min_length=1)
+    left_out: dict[str, int] = Field(default_factory=dict)
+    """From `capture`: how many calls have no case, and why."""
 
     other_names: ClassVar = {"cases": "case", "target": "targets"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_captured_case(cls, fields: Any) -> Any:
+        if "case" not in fields and isinstance(causes := fields.get("left_out"), dict):
+            raise ValueError(f"the capture could store no call: {'; '.join(causes)}")
+        return fields
 
     @field_validator("case", "targets", mode="before")
     @classmethod
@@ -113,7 +123,7 @@ class Suite:
         self._targets = [read_target(target) for target in self._document.targets]
         self.files = {self.path}
         """All that it reads, but for configs."""
-        self.notes: list[str] = []
+        self.notes = left_out(self._document.left_out)
         if variant is not None or any(entry.inputs is not None for entry in self._document.case):
             self._check_cases()
 

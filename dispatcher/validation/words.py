@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from dispatcher.validation.report import CaseReport, Comparison, DeviceRecord, Smallest
@@ -44,6 +45,13 @@ def settings(values: dict[str, Any]) -> str:
 def smallest(found: Smallest) -> str:
     """Without its command."""
     return f"The smallest that still fails: {settings(found.config | found.sizes)}\n{found.message}"
+
+
+def left_out(causes: Mapping[str, int]) -> list[str]:
+    return [
+        f"The capture left out {count:,} call{'s' * (count != 1)} of {cause}"
+        for cause, count in causes.items()
+    ]
 
 
 def device_line(device: DeviceRecord) -> str:
