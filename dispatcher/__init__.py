@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dispatcher.core.call.dispatcher import Dispatcher, setup_dispatcher
     from dispatcher.core.call.result import Result
     from dispatcher.core.call.routing import Explanation
-    from dispatcher.core.check.compare import Check
+    from dispatcher.core.check.verdict import Check
     from dispatcher.core.plugins.registry import register_plugin
     from dispatcher.core.tensors.packed import Packed
     from dispatcher.ops.fmha import FmhaKernelConfig, FmhaProblem
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that importing the package is quick.
 _HOMES = {
-    "Check": "core.check.compare",
+    "Check": "core.check.verdict",
     "Dispatcher": "core.call.dispatcher",
     "Explanation": "core.call.routing",
     "FmhaKernelConfig": "ops.fmha",

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.check.compare import error_ratio
+from dispatcher.core.check.bounds import error_ratio
 from dispatcher.core.contract.dtypes import Array
 from dispatcher.core.contract.op import Expected
 from dispatcher.validation.report import Comparison

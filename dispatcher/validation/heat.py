@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from dispatcher.core.check.compare import Check, error_ratio
+from dispatcher.core.check.bounds import error_ratio, sharpened
+from dispatcher.core.check.verdict import Check
 from dispatcher.core.contract.dtypes import Array
 from dispatcher.core.contract.op import Expected
 from dispatcher.validation.elements import flat_indices
@@ -29,7 +30,7 @@ def heat_map(outputs: Mapping[str, Array], parts: Iterable[Expected], check: Che
 
     for part in parts:
         if part.output == name:
-            ratio = error_ratio(np.asarray(output[part.index]), part)[1]
+            ratio = error_ratio(np.asarray(output[part.index]), sharpened(part))[1]
             ratio[np.isinf(part.bound) & (ratio == 0)] = -1  # Not checked.
             mark(flat_indices(output.shape, part.index).ravel(), ratio.ravel())
     # The worst element may lie outside a sample.

@@ -17,7 +17,9 @@ from dispatcher.core.call.numbers import NumberSlot, take_numbers
 from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.call.result import Result, one_or_tuple
 from dispatcher.core.call.routing import Explanation, Router, is_empty
-from dispatcher.core.check.compare import Check, check_outputs, expect_mode, judge
+from dispatcher.core.call.screening import screen_distances, screening_gpu
+from dispatcher.core.check.compare import check_outputs, expect_mode, judge
+from dispatcher.core.check.verdict import Check
 from dispatcher.core.compile.loaded import load_kernels
 from dispatcher.core.config.loading import load_config
 from dispatcher.core.contract.backend import Device, KernelDevice, LibraryDevice
@@ -137,7 +139,7 @@ class Dispatcher:
             )
         report = None
         if check != "off":
-            report = self._check(call, inputs, _fetch(call, produced), work, check, seed)
+            report = self._check(request, inputs, _given_outputs(call, produced), work, check, seed)
         result = Result(
             outputs=dict(zip(call.outputs, produced, strict=True)),
             time_ms=time_ms,
@@ -176,9 +178,9 @@ class Dispatcher:
         """Judges an output from anywhere, in the form that the hot path gives. A failure is not raised."""
         expect_mode(check, seed, allow_off=False)
         request = self._request(tensors, operands)
-        outputs = _fetch(request.call, flatten((), {}, output))
+        outputs = _given_outputs(request.call, flatten((), {}, output))
         inputs, work = self._for_reference(request)
-        return self._check(request.call, inputs, outputs, work, check, seed)
+        return self._check(request, inputs, outputs, work, check, seed)
 
     @delays_forks()
     def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
@@ -272,16 +274,23 @@ class Dispatcher:
 
     def _check(
         self,
-        call: Call[Any, Any],
+        request: Request,
         inputs: HostInputs,
-        outputs: Mapping[str, Any],
+        given: Tensors,
         work: Work,
         mode: str,
         seed: int | None,
     ) -> Check:
-        if is_empty(call):
+        outputs = {name: given.on_host(name) for name in request.call.outputs}
+        if is_empty(request.call):
             return judge(outputs, ())
-        return check_outputs(self.op, call, inputs, outputs, work, mode, seed)
+
+        def screen() -> Mapping[str, Any]:
+            return screen_distances(
+                self.op, request, inputs, given, screening_gpu(self._target, request, given)
+            )
+
+        return check_outputs(self.op, request.call, inputs, outputs, work, mode, seed, screen)
 
     def _device(self, request: Request) -> Device:
         device = device_for(self._target, request.home())
@@ -311,8 +320,7 @@ class Dispatcher:
         return binding
 
 
-def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:
-    """The call's outputs on the host, by name."""
+def _given_outputs(call: Call[Any, Any], produced: Sequence[Any]) -> Tensors:
     if len(produced) != len(call.outputs) or any(tensor is None for tensor in produced):
         raise InputError(
             f"output has {len(produced)} tensors; expected {len(call.outputs)}: {', '.join(call.outputs)}"
@@ -321,4 +329,4 @@ def _fetch(call: Call[Any, Any], produced: Sequence[Any]) -> dict[str, Any]:
     for name, spec in call.outputs.items():
         wide: list[DType] = [np.dtype(np.float32), np.dtype(np.float64)]
         expect_tensor(tensors.described, name, list(dict.fromkeys([spec.dtype, *wide])), spec.shape)
-    return {name: tensors.on_host(name) for name in call.outputs}
+    return tensors

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dispatcher.core.check.compare import Check
+from dispatcher.core.check.verdict import Check
 from dispatcher.support.json_values import jsonable
 
 

@@ -64,6 +64,22 @@ class Call(Generic[ConfigT_co, ProblemT]):
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What honest rounding does to some results on these very inputs, which is far less than the worst case.
+
+    The figures are absolute, and hold before each result's one rounding to `dtype`.
+    """
+
+    dtype: DType
+    noise: Array | float
+    """The standard deviation, at the most, of the errors that are independent and as often up as down."""
+    drift: Array | float = 0.0
+    """The bound on all other errors."""
+    shared: Array | float = 0.0
+    """How much of the noise may be the same in every row, as where all rows round the same few numbers."""
+
+
+@dataclass(frozen=True)
 class Expected:
     """A part of the reference: `output[index]` must be within `bound` of `value`, both float64.
 
@@ -78,6 +94,10 @@ class Expected:
     """Where a correct kernel may overflow or divide by zero. With an infinite bound, NaN passes there too."""
     estimated: bool = False
     """The bound is no proven worst case, and the verdict says so."""
+    rounding: Rounding | None = None
+    """With it, errors must also be as small as is likely: one by one, and taken together across rows."""
+    scale: float = 0.0
+    """An error below this is small even beside a value near zero, as that of a logarithm is."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +106,10 @@ class Sample:
 
     rng: np.random.Generator
     suspects: Mapping[str, Array]
-    """For each output, [n, ndim] indices that hold NaN or infinity. Their rows must be included."""
+    """For each output, [n, ndim] indices that hold NaN or infinity, or that the screen has nominated. Their
+    rows must be included."""
+    screened: bool = False
+    """Whether a screen has looked at every row. If not, the sample should reach every batch and head."""
 
     def rows(self, count: int, random: int = 32, include: Iterable[int] = ()) -> Array:
         """Such a choice among `count` rows, sorted."""
@@ -96,6 +119,17 @@ class Sample:
         rows = np.unique(np.array([0, count - 1, *edges, *last_edges, *drawn, *include], dtype=np.int64))
         chosen: Array = rows[(rows >= 0) & (rows < count)]
         return chosen
+
+
+@dataclass(frozen=True)
+class Screen:
+    """A plain kernel that computes a call again, and tells how far each row of the given outputs is off."""
+
+    plan: Plan
+    """It reads the call's arguments and outputs, and writes only `distances` and scratch memory."""
+    distances: Mapping[str, TensorSpec]
+    """For each output, a dense float32 buffer of a new name, shaped as the axes that number its rows. Rows
+    with the largest values are judged by the reference; 0 clears a row, and one left unwritten is unseen."""
 
 
 class Op(ABC, Generic[ConfigT, ProblemT]):
@@ -175,6 +209,14 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         specs = {name: TensorSpec.dense(name, output.shape, output.dtype) for name, output in outputs.items()}
         nbytes = sum(each.nbytes for each in (arguments | specs).values() if isinstance(each, TensorSpec))
         return replace(self.work_of_values(Call(config, problem, arguments, specs), outline), bytes=nbytes)
+
+    def screen(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> Screen | None:
+        """What looks at every row on a GPU, where the reference takes only a sample. An op needs none.
+
+        An argument that the call overwrites has its old values, no weight is packed, and an output may be
+        float32 or float64 in place of its own type.
+        """
+        return None
 
     def work_of_values(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> Work:
         """Like `work`, for an op whose work depends on lengths that are held in tensors."""

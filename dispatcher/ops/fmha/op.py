@@ -15,7 +15,18 @@ from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.options import TYPICAL_SIZES, options
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.sizes import FmhaSizes
-from dispatcher.plugin import DATA_TYPES, Expected, Op, Output, Sample, Scalar, Work, expect_tensor
+from dispatcher.plugin import (
+    DATA_TYPES,
+    Architecture,
+    Expected,
+    Op,
+    Output,
+    Sample,
+    Scalar,
+    Screen,
+    Work,
+    expect_tensor,
+)
 
 
 class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
@@ -64,6 +75,11 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
         from dispatcher.ops.fmha.reference import expected
 
         return expected(call, inputs, sample)
+
+    def screen(self, call: FmhaCall, arch: Architecture) -> Screen:
+        from dispatcher.ops.fmha.screen import screen
+
+        return screen(call)
 
     def sample_inputs(
         self, config: FmhaKernelConfig, rng: np.random.Generator, **sizes: Any

@@ -1,7 +1,8 @@
 """Inputs that expose faults.
 
-The check's bound is a worst case, so on flat scores it cannot see one key too many or too few. Here each
-query leans towards two keys at an edge of what it sees, one inside and one outside.
+On flat scores, one key too many or too few is lost in the rounding of the others. Here each query leans towards
+two keys at an edge of what it sees, one inside and one outside. As in real models, K has a channel with a large
+mean, and some rows have sharp peaks. Others have only negative scores, beside which a key of zeros stands out.
 
 Only integer draws and element-wise arithmetic are used, which give the same bytes on every machine.
 """
@@ -21,6 +22,9 @@ from dispatcher.plugin import DATA_TYPES, Array, DType
 
 _LEVELS = 4096
 _CHUNK_ELEMENTS = 2**20
+_OUTLIER = 16
+"""The mean of the first channel of K."""
+_PEAK = 3
 
 
 def sample_inputs(
@@ -36,6 +40,7 @@ def sample_inputs(
     v = _uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_v), config.dtype)
     q = _uniform(rng, (lengths.q.sum(), sizes.nhead_q, config.hdim_q), config.dtype)
     _lean(config, rng, sizes, q, k, starts(stored))
+    _add_extremes(config, sizes, q, k, read.scale)
     if sizes.cached:
         unused = (np.arange(sizes.room) >= lengths.k[:, None]).ravel()
         k[unused] = v[unused] = np.nan
@@ -100,6 +105,21 @@ def _lean(
                 np.float32
             )
         q[part] = leaning
+
+
+def _add_extremes(
+    config: FmhaKernelConfig, sizes: SampleShape, q: Array, k: Array, scale: float | None
+) -> None:
+    """Of every four rows, the first sinks below zero as a whole, and the last has its scores stretched."""
+    positions = np.arange(len(q)) - np.repeat(sizes.lengths.q_starts, sizes.lengths.q)
+    k[..., 0] = k[..., 0].astype(np.float32) + _OUTLIER
+    # A key that the query leans towards scores about log(keys) + 1, give or take a few.
+    depth = (1.5 * _log(sizes.room) + 5) * math.sqrt(config.hdim_q) / _OUTLIER
+    for head in range(min(sizes.nhead_q, 4)):
+        rows, turn = q[:, head::4], (positions + head) % 4
+        rows[turn == 3] = rows[turn == 3].astype(np.float32) * _PEAK
+        if not sizes.sinks:  # A sink would take all the weight of such a row.
+            rows[turn == 0, :, 0] = depth if (scale or 0) < 0 else -depth
 
 
 def _paged(

@@ -1,4 +1,4 @@
-"""The float64 answer of a GEMV, and the worst error of a correct kernel."""
+"""The float64 answer of a GEMV, with the worst error of a correct kernel and its likely one."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.partial_sums import product_and_swing
 from dispatcher.ops.gemv.affine import ZERO_POINT_LIMIT, affine_values
 from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import GemvCall
-from dispatcher.plugin import Array, Expected, Sample, rounding_bound
+from dispatcher.plugin import Array, Expected, Rounding, Sample, rounding_bound
 
 MIN_CHUNK_VECTORS = 8
 """How many vectors are held at once, however long they are."""
@@ -36,22 +37,22 @@ def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -
         suspects = sample.suspects.get("y", np.zeros((0, 2), np.int64))
         rows = sample.rows(problem.rows, include=suspects[:, -1])
         vectors = sample.rows(problem.vectors, include=suspects[:, 0] if problem.has_vector_axis else ())
-        if problem.vectors <= _UNSAMPLED_VECTORS:
+        if problem.vectors <= _UNSAMPLED_VECTORS or not sample.screened:
             vectors = np.arange(problem.vectors)
     x = inputs["x"].reshape(problem.vectors, problem.length)
+    dtype = call.outputs["y"].dtype
     solve = _integer if problem.integer else _floating
     step = max(_CHUNK // max(problem.length, 512), 1)
     for some_vectors in _chunks(vectors, MIN_CHUNK_VECTORS * step):
         some_x = x[some_vectors].astype(np.int64 if problem.integer else np.float64)
         for some_rows in _chunks(rows, step):
             with np.errstate(invalid="ignore", over="ignore"):
-                value, error = solve(call, inputs, some_rows, some_vectors, some_x)
-                bound = rounding_bound(value, error, call.outputs["y"].dtype)
-            overflows = np.isinf(error)
-            if problem.has_vector_axis:
-                yield Expected("y", np.ix_(some_vectors, some_rows), value, bound, overflows)
-            else:
-                yield Expected("y", (some_rows,), value[0], bound[0], overflows[0])
+                found = solve(call, inputs, some_rows, some_vectors, some_x)
+                value, error, *likely = found if problem.has_vector_axis else (each[0] for each in found)
+                bound = rounding_bound(value, error, dtype)
+            index = np.ix_(some_vectors, some_rows) if problem.has_vector_axis else (some_rows,)
+            rounding = Rounding(dtype, *likely) if likely else None
+            yield Expected("y", index, value, bound, np.isinf(error), rounding)
 
 
 def _chunks(indices: Array, step: int) -> Iterator[Array]:
@@ -60,7 +61,7 @@ def _chunks(indices: Array, step: int) -> Iterator[Array]:
 
 def _integer(
     call: GemvCall, inputs: Mapping[str, Any], rows: Array, vectors: Array, x: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """The sum is exact. The scales are applied in float64, and the result passes through float32."""
     weight = inputs["weight"][rows] - affine_values(inputs, "weight_zero_point", rows).astype(np.int64)
     sums = (x - affine_values(inputs, "input_zero_point", vectors).astype(np.int64)) @ weight.T
@@ -71,10 +72,11 @@ def _integer(
 
 def _floating(
     call: GemvCall, inputs: Mapping[str, Any], rows: Array, _: Array, x: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """Products are exact. Sums are in float32: within groups of 16 or 32, then across them in any order.
 
-    The error is infinite where one of them may overflow.
+    Gives the value, its worst error, and the noise and the drift of `Rounding`. The error is infinite where a
+    sum may overflow.
     """
     problem, format = call.problem, FORMATS[call.config.weight_format]
     raw = inputs["weight"][rows]
@@ -89,9 +91,14 @@ def _floating(
         weight, sizes = format.terms(raw)
     roundings, magnitudes = _GROUP_ROUNDINGS + problem.length / 16, np.abs(x)
     growth = np.expm1(roundings * _FLOAT)
-    value, total = x @ weight.T, magnitudes @ sizes.T
+    (value, swing), total = product_and_swing(x, weight.T), magnitudes @ sizes.T
+    # Additions across groups round to nearest, which makes a random walk. A sum of every other group averages
+    # `total / 4` at most. Where the terms repeat, so do the roundings, and `drift` has their worst case.
+    noise = np.sqrt(problem.length / 16 / 3) * _FLOAT * (total / 4 + swing)
+    drift = _GROUP_ROUNDINGS * _FLOAT * total + growth * swing
     # Below float32's normal range, hardware may flush a part of x, or any sum, to zero.
-    error = growth * total + 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
+    lost = 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
+    error = growth * total
     # Sums come before their scale: an int8 row's is applied at the end, and a group's after that group.
     if (magnitudes.sum(axis=1) * (ZERO_POINT_LIMIT + 256) * (1 + growth) >= _LARGEST).any():
         before_scale = magnitudes @ unscaled.T if format is INT8 else _largest_group(format, raw, magnitudes)
@@ -101,8 +108,8 @@ def _floating(
         # In place, since x may be vast.
         subnormal = np.less(magnitudes, _SMALLEST_HALF, out=magnitudes, where=x != 0)
         if subnormal.any():
-            error += _ALIGNMENT_UNITS * _FLOAT * _SMALLEST_HALF * (subnormal @ sizes.T)
-    return np.where(np.isfinite(value), value, np.nan), error
+            lost = lost + _ALIGNMENT_UNITS * _FLOAT * _SMALLEST_HALF * (subnormal @ sizes.T)
+    return np.where(np.isfinite(value), value, np.nan), error + lost, noise, drift + lost
 
 
 def _largest_group(format: Format, raw: Array, magnitudes: Array) -> Array:

@@ -52,10 +52,16 @@ def _depth(length: int) -> int:
 
 
 def _sampled_rows(problem: ReduceProblem, sample: Sample) -> Array:
-    """Of long rows only a few, but always the first, the last and the suspects."""
+    """Of long rows only a few, but always the first, the last and the suspects.
+
+    Unless a screen has seen them, also one for each index of the axes before the last two, as of each head.
+    """
     outer = problem.shape[:-1]
     suspects = sample.suspects.get(OUTPUT, np.zeros((0, len(outer)), np.int64))[:, : len(outer)]
     required = [0, problem.rows - 1, *(np.ravel_multi_index(tuple(suspects.T), outer) if outer else ())]
+    if len(outer) > 1 and not sample.screened:
+        firsts = np.arange(0, problem.rows, outer[-1])
+        required += (firsts + sample.rng.integers(0, outer[-1], firsts.size)).tolist()
     rows = sample.rng.permutation(sample.rows(problem.rows))
     count = max(_SAMPLE_ELEMENTS // max(problem.length, 1), 1)
     chosen = np.union1d(rows[:count], required)

@@ -40,4 +40,7 @@ def _sampled_tokens(call: RopeCall, sample: Sample) -> Array:
     """Indices into [batch * tokens]."""
     seqlen, axis = call.problem.seqlen, call.config.layout.index("s")
     suspects = [int(at[0] * seqlen + at[axis]) for found in sample.suspects.values() for at in found]
-    return sample.rows(call.problem.batch * seqlen, _SAMPLED_TOKENS, [seqlen - 1, seqlen, *suspects])
+    batches = np.arange(0 if sample.screened else call.problem.batch)
+    of_each = batches * seqlen + sample.rng.integers(0, max(seqlen, 1), batches.size)
+    included = [seqlen - 1, seqlen, *suspects, *of_each]
+    return sample.rows(call.problem.batch * seqlen, _SAMPLED_TOKENS, included)

@@ -1,4 +1,4 @@
-"""Attention in float64, a block of rows at a time, with a worst-case bound for each element."""
+"""Attention in float64, a block of rows at a time, with a bound and a likely error for each element."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -
             with np.errstate(all="ignore"):
                 scores = modified_scores(tensors, rows, keys, columns)
                 sinks = inputs["sinks"][rows.h].astype(np.float64) if "sinks" in call.arguments else None
-                out, lse = attend(scores, sinks, values, columns)
-            yield Expected("out", tensors.row_index(rows), *out)
+                out, rounding, lse = attend(scores, sinks, values, columns)
+            yield Expected("out", tensors.row_index(rows), *out, rounding)
             if call.config.lse:
-                yield Expected("lse", tensors.lse_index(rows), *lse)
+                yield Expected("lse", tensors.lse_index(rows), *lse, scale=1)
     if tensors.packed:
         yield from _spare_tokens(call, tensors.used_tokens)
 

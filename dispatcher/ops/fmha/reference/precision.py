@@ -10,6 +10,8 @@ ADDITION = 2.0**-23
 """Relative, for one step of a float32 sum. Matrix units truncate, which loses twice what rounding does."""
 FLUSHED_SUM = 2.0**-126
 """Absolute, for one step of a matrix unit's sum. gfx90a and RDNA3 turn a subnormal one into zero."""
+ALIGNED_SUBNORMAL = 2.0**-10
+"""Relative. RDNA aligns a subnormal factor as if it were the smallest normal number, which costs it digits."""
 FEW_ROUNDINGS = 2.0**-21
 """Relative, for a short chain of float32 operations, such as a change to base 2 and a multiply-add."""
 HARDWARE_EXP = 2.0**-22
@@ -38,3 +40,17 @@ def smallest_normal(dtype: DType) -> float:
 def flushable(magnitudes: Array, dtype: DType) -> Array:
     """The subnormal ones among `magnitudes`, which some matrix units read as zero. The rest become 0."""
     return np.where(magnitudes < smallest_normal(dtype), magnitudes, 0.0)
+
+
+class Subnormals:
+    """Those of K or V, as [heads, Sk, D]. A matrix unit reads all of them as zero, or none."""
+
+    def __init__(self, tensor: Array, magnitudes: Array, dtype: DType) -> None:
+        small = magnitudes < smallest_normal(dtype)
+        self._keys = np.flatnonzero(small.any(axis=2).any(axis=0))
+        self._values = np.where(small[:, self._keys], tensor[:, self._keys], 0.0)
+
+    def among(self, columns: slice) -> tuple[Array, Array]:
+        """The keys that have any, counted from the first of `columns`, and those keys with no other value."""
+        part = slice(*np.searchsorted(self._keys, [columns.start, columns.stop]))
+        return self._keys[part] - columns.start, self._values[:, part]

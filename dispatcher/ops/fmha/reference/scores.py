@@ -40,7 +40,7 @@ class Keys:
         self.k = k
         self.magnitudes = np.abs(k)
         self.largest = self.magnitudes.max(initial=0)
-        self.flushable = precision.flushable(self.magnitudes, dtype).sum(axis=2)
+        self.subnormals = precision.Subnormals(k, self.magnitudes, dtype)
 
     def products(self, q: Array, scale: float, columns: slice) -> tuple[Array, Array]:
         """`scale * q k`, and the bound on its error, which is infinite where a sum may overflow."""
@@ -49,7 +49,10 @@ class Keys:
             magnitudes, self.dtype
         )
         errors = (abs(scale) * lost) @ self.magnitudes[:, columns].mT
-        errors += abs(scale) * magnitudes.max(axis=2, keepdims=True) * self.flushable[:, None, columns]
+        keys, small = self.subnormals.among(columns)
+        if keys.size:
+            aligned = precision.ALIGNED_SUBNORMAL * magnitudes @ np.abs(small).mT
+            errors[..., keys] += abs(scale) * (np.abs(q @ small.mT) + aligned)
         errors += abs(scale) * q.shape[2] * precision.FLUSHED_SUM
         room = precision.FLOAT32_MAX / max(1, 2 * abs(scale))  # The change to base 2 is one more factor.
         if not magnitudes.sum(axis=2).max(initial=0) * self.largest < room:

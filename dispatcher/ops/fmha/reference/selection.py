@@ -14,7 +14,7 @@ from dispatcher.plugin import Array, Sample
 
 BLOCK_ELEMENTS = 2**16
 """Of the arrays of one block, which then stay in the processor's cache."""
-SAMPLE_SECONDS = 1.0
+SAMPLE_SECONDS, SCREENED_SECONDS = 1.0, 0.25
 SAMPLE_ROWS = 96
 """For each KV head, about."""
 
@@ -28,15 +28,23 @@ def all_rows(tensors: ReferenceInputs) -> Selection:
 
 
 def sampled_rows(tensors: ReferenceInputs, sample: Sample) -> Selection:
-    """The rows that hold a suspect, and some rows of as many heads as take about `SAMPLE_SECONDS`."""
+    """The rows that hold a suspect, and many rows of as many heads as take about `SAMPLE_SECONDS`.
+
+    Unless a screen has seen them, every other head gives its last row and a random one.
+    """
     drawn = _draw_heads(tensors, sample)
     suspects = _suspects(tensors, sample)
     for head, rows in suspects.items():
         (heads,) = _gather(tensors, np.array([head]), SAMPLE_ROWS)
-        more = _draw_rows(tensors, heads, sample) if head in drawn else rows
+        more = (_draw_rows if head in drawn else _two_rows)(tensors, heads, sample)
         yield heads, _blocks(tensors, heads, np.union1d(rows, more))
-    for heads in _gather(tensors, np.setdiff1d(drawn, np.array(list(suspects), np.int64)), SAMPLE_ROWS):
+    done = np.array(list(suspects), np.int64)
+    for heads in _gather(tensors, np.setdiff1d(drawn, done), SAMPLE_ROWS):
         yield heads, _blocks(tensors, heads, _draw_rows(tensors, heads, sample))
+    if not sample.screened:
+        others = np.setdiff1d(_live_heads(tensors), np.union1d(drawn, done))
+        for heads in _gather(tensors, others, 2 * tensors.group):
+            yield heads, _blocks(tensors, heads, _two_rows(tensors, heads, sample))
 
 
 def _live_heads(tensors: ReferenceInputs) -> Array:
@@ -68,7 +76,8 @@ def _draw_heads(tensors: ReferenceInputs, sample: Sample) -> Array:
     seconds = np.asarray(pair_work(problem, rows * keys, rows + keys, parts).reference_seconds)
     always = [0, live.size - 1, int(keys.argmax()), int(sample.rng.integers(live.size))]
     order = np.concatenate([np.unique(always), sample.rng.permutation(live.size)])
-    count = max(np.searchsorted(np.cumsum(seconds[order]), SAMPLE_SECONDS), len(set(always)))
+    budget = SCREENED_SECONDS if sample.screened else SAMPLE_SECONDS
+    count = max(np.searchsorted(np.cumsum(seconds[order]), budget), len(set(always)))
     chosen: Array = live[order[:count]]
     return chosen
 
@@ -81,7 +90,14 @@ def _draw_rows(tensors: ReferenceInputs, heads: Heads, sample: Sample) -> Array:
         return rows
     each_position = positions * group + sample.rng.integers(0, group, positions.size)
     more = sample.rng.choice(rows, max(SAMPLE_ROWS - positions.size, 0), replace=False)
-    return np.unique(np.concatenate([rows[[0, -1]], each_position, more]))
+    each_head = _two_rows(tensors, heads, sample)
+    return np.unique(np.concatenate([rows[:1], each_position, more, each_head]))
+
+
+def _two_rows(tensors: ReferenceInputs, heads: Heads, sample: Sample) -> Array:
+    positions = np.unique([sample.rng.integers(heads.seqlen_q), heads.seqlen_q - 1])
+    rows: Array = (positions[:, None] * tensors.group + np.arange(tensors.group)).ravel()
+    return rows
 
 
 def _gather(tensors: ReferenceInputs, numbers: Array, most_rows: float) -> Iterable[Heads]:

@@ -14,9 +14,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dispatcher.ops.common.partial_sums import product_and_swing
 from dispatcher.ops.fmha.reference import precision
+from dispatcher.ops.fmha.reference.rounding import honest_rounding, repeats, ties
 from dispatcher.ops.fmha.reference.scores import Scores
-from dispatcher.plugin import DATA_TYPES, Array, DType, rounding_bound, unit_roundoff
+from dispatcher.plugin import DATA_TYPES, Array, DType, Rounding, rounding_bound, unit_roundoff
 
 Bounded: TypeAlias = tuple[Array, Array, Array]
 """Exact values, the bound on a kernel's distance from each, and where it may overflow."""
@@ -33,15 +35,9 @@ class Values:
         self.v = v if self.finite else np.where(finite, v, 0.0)
         self.magnitudes = np.abs(self.v)
         self.largest = self.magnitudes.max(axis=1, keepdims=True, initial=0)
-        flushable = precision.flushable(self.magnitudes, dtype)
-        self.small_keys = np.flatnonzero(flushable.any(axis=(0, 2)))
-        self.small_values = flushable[:, self.small_keys]
-
-    def flush_error(self, weights: Array, columns: slice) -> Array:
-        """What the product loses if subnormal values are read as zero."""
-        part = slice(*np.searchsorted(self.small_keys, [columns.start, columns.stop]))
-        error: Array = weights[..., self.small_keys[part] - columns.start] @ self.small_values[:, part]
-        return error
+        self.subnormals = precision.Subnormals(self.v, self.magnitudes, dtype)
+        self.squares = np.square(self.v)
+        self.repeats = repeats(self.v)
 
     def with_specials(self, out: Array, visible: Array, columns: slice) -> Array:
         """Adds the values that are not finite, to the rows that see them and to no other."""
@@ -66,8 +62,10 @@ def _factor_out_dominant(scores: Array, errors: Array, total: Array) -> Array:
     return common
 
 
-def attend(given: Scores, sinks: Array | None, values: Values, columns: slice) -> tuple[Bounded, Bounded]:
-    """The output and the LSE of some rows."""
+def attend(
+    given: Scores, sinks: Array | None, values: Values, columns: slice
+) -> tuple[Bounded, Rounding, Bounded]:
+    """The output of some rows, what rounding is likely to do to it, and their LSE."""
     scores, errors = given.values, given.errors
     keys = np.s_[..., : scores.shape[2]]
     visible = scores != -np.inf
@@ -87,7 +85,7 @@ def attend(given: Scores, sinks: Array | None, values: Values, columns: slice) -
 
     weights = np.exp(scores)
     total = np.where(empty, 1.0, weights.sum(axis=2, keepdims=True))
-    out = weights[keys] @ values.v[:, columns] / total
+    out, swing = (each / total for each in product_and_swing(weights[keys], values.v[:, columns]))
     lse = np.where(empty, -np.inf, given.shift + top + np.log(total))
 
     common = _factor_out_dominant(scores, errors, total)
@@ -101,10 +99,28 @@ def attend(given: Scores, sinks: Array | None, values: Values, columns: slice) -
     floor = precision.smallest_normal(values.dtype) * highest.max(axis=2, keepdims=True, initial=0)
     lift = np.minimum(precision.ADDITION * np.abs(top), precision.LARGEST_LIFT)
     vanishes = scores - errors < np.log(floor) + lift
+    small_keys, small = values.subnormals.among(columns)
+    flushed_values = highest[..., small_keys] @ np.abs(small)
+    flushed_sums = (seen + rescales) * precision.FLUSHED_SUM
+
+    # A score's real error is a small part of its bound. Up to P's own rounding, it is lost in that noise.
+    beyond = moves - weights * (unit_roundoff(values.dtype) + rescales * precision.HARDWARE_EXP)
+    np.maximum(beyond, 0, out=beyond)
+    certain = np.abs(weights[..., small_keys] @ small) + precision.ALIGNED_SUBNORMAL * flushed_values
+    certain += flushed_sums + np.abs(out) * beyond.sum(axis=2, keepdims=True)
+    np.add(beyond, highest, out=beyond, where=vanishes)
+    if beyond.any():
+        certain += beyond[keys] @ values.magnitudes[:, columns]
+    del beyond
+    alike = np.maximum(ties(scores[keys], values.dtype), values.repeats[..., columns])
+    weights /= total
+    rounding = honest_rounding(
+        weights[keys], alike, values.squares[:, columns], out, swing, certain / least_total, values.dtype
+    )
+
     # No partial sum exceeds its positive or its negative terms: (sum(p |v|) + |sum(p v)|) / 2.
     moves += highest * np.where(vanishes, 1.0, unit_roundoff(values.dtype) + additions / 2)
-    error = moves[keys] @ values.magnitudes[:, columns] + values.flush_error(highest, columns)
-    error += (seen + rescales) * precision.FLUSHED_SUM
+    error = moves[keys] @ values.magnitudes[:, columns] + flushed_values + flushed_sums
     error = (error + np.abs(out) * moved) / least_total
     error += (np.abs(out) + error) * additions
     # Whatever the weights, the output is an average of values. A bound that says no more judges nothing.
@@ -121,4 +137,4 @@ def attend(given: Scores, sinks: Array | None, values: Values, columns: slice) -
     lse_error = common + np.log1p(moved / total) + additions + precision.FEW_ROUNDINGS * np.abs(given.shift)
     lse_bound = np.where(empty, 0.0, rounding_bound(lse, lse_error, DATA_TYPES["fp32"]))
     lse_bound[unsure | np.isnan(lse_bound)] = np.inf
-    return (out, bound, overflows | sums_overflow), (lse[..., 0], lse_bound[..., 0], unsure[..., 0])
+    return (out, bound, overflows | sums_overflow), rounding, (lse[..., 0], lse_bound[..., 0], unsure[..., 0])

@@ -1,0 +1,48 @@
+"""The rows that a sample must hold: those with NaN or infinity, and those that a screen finds furthest off."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dispatcher.core.contract.dtypes import Array, is_float, is_poison
+
+_OF_EACH_KIND = 16
+_NOMINEES = 8
+
+
+def suspects_of(outputs: Mapping[str, Array], distances: Mapping[str, Array]) -> dict[str, Array]:
+    """For each output, [n, ndim] indices. `distances` are a screen's, of some outputs."""
+    suspects = {}
+    for name, array in outputs.items():
+        flat = _not_finite(array)
+        if name in distances and array.size:
+            flat += (_furthest(distances[name].ravel()) * (array.size // distances[name].size)).tolist()
+        unique = np.array(list(dict.fromkeys(flat)), np.int64)
+        axes = np.unravel_index(unique, array.shape) if array.ndim else ()
+        suspects[name] = np.array(axes, np.int64).reshape(array.ndim, len(unique)).T
+    return suspects
+
+
+def _furthest(distances: Array) -> Array:
+    off = np.flatnonzero(distances > 0)
+    if len(off) > _NOMINEES:
+        off = off[np.argpartition(distances[off], -_NOMINEES)[-_NOMINEES:]]
+    return off
+
+
+def _not_finite(array: Array) -> list[int]:
+    """Some flat indices that hold NaN or infinity; the unwritten ones first."""
+    if is_float(array.dtype):
+        words = array.view(f"u{array.dtype.itemsize}")
+        exponent = np.array(np.inf, array.dtype).view(words.dtype)
+        odd = np.flatnonzero(words & exponent == exponent)
+    else:
+        odd = np.flatnonzero(is_poison(array))
+    found = array.flat[odd]
+    chosen: list[int] = []
+    # Each kind apart, so that many rightful ones, such as the -inf of empty rows, hide no other kind.
+    for kind in (odd[is_poison(found)], odd[found != found], odd[found == np.inf], odd):
+        chosen += kind[:: max(len(kind) // _OF_EACH_KIND, 1)][:_OF_EACH_KIND].tolist()
+    return chosen

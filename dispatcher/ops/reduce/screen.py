@@ -1,0 +1,74 @@
+"""The screen of a row function: its reductions one after the other, each in a pass of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dispatcher.ops.common.screening import ScreenInterface, distances_of
+from dispatcher.ops.reduce.config import traced
+from dispatcher.ops.reduce.problem import OUTPUT, ReduceCall
+from dispatcher.plugin import DATA_TYPES, Architecture, Plan, Screen, TensorSpec, cpp_type
+from dispatcher.tracing import cpp
+from dispatcher.tracing.graph import REDUCTIONS
+from dispatcher.tracing.numeric import IDENTITIES
+from dispatcher.tracing.row import RowFunction
+
+_TEAM = 32
+_BUILT_IN = {"sum": "a + b", "max_of": "max_or_nan(a, b)", "min_of": "min_or_nan(a, b)"}
+
+
+def screen(call: ReduceCall, arch: Architecture) -> Screen:
+    problem, function, out = call.problem, traced(call.config), call.outputs[OUTPUT]
+    interface, rank, inputs = ScreenInterface(), len(problem.shape), {}
+
+    def read(param: str, tensor: TensorSpec, strides: tuple[int, ...]) -> None:
+        interface.add(f"const {cpp_type(tensor.dtype)}*", **{param: tensor})
+        interface.add(f"i64[{rank}]", **{f"{param}_strides": strides})
+
+    for index, name in enumerate(function.parameters):
+        value, param = call.arguments.get(name, function.defaults.get(name)), f"input{index}"
+        if isinstance(value, TensorSpec):
+            read(param, value, value.broadcast_to(problem.shape).strides)
+            inputs[index] = f"widened(row.at(p.{param}, p.{param}_strides, j))"
+        else:
+            interface.add("f32", **{param: value})
+            inputs[index] = f"p.{param}"
+    read("out", out, out.strides if problem.per_element else (*out.strides, 0))
+    interface.add(f"i64[{rank}]", shape=problem.shape)
+    interface.constants["kRank"] = rank
+    interface.headers["screen/function.h"] = _source(function, inputs, problem.per_element)
+    distances, dtype = distances_of(OUTPUT, problem.shape[:-1]), DATA_TYPES[call.config.data_type]
+    launch = interface.screen("rows.cpp", "screen_row_function", distances, _TEAM, dtype)
+    return Screen(Plan((launch,)), {OUTPUT: distances})
+
+
+def _source(function: RowFunction, inputs: Mapping[int, str], per_element: bool) -> str:
+    """`inputs` are the parameters' expressions at element `j`."""
+    graph, writer = function.graph, cpp.Writer(function.graph)
+    known = {**inputs, **{index: "row.length" for index, node in enumerate(graph.nodes) if node.op == "size"}}
+    lines: list[str] = []
+
+    def define(name: str, parameters: str, root: int, given: Mapping[int, str]) -> None:
+        body, names = writer.statements([root], {**known, **given})
+        lines.extend(cpp.closure(name, parameters, [*body, f"return float({names[root]});"]))
+
+    for index in graph.needed([function.root], known):
+        node = graph.nodes[index]
+        if node.op not in REDUCTIONS:
+            continue
+        define(f"term{index}", "int j", node.args[0], {})
+        if node.op == "reduce":
+            partials = dict(zip(graph.partials(index), "ab", strict=True))
+            define(f"combine{index}", "float a, float b", node.args[2], partials)
+            empty = graph.nodes[node.args[1]].number
+        else:
+            lines += cpp.closure(f"combine{index}", "float a, float b", [f"return {_BUILT_IN[node.op]};"])
+            empty = IDENTITIES[node.op]
+        lines.append(
+            f"const float total{index} = row.fold(term{index}, combine{index}, {cpp.literal(empty)});"
+        )
+        known[index] = f"total{index}"
+    define("result", "int j", function.root, {})
+    lines.append(f"return row.distance(p, {'row.length' if per_element else 1}, result);")
+    opening = "KD_DEVICE float row_distance(const Params& p, const Row& row) {"
+    return "\n".join(["namespace kd::screen {", opening, *cpp.indented(lines), "}", "}\n"])

@@ -1,0 +1,147 @@
+// Attention, one query and one key at a time. Tensors are [batch, head, token, column]; packed, the batch is
+// 0, and paged, it is the page. Rows are numbered as they lie in the output, whose steps are `row_steps`.
+// Constants: kHeadQ, kHeadV, kDenseColumns, kBias (0 none, 1 added, 2 boolean), kSoftcap.
+#include "screen/mods.h"
+#include "screen/screen.h"
+
+namespace kd::screen {
+
+constexpr int kOwnQ = (kHeadQ + kTeam - 1) / kTeam, kOwnV = (kHeadV + kTeam - 1) / kTeam;
+
+struct Query {
+  int b, h, i;
+  i64 first_key;  // Among packed keys.
+  int diagonal, begin, end;
+};
+
+// `batch` and `token` are its place in Q. A spare token sees no key.
+KD_DEVICE Query find_query(const Params& p, int batch, int head, int token) {
+  int b = batch, i = token, queries = p.tokens, keys = p.keys;
+  if (p.cu_seqlens_q) {
+    for (int after = p.sequences + 1; after - b > 1;) {
+      const int middle = b + (after - b) / 2;
+      if (p.cu_seqlens_q[middle * p.cu_seqlens_q_stride] <= token) {
+        b = middle;
+      } else {
+        after = middle;
+      }
+    }
+    if (b == p.sequences) return {};
+    i = token - p.cu_seqlens_q[b * p.cu_seqlens_q_stride];
+    queries = p.cu_seqlens_q[(b + 1) * p.cu_seqlens_q_stride] - (token - i);
+  }
+  const int first_key = p.cu_seqlens_k ? p.cu_seqlens_k[b * p.cu_seqlens_k_stride] : 0;
+  if (p.cu_seqlens_k) keys = p.cu_seqlens_k[(b + 1) * p.cu_seqlens_k_stride] - first_key;
+  if (p.seqlens_k) keys = p.seqlens_k[b * p.seqlens_k_stride];
+  const int diagonal = p.top_left ? i : i + keys - queries;
+  const int begin = int(clamp<i64>(diagonal - p.before, 0, keys));
+  return {b, head, i, first_key, diagonal, begin, int(clamp<i64>(diagonal + p.after + 1, 0, keys))};
+}
+
+template <class T>
+KD_DEVICE const T* key_row(const Params& p, const Query& query, const T* tensor, const i64* strides, int j) {
+  i64 batch = p.cu_seqlens_k ? 0 : query.b, token = query.first_key + j;
+  if (p.block_table) {
+    batch = p.block_table[query.b * p.block_table_strides[0] + j / p.page_size * p.block_table_strides[1]];
+    token = j % p.page_size;
+  }
+  return tensor + batch * strides[0] + query.h / p.group * strides[1] + token * strides[2];
+}
+
+// This lane's `n`th element of a row of kLength, or zero.
+template <int kLength, class T>
+KD_DEVICE float own(const T* row, const i64* strides, int n) {
+  const int column = n * kTeam + member();
+  return kLength % kTeam == 0 || column < kLength ? widened(row[column * (kDenseColumns ? 1 : strides[3])])
+                                                  : 0.f;
+}
+
+// -inf for a hidden key.
+KD_DEVICE float modified(const Params& p, const Query& query, int j, float score) {
+  if constexpr (kSoftcap) score = p.softcap * fast_tanh(score / p.softcap);
+  if constexpr (kBias != 0) {
+    const i64* strides = p.bias_strides;
+    const float bias =
+        widened(p.bias[query.b * strides[0] + query.h * strides[1] + query.i * strides[2] + j * strides[3]]);
+    if (kBias == 2 && bias == 0.f) return -infinity();
+    if (kBias == 1) score = bias == -infinity() ? bias : score + bias;
+  }
+  if (p.slopes) {
+    const float slope = widened(p.slopes[query.b * p.slopes_strides[0] + query.h * p.slopes_strides[1]]);
+    score -= slope * abs(query.diagonal - j);
+  }
+  return mask_mod(query.b, query.h, query.i, j) ? score_mod(score, query.b, query.h, query.i, j)
+                                                : -infinity();
+}
+
+KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
+  const int batch = int(row / p.row_steps[0] % p.batch), head = int(row / p.row_steps[1] % p.heads);
+  const int token = int(row / p.row_steps[2] % p.tokens);
+  const auto place = [&](const i64* strides) {
+    return batch * strides[0] + head * strides[1] + token * strides[2];
+  };
+  const Query query = find_query(p, batch, head, token);
+  float q[kOwnQ], sums[kOwnV] = {}, squares[kOwnV] = {};
+  KD_UNROLL
+  for (int n = 0; n < kOwnQ; ++n) q[n] = own<kHeadQ>(p.q + place(p.q_strides), p.q_strides, n);
+
+  const bool spare = p.cu_seqlens_q && token >= p.cu_seqlens_q[p.sequences * p.cu_seqlens_q_stride];
+  float top = p.sinks && !spare ? widened(p.sinks[head * p.sinks_stride]) : -infinity();
+  float total = top != -infinity();
+  for (int j = query.begin; wave_any(j < query.end); ++j) {
+    float product = 0.f;
+    if (j < query.end) {
+      const auto* key = key_row(p, query, p.k, p.k_strides, j);
+      KD_UNROLL
+      for (int n = 0; n < kOwnQ; ++n) product = fma(q[n], own<kHeadQ>(key, p.k_strides, n), product);
+    }
+    product = team_sum(product);
+    const float score = j < query.end ? modified(p, query, j, product * p.scale) : -infinity();
+    if (score == -infinity()) continue;
+    if (score > top) {
+      const float factor = fast_exp(top - score);
+      top = score;
+      total *= factor;
+      KD_UNROLL
+      for (int n = 0; n < kOwnV; ++n) sums[n] *= factor, squares[n] *= factor * factor;
+    }
+    const float weight = fast_exp(score - top);
+    const auto* value = key_row(p, query, p.v, p.v_strides, j);
+    total += weight;
+    KD_UNROLL
+    for (int n = 0; n < kOwnV; ++n) {
+      const float term = weight * own<kHeadV>(value, p.v_strides, n);
+      sums[n] += term;
+      squares[n] = fma(term, term, squares[n]);
+    }
+  }
+
+  // Large scores have few digits left in float32, in any kernel.
+  const float coarseness = total == 0.f ? 0.f : 0x1p-20f * abs(top);
+  if (p.lse && stores) {
+    const float lse = total == 0.f ? -infinity() : top + approx_log(total),
+                got = widened(p.lse[place(p.lse_strides)]);
+    const float off = got == lse || (got != got && lse != lse) ? 0.f : abs(got - lse);
+    const i64 index = (i64(batch) * p.heads + head) * p.tokens + token;
+    p.lse_distances[index] = relative(off != off ? infinity() : max(off - coarseness - 0x1p-16f, 0.f), 1.f);
+  }
+  const float reciprocal = total == 0.f ? 0.f : 1.f / total;
+  float distance = 0.f;
+  KD_UNROLL
+  for (int n = 0; n < kOwnV; ++n) {
+    const int column = n * kTeam + member();
+    if (column >= kHeadV) continue;
+    const float want = sums[n] * reciprocal;
+    const float usual = (kRoundoff + coarseness) * (sqrt(squares[n]) * reciprocal + abs(want));
+    distance =
+        max(distance, relative(excess(p.out[place(p.out_strides) + column * p.out_strides[3]], want), usual));
+  }
+  return distance;
+}
+
+}  // namespace kd::screen
+
+KD_KERNEL(screen_attention) {
+  using namespace kd::screen;
+  screen_rows(p, [&](kd::i64 row, bool stores) { return attention_distance(p, row, stores); });
+}

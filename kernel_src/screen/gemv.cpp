@@ -1,0 +1,75 @@
+// GEMV, one weight at a time, each decoded from the file's own bytes. A row is one element of y.
+// Constants: kFormat, and for each format its number, as k_q4_0.
+#include "screen/screen.h"
+
+namespace kd::screen {
+
+// The bytes of one block of a GGUF format.
+struct Block {
+  const u8* first;
+  i64 stride;
+
+  KD_DEVICE int byte(int at) const { return first[at * stride]; }
+  KD_DEVICE int bits(int at, int shift, int count) const { return byte(at) >> shift & ((1 << count) - 1); }
+  KD_DEVICE float half(int at) const { return to_float(f16{u16(byte(at) | byte(at + 1) << 8)}); }
+};
+
+// Weight `i` of its block.
+template <int kFormat>
+KD_DEVICE float decoded(const Block& block, int i) {
+  if constexpr (kFormat == k_q4_0) {
+    return block.half(0) * (block.bits(2 + i % 16, i / 16 * 4, 4) - 8);
+  } else if constexpr (kFormat == k_q4_1) {
+    return block.half(0) * block.bits(4 + i % 16, i / 16 * 4, 4) + block.half(2);
+  } else if constexpr (kFormat == k_q8_0) {
+    return block.half(0) * i8(block.byte(2 + i));
+  } else if constexpr (kFormat == k_q4_k) {
+    const int group = i / 32;
+    const auto factor = [&](int low, int shift) {
+      if (group < 4) return block.bits(low + group, 0, 6);
+      return block.bits(8 + group, shift, 4) | block.bits(low + group - 4, 6, 2) << 4;
+    };
+    const int code = block.bits(16 + i / 64 * 32 + i % 32, group % 2 * 4, 4);
+    return block.half(0) * factor(4, 0) * code - block.half(2) * factor(8, 4);
+  } else {
+    static_assert(kFormat == k_q6_k || kFormat == k_int8, "this format has no plain decoder");
+    const int low = block.bits(i / 128 * 64 + i % 64, i / 64 % 2 * 4, 4);
+    const int high = block.bits(128 + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 2);
+    return block.half(208) * i8(block.byte(192 + i / 16)) * ((low | high << 4) - 32);
+  }
+}
+
+template <class T>
+KD_DEVICE float number_or(const T* tensor, i64 at, f64 number) {
+  return tensor ? widened(tensor[at]) : float(number);
+}
+
+KD_DEVICE float gemv_distance(const Params& p, i64 vector, i64 row) {
+  const float weight_zero = number_or(p.weight_zero_point, row * p.weight_zero_point_stride, p.numbers[1]);
+  const float input_zero = number_or(p.input_zero_point, vector * p.input_zero_point_stride, p.numbers[3]);
+  const auto* weights = p.weight + row * p.weight_strides[0];
+  const i64 stride = p.weight_strides[1];
+  float sum = 0.f, size = 0.f;
+  for (int k = member(); k < p.length; k += kTeam) {
+    const Block block = {reinterpret_cast<const u8*>(weights) + k / kBlockLength * stride * kBlockBytes,
+                         stride};
+    const float weight =
+        kFormat == k_int8 ? weights[k * stride] - weight_zero : decoded<kFormat>(block, k % kBlockLength);
+    const float term = weight * (widened(p.x[vector * p.x_strides[0] + k * p.x_strides[1]]) - input_zero);
+    sum += term;
+    size += abs(term);
+  }
+  const float scale = number_or(p.weight_scale, row * p.weight_scale_stride, p.numbers[0]) *
+                      number_or(p.input_scale, vector * p.input_scale_stride, p.numbers[2]);
+  sum = team_sum(sum);
+  const float want = (abs(sum) < infinity() ? sum : sum * 0.f) * scale;  // The op turns infinity into NaN.
+  const float usual = 0x1p-22f * team_sum(size) * abs(scale);
+  return relative(excess(p.y[vector * p.y_strides[0] + row * p.y_strides[1]], want), usual);
+}
+
+}  // namespace kd::screen
+
+KD_KERNEL(screen_gemv) {
+  using namespace kd::screen;
+  screen_rows(p, [&](kd::i64 row, bool) { return gemv_distance(p, row / p.outputs, row % p.outputs); });
+}

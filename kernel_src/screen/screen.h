@@ -1,0 +1,61 @@
+// What the screens share. A screen computes a call again in plain float32, and writes one distance for each
+// row of the given output. It has no tile, no shared memory and no matrix instruction, and includes no op's
+// headers, so that it cannot repeat a fast kernel's fault. It only nominates rows: the reference judges them.
+//
+// A team of neighbouring lanes takes a row. Constants: kTeam, and of the output's type kRoundoff,
+// kSmallestStep and kLargest.
+#pragma once
+
+#include "arch/elementary.h"
+
+namespace kd::screen {
+
+static_assert(kSharedBytes == 0);
+
+template <class T>
+KD_DEVICE float widened(T x) {
+  if constexpr (kSame<T, f16> || kSame<T, bf16>) {
+    return to_float(x);
+  } else {
+    return float(x);
+  }
+}
+
+KD_DEVICE int member() { return thread_id() % kTeam; }
+KD_DEVICE float team_sum(float x) {
+  return wave_reduce<kTeam>(x, [](float a, float b) { return a + b; });
+}
+KD_DEVICE float team_max(float x) {
+  return wave_reduce<kTeam>(x, [](float a, float b) { return max(a, b); });
+}
+
+// How far `got` is from `want` beyond one rounding. Never NaN.
+template <class T>
+KD_DEVICE float excess(T given, float want) {
+  const float got = widened(given);
+  if (got == want || (got != got && want != want)) return 0.f;
+  if (abs(got) == infinity() && want / kLargest * (got > 0.f ? 1.f : -1.f) >= 1.f) return 0.f;
+  const float beyond = abs(got - want) - kRoundoff * abs(want) - kSmallestStep;
+  return beyond != beyond ? infinity() : max(beyond, 0.f);
+}
+
+// An excess in units of the error that is usual there, so that rows of any size can be ranked together.
+KD_DEVICE float relative(float excess, float usual) {
+  return excess == infinity() ? excess : max(excess / max(usual, kSmallestStep), 0.f);
+}
+
+// Calls `distance(row, stores)` in every lane, and stores the largest of its team. Spare teams repeat the
+// last row, since all lanes of a wave must take part in an exchange.
+template <class Distance>
+KD_DEVICE void screen_rows(const Params& p, Distance distance) {
+  constexpr int kTeams = kThreads / kTeam;
+  await_previous_launch();
+  for (i64 first = i64(block_x()) * kTeams; first < p.rows; first += i64(grid_x()) * kTeams) {
+    const i64 row = first + thread_id() / kTeam;
+    const bool stores = row < p.rows && member() == 0;
+    const float largest = team_max(distance(min(row, p.rows - 1), stores));
+    if (stores) p.distances[row] = largest;
+  }
+}
+
+}  // namespace kd::screen

@@ -1,0 +1,137 @@
+"""Each op's screen clears a right output, and singles out one wrong row. On a GPU the reference then judges it."""
+
+import numpy as np
+import pytest
+
+import dispatcher.core.call.dispatcher as calls
+from dispatcher import LaunchError, MismatchError, fn, setup_dispatcher
+from dispatcher.core.call.request import HostInputs, Request, Tensors
+from dispatcher.core.call.screening import screen_distances
+from dispatcher.core.plugins.targets import get_device
+from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.plugin import get_architecture
+from tests.conftest import GPU
+from tests.ops.fmha.features import blocks_and_stripes, relative_tanh
+from tests.support import compile_cleanly, compiler_or_skip, on_target, planted
+
+
+def log_sum_exp_gap(x, weight, shift=0.5):
+    both = fn.reduce(x * weight, lambda a, b: fn.log(fn.exp(a) + fn.exp(b)), identity=-np.inf)
+    return both - fn.min(x) / fn.size(x) + shift
+
+
+HEADS = {"batch": 3, "nhead_q": 4, "nhead_k": 2, "seqlen_q": 5, "seqlen_k": 11}
+FMHA, WINDOW = {"op": "fmha", "hdim_q": 20, "hdim_v": 12, "lse": True}, {"window_left": 4, "window_right": 1}
+MODS = {"softcap": 8.0, "score_mod": relative_tanh, "mask_mod": blocks_and_stripes}
+CASES = {
+    "attention": (FMHA, HEADS),
+    "packed": (FMHA | {"mask": "bottom_right"} | WINDOW, HEADS | {"packed": True, "scale": -0.3}),
+    "paged": (FMHA | {"mask": "top_left"}, HEADS | {"packed": True, "page_size": 3, "sinks": True}),
+    "modified": (
+        FMHA | MODS | {"data_type": "bf16", "layout": "bshd", "vlayout": "c"},
+        HEADS | {"bias": "float32", "alibi_slopes": True, "seqlens_k": True},
+    ),
+    "boolean bias": (FMHA | {"lse": False}, HEADS | {"bias": "bool"}),
+    **{name: ({"op": "gemv", "weight_format": name}, {"n": 9, "k": 512, "m": 2}) for name in FORMATS},
+    "one vector": ({"op": "gemv", "data_type": "fp32"}, {"n": 9, "weight_type": "uint8", "x_type": "float"}),
+    "rope": ({"op": "rope", "data_type": "fp32", "hdim": 40, "rotary_dim": 36}, {"seqlen": 5}),
+    "rope tables": ({"op": "rope", "style": "half", "layout": "bhsd"}, {"seqlen": 5, "angles": "tables"}),
+    "frequencies": ({"op": "rope"}, {"seqlen": 5, "angles": "inv_freq", "max_position": 0, "nhead_k": 0}),
+    "layernorm": ({"op": "reduce", "function": "layernorm"}, {"rows": 7, "length": 77}),
+    "row value": (
+        {"op": "reduce", "function": log_sum_exp_gap, "data_type": "fp32"},
+        {"rows": 7, "length": 21},
+    ),
+}
+ONE_OF_EACH = ("modified", "q4_k", "rope", "row value")
+ON_AMD = [(name, f"isa:{arch}") for name, arch in zip(ONE_OF_EACH, ("gfx942", "gfx1100") * 2, strict=True)]
+
+
+def prepared(name):
+    config, sizes = CASES[name]
+    op = setup_dispatcher(config, "emu")
+    inputs = op.op.sample_inputs(op.config, np.random.default_rng(0), **sizes)
+    if name in ("packed", "paged"):  # With spare tokens.
+        inputs["q"] = np.concatenate([inputs["q"], inputs["q"][:2]])
+    return op, inputs, Request(op.op, op.config, (), inputs, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        *((name, "emu:gfx942") for name in CASES),
+        *ON_AMD,
+        *(pytest.param(name, *GPU.values, marks=GPU.marks) for name in CASES),
+    ],
+)
+def test_only_a_wrong_row_stands_out(name, where):
+    if where.startswith("isa"):
+        compiler_or_skip(get_architecture(where.removeprefix("isa:")))
+    op, inputs, request = prepared(name)
+    exact, specs = op.reference(**inputs), request.call.outputs
+    exact = exact if isinstance(exact, tuple) else (exact,)
+    outputs = [array.astype(spec.dtype) for array, spec in zip(exact, specs.values(), strict=True)]
+    wrong = [np.argmax(np.where(np.isfinite(array), np.abs(array), 0)) for array in exact]
+    for output, at in zip(outputs, wrong, strict=True):
+        output.flat[at] *= 1.1
+    given = Tensors(list(specs), outputs)
+    found = screen_distances(op.op, request, HostInputs(request), given, get_device(where))
+    for output, at, name in zip(outputs, wrong, specs, strict=True):
+        distances = found[name].ravel()
+        row = at * distances.size // output.size
+        assert (distances >= 0).all()
+        assert distances[row] > 0 and (np.delete(distances, row) < distances[row] / 20).all(), name
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_screen_compiles_for_nvidia(name):
+    op, _, request = prepared(name)
+    arch = get_architecture("sm_90")
+    compile_cleanly(op.op.screen(request.call, arch).plan.launches[0].kernel, arch)
+
+
+@pytest.fixture(params=["emu:gfx942", GPU])
+def screened(request, monkeypatch):
+    """A target that screens. The emulator does so only here."""
+    if request.param.startswith("emu"):
+        monkeypatch.setattr(calls, "screening_gpu", lambda *_: get_device(request.param))
+    return request.param
+
+
+@pytest.mark.parametrize("placed", [False, True])
+def test_verify_finds_a_row_outside_its_sample(screened, placed):
+    gemv = setup_dispatcher({"op": "gemv", "weight_format": "q4_0"}, screened)
+    inputs = gemv.op.sample_inputs(gemv.config, np.random.default_rng(0), n=1500, k=32)
+    y = gemv.reference(**inputs).astype(np.float16)
+    if placed:
+        inputs = {"weight": gemv.pack(inputs["weight"]), "x": on_target(inputs["x"], screened)}
+    check = gemv.verify(y, **inputs, check="sample", seed=0)
+    assert check.passed and check.screened == 1 and check.coverage < 0.05
+    y[777] *= 1.01
+    check = gemv.verify(y, **inputs, check="sample", seed=0)
+    assert (check.failures, check.worst_index) == (1, (777,))
+
+
+def test_run_screens_against_the_values_that_it_overwrote(screened):
+    config = {"op": "rope", "data_type": "fp32", "hdim": 40, "rotary_dim": 36}
+    q = np.random.default_rng(0).standard_normal((1, 900, 1, 40), np.float32)
+
+    def run(variant):
+        call = {"positions": on_target(np.arange(900, dtype=np.int32), screened), "inplace": True}
+        rope = setup_dispatcher(config, screened, variant)
+        return rope.run(on_target(q.copy(), screened), **call, check="sample", seed=0).check
+
+    assert run(None).screened == 1
+    with pytest.raises(MismatchError) as caught:
+        run(planted("rope/portable", "rope/angles.h", "f64(position)", "f64(position + (position == 777))"))
+    assert caught.value.result.check.worst_index[1] == 777
+
+
+def test_a_gpu_with_no_room_says_that_it_screened_nothing(screened, monkeypatch):
+    def full(*_):
+        raise LaunchError("out of memory")
+
+    softmax, x = setup_dispatcher({"op": "reduce", "function": "softmax"}, screened), np.zeros((999, 4), "f2")
+    monkeypatch.setattr(type(get_device(screened)), "allocate", full)
+    check = softmax.verify(x + 0.25, np.ascontiguousarray(x), check="sample")
+    assert check.passed and check.screened == check.coverage < 0.1
