@@ -67,5 +67,6 @@ def is_weak(got: Array, expected: Expected) -> Array:
         finite = np.atleast_1d(np.where(size < np.inf, size, 0.0))
         with np.errstate(over="ignore"):
             usual = np.sqrt(np.square(finite).mean(axis=-1, keepdims=True))
-        weak = weak & ((expected.bound >= usual) & (usual > 0)).reshape(got.shape) & (size < np.inf)
+        usual = np.broadcast_to(usual, finite.shape).reshape(got.shape)
+        weak = weak & (expected.bound >= usual) & (usual > 0) & (size < np.inf)
     return weak

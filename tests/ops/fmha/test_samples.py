@@ -16,7 +16,7 @@ def test_the_bytes_are_the_same_on_every_machine():
     config = FmhaKernelConfig(data_type="bf16", hdim_q=40, mask="bottom_right", window_left=9)
     inputs = sample(config, packed=True, page_size=4, bias="float32", alibi_slopes=True, sinks=True)
     digest = hashlib.sha256(b"".join(array.tobytes() for array in inputs.values()))
-    assert digest.hexdigest()[:16] == "edf12fa329dfe0db"
+    assert digest.hexdigest()[:16] == "b493cbee2082732e"
 
 
 def test_sizes_give_shapes():

@@ -46,7 +46,7 @@ class Subnormals:
     """Those of K or V, as [heads, Sk, D]. A matrix unit reads all of them as zero, or none."""
 
     def __init__(self, tensor: Array, magnitudes: Array, dtype: DType) -> None:
-        small = magnitudes < smallest_normal(dtype)
+        small = (magnitudes < smallest_normal(dtype)) & (magnitudes > 0)
         self._keys = np.flatnonzero(small.any(axis=2).any(axis=0))
         self._values = np.where(small[:, self._keys], tensor[:, self._keys], 0.0)
 
