@@ -143,9 +143,9 @@ def _require_same_call(first: tuple[Reader, Record], second: tuple[Reader, Recor
         ]
         older = min(readers, key=lambda reader: reader.header.created)
         raise InputError(
-            f"{readers[0].name} and {readers[1].name} have different inputs for case {one.name!r}: its sample "
-            f"inputs have changed between the releases that saved them ({'; '.join(causes)}). A new run is needed: "
-            f"validate again where {older.name} was saved, with the same release as the other."
+            f"{readers[0].name} and {readers[1].name} have different inputs for case {one.name!r}: its "
+            f"sample inputs have changed ({'; '.join(causes)}). A new run is needed: validate again where "
+            f"{older.name} was saved, with the same release as the other."
         )
     if not causes and shapes[0] != shapes[1]:
         causes = [f"the outputs are {shapes[0]} and {shapes[1]}"]

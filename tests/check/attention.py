@@ -1,11 +1,12 @@
-"""Attention in NumPy as a tiled kernel rounds it, honestly or not, and inputs that are hard on the statistics."""
+"""Attention in NumPy as a tiled kernel rounds it, honestly or not, and inputs that are hard to judge."""
 
 import numpy as np
 
+from tests.check.degenerate import degenerate
 from tests.ops.fmha import inputs as usual
 
 REPEATS = ("phrase", "near repeats", "equal queries", "equal columns", "no scores", "wave")
-CHARACTERS = (*usual.CHARACTERS, "normal", *REPEATS)
+CHARACTERS = (*usual.CHARACTERS, "normal", *REPEATS, "degenerate")
 
 
 def normal(seed, dtype, heads, queries, keys, hdim=128):
@@ -13,8 +14,8 @@ def normal(seed, dtype, heads, queries, keys, hdim=128):
     return {n: rng.standard_normal((1, heads, s, hdim), np.float32).astype(dtype) for n, s in lengths.items()}
 
 
-def tiled(q, k, v, tile=128, sums=np.float32, skipped=None, round_p=None):
-    """`sums` is the type in which the output is kept between tiles. The tile numbered `skipped` is left out."""
+def tiled(q, k, v, tile=128, sums=np.float32, skipped=None):
+    """`sums` is the type of the output between tiles. The tile numbered `skipped` is left out."""
     dtype, scale = q.dtype, np.float32(q.shape[-1] ** -0.5)
     q, top, total, out = q.astype(np.float32), np.float32(-np.inf), 0, 0
     for number, start in enumerate(range(0, k.shape[2], tile)):
@@ -25,7 +26,7 @@ def tiled(q, k, v, tile=128, sums=np.float32, skipped=None, round_p=None):
         raised = np.maximum(top, scores.max(axis=3, keepdims=True))
         p, factor, top = np.exp(scores - raised), np.exp(top - raised), raised
         total = total * factor + p.sum(axis=3, keepdims=True)
-        rounded = round_p(p) if round_p else p.astype(dtype).astype(np.float32)
+        rounded = p.astype(dtype).astype(np.float32)
         out = (out * factor + rounded @ values).astype(sums).astype(np.float32)
     return (out / total).astype(dtype)
 
@@ -36,7 +37,7 @@ def with_a_key_of_zeros(inputs):
 
 
 def with_character(config, inputs, character, seed=0):
-    """Beyond the usual ones, each kind makes rounding errors repeat where a model might take them for random."""
+    """Each further kind makes rounding errors repeat, where a model might take them for random."""
     if character in usual.CHARACTERS:
         return usual.with_character(config, inputs, character, seed)
     rng = np.random.default_rng(seed)
@@ -56,5 +57,7 @@ def with_character(config, inputs, character, seed=0):
     elif character == "wave":  # Partial sums are large, and the whole is not.
         phases = np.arange(len(values)) / len(values) * 2 * np.pi * rng.integers(1, 9)
         values += 30 * np.sin(phases).reshape(-1, *[1] * (v.ndim - 1))
+    elif character == "degenerate":
+        q, k, v = (degenerate(rng, x.shape, config.dtype) for x in (q, k, v))
     made = zip("qkv", (q, k, v), strict=True)
     return inputs | {n: np.where(np.isnan(inputs[n]), np.nan, x).astype(config.dtype) for n, x in made}

@@ -1,4 +1,4 @@
-"""Each op's screen clears a right output, and singles out one wrong row. On a GPU the reference then judges it."""
+"""Each op's screen clears a right output, and singles out one wrong row for the reference to judge."""
 
 import numpy as np
 import pytest

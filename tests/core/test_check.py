@@ -62,9 +62,11 @@ def test_an_element_with_no_bound_passes_but_is_not_compared(got, value, max_abs
     assert str(check).endswith("(75.00% of the elements; 1 have no finite bound, and were not compared)")
 
 
-@pytest.mark.parametrize(("bound", "compared"), [(inf, 0), (1e30, 0), (65505, 0), (65504, 2), (1, 2), (0.99, 2)])
+@pytest.mark.parametrize(
+    ("bound", "compared"), [(inf, 0), (1e30, 0), (65505, 0), (65504, 2), (1, 2), (0.99, 2)]
+)
 def test_a_bound_as_large_as_the_output_is_inconclusive(bound, compared):
-    outputs = {"out": np.zeros(2, np.float16), "lse": np.ones(2, np.float32)}
+    outputs = {"out": np.ones(2, np.float16), "lse": np.ones(2, np.float32)}
     parts = [
         Expected(name, (...,), np.ones(2), np.array(each)) for name, each in (("out", bound), ("lse", 0))
     ]

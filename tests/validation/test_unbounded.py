@@ -30,7 +30,7 @@ def test_reports_and_saved_files_tell_what_had_no_bound(tmp_path):
         validate(suite, [target], workers=1, save=file)
     nothing, most = compare(*files, html=page).cases
     for outcome in nothing.outcomes:
-        assert outcome.status == "inconclusive" and "has a finite error bound" in outcome.message
+        assert outcome.status == "inconclusive" and "have no finite bound" in outcome.message
     for outcome in most.outcomes:
         assert outcome.status == "passed" and outcome.unbounded > 0
         assert outcome.coverage == (19_000 - outcome.unbounded) / 19_000

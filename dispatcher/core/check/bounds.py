@@ -55,18 +55,19 @@ def is_unbounded(value: Array, bound: Array, dtype: DType) -> Array:
 
 
 def is_weak(got: Array, expected: Expected) -> Array:
-    """Where an error as large as the output would pass: as the element, and as is usual in its row.
+    """Where an error as large as the output would pass.
 
-    A row of zeros has no size to hold a bound against.
+    Any row has elements near zero, so their bound is also held against the size that is usual in the row,
+    unless zeros would pass for all of it. A row of zeros has no size to hold a bound against.
     """
     kind = element_type(got.dtype)
     step = max(2 * kind.smallest_normal * kind.unit_roundoff, _FLUSHED) if is_float(got.dtype) else 1
-    size = np.abs(np.broadcast_to(expected.value, got.shape))
-    weak: Array = np.asarray(expected.bound >= np.maximum(size, max(step, expected.scale)))
+    size = np.atleast_1d(np.abs(np.broadcast_to(expected.value, got.shape)))
+    least = max(step, expected.scale)
+    hidden = expected.bound >= size
+    weak: Array = hidden & (expected.bound >= least) & (size < np.inf)
     if weak.any():
-        finite = np.atleast_1d(np.where(size < np.inf, size, 0.0))
         with np.errstate(over="ignore"):
-            usual = np.sqrt(np.square(finite).mean(axis=-1, keepdims=True))
-        usual = np.broadcast_to(usual, finite.shape).reshape(got.shape)
-        weak = weak & (expected.bound >= usual) & (usual > 0) & (size < np.inf)
-    return weak
+            usual = np.sqrt(np.square(np.where(size < np.inf, size, 0.0)).mean(axis=-1, keepdims=True))
+        weak &= (usual > 0) & ((expected.bound >= usual) | hidden.all(axis=-1, keepdims=True))
+    return weak.reshape(got.shape)

@@ -1,4 +1,4 @@
-"""The rows that a sample must hold: those with NaN or infinity, and those that a screen finds furthest off."""
+"""The rows that a sample must hold: those with NaN or infinity, and those that a screen nominates."""
 
 from __future__ import annotations
 
@@ -26,10 +26,15 @@ def suspects_of(outputs: Mapping[str, Array], distances: Mapping[str, Array]) ->
 
 
 def _furthest(distances: Array) -> Array:
-    off = np.flatnonzero(distances > 0)
+    """The infinite ones apart: where float32 overflows, the screen is far from a right row too."""
+    off = np.flatnonzero((distances > 0) & (distances < np.inf))
     if len(off) > _NOMINEES:
         off = off[np.argpartition(distances[off], -_NOMINEES)[-_NOMINEES:]]
-    return off
+    return np.concatenate([off, _some(np.flatnonzero(distances == np.inf))])
+
+
+def _some(indices: Array) -> Array:
+    return indices[:: max(len(indices) // _OF_EACH_KIND, 1)][:_OF_EACH_KIND]
 
 
 def _not_finite(array: Array) -> list[int]:
@@ -44,5 +49,5 @@ def _not_finite(array: Array) -> list[int]:
     chosen: list[int] = []
     # Each kind apart, so that many rightful ones, such as the -inf of empty rows, hide no other kind.
     for kind in (odd[is_poison(found)], odd[found != found], odd[found == np.inf], odd):
-        chosen += kind[:: max(len(kind) // _OF_EACH_KIND, 1)][:_OF_EACH_KIND].tolist()
+        chosen += _some(kind).tolist()
     return chosen

@@ -1,9 +1,9 @@
 """Tests the errors of many rows together, which shows faults far below any one element's bound.
 
-Each error is divided by its standard deviation under honest rounding. Such scores have a root mean square of at
-most 1, and lean neither one way nor with the output's sign. How far chance moves those figures depends on how
-many scores are independent: equal queries, or equal columns of V, have equal errors. The scores themselves
-tell. A matrix of effective rank r counts as r^2 / 2 independent ones, so repeats never add up to evidence.
+Each error is divided by its standard deviation under honest rounding. Such scores have a root mean square of
+at most 1, and lean neither one way nor with the output's sign. How far chance moves those figures depends on
+how many scores are independent: repeated inputs have equal errors. The scores themselves tell. A matrix of
+effective rank r counts as r^2 / 2 independent ones, so repeats never add up to evidence.
 """
 
 from __future__ import annotations

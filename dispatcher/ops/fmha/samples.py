@@ -1,8 +1,9 @@
 """Inputs that expose faults.
 
-On flat scores, one key too many or too few is lost in the rounding of the others. Here each query leans towards
-two keys at an edge of what it sees, one inside and one outside. As in real models, K has a channel with a large
-mean, and some rows have sharp peaks. Others have only negative scores, beside which a key of zeros stands out.
+On flat scores, one key too many or too few is lost in the rounding of the others. Here each query leans
+towards two keys at an edge of what it sees, one inside and one outside. As in real models, K has a channel
+with a large mean, and some rows have sharp peaks. Others have only negative scores, beside which a key of
+zeros stands out.
 
 Only integer draws and element-wise arithmetic are used, which give the same bytes on every machine.
 """

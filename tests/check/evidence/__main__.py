@@ -1,7 +1,7 @@
 """Repeats the figures of docs/check.md: `python -m tests.check.evidence [faults] [calls] [peers]`.
 
-What needs a GPU is skipped without one, and the random calls then run on emulators. It exits with 1 if a planted
-fault passes or a correct result fails.
+What needs a GPU is skipped without one, and the random calls then run on emulators. It exits with 1 if a
+planted fault passes or a correct result fails.
 """
 
 import argparse

@@ -9,6 +9,7 @@ import numpy as np
 from dispatcher import setup_dispatcher
 from dispatcher.ops.gemv.formats import FORMATS
 from tests.check.attention import CHARACTERS, with_character
+from tests.check.degenerate import degenerate
 from tests.check.evidence.margins import margin, summarise
 from tests.ops.fmha.features import combination
 
@@ -31,7 +32,7 @@ def _attention(rng, seed):
         queries = rng.choice([1, *[rng.randint(1, max(min(2**17 // keys, 512) // group, 1))] * 3])
         sizes = {"batch": 1 if keys > 500 else 2, "nhead_k": 1, "nhead_q": group} | features
         sizes |= {"seqlen_q": queries, "seqlen_k": keys, "num_splits": rng.choice([None, None, 1, 5])}
-        character = rng.choice([*CHARACTERS, "normal", "normal"])
+        character = rng.choice([*CHARACTERS, "normal", "normal", *["degenerate"] * 6])
         inputs = with_character(
             config, op.sample_inputs(config, numbers, **sizes), character, rng.getrandbits(32)
         )
@@ -48,11 +49,10 @@ def _gemv(rng, _):
         sizes = {"k": length, "n": max(_length(rng, 2**19 // length), 3), "m": rng.choice([1, 3, 8])}
         inputs = op.sample_inputs(config, numbers, **sizes, **({"x_type": "float"} if name == "int8" else {}))
         x, weight = inputs["x"], inputs["weight"]
-        character = rng.choice(["normal", "positive", "repeated"])
-        if character == "positive":
-            x[...] = np.abs(x)
-        elif character == "repeated":
-            x[...] = np.abs(x[:, :1]) / 16
+        character = rng.choice(["normal", "degenerate", "repeated"])
+        if character != "normal":
+            x[...] = degenerate(numbers, x.shape, x.dtype)
+        if character == "repeated":
             weight[...] = np.tile(weight[:, : FORMATS[name].row_bytes(256)], length // 256)
         return f"gemv, {character}", sizes, inputs
 
@@ -66,7 +66,11 @@ def _rows(rng, _):
     def draw(op, config, numbers):
         length = 4 * _length(rng, 1024)
         sizes = {"length": length, "rows": 2**14 // length} if function else {"seqlen": _length(rng, 64)}
-        return fields["op"], sizes, op.sample_inputs(config, numbers, **sizes)
+        inputs = op.sample_inputs(config, numbers, **sizes)
+        if rng.random() < 0.5:
+            first = inputs["x" if function else "q"]
+            first[...] = degenerate(numbers, first.shape, first.dtype)
+        return fields["op"], sizes, inputs
 
     return fields | {"data_type": rng.choice(["fp16", "bf16", "fp32"])}, draw
 

@@ -20,7 +20,7 @@ class Margin(NamedTuple):
 
 
 def margin(dispatcher, inputs, outputs, group, case):
-    """By the full check. `deviations` is the largest error beyond drift and the last rounding, over the noise."""
+    """By the full check. `deviations` is the most noise in an element, beyond drift and the last rounding."""
     call = Request(dispatcher.op, dispatcher.config, (), inputs, None).call
     outputs, most = dict(zip(call.outputs, outputs, strict=True)), 0.0
     parts = list(dispatcher.op.expected(call, inputs, None))
@@ -47,7 +47,8 @@ def summarise(title, margins):
         failed = sum(each.verdict != "passed" for each in own) - unsure
         element, deviations, trend = np.max([each[3:] for each in own], axis=0)
         print(
-            f"{group:30} {len(own):7} {failed:6} {unsure:12} {element:13.3f} {deviations / 8:12.2f} {trend:15.2f}"
+            f"{group:30} {len(own):7} {failed:6} {unsure:12}",
+            f"{element:13.3f} {deviations / 8:12.2f} {trend:15.2f}",
         )
     odd = sorted(
         (each for each in margins if each.verdict != "passed"), key=lambda m: m.verdict == "inconclusive"

@@ -141,7 +141,10 @@ def test_a_bound_that_leaves_no_digit_compares_nothing(function, x, operands, ch
     with pytest.raises(InconclusiveError):
         reduce.run(x, check=check, **operands)
     x[0] = NOISE[0]
-    assert reduce.run(x, check=check, **operands).check.coverage == 0.25
+    with pytest.raises(InconclusiveError):
+        reduce.run(x, check=check, **operands)
+    x[:3] = NOISE[:3]
+    assert reduce.run(x, check=check, **operands).check.coverage == 0.75
 
 
 def test_nan_passes_only_where_float32_can_give_it():

@@ -11,7 +11,7 @@ ADDITION = 2.0**-23
 FLUSHED_SUM = 2.0**-126
 """Absolute, for one step of a matrix unit's sum. gfx90a and RDNA3 turn a subnormal one into zero."""
 ALIGNED_SUBNORMAL = 2.0**-10
-"""Relative. RDNA aligns a subnormal factor as if it were the smallest normal number, which costs it digits."""
+"""Relative. RDNA aligns a subnormal factor as if it were the smallest normal number, and loses digits."""
 FEW_ROUNDINGS = 2.0**-21
 """Relative, for a short chain of float32 operations, such as a change to base 2 and a multiply-add."""
 HARDWARE_EXP = 2.0**-22

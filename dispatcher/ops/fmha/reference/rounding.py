@@ -1,8 +1,8 @@
 """What honest rounding does to attention's output on given inputs, as opposed to the most that it could do.
 
 Rounding P to 16 bits moves each weight by a factor 1 + d, with d about uniform in [-u, u] and mostly
-independent from key to key. That adds a variance of at most u^2 / 3 * sum(p^2 v^2), which falls as the keys grow
-in number where the worst case, u * sum(p |v|), does not. Keys that round alike count as one heavy key.
+independent from key to key. That adds a variance of at most u^2 / 3 * sum(p^2 v^2), which falls as the keys
+grow in number where the worst case, u * sum(p |v|), does not. Keys that round alike count as one heavy key.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ def repeats(v: Array) -> Array:
 def ties(scores: Array, dtype: DType) -> Array:
     """For each of the scores, which are 0 at most, about how many in its row get the same rounding of P.
 
-    Scores that merely lie densely round up and down in turn. So this counts them in bins of one step of P, and
-    takes only a bin's excess over its neighbours. Far bins share a counter, which adds to the neighbours too.
+    Scores that merely lie densely round up and down in turn. So this counts them in bins of one step of P,
+    and takes only a bin's excess over its neighbours. Far bins share a counter, and so do their neighbours.
     """
     step = 2 * unit_roundoff(dtype)
     rows, keys = scores.shape[0] * scores.shape[1], scores.shape[2]
@@ -66,8 +66,8 @@ def honest_rounding(
 ) -> Rounding:
     """`shares` are the softmax, and `alike` counts the keys that round as each one does, itself included.
 
-    `squares` are V's. `swing` is the largest partial sum of `out`, and `certain` bounds the errors that are no
-    roundings, such as flushed subnormals.
+    `squares` are V's. `swing` is the largest partial sum of `out`, and `certain` bounds the errors that are
+    no roundings, such as flushed subnormals.
     """
     u = unit_roundoff(dtype)
     variances = np.square(shares)
@@ -79,7 +79,7 @@ def honest_rounding(
     size = np.abs(out)
     terms = np.minimum(alike, _REPEATED).sum(axis=2, keepdims=True) + _PADDING
     drift = certain + _LEAN * terms * swing + _WITHIN_STRETCH * np.sqrt(shares.shape[2]) * spread
-    # What all values have in common is never averaged out. Under a slow slope, every P may round the same way.
+    # What all values have in common is never averaged out. Under a slow slope, all P may round one way.
     drift += u * np.maximum(size - 3 * spread, 0)
     shared = u * np.minimum(2.5 * np.sqrt(few), 1) * size
     return Rounding(dtype, u * np.sqrt((1 + 2 * few) / 3) * spread, drift, shared)
