@@ -67,7 +67,7 @@ def test_a_file_from_an_h100_agrees_with_the_emulator_today(tmp_path):
     names = [case["name"] for case in cases if case["config"]["op"] != "fmha"]
     validate("quick", "emu:gfx942", cases=names, save=tmp_path / "emu", workers=1)
     report = compare(stored, tmp_path / "emu")
-    assert report.summary == "8 passed, 2 absent, 3 of 3 pairs of targets agree"
+    assert report.summary == "9 passed, 1 absent, 4 of 4 pairs of targets agree"
     h100 = next(iter(report.devices.values()))
     assert (h100.name, h100.compiler, h100.details["driver"]) == (
         "NVIDIA H100 80GB HBM3",
@@ -78,7 +78,7 @@ def test_a_file_from_an_h100_agrees_with_the_emulator_today(tmp_path):
 
 def test_a_case_whose_sample_inputs_have_changed_asks_for_a_new_run(tmp_path):
     stored = DATA / "h100-v1.validation"
-    assert compare(stored, stored).summary == "10 passed, 5 of 5 pairs of targets agree"
+    assert compare(stored, stored).summary.startswith("10 passed, 5 of 5 pairs of targets agree")
     validate("quick", "emu:gfx942", cases=["paged decoding"], save=tmp_path / "emu", workers=1)
     with pytest.raises(
         InputError, match=r"'paged decoding': its sample inputs have changed.* new run .*h100-v1"

@@ -9,7 +9,7 @@ from dispatcher.support.json_values import jsonable
 
 _WEAK = (
     "in most of an output the error bound is as large as the output itself, or infinite, so wrong values "
-    "would pass; on these inputs a correct kernel may overflow, underflow, divide by zero or cancel every digit"
+    "would pass; on these inputs a kernel may overflow, underflow, divide by zero or cancel every digit"
 )
 
 
