@@ -91,7 +91,7 @@ def _trends(output: str, got: Array, value: Array, model: Rounding) -> Iterator[
         mean = np.sum(scores * signs) / count
         pushed = signs * math.copysign(1, mean)
         on_grid = np.where(used, (rounded(value + pushed * reach) - value) * pushed, 0.0)
-        explained = max(np.vdot(weights, reach), np.vdot(weights, on_grid)) / count
+        explained = np.maximum(np.vdot(weights, reach), np.vdot(weights, on_grid)) / count
         return float(abs(mean) / (explained + math.sqrt(2) * chance))
 
     scaled = value * weights
