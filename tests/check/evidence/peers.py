@@ -75,8 +75,8 @@ def attention(data_type, character, seed, gpu):
     ]
 
 
-def others(data_type, gpu):
-    """PyTorch's row functions, and its float32 product with the weights of a GEMV."""
+def others(data_type):
+    """PyTorch's row functions on a GPU, and its float32 product with the weights of a GEMV."""
     import torch
     from torch.nn import functional
 
@@ -98,7 +98,7 @@ def others(data_type, gpu):
             inputs = op.op.sample_inputs(op.config, rng, **(sizes if name == "gemv" else {"length": length}))
             for x in (inputs["x"], degenerate(rng, inputs["x"].shape, inputs["x"].dtype)):
                 given = inputs | {"x": x}
-                out = peer(**{n: _tensor(each, "cuda" if gpu else "cpu") for n, each in given.items()})
+                out = peer(**{n: _tensor(each, "cuda") for n, each in given.items()})
                 out = out.to("cpu", torch.float32).numpy().astype(x.dtype)
                 margins.append(margin(op, given, [out], "PyTorch, other ops", f"{op.config} {length}"))
     return margins
@@ -107,6 +107,6 @@ def others(data_type, gpu):
 def report(pool, options):
     gpu = options.gpu
     kinds = [(name, 0) for name in ("real", *CHARACTERS)] + [("degenerate", seed) for seed in (10, 20, 30)]
-    jobs = [pool.submit(others, data_type, gpu) for data_type in ("fp16", "bf16", "fp32")]
+    jobs = [pool.submit(others, data_type) for data_type in ("fp16", "bf16", "fp32") if gpu]
     jobs += [pool.submit(attention, dtype, *kind, gpu) for dtype in ("fp16", "bf16") for kind in kinds]
     return summarise("Peers", [each for job in jobs for each in job.result()])
