@@ -11,6 +11,9 @@ GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13),$(if $(wildca
 # The emulator needs a C++ compiler, and the emu extra brings one.
 COMPILER_EXTRA := $(if $(shell command -v c++ || command -v g++ || command -v clang++),,emu)
 
+# The tests start hundreds of Pythons, each of which would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test test-sweeps test-models test-amd test-hopper test-isa lint format clean

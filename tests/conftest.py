@@ -1,4 +1,5 @@
 import os
+import pickle
 
 # Before NumPy and PyTorch load. A pool of BLAS threads in each worker makes the tests many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,6 +11,7 @@ from safetensors.numpy import load_file
 
 from dispatcher import setup_dispatcher
 from dispatcher.core.plugins.registry import registry
+from dispatcher.support.workers import Worker
 from tests.core import lab
 from tests.support import LAYER12, gpu_problem
 from tests.sweeps import pytest_collection_modifyitems  # noqa: F401
@@ -67,6 +69,16 @@ def axpy(monkeypatch):
     return lambda target=None, variant=None, **fields: setup_dispatcher(
         lab.AxpyConfig(**fields), target, variant
     )
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Makes a worker's calls in this process, for tests that do not bear on the workers."""
+
+    def call(worker, timeout, function, *arguments, listen=None):
+        return pickle.loads(pickle.dumps(function(*arguments)))
+
+    monkeypatch.setattr(Worker, "call", call)
 
 
 @pytest.fixture(scope="session")

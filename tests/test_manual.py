@@ -87,7 +87,7 @@ def test_an_example_runs(example, tmp_path):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name_of)
-def test_the_commands_of_a_page_run_in_order(page, readers_folder):
+def test_the_commands_of_a_page_run_in_order(page, readers_folder, no_workers):
     for name, *arguments in commands(page):
         options = typer.main.get_command(app).commands[name].make_context(name, [*arguments]).params
         if ONLY_PARSED & {name, *arguments}:

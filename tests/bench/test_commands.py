@@ -7,7 +7,6 @@ from typer.testing import CliRunner
 
 from dispatcher.bench import runner
 from dispatcher.cli.app import app
-from dispatcher.support.workers import Worker
 from tests.bench.fakes import FakeRequest
 
 
@@ -25,14 +24,8 @@ def faked(monkeypatch):
     return lambda *arguments: invoke(*arguments, "--seconds", 1e-6)
 
 
-def _call_here(worker, timeout, function, *arguments, listen=None):
-    return function(*arguments)
-
-
 @pytest.fixture
-def in_process(faked, monkeypatch):
-    """For what does not bear on the workers, each of which would import PyTorch."""
-    monkeypatch.setattr(Worker, "call", _call_here)
+def in_process(faked, no_workers, monkeypatch):
     monkeypatch.setattr("dispatcher.bench.child.tell", lambda news: None)
     return faked
 
@@ -109,8 +102,7 @@ def test_mistakes(in_process, arguments, message):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
-def test_no_gpu(monkeypatch):
-    monkeypatch.setattr(Worker, "call", _call_here)
+def test_no_gpu(no_workers):
     result = invoke("bench")
     assert result.exit_code == 2
     assert "needs a GPU" in result.output

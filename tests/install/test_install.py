@@ -109,6 +109,7 @@ def test_the_wheel_runs_the_demo(installed):
     assert installed.run_demo() < 30
 
 
+@pytest.mark.sweep
 def test_pip_installs_the_git_url_and_it_runs_with_no_compiler_on_the_machine(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
@@ -130,6 +131,7 @@ def test_pip_installs_the_git_url_and_it_runs_with_no_compiler_on_the_machine(tm
     shutil.rmtree(environment.bin.parent)
 
 
+@pytest.mark.sweep
 def test_the_lowest_declared_versions(wheel, tmp_path):
     extras = PROJECT["optional-dependencies"]
     declared = [*PROJECT["dependencies"], *extras["cuda12"], *extras["plot"]]
@@ -161,6 +163,7 @@ def test_a_cuda_extra_resolves_with_a_pytorch_for_the_same_cuda(extra, runtime):
     assert line.startswith(f"nvidia-cuda-runtime{runtime}")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("plugin", ["swiglu", "torch_backend"])
 def test_an_example_plugin_installs_and_passes_its_own_tests(installed, plugin):
     source = shutil.copytree(ROOT / "examples" / "plugins" / plugin, installed.folder / plugin)

@@ -88,7 +88,7 @@ def errors(junit):
     return [error.text for error in ElementTree.parse(junit).iter("error")]
 
 
-def test_a_vendor_that_ran_nothing_fails_the_run(cli, tmp_path):
+def test_a_vendor_that_ran_nothing_fails_the_run(cli, tmp_path, no_workers):
     case = {"config": {"op": "fmha", "hdim_q": 64}, "sizes": {"batch": 1, "seqlen_q": 9}, "variant": "mma"}
     targets = ["-t", "emu:sm_80", "-t", "emu:gfx942", "-t", "emu:gfx1100"]
     files = ["--junit", tmp_path / "junit", "--html", tmp_path / "page"]
@@ -100,7 +100,7 @@ def test_a_vendor_that_ran_nothing_fails_the_run(cli, tmp_path):
     assert "<title>Failed" in (tmp_path / "page").read_text()
 
 
-def test_a_target_may_skip_some_cases_but_not_all_of_them_also_in_a_saved_file(tmp_path):
+def test_a_target_may_skip_some_cases_but_not_all_of_them_also_in_a_saved_file(tmp_path, no_workers):
     suite, targets = scale_suite(sweep={"rows": [40, 41]}), ["lab:good", "lab:picky"]
     assert validate(suite, targets, workers=1, save=tmp_path / "both").passed
     assert not validate(suite, targets, workers=1, save=tmp_path / "odd", cases="*41*").passed
@@ -109,7 +109,9 @@ def test_a_target_may_skip_some_cases_but_not_all_of_them_also_in_a_saved_file(t
 
 
 @pytest.mark.parametrize("backend", [Dusty, Raising, HalfUsable])
-def test_a_gpu_that_is_left_out_fails_the_run_unless_the_targets_are_named(fresh_registry, tmp_path, backend):
+def test_a_gpu_that_is_left_out_fails_the_run_unless_the_targets_are_named(
+    fresh_registry, tmp_path, backend, no_workers
+):
     register_plugin(Offers([Working(), backend()]))
     report = validate(scale_suite(), workers=1, save=tmp_path / "every", junit=tmp_path / "junit")
     assert report.counts["passed"] and not report.passed
@@ -123,7 +125,7 @@ def test_devices_names_a_gpu_that_is_left_out(fresh_registry, cli):
     assert "unusable:  dusty:1 has no driver" in cli("devices").stdout
 
 
-def test_an_inconclusive_case_fails_the_run(cli, tmp_path):
+def test_an_inconclusive_case_fails_the_run(cli, tmp_path, no_workers):
     suite = json.dumps({"case": [*scale_suite()["case"], UNBOUNDED]})
     result = cli("validate", suite, "-t", "lab:good", "-t", "lab:wrong", "--json", "--junit", tmp_path / "j")
     unbounded = json.loads(result.stdout)["cases"][1]
@@ -158,7 +160,7 @@ def test_a_fault_in_a_registered_plugins_routing_gets_no_command_that_would_pass
     assert (outcome.status, outcome.command) == ("error", None)
 
 
-def test_the_command_keeps_the_suites_timeout():
+def test_the_command_keeps_the_suites_timeout(no_workers):
     report = validate(scale_suite() | {"timeout": 77}, "lab:wrong", workers=1)
     assert report.cases[0].outcomes[0].command.endswith(" --timeout=77")
 

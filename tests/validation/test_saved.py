@@ -60,7 +60,7 @@ def test_files_agree_over_the_elements_that_both_kept(folder, cli):
     assert [case.comparisons[0].elements for case in compare(*[folder / "good"] * 2).cases] == [480, MAX_KEPT]
 
 
-def test_a_file_from_an_h100_agrees_with_the_emulator_today(tmp_path):
+def test_a_file_from_an_h100_agrees_with_the_emulator_today(tmp_path, no_workers):
     """It fails if an op's sample inputs change, which would also part users from their saved files."""
     stored = DATA / "h100-v1.validation"
     cases = [frame["case"] for frame in frames_of(stored)[1:]]
@@ -175,7 +175,7 @@ def test_a_copy_proves_nothing(folder, cli, tmp_path, frames):
     assert not compare(copy, copy).passed
 
 
-def test_an_interrupted_run_fails_and_a_whole_one_of_fewer_cases_passes(folder, cli, tmp_path):
+def test_an_interrupted_run_fails_and_a_whole_one_of_fewer_cases_passes(folder, cli, tmp_path, no_workers):
     def interrupt(report):
         if report.cases:
             raise KeyboardInterrupt
@@ -198,7 +198,7 @@ def test_an_interrupted_run_fails_and_a_whole_one_of_fewer_cases_passes(folder, 
         (scale_suite("other"), "no case in common"),
     ],
 )
-def test_files_of_different_inputs_are_refused(folder, cli, tmp_path, suite, cause):
+def test_files_of_different_inputs_are_refused(folder, cli, tmp_path, suite, cause, no_workers):
     validate(suite, "lab:good", save=tmp_path / "other", workers=1)
     result = cli("compare", folder / "good", tmp_path / "other")
     assert result.exit_code == 2

@@ -14,7 +14,7 @@ def test_targets_may_differ_where_there_is_no_bound_and_are_then_not_identical()
         assert (pair.passed, pair.identical, pair.elements) == (True, False, 1)
 
 
-def test_reports_and_saved_files_tell_what_had_no_bound(tmp_path):
+def test_reports_and_saved_files_tell_what_had_no_bound(tmp_path, no_workers):
     def overflows_everywhere(x):
         return (fn.abs(x) + 1) * 1e30 * 1e30 * 1e-30 * 1e-30
 

@@ -75,7 +75,7 @@ def test_a_device_runs_one_case_at_a_time_under_any_of_its_names(log):
     assert len({pid for _, pid in runs}) == 1
 
 
-def test_a_sample_still_finds_a_nan_in_a_row_that_it_did_not_draw():
+def test_a_sample_still_finds_a_nan_in_a_row_that_it_did_not_draw(no_workers):
     report = validate(scale_suite(sizes={"rows": 5000}), ["lab:good", "lab:hole"], check="sample")
     good, hole = report.cases[0].outcomes
     assert good.status == "passed"
@@ -85,7 +85,7 @@ def test_a_sample_still_finds_a_nan_in_a_row_that_it_did_not_draw():
 
 
 @pytest.mark.parametrize("rows", [41, 0])
-def test_a_run_that_checked_nothing_fails(cli, rows, tmp_path):
+def test_a_run_that_checked_nothing_fails(cli, rows, tmp_path, no_workers):
     suite = json.dumps(scale_suite(sizes={"rows": rows}))
     result = cli("validate", suite, "--target", "lab:picky", "--junit", tmp_path / "junit")
     assert result.exit_code == 1
@@ -93,7 +93,7 @@ def test_a_run_that_checked_nothing_fails(cli, rows, tmp_path):
     assert 'errors="1"' in (tmp_path / "junit").read_text()
 
 
-def test_the_printed_command_reproduces_the_one_failure(cli, tmp_path):
+def test_the_printed_command_reproduces_the_one_failure(cli, tmp_path, no_workers):
     suite = tmp_path / "it's a suite.json"
     suite.write_text(json.dumps(scale_suite("-" + MARKUP, sweep={"rows": [20, 30]})))
     first = cli(
@@ -195,7 +195,7 @@ def test_a_mistake_is_refused_before_any_case(options, message, log):
     assert not events(log)
 
 
-def test_the_environments_target_as_people_type_it_and_the_notes_on_default_ones(monkeypatch):
+def test_the_environments_target_as_people_type_it_and_the_notes_on_default_ones(monkeypatch, no_workers):
     monkeypatch.setenv("DISPATCHER_TARGET", " LAB:good ")
     assert validate(scale_suite(), workers=1).targets == ["lab:good"]
     monkeypatch.setenv("DISPATCHER_TARGET", " ")
@@ -206,7 +206,7 @@ def test_the_environments_target_as_people_type_it_and_the_notes_on_default_ones
     assert validate(scale_suite()).notes == ["for []"]
 
 
-def test_a_mistake_that_shows_only_in_a_whole_call_exits_2_and_loses_no_result(cli, tmp_path):
+def test_a_mistake_that_shows_only_in_a_whole_call_exits_2_and_loses_no_result(cli, tmp_path, no_workers):
     mistakes = {
         "causal": ({"mask": "causal"}, {"seqlen_q": 3, "seqlen_k": 5}, "bottom_right"),
         "splits": ({}, {"num_splits": 0}, "num_splits is"),
@@ -230,14 +230,14 @@ def test_a_mistake_that_shows_only_in_a_whole_call_exits_2_and_loses_no_result(c
     assert compare(tmp_path / "saved", tmp_path / "saved").counts == {"passed": 2, "invalid": 12}
 
 
-def test_neither_a_mistake_nor_a_full_disk_hides_a_failed_check(cli):
+def test_neither_a_mistake_nor_a_full_disk_hides_a_failed_check(cli, no_workers):
     suite = {"case": [{"config": {"op": "fmha"}, "sizes": {"num_splits": 0}}, *scale_suite()["case"]]}
     result = cli("validate", json.dumps(suite), "-t", "lab:wrong", "--workers", 1, "--junit", "/dev/full")
     assert result.exit_code == 1
     assert "1 failed, 1 invalid" in result.stdout
 
 
-def test_a_report_that_cannot_be_written_costs_only_that_file(cli, tmp_path):
+def test_a_report_that_cannot_be_written_costs_only_that_file(cli, tmp_path, no_workers):
     files = ["--html", "/dev/full", "--junit", tmp_path / "junit"]
     result = cli("validate", json.dumps(scale_suite()), "-t", "lab:good", "--save", tmp_path / "a", *files)
     assert result.exit_code == 2
@@ -253,7 +253,7 @@ def test_a_report_that_cannot_be_written_costs_only_that_file(cli, tmp_path):
     assert 'tests="3"' in (tmp_path / "junit").read_text()
 
 
-def test_a_save_that_fails_stops_no_case(tmp_path):
+def test_a_save_that_fails_stops_no_case(tmp_path, no_workers):
     (tmp_path / "gone").mkdir()
     with pytest.raises(InputError, match="there is no folder") as caught:
         validate(
@@ -278,7 +278,7 @@ def test_run_keeps_its_verdict_when_the_output_cannot_be_written(cli, tmp_path, 
     assert "No space" in document["error"]
 
 
-def test_a_case_runs_where_its_config_says():
+def test_a_case_runs_where_its_config_says(no_workers):
     suite = {
         "targets": ["lab:picky"],
         "case": [
@@ -297,7 +297,7 @@ def test_a_case_runs_where_its_config_says():
     assert places(validate(suite, good + picky, workers=1)) == [good + picky, good + picky, good, []]
 
 
-def test_a_device_is_not_compared_with_itself():
+def test_a_device_is_not_compared_with_itself(no_workers):
     report = validate(scale_suite(), ["lab", "lab:card", "lab:good"], workers=1)
     pairs = [(pair.first, pair.second) for pair in report.cases[0].comparisons]
     assert pairs == [("lab", "lab:good"), ("lab:card", "lab:good")]
