@@ -81,7 +81,11 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     run_script(script, tmp_path)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name_of)
+def example_case(path):
+    return pytest.param(path, id=name_of(path), marks=[pytest.mark.sweep] * (path.name == "generate.py"))
+
+
+@pytest.mark.parametrize("example", [example_case(path) for path in sorted(ROOT.glob("examples/*.py"))])
 def test_an_example_runs(example, tmp_path):
     run_script(example, tmp_path)
 

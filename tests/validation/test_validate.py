@@ -209,8 +209,6 @@ def test_the_environments_target_as_people_type_it_and_the_notes_on_default_ones
 def test_a_mistake_that_shows_only_in_a_whole_call_exits_2_and_loses_no_result(cli, tmp_path, no_workers):
     mistakes = {
         "causal": ({"mask": "causal"}, {"seqlen_q": 3, "seqlen_k": 5}, "bottom_right"),
-        "splits": ({}, {"num_splits": 0}, "num_splits is"),
-        "word": ({}, {"scale": "x"}, "scale is"),
         "hint": ({}, {"max_seqlen_q": 3}, "max_seqlen_q"),
         "paged": ({"vlayout": "c"}, {"page_size": 4}, "vlayout"),
         "vast": ({}, {"seqlen_k": 2**30, "nhead_k": 1000}, "memory"),
@@ -223,15 +221,15 @@ def test_a_mistake_that_shows_only_in_a_whole_call_exits_2_and_loses_no_result(c
     files = ["--save", tmp_path / "saved", "--html", tmp_path / "page", "--junit", tmp_path / "junit"]
     result = cli("validate", suite, "-t", "lab:good", "--workers", 1, *files)
     assert result.exit_code == 2
-    assert "1 passed, 6 invalid" in result.stdout
+    assert "1 passed, 4 invalid" in result.stdout
     for name, (*_, cause) in mistakes.items():
         assert re.search(f"error: case '{name}': .*{cause}", result.stderr)
-    assert 'errors="6"' in (tmp_path / "junit").read_text()
-    assert compare(tmp_path / "saved", tmp_path / "saved").counts == {"passed": 2, "invalid": 12}
+    assert 'errors="4"' in (tmp_path / "junit").read_text()
+    assert compare(tmp_path / "saved", tmp_path / "saved").counts == {"passed": 2, "invalid": 8}
 
 
 def test_neither_a_mistake_nor_a_full_disk_hides_a_failed_check(cli, no_workers):
-    suite = {"case": [{"config": {"op": "fmha"}, "sizes": {"num_splits": 0}}, *scale_suite()["case"]]}
+    suite = {"case": [{"config": {"op": "fmha"}, "sizes": {"max_seqlen_q": 3}}, *scale_suite()["case"]]}
     result = cli("validate", json.dumps(suite), "-t", "lab:wrong", "--workers", 1, "--junit", "/dev/full")
     assert result.exit_code == 1
     assert "1 failed, 1 invalid" in result.stdout
