@@ -5,6 +5,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from dispatcher_emu import SanitizerError
 
@@ -79,6 +80,15 @@ def test_right_and_clean(fields, cases):
     fmha = ENGINE.setup(**fields)
     calls = [sample(fmha.config, **sizes) for sizes in cases]
     assert len(ENGINE.run_each(fmha, calls)) == len(calls)
+
+
+def test_rows_that_meet_a_hidden_nan_are_recomputed():
+    """The consumers then read the producer's list of jobs from global memory."""
+    fmha = ENGINE.setup(**CAUSAL)
+    inputs = sample(fmha.config, **HEAD | {"nhead_q": 3, "seqlen_q": 66, "seqlen_k": 66})
+    inputs["v"][:, :, -1] = np.nan
+    out, _ = ENGINE.run(fmha, inputs)
+    assert not np.isnan(out[:, :, :-1]).any()
 
 
 def test_rows_whose_maximum_keeps_rising_in_a_plain_launch(monkeypatch):
