@@ -39,7 +39,7 @@ test-amd: $(VENV)/.dev
 	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -qm '' tests/ops \
 		-k 'gfx90a or gfx950 or gfx1100 or gfx1201'
 
-# `test` runs each of Hopper's kernels once on the emulator. This gives them all the tests of their ops, sanitized.
+# `test` runs each feature of Hopper's kernels once on the emulator. This gives them all their ops' tests, sanitized.
 test-hopper: $(VENV)/.dev
 	DISPATCHER_TEST_HOPPER=1 DISPATCHER_EMU_SANITIZE=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
 		-qm '' tests/ops/fmha tests/ops/reduce -k emu:sm_90

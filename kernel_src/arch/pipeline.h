@@ -91,7 +91,8 @@ KD_DEVICE void prefetch_box(const TensorMap& map, int i0, int i1, int i2, int i3
                : "memory");
 }
 
-// The opposite of `copy_box`. It leaves out what lies beyond the tensor, and takes no negative index.
+// The opposite of `copy_box`. It takes no negative index, and leaves out what lies beyond the tensor, but
+// writes each row up to a multiple of 16 bytes.
 KD_DEVICE void store_box(const void* shared, const TensorMap& map, int i0, int i1, int i2, int i3) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),

@@ -76,7 +76,8 @@ Transfer box_at(Machine& m, Caller caller, const void* shared, const void* opaqu
   }
   if (!m.sanitizer) return box;
   each_chunk(box, [&](char*, char* global, int valid) {
-    (in_global == Touch::kRead ? check_access : check_global_bounds)(m, caller, global, valid, in_global);
+    if (in_global == Touch::kRead) return check_access(m, caller, global, valid, in_global);
+    if (valid) check_global_bounds(m, caller, global, 16, in_global);
   });
   return box;
 }
@@ -145,8 +146,10 @@ void wait_stores(int pending) {
     if (m.sanitizer)
       end_async_read(m, access_now(m, box.site, Access::kBoxRead), box.time, box.shared, box.bytes);
     each_chunk(box, [&](const char* shared, char* global, int valid) {
-      if (m.sanitizer && valid) touch_bytes(m, box.site, global, valid, Touch::kWrite);
-      memcpy(global, shared, valid);
+      if (!valid) return;
+      // As a card does, even where the row ends within these 16 bytes.
+      if (m.sanitizer) touch_bytes(m, box.site, global, 16, Touch::kWrite);
+      memcpy(global, shared, 16);
     });
   }
 }

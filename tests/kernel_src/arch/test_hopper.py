@@ -93,11 +93,11 @@ def test_tma_swizzles_by_address_and_keeps_to_the_tensor(
     assert_array_equal(y, expected[window((0,) * 4, x.shape)])
 
 
-def test_a_row_may_end_within_16_bytes(target):
+def test_a_load_ends_with_its_row_and_a_store_at_the_next_16_bytes(target):
     x = np.arange(100, 164, dtype=np.uint16).reshape(1, 1, 2, 32)
     seen, y = move_box(target, x, (1, 1, 2, 16), 0, (0, 0, 0, 8), (0, 0, 0, 16), columns=19)
     assert_array_equal(seen.view(np.uint16).reshape(2, 16), np.pad(x[0, 0, :, 8:19], [(0, 0), (0, 5)]))
-    assert_array_equal(y[0, 0], np.pad(x[0, 0, :, 8:11], [(0, 0), (16, 13)], constant_values=7))
+    assert_array_equal(y[0, 0], np.pad(x[0, 0, :, 8:16], [(0, 0), (16, 8)], constant_values=7))
 
 
 @pytest.mark.parametrize(
