@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import cupy
@@ -50,6 +50,13 @@ class _ForeignStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
+
+
+@lru_cache(maxsize=1024)  # The same blocks are launched again and again.
+def _argument_list(params: bytes) -> tuple[object, int]:
+    """A list of one pointer, to `params`, and its address."""
+    pointers = ctypes.c_char_p(params)
+    return pointers, ctypes.addressof(pointers)
 
 
 class CudaDevice(KernelDevice):
@@ -121,13 +128,13 @@ class CudaDevice(KernelDevice):
             )
 
         def launcher(params: bytes, stream: int) -> None:
-            pointers = ctypes.c_char_p(params)
+            _pointers, address = _argument_list(params)
             try:
                 if driver.ctxGetCurrent() == context:
-                    start(stream, ctypes.addressof(pointers), 0)
+                    start(stream, address, 0)
                 else:
                     with self._current():
-                        start(stream, ctypes.addressof(pointers), 0)
+                        start(stream, address, 0)
             except (driver.CUDADriverError, LaunchError) as error:
                 raise LaunchError(f"{self.target} cannot launch {kernel.entry}: {error}") from error
 

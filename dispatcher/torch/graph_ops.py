@@ -27,29 +27,33 @@ class GraphOp:
     """A custom op whose schema ends in `SIGNATURE`.
 
     PyTorch compiles a graph for each value of a custom op's floats, so symbolic ones travel in tensors.
+    A CUDA graph would replay the value that it saw first on the host, so there a scalar moves to the device.
     """
 
     def __init__(self, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
         self.op = define(schema, real, fake)
         twin = schema.replace("(", ".symbolic(", 1).replace("float[]", "Scalar[]")
-        self._twin = define_composite(twin, self._with_symbolic_floats)
+        self._twin = define_composite(twin, self._with_open_scalars)
 
     def __call__(self, *arguments: Any) -> Any:
-        if arguments[-1] and torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
             from torch.fx.experimental.symbolic_shapes import has_static_value
 
-            if not all(has_static_value(value) for value in arguments[-1]):
+            on_host = any(tensor.is_cpu and not tensor.ndim for tensor in arguments[-3])
+            if on_host or not all(has_static_value(value) for value in arguments[-1]):
                 return self._twin(*arguments)
         return self.op(*arguments)
 
-    def _with_symbolic_floats(self, *arguments: Any) -> Any:
+    def _with_open_scalars(self, *arguments: Any) -> Any:
         from torch._inductor import config as inductor
 
         *leading, config, names, tensors, integers, floats = arguments
-        # A CUDA graph would replay the value that it saw first.
-        if any(isinstance(value, torch.SymFloat) for value in floats) and not inductor.triton.cudagraphs:
+        written = _overwritten(*leading) if leading else {}
+        if inductor.triton.cudagraphs:
+            homes = [tensor.device for tensor in (*tensors, *written.values()) if not tensor.is_cpu]
+            tensors = [tensor.to(homes[0]) if homes and not tensor.ndim else tensor for tensor in tensors]
+        elif any(isinstance(value, torch.SymFloat) for value in floats):
             flat = floats_in_tensors(names, tensors, integers, floats)
-            written = _overwritten(*leading) if leading else {}
             if _unread_outputs(config, written | unflattened(*flat, traced=True)) is not None:
                 return self.op(*leading, config, *flat)
         return self.op(*leading, config, names, tensors, integers, [float(value) for value in floats])

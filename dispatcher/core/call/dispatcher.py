@@ -88,8 +88,8 @@ class Dispatcher:
         form = (len(tensors), *operands)
         try:
             signatures, addresses, owners = probe_all(values)
-            if form in self._number_slots:
-                take_numbers(self._number_slots[form], values, signatures, addresses)
+            if slots := self._number_slots.get(form):
+                take_numbers(slots, values, signatures, addresses)
             binding = self._bindings.get((form, *signatures))
         except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.
             binding = None
