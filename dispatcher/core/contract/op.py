@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -92,6 +92,7 @@ class Expected:
     bound: Array
     may_overflow: Array | bool = False
     """Where a correct kernel may overflow or divide by zero. With an infinite bound, NaN passes there too."""
+    _: KW_ONLY
     estimated: bool = False
     """The bound is no proven worst case, and the verdict says so."""
     rounding: Rounding | None = None

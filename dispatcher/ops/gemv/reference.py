@@ -52,7 +52,7 @@ def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -
                 bound = rounding_bound(value, error, dtype)
             index = np.ix_(some_vectors, some_rows) if problem.has_vector_axis else (some_rows,)
             rounding = Rounding(dtype, *likely) if likely else None
-            yield Expected("y", index, value, bound, np.isinf(error), rounding)
+            yield Expected("y", index, value, bound, np.isinf(error), rounding=rounding)
 
 
 def _chunks(indices: Array, step: int) -> Iterator[Array]:

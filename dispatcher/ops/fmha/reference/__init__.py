@@ -30,7 +30,7 @@ def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -
                 scores = modified_scores(tensors, rows, keys, columns)
                 sinks = inputs["sinks"][rows.h].astype(np.float64) if "sinks" in call.arguments else None
                 out, rounding, lse = attend(scores, sinks, values, columns)
-            yield Expected("out", tensors.row_index(rows), *out, rounding)
+            yield Expected("out", tensors.row_index(rows), *out, rounding=rounding)
             if call.config.lse:
                 yield Expected("lse", tensors.lse_index(rows), *lse, scale=1)
     if tensors.packed:
