@@ -13,7 +13,7 @@ def pytest_collection_modifyitems(items):
             tests[item.nodeid.partition("[")[0]].append(item)
     for name, cases in tests.items():
         kept = _targets_in_turn(cases) if name.startswith(("tests/ops/", "tests/pytorch/")) else cases
-        if "op_option" in cases[0].fixturenames:  # Of the conformance suite: each costs a kernel or two.
+        if "op_options" in cases[0].fixturenames:  # Of the conformance suite: each costs a kernel or two.
             kept = []
         if marker := cases[0].get_closest_marker("one_in"):
             kept = kept[marker.kwargs.get("start", 0) :: marker.args[0]]

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from dispatcher import Dispatcher, setup_dispatcher
-from dispatcher.core.config.loading import load_config
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.plugin import Array, Backend, KernelDevice, Op, Option
+from dispatcher.support.spelling import match
 from dispatcher.testing import table
 from dispatcher.testing.forms import RIGHT, awkward_view, try_option
 from dispatcher.testing.trials import backgrounds, options_of
@@ -49,11 +49,14 @@ class BackendConformance:
         if "config" in metafunc.fixturenames:
             names = ["-".join(map(str, config.values())) for config in self.configs]
             metafunc.parametrize("config", self.configs, ids=names)
-        if "op_option" in metafunc.fixturenames:
+        if "op_options" in metafunc.fixturenames:
             metafunc.config.pluginmanager.import_plugin(table.__name__)
-            ops = sorted(registry().ops.items())
-            pairs = {f"{name}-{each.name}": (op, each) for name, op in ops for each in options_of(op)}
-            metafunc.parametrize("op_option", pairs.values(), ids=list(pairs))
+            tests: dict[str, list[tuple[Op[Any, Any], Option]]] = {}
+            for name, op in sorted(registry().ops.items()):
+                for option in options_of(op):
+                    test = f"{name}-{option.name}" if self._configs_of(op) else "the other ops"
+                    tests.setdefault(test, []).append((op, option))
+            metafunc.parametrize("op_options", tests.values(), ids=list(tests))
 
     @pytest.fixture
     def served(self, target: str, config: Mapping[str, Any]) -> Dispatcher:
@@ -95,19 +98,22 @@ class BackendConformance:
             assert value.tobytes() == before[name].tobytes(), f"the input {name} was changed"
 
     def test_an_option_is_right_or_refused(
-        self, target: str, op_option: tuple[Op[Any, Any], Option], request: pytest.FixtureRequest
+        self, target: str, op_options: list[tuple[Op[Any, Any], Option]], request: pytest.FixtureRequest
     ) -> None:
-        (op, option), device = op_option, get_device(target)
-        configs = tuple(config for config in self.configs if load_config(config).op == op.name)
-        if isinstance(device, KernelDevice) and not configs:
-            pytest.skip("a device that runs kernels tries only the ops in `configs`")
-        verdicts: dict[str, str] = {}
-        request.node.user_properties.append((table.PROPERTY, (device.target, op.name, option.name, verdicts)))
-        if (key := (type(self), op.name, device.target)) not in _backgrounds:
-            _backgrounds[key] = backgrounds(op, configs, device)
-        refusals = try_option(option, _backgrounds[key], device, verdicts)
-        if RIGHT not in verdicts.values():
-            pytest.skip(refusals[0] if refusals else f"{op.name} allows it with none of `configs`")
+        device, refusals, served = get_device(target), [], False
+        for op, option in op_options:
+            if isinstance(device, KernelDevice) and not self._configs_of(op):
+                pytest.skip("a device that runs kernels tries only the ops in `configs`")
+            verdicts: dict[str, str] = {}
+            request.node.user_properties.append(
+                (table.PROPERTY, (device.target, op.name, option.name, verdicts))
+            )
+            if (key := (type(self), op.name, device.target)) not in _backgrounds:
+                _backgrounds[key] = backgrounds(op, self._configs_of(op), device)
+            refusals += try_option(option, _backgrounds[key], device, verdicts)
+            served |= RIGHT in verdicts.values()
+        if not served:
+            pytest.skip(refusals[0] if refusals else "no valid call has it")
 
     def test_views_are_read_like_copies(self, served: Dispatcher) -> None:
         inputs = _inputs(served)
@@ -122,6 +128,9 @@ class BackendConformance:
             outputs = list(pool.map(lambda inputs: served(**inputs), calls))
         for output, inputs in zip(outputs, calls, strict=True):
             assert served.verify(output, check="full", **inputs).passed
+
+    def _configs_of(self, op: Op[Any, Any]) -> list[Mapping[str, Any]]:
+        return [config for config in self.configs if match(dict(config).get("op"), [op.name])]
 
 
 def _backend(target: str) -> Backend:

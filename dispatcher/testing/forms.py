@@ -12,7 +12,7 @@ from dispatcher.core.plugins.targets import parse_target
 from dispatcher.core.tensors.dlpack import DLPackTensor
 from dispatcher.errors import UnsupportedError
 from dispatcher.plugin import Array, Call, Device, KernelDevice, Option, TensorSpec
-from dispatcher.testing.trials import Trial, trials
+from dispatcher.testing.trials import NO_OPTION, Trial, trials
 
 DENSE, STRIDED, OUT, SCALARS = "dense", "strided", "out=", "tensor scalars"
 RIGHT, REFUSED, FAILED = "right", "refused", "FAILED"
@@ -38,6 +38,8 @@ def try_option(
                 refusals.append(str(error))
                 verdicts.setdefault(form, REFUSED)
             except Exception as error:
+                if verdicts.get(form) == RIGHT and option is not NO_OPTION and _fails_anyway(trial, device):
+                    continue  # The fault is another option's, and NO_OPTION reports it.
                 verdicts[form] = FAILED
                 error.add_note(f"The option is {option.name} ({form}), in {trial}")
                 raise
@@ -53,6 +55,15 @@ def awkward_view(array: Array) -> Array:
     view = buffer[..., 1::2][::-1]
     view[...] = array
     return view
+
+
+def _fails_anyway(trial: Trial, device: Device) -> bool:
+    try:
+        for plain in trials(NO_OPTION, [trial.background], device):
+            _run(plain, DENSE, device)
+    except Exception as error:
+        return not isinstance(error, UnsupportedError)
+    return False
 
 
 def _forms_of(call: Call[Any, Any]) -> list[str]:

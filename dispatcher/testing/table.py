@@ -21,11 +21,10 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     rows: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     for outcome in ("failed", "passed", "skipped"):
         for report in terminalreporter.getreports(outcome):
-            if record := dict(getattr(report, "user_properties", ())).get(PROPERTY):
-                target, op, option, by_form = record
-                rows[target][op, FAILED if report.failed and not by_form else _verdict(by_form)].append(
-                    option
-                )
+            for key, record in getattr(report, "user_properties", ()):
+                if key == PROPERTY:
+                    target, op, option, by_form = record
+                    rows[target][op, _verdict(by_form)].append(option)
     for target, alike in sorted(rows.items()):
         headers = Column("op", no_wrap=True), Column("verdict", max_width=24), "options"
         table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -20,6 +20,8 @@ from dispatcher.core.contract.lenient import alternatives
 from dispatcher.errors import InputError
 from dispatcher.plugin import Call, Device, Op, Option
 
+NO_OPTION = Option("typical calls")
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -28,6 +30,7 @@ class Trial:
     dispatcher: Dispatcher
     inputs: dict[str, Any]
     call: Call[Any, Any]
+    background: Option
 
     def __str__(self) -> str:
         shown = {name: getattr(value, "shape", value) for name, value in self.call.arguments.items()}
@@ -52,8 +55,8 @@ def options_of(op: Op[Any, Any]) -> list[Option]:
     listed = [
         Option(f"{name}={value}", {name: value}) for name, values in choices(op).items() for value in values
     ]
-    options = {option.name: option for option in (*listed, *op.options())}
-    return list(options.values()) or [Option("a typical call")]
+    options = {option.name: option for option in (NO_OPTION, *listed, *op.options())}
+    return list(options.values())
 
 
 def backgrounds(op: Op[Any, Any], configs: Sequence[Mapping[str, Any]], device: Device) -> list[Option]:
@@ -72,7 +75,7 @@ def backgrounds(op: Op[Any, Any], configs: Sequence[Mapping[str, Any]], device: 
     found, seen = candidates[:1], set[str]()
     for candidate in candidates:
         traits = {repr(candidate.sizes), *map(repr, candidate.config.items())}
-        if not traits <= seen and any(trial.is_served() for trial in trials(Option(""), [candidate], device)):
+        if not traits <= seen and any(trial.is_served() for trial in trials(NO_OPTION, [candidate], device)):
             seen |= traits
             found += [] if candidate is found[0] else [candidate]
     return found
@@ -90,4 +93,4 @@ def trials(option: Option, backgrounds: Sequence[Option], device: Device) -> Ite
             dispatcher.op.check_values(call, inputs)
         except (InputError, ValidationError):
             continue
-        yield Trial(dispatcher, inputs, call)
+        yield Trial(dispatcher, inputs, call, background)

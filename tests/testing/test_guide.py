@@ -27,11 +27,12 @@ def test_the_guides_backend_passes_the_suite(tmp_path):
 
 def test_the_guides_backend_fails_if_it_refuses_too_little(tmp_path):
     plugin, test, *_ = BLOCKS
-    (tmp_path / "test_numpy.py").write_text(test)
+    (tmp_path / "test_numpy.py").write_text(test + '    configs = ({"op": "rope"},)')  # That hides nothing.
     careless = plugin.replace('call.config.function == "softmax"', '"softmax" in str(call.config.function)')
-    done = python(install(tmp_path, "numpy", careless), "-m", "pytest", "-q", "-k", "softmax")
-    assert "1 failed" in done.stdout and "The option is function=log_softmax (dense)" in done.stdout
-    assert re.search(r"^reduce +FAILED \(dense\) +function=log_softmax$", done.stdout, re.MULTILINE)
+    done = python(install(tmp_path, "numpy", careless), "-m", "pytest", "-q", "-k", "other")
+    assert "function='log_softmax'" in done.stdout
+    assert "1 failed" in done.stdout and "The option is typical calls (dense)" in done.stdout
+    assert re.search(r"^reduce +FAILED \(dense\) +typical calls$", done.stdout, re.MULTILINE)
 
 
 @pytest.mark.parametrize("emulated", ["emu:gfx942", "emu:gfx1100", "emu:sm_80"])

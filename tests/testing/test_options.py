@@ -95,6 +95,17 @@ def test_refusing_most_calls_does_not_hide_an_ignored_option(serves):
         try_option(option, backgrounds_on(device, "fmha"), device, {})
 
 
+def test_the_blame_goes_to_the_ignored_option():
+    device, failed = BACKEND.add(NEGLECTS["rope-style=half as interleaved"]), set()
+    found = backgrounds_on(device, "rope")
+    for option in options_of(registry().op("rope")):
+        try:
+            try_option(option, found, device, {})
+        except MismatchError:
+            failed.add(option.name)
+    assert failed == {"typical calls", "style=half", "rotary_dim with half"}
+
+
 # A suite file holds no function and no view, and only the sample inputs' own forms of an operand.
 BEYOND_A_FILE = (
     "_mod",
