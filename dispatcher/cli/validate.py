@@ -53,12 +53,12 @@ def command(
     """Run a suite on every target, against the reference and each other."""
     if only_list:
         for_a_run: dict[str, object] = {"target": target or None, "save": save, "html": html, "junit": junit}
-        for_a_run |= {"ray": ray, "seed": seed, "variant": variant, "check": check}
+        for_a_run |= {"ray": ray, "seed": None if random else seed, "variant": variant, "check": check}
         for_a_run |= {"timeout": timeout, "workers": workers}
         for_a_run |= {"shrink": shrink or None, "require-all": require_all or None}
         if idle := [f"--{name}" for name, value in for_a_run.items() if value is not None]:
             raise InputError(f"--list runs nothing, so it has no use for {', '.join(idle)}")
-        _list(suite, random, case or [], as_json)
+        _list(suite, random, seed, case or [], as_json)
         return
 
     from dispatcher.cli.progress import CaseProgress
@@ -96,10 +96,10 @@ def command(
         raise
 
 
-def _list(suite: str | None, random: int | None, select: list[str], as_json: bool) -> None:
+def _list(suite: str | None, random: int | None, seed: int | None, select: list[str], as_json: bool) -> None:
     from dispatcher.validation.runner import load_suite
 
-    names = load_suite(suite, random, None, select, None).names
+    names = load_suite(suite, random, seed, select, None).names
     if as_json:
         print_json({"cases": names})
     else:

@@ -33,7 +33,7 @@ from dispatcher.core.contract.op import Variant
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.errors import DispatcherError, InputError
 from dispatcher.validation.inputs import Inputs, Layout
-from dispatcher.validation.words import left_out
+from dispatcher.validation.words import calls, left_out
 
 _REPEAT = "enough of the same config and shape are recorded"
 _MAX_CAUSES = 40
@@ -105,7 +105,7 @@ class Capture:
             raise InputError(f"cannot capture into {folder}: {cause}") from None
 
     def __str__(self) -> str:
-        kept = f"{self.cases:,} calls of {self.nbytes / 1e6:.1f} MB are in {self.suite}"
+        kept = f"{self.suite} has {calls(self.cases)}, with {self.nbytes / 1e6:.3g} MB of tensors"
         return "\n".join([kept, *left_out(self.left_out)])
 
     def _record(self, request: Request, variant: str | Variant[Any, Any] | None) -> None:
@@ -116,7 +116,8 @@ class Capture:
                 if not self._file.closed:
                     self._store(request, variant)
             except (_LeftOutError, DispatcherError, OSError, MemoryError) as error:
-                cause = f"{request.op.name}: {getattr(error, 'strerror', error)!s:.{_MAX_CAUSE_LENGTH}}"
+                title = request.op.title(request.call.config)
+                cause = f"{title}: {getattr(error, 'strerror', error)!s:.{_MAX_CAUSE_LENGTH}}"
                 is_listed = cause in self.left_out or len(self.left_out) < _MAX_CAUSES
                 self.left_out[cause if is_listed else "any op: other causes"] += 1
 

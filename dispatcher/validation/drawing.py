@@ -12,12 +12,12 @@ from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic_core import PydanticOmit
 
 from dispatcher.core.config.loading import load_config
 from dispatcher.core.plugins.registry import registry
-from dispatcher.errors import DispatcherError, InputError
+from dispatcher.errors import InputError
 from dispatcher.validation.case import Case, set_fields
 from dispatcher.validation.suite import Suite
 
@@ -40,6 +40,9 @@ class RandomSuite(Suite):
         if source is None:
             source = {"name": "random", "case": list(_one_of_each_op())}
         super().__init__(source, seed, select, variant)
+        ops = {case.config.op: case.config for case in super()._expand()}
+        bare = [name for name, config in ops.items() if registry().op(name).sizes_type(config) is None]
+        self.notes += [f"No sizes are drawn for {name}, which has no sizes_type." for name in bare]
 
     def arguments(self, case: Case) -> list[str] | None:
         if text := case.as_suite():
@@ -62,7 +65,7 @@ def draw(model: Case, fixed: Container[str] = ()) -> Case:
     """A valid case with the model's sizes and `fixed` config fields. Its seed and number decide the rest."""
     rng = np.random.default_rng([model.seed, model.number])
     for _ in range(_ATTEMPTS):
-        with suppress(DispatcherError):
+        with suppress(Exception):  # A plugin may refuse odd sizes with any error.
             case = _attempt(model, fixed, rng)
             case.check()
             return case
@@ -77,21 +80,26 @@ def _attempt(case: Case, fixed: Container[str], rng: np.random.Generator) -> Cas
     def with_field(schema: Mapping[str, Any], typical: Any, change: Callable[[Any], Case]) -> Case:
         is_option = typical is None or typical is False
         for _ in range(_TRIES if schema and not (is_option and rng.random() > chance) else 0):
-            with suppress(DispatcherError, ValidationError):
+            with suppress(Exception):
                 changed = change(_value(schema, typical, rng, far=case.has_outline()))
                 if changed.work().emulator_seconds <= limit:
                     return changed
         return case
 
-    config_type = type(case.config)
+    op, config_type = registry().op(case.config.op), type(case.config)
     for name, field in config_type.model_fields.items():
         if name not in ("op", "target") and name not in fixed:
             typical = getattr(case.config, name) if field.is_required() else field.default
             schema = _schema(config_type, name)
             if type(typical) is int:  # Models have these, and so the tuned kernels do.
                 schema = {"anyOf": [schema, {"enum": [typical, typical // 2]}]}
+            # A command cannot hold a function, and can draw it again only where it needs no suite.
+            if not fixed and (
+                functions := [x.config[name] for x in op.options() if callable(x.config.get(name))]
+            ):
+                schema = {"anyOf": [schema, schema, {"enum": functions}]} if schema else {"enum": functions}
             case = with_field(schema, typical, _setter(case, "config", name))
-    if sizes_type := registry().op(case.config.op).sizes_type(case.config):
+    if sizes_type := op.sizes_type(case.config):
         typicals = {name: field.default for name, field in sizes_type.model_fields.items()} | case.extents()
         for name in map(str, rng.permutation([name for name in typicals if name not in case.sizes])):
             case = with_field(_schema(sizes_type, name), typicals[name], _setter(case, "sizes", name))

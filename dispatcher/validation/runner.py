@@ -82,8 +82,6 @@ def validate(
     mode = match(check, _CHECKS)
     if mode is None:
         raise InputError(f"check is {check!r}{nearest(check, _CHECKS)}")
-    if seed is not None:
-        seed = expect_integer({"seed": seed}, "seed", 0, 2**63 - 1)
     if workers is not None:
         workers = expect_integer({"workers": workers}, "workers", 1, 256)
     if timeout is not None and expect_number({"timeout": timeout}, "timeout") <= 0:
@@ -160,6 +158,8 @@ def validate(
 def load_suite(
     source: object, random: int | None, seed: int | None, select: Sequence[str], variant: str | None
 ) -> Suite:
+    if seed is not None:
+        seed = expect_integer({"seed": seed}, "seed", 0, 2**63 - 1)
     if random is None:
         return Suite("quick" if source is None else source, seed, select, variant)
     count = expect_integer({"random": random}, "random", 1, MAX_CASES)

@@ -7,10 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from pydantic import ValidationError
-
 from dispatcher.core.config.loading import load_config
-from dispatcher.errors import DispatcherError
 from dispatcher.validation.case import Case, set_fields
 
 _Place: TypeAlias = tuple[str, int | None]
@@ -51,7 +48,7 @@ class _Search:
         try:
             case = change(self._best)
             case.work()
-        except (DispatcherError, ValidationError):
+        except Exception:  # A plugin may refuse odd sizes with any error.
             return False
         if (key := case.key) not in self._verdicts:
             self._verdicts[key] = self._fails(case)

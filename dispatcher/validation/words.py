@@ -47,11 +47,12 @@ def smallest(found: Smallest) -> str:
     return f"The smallest that still fails: {settings(found.config | found.sizes)}\n{found.message}"
 
 
+def calls(count: int) -> str:
+    return f"{count:,} call{'s' * (count != 1)}"
+
+
 def left_out(causes: Mapping[str, int]) -> list[str]:
-    return [
-        f"The capture left out {count:,} call{'s' * (count != 1)} of {cause}"
-        for cause, count in causes.items()
-    ]
+    return [f"The capture left out {calls(count)} of {cause}" for cause, count in causes.items()]
 
 
 def device_line(device: DeviceRecord) -> str:

@@ -7,6 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
+import numpy as np
 import ray
 from ray.cluster_utils import Cluster
 from typer.testing import CliRunner
@@ -69,7 +70,9 @@ try:
     targets = ["lab:slow", "lab:wrong"]
 
     record("local", lambda: validate(suite, targets, workers=1, save=folder / "local"))
-    record_command("placed", 0, suite, "-t", "lab:west", "-t", "lab:east", "-t", "lab:good", "--ray", address)
+    np.savez(folder / "own.npz", x=np.eye(8, dtype=np.float32))
+    own = scale_suite(inputs=str(folder / "own.npz"), sweep={"seed": list(range(16))})
+    record_command("placed", 0, own, "-t", "lab:west", "-t", "lab:east", "-t", "lab:good", "--ray", address)
     assert not ray.is_initialized()
     ray.init(address=address, log_to_driver=False)
     record("another cluster", lambda: validate(suite, "lab:good", ray="127.0.0.1:9"))

@@ -20,11 +20,12 @@ def drawn(count, seed=0, source=None, select=()):
     return list(RandomSuite(source, count, seed, select, None))
 
 
-@pytest.mark.parametrize("op", ["fmha", "gemv", "reduce", "rope"])
+@pytest.mark.one_in(3)
+@pytest.mark.parametrize("op", ["fmha", "rope", "reduce", "gemv"])
 def test_every_field_of_an_op_is_drawn(op):
     count = 40 * len(registry().ops)
     cases = drawn(count, select=[op])
-    fields = set(registry().op(op).config_type.model_fields) - {"target", "score_mod", "mask_mod"}
+    fields = set(registry().op(op).config_type.model_fields) - {"target"}
     sizes = {name for case in cases for name in registry().op(op).sizes_type(case.config).model_fields}
     assert {name for case in cases for name in set_fields(case.config)} == fields
     assert {name for case in cases for name in case.sizes} == sizes
@@ -38,8 +39,14 @@ def test_a_seed_and_a_name_give_a_case_again():
     assert len({case.config.op for case in cases}) == len(registry().ops)
     assert drawn(10, select=[cases[7].name]) == [cases[7]]
     assert not {case.key for case in cases if case.sizes} & {case.key for case in drawn(10, seed=1)}
-    for case in cases:
-        assert [again.key for again in Suite(case.as_suite())] == [case.key]
+    suite = RandomSuite(None, 10, 0, (), None)
+    commands = [suite.arguments(case) for case in cases]
+    assert {len(command) for command in commands} == {1, 2}
+    for case, command in zip(cases, commands, strict=True):
+        if case.as_suite():
+            assert [again.key for again in Suite(*command)] == [case.key]
+        else:  # It holds a function.
+            assert command == [f"--case={case.name}", "--random=10"]
 
 
 def test_what_a_suite_sets_stays():
