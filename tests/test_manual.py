@@ -27,8 +27,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 SHELL = re.compile(r"^( *)```(?:sh|bash|shell|console)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 TOML = re.compile(r"^( *)```toml\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-# These need a GPU or a cluster. tests/testing/test_guide.py has the plugin, and runs its command.
-ONLY_PARSED = {"bench", "tune", "--ray", "numpy"}
+# These need a GPU, a cluster or minutes. tests/testing/test_guide.py has the plugin, and runs its command.
+ONLY_PARSED = {"bench", "tune", "--random", "--ray", "numpy"}
 STAND_INS = {"cuda": "emu:sm_80", "hip": "emu:gfx1100"}
 LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)")
 
