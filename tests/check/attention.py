@@ -5,7 +5,7 @@ import numpy as np
 from tests.check.degenerate import degenerate
 from tests.ops.fmha import inputs as usual
 
-REPEATS = ("phrase", "near repeats", "equal queries", "equal columns", "no scores", "wave")
+REPEATS = ("phrase", "near repeats", "equal queries", "equal columns", "no scores", "wave", "sink", "own")
 CHARACTERS = (*usual.CHARACTERS, "normal", *REPEATS, "degenerate")
 
 
@@ -14,7 +14,7 @@ def normal(seed, dtype, heads, queries, keys, hdim=128):
     return {n: rng.standard_normal((1, heads, s, hdim), np.float32).astype(dtype) for n, s in lengths.items()}
 
 
-def tiled(q, k, v, tile=128, sums=np.float32, skipped=None):
+def tiled(q, k, v, tile=128, sums=np.float32, skipped=None, causal=False):
     """`sums` is the type of the output between tiles. The tile numbered `skipped` is left out."""
     dtype, scale = q.dtype, np.float32(q.shape[-1] ** -0.5)
     q, top, total, out = q.astype(np.float32), np.float32(-np.inf), 0, 0
@@ -23,6 +23,8 @@ def tiled(q, k, v, tile=128, sums=np.float32, skipped=None):
             continue
         keys, values = (x[:, :, start : start + tile].astype(np.float32) for x in (k, v))
         scores = q @ keys.mT * scale
+        if causal:
+            scores[..., start + np.arange(keys.shape[2]) > np.arange(q.shape[2])[:, None]] = -np.inf
         raised = np.maximum(top, scores.max(axis=3, keepdims=True))
         p, factor, top = np.exp(scores - raised), np.exp(top - raised), raised
         total = total * factor + p.sum(axis=3, keepdims=True)
@@ -57,6 +59,14 @@ def with_character(config, inputs, character, seed=0):
     elif character == "wave":  # Partial sums are large, and the whole is not.
         phases = np.arange(len(values)) / len(values) * 2 * np.pi * rng.integers(1, 9)
         values += 30 * np.sin(phases).reshape(-1, *[1] * (v.ndim - 1))
+    elif character == "sink":  # Every row has the same gap between the first key and the nearly flat rest.
+        q *= 10 ** rng.uniform(-3, -1)
+        q[..., 0], k[..., 0] = 1, 0
+        keys[0, ..., 0] = rng.uniform(0, 12) * config.hdim_q**0.5
+    elif character == "own":  # Values follow the scores.
+        keys[...] = keys[..., :1] + keys * rng.choice([0, 1])
+        q *= 10 ** rng.uniform(-3, 0)
+        v = np.resize(k, v.shape)
     elif character == "degenerate":
         q, k, v = (degenerate(rng, x.shape, config.dtype) for x in (q, k, v))
     made = zip("qkv", (q, k, v), strict=True)

@@ -34,7 +34,7 @@ def test_honest_rounding_does_not_fail(character, data_type):
 @pytest.mark.parametrize(
     ("kind", "spoil", "text"),
     [
-        ("gain", lambda out: out * 1.007, "out is the reference times 1.007"),
+        ("gain", lambda out: out * 1.005, "out is the reference times 1.005"),
         ("bias", lambda out: out + 2e-4, "out is off by +0.0002"),
     ],
 )

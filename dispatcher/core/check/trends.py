@@ -52,11 +52,14 @@ class Trends:
 
     def _test(self, key: tuple[str, int, DType]) -> None:
         output, _, dtype = key
-        got, value, *model = np.concatenate(self._pools.pop(key), axis=1)
+        pool = np.concatenate(self._pools.pop(key), axis=1)
         del self._sizes[key]
-        if len(got) >= _FEWEST:
-            with np.errstate(all="ignore"):
-                self._found += _trends(output, got, value, Rounding(dtype, *model))
+        with np.errstate(all="ignore"):
+            # The rows with the least noise apart too: under a mask they have the longest sums.
+            quiet = np.argsort(pool[2].sum(axis=1))[: pool.shape[1] // 2]
+            for got, value, *model in (pool, pool[:, quiet]):
+                if len(got) >= _FEWEST:
+                    self._found += _trends(output, got, value, Rounding(dtype, *model))
 
 
 def _trends(output: str, got: Array, value: Array, model: Rounding) -> Iterator[Trend]:
@@ -68,9 +71,10 @@ def _trends(output: str, got: Array, value: Array, model: Rounding) -> Iterator[
         nearest: Array = np.rint(exact / step) * step
         return nearest
 
-    # The last rounding is random only under enough noise. Without any, it is that of the reference.
-    last = np.clip(np.abs(rounded(value) - value) + model.drift, step / math.sqrt(12), step / 2)
-    deviation = np.sqrt(np.square(model.noise) + np.square(model.drift) + np.square(last))
+    # The last rounding is uniform, unless a row's values crowd between steps, as means of integers do.
+    off_grid = np.nan_to_num(np.square((rounded(value) - value) / step)).mean(axis=1, keepdims=True)
+    last = np.maximum(off_grid, 1 / 12) * np.square(step)
+    deviation = np.sqrt(np.square(model.noise) + np.square(model.drift) + last)
     error = got - value
     scores = error / deviation
     reach = model.drift + model.shared
@@ -80,10 +84,13 @@ def _trends(output: str, got: Array, value: Array, model: Rounding) -> Iterator[
     if count < used.size:
         scores, value, error, reach = (np.where(used, each, 0.0) for each in (scores, value, error, reach))
     weights = np.where(used, 1 / deviation, 0.0)
-    centred = np.where(used, scores - scores.sum() / count, 0.0)
-    chance = DEVIATIONS / _effective_rank(centred)
+    scaled = value * weights
+    # Without its bias and its gain, which have a low rank, and would pass for repeats.
+    rest, along = (np.where(used, each - each.sum() / count, 0.0) for each in (scores, scaled))
+    rest -= along * (np.vdot(along, rest) / (np.vdot(along, along) or 1))
+    chance = DEVIATIONS / _effective_rank(rest)
 
-    spread = math.sqrt(np.vdot(centred, centred) / count)
+    spread = math.sqrt(np.vdot(rest, rest) / count)
     yield Trend(output, "noise", spread, spread / (1 + chance))
 
     def leaning(signs: Array | float) -> float:
@@ -94,7 +101,6 @@ def _trends(output: str, got: Array, value: Array, model: Rounding) -> Iterator[
         explained = np.maximum(np.vdot(weights, reach), np.vdot(weights, on_grid)) / count
         return float(abs(mean) / (explained + math.sqrt(2) * chance))
 
-    scaled = value * weights
     gain = 1 + np.vdot(scaled, scores) / (np.vdot(scaled, scaled) or 1)
     yield Trend(output, "gain", float(gain), leaning(np.sign(value)))
     yield Trend(output, "bias", float(np.vdot(weights, scores) / np.vdot(weights, weights)), leaning(1.0))

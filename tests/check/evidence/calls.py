@@ -29,7 +29,9 @@ def _attention(rng, seed):
 
     def draw(op, config, numbers):
         keys, group = 8 * _length(rng, 1024) - rng.randrange(8), rng.choice([1, 1, 4])
-        queries = rng.choice([1, *[rng.randint(1, max(min(2**17 // keys, 512) // group, 1))] * 3])
+        if rng.random() < 0.01:
+            keys = rng.randint(2**13, 2**17)
+        queries = rng.choice([1, *[rng.randint(1, max(min(2**17 // keys, 512) // group, 2))] * 3])
         sizes = {"batch": 1 if keys > 500 else 2, "nhead_k": 1, "nhead_q": group} | features
         sizes |= {"seqlen_q": queries, "seqlen_k": keys, "num_splits": rng.choice([None, None, 1, 5])}
         character = rng.choice([*CHARACTERS, "normal", "normal", *["degenerate"] * 6])

@@ -68,8 +68,9 @@ def times_102(length, seeds):
 def sums_in_16_bits(length, seeds):
     """In their mildest form: only the output's, and rounded only once for each tile of 128 keys."""
     for seed in seeds:
-        inputs = normal(seed, np.float16, 1, length, length)
-        yield on_cpu(), inputs, tiled(**inputs, sums=np.float16)
+        inputs, causal = normal(seed, np.float16, 2**12 // length, length, length), seed % 4 in (1, 2)
+        fmha = on_cpu(mask="causal" if causal else "no")
+        yield fmha, inputs, tiled(**inputs, sums=np.float16, causal=causal)
 
 
 def lost_tile(keys, seeds):
@@ -82,7 +83,7 @@ def lost_tile(keys, seeds):
 
 def key_past_the_end(queries, seeds):
     for seed in seeds:
-        fmha, keys = on_cpu(data_type="bf16"), [65, 129, 1500, 4097][seed % 4]
+        fmha, keys = on_cpu(data_type="bf16"), [65, 4097, 1500, 65 + seed * 997 % 4032][seed % 4]
         inputs = sample(fmha.config, seed, batch=1, nhead_q=1, seqlen_q=queries, seqlen_k=keys)
         yield fmha, inputs, tiled(**with_a_key_of_zeros(inputs))
 
