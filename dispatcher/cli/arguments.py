@@ -14,7 +14,6 @@ from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.files import TensorFile
 from dispatcher.errors import InputError
-from dispatcher.support.spelling import match, nearest
 
 _LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
@@ -52,22 +51,6 @@ def read_values(option: str, pairs: Sequence[str] | None) -> dict[str, Any]:
         except InputError:
             values[name] = float(text) if _LOOSE_NUMBER.fullmatch(text) else text
     return values
-
-
-def name_arguments(config: OpConfig, option: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` under the op's own names for its arguments."""
-    known = [name for names in registry().op(config.op).parameters(config) for name in names]
-    named = {}
-    for given, value in values.items():
-        name = match(given, known)
-        if name is None:
-            if field := match(given, type(config).model_fields):
-                raise InputError(f"{option}: {field} is a field of the config; set it in the config's file")
-            raise InputError(f"{option}: {config.op} has no argument {given!r}{nearest(given, known)}")
-        if name in named:
-            raise InputError(f"{option} got {name} twice")
-        named[name] = value
-    return named
 
 
 def read_inputs(

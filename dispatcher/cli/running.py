@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.cli.arguments import name_arguments, parse_sizes, read_inputs, read_pairs, read_values
+from dispatcher.cli.arguments import parse_sizes, read_inputs, read_pairs, read_values
 from dispatcher.cli.common import say
 from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.result import Result
-from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.call.samples import name_arguments, sample_inputs
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.plugins.targets import (
     choose_target,

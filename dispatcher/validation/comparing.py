@@ -51,7 +51,8 @@ def _compare(readers: dict[str, Reader]) -> Report:
     columns = [
         _column(label, target) for label, reader in readers.items() for target in reader.header.targets
     ]
-    report = Report(suites, columns, total=0)
+    notes = dict.fromkeys(note for reader in readers.values() for note in reader.header.notes)
+    report = Report(suites, columns, total=0, notes=list(notes))
 
     def others(label: str) -> str:
         return " or ".join(reader.name for other, reader in readers.items() if other != label)

@@ -21,6 +21,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.limits import refuse_host_excess
 from dispatcher.core.call.request import HostInputs, Request, Tensors
+from dispatcher.core.call.samples import name_arguments
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.dtypes import Array, DType
@@ -31,7 +32,7 @@ from dispatcher.core.tensors.base import HOST, array_at, device_allocator
 from dispatcher.core.tensors.dlpack import DLPackTensor
 from dispatcher.core.tensors.files import TensorFile
 from dispatcher.errors import InputError
-from dispatcher.support.spelling import match, nearest
+from dispatcher.support.spelling import match
 
 VERSION = 1
 _METADATA = "dispatcher_inputs"
@@ -189,17 +190,13 @@ def _split(
         raise InputError(
             f"inputs is a {type(given).__name__}; expected a file's path, or tensors and numbers by name"
         )
-    named: dict[str, Any] = {}
-    for key, value in (*given.items(), *swept.items()):
-        name = match(key, known) or (match(key, _FILE_KEYS) and "")
-        if name is None:
-            if setting := match(key, type(config).model_fields):
-                raise InputError(f"inputs: {setting} is a field of the config; set it there")
-            raise InputError(f"inputs: {config.op} has no argument {key!r}{nearest(key, [*known, 'file'])}")
+    key = next((key for key in given if match(key, _FILE_KEYS) and not match(key, known)), None)
+    path = given.get(key)
+    named = name_arguments(config, "inputs", {name: value for name, value in given.items() if name != key})
+    for name, value in name_arguments(config, "sweep", swept).items():
         if name in named:
-            raise InputError(f"inputs: {name or 'the file'} is given twice; keep one")
+            raise InputError(f"{name} is both fixed and swept; keep one")
         named[name] = value
-    path = named.pop("", None)
     if not isinstance(path, str | os.PathLike | None):
         raise InputError(f"inputs: file is {path!r:.60}; expected a path")
     return None if path is None else Path(path), named

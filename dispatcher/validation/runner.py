@@ -238,6 +238,5 @@ def _header(report: Report, require_all: bool) -> Header:
     software = {name: importlib.metadata.version(name) for name in ("kernel-dispatcher", "numpy")}
     software |= {"python": platform.python_version(), "platform": platform.platform()}
     created = datetime.now(UTC).isoformat("T", "microseconds")  # It tells two runs from a copy of one.
-    return Header(
-        report.suite, report.targets, report.total, created, software, list(report.gaps), require_all
-    )
+    gaps, notes = list(report.gaps), list(report.notes)
+    return Header(report.suite, report.targets, report.total, created, software, gaps, require_all, notes)

@@ -58,6 +58,7 @@ class Header:
     gaps: list[str] = field(default_factory=list)
     """Those that the records do not show."""
     require_all: bool = False
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ QKV = {"q": Q, "k": Q, "v": Q}
 FMHA = FmhaKernelConfig(hdim_q=64)
 
 
-def test_own_inputs_get_all_that_other_cases_get(tmp_path, cli):
+def test_own_inputs_get_all_that_other_cases_get(tmp_path, cli, no_workers):
     np.savez(tmp_path / "x.npz", X=X, notes=X)
     (tmp_path / "suite.json").write_text(json.dumps(scale_suite(inputs="x.npz")))
     outputs = {name: tmp_path / name for name in ("save", "html", "junit")}
@@ -39,8 +39,9 @@ def test_own_inputs_get_all_that_other_cases_get(tmp_path, cli):
         assert report.cases[0].outcomes[0].command is None
         return tmp_path / name
 
-    pairs = compare(outputs["save"], saved("same", np.asfortranarray(X))).cases[0].comparisons
-    assert [pair.identical for pair in pairs] == [False, True]
+    both = compare(outputs["save"], saved("same", np.asfortranarray(X)))
+    assert [pair.identical for pair in both.cases[0].comparisons] == [False, True]
+    assert both.notes == report.notes
     other = X.copy()
     other[39, 23] += 1
     with pytest.raises(InputError, match=r"different inputs for case 'scale': x is 'float32\[40, 24\] #"):
@@ -112,7 +113,7 @@ def test_a_bad_file_is_told_before_anything_runs(tmp_path, cli, log, data, messa
     [
         ({"inputs": QKV, "sizes": {"batch": 1}}, "both inputs and sizes"),
         ({"inputs": QKV, "sweep": {"batch": [1]}}, "no argument 'batch'"),
-        ({"inputs": QKV | {"scale": 1}, "sweep": {"scale": [2]}}, "scale is given twice"),
+        ({"inputs": QKV | {"scale": 1}, "sweep": {"scale": [2]}}, "scale is both fixed and swept"),
         ({"inputs": QKV | {"scael": 1}}, "did you mean 'scale'"),
         ({"inputs": QKV | {"mask": "causal"}}, "a field of the config"),
         ({"inputs": {}}, "q is missing"),

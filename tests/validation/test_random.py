@@ -125,7 +125,7 @@ def test_a_trial_that_goes_wrong_in_another_way_is_not_the_fault(cli):
     assert 'The smallest that still fails: op = "scale", columns = 4' in result.stdout
 
 
-def test_require_all_fails_an_unsupported_case_here_and_in_compare(cli, tmp_path):
+def test_require_all_fails_an_unsupported_case_here_and_in_compare(cli, tmp_path, no_workers):
     words = ["validate", json.dumps(scale_suite(sweep={"rows": [40, 41]})), "--target=lab:picky"]
     assert cli(*words, "--save", tmp_path / "lax").exit_code == 0
     strict = cli(*words, "--require-all", "--save", tmp_path / "strict", "--junit", tmp_path / "junit")

@@ -1,4 +1,4 @@
-"""An op's sample inputs, unless they are too large."""
+"""Sizes and arguments as people type them, and an op's sample inputs unless they are too large."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dispatcher.core.contract.expect import SpellingError
 from dispatcher.core.contract.sizes import plain_value, tidy_names
 from dispatcher.core.plugins.registry import registry
 from dispatcher.errors import InputError
-from dispatcher.support.spelling import match
+from dispatcher.support.spelling import match, nearest
 
 # A tensor is drawn in wider numbers, and then rounded and arranged.
 _WORKING_COPIES = 3
@@ -28,6 +28,22 @@ def read_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> dict[str, Any]:
     read = dict(model.read(config, sizes))
     names = {match(typed, read) or typed: value for typed, value in sizes.items()}
     return {name: value if read[name] is None else read[name] for name, value in names.items()}
+
+
+def name_arguments(config: OpConfig, option: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` under the op's own names for its arguments. `option` is where they were given."""
+    known = [name for names in registry().op(config.op).parameters(config) for name in names]
+    named = {}
+    for given, value in values.items():
+        name = match(given, known)
+        if name is None:
+            if field := match(given, type(config).model_fields):
+                raise InputError(f"{option}: {field} is a field of the config; set it there")
+            raise InputError(f"{option}: {config.op} has no argument {given!r}{nearest(given, known)}")
+        if name in named:
+            raise InputError(f"{option} got {name} twice")
+        named[name] = value
+    return named
 
 
 def sample_inputs(
