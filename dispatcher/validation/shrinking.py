@@ -52,7 +52,9 @@ class _Search:
             return False
         if (key := case.key) not in self._verdicts:
             self._verdicts[key] = self._fails(case)
-        if self._verdicts[key] and case != self._best:
+        # Configs are equal whether or not they spell a default out.
+        is_new = (set_fields(case.config), case.sizes) != (set_fields(self._best.config), self._best.sizes)
+        if self._verdicts[key] and is_new:
             self._best = case
             return True
         return False

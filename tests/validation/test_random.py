@@ -59,7 +59,7 @@ def test_what_a_suite_sets_stays():
         validate(random=0)
 
 
-LOADED = {"op": "fmha", "data_type": "bf16", "hdim_q": 64, "softcap": 9.0, "lse": True}
+LOADED = {"op": "fmha", "data_type": "bf16", "hdim_q": 64, "softcap": 9.0, "vlayout": "r", "lse": True}
 SIZES = {"batch": 3, "nhead_q": 6, "bias": True, "nhead_k": 2, "num_splits": 7}
 ONES = dict.fromkeys(("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k"), 1)
 
