@@ -53,6 +53,8 @@ test-isa: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
 	DISPATCHER_TEST_ISA_SUITE=thorough $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -qm '' -ra \
 		tests/backends/isa/test_kernels.py
+	DISPATCHER_TEST_ISA_ARCHITECTURES='gfx90a gfx942 gfx950 gfx1100 gfx1201' $(BIN)/python -m pytest \
+		--numprocesses auto --maxprocesses 8 -qm '' tests/authoring tests/kernel_src/cuda -k isa:
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

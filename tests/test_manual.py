@@ -53,6 +53,8 @@ def readers_folder(tmp_path, monkeypatch):
     """Holds the files that the pages take for granted."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DISPATCHER_TARGET", "emu:gfx942")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("examples").symlink_to(ROOT / "examples")
     shutil.copy(ROOT / "configs/fmha_causal.toml", "attention.toml")
     shutil.copy(ROOT / "configs/rope_fp16.toml", "rope.toml")
     Path("my_suite.toml").write_text(TOML.search((ROOT / "docs/validation.md").read_text())[2])
@@ -96,7 +98,7 @@ def test_the_commands_of_a_page_run_in_order(page, readers_folder, no_workers):
         options = typer.main.get_command(app).commands[name].make_context(name, [*arguments]).params
         if ONLY_PARSED & {name, *arguments}:
             continue
-        if name == "validate" and not options["case"]:
+        if name == "validate" and not options["case"] and ".py" not in "".join(arguments):
             arguments += ["--case", "rope"]  # The shipped suites have tests of their own.
         words = [name, *(STAND_INS.get(word, word) for word in arguments)]
         result = CliRunner().invoke(app, words, catch_exceptions=False)

@@ -13,7 +13,8 @@ _COMMENT_OR_STRING = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\
 _ALIGNMENT = r"(?:alignas|__align__)\s*\((?:[^()]|\([^()]*\))*\)"
 _STORAGE = rf"\b(?:extern|static|__device__)\b|{_ALIGNMENT}"
 _DECLARATION = re.compile(
-    rf"(?:(?:{_STORAGE}|\bvolatile\b)\s*)*\b__shared__\b[^;{{}}#]*(?:\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}[^;{{}}#]*)?;"
+    rf"(?:(?:\b(?:extern|static)(?:\s+\w+)*?\b|{_STORAGE}|\bvolatile\b)\s*)*\b__shared__\b"
+    rf"[^;{{}}#]*(?:\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}[^;{{}}#]*)?;"
 )
 _DEVICE_VARIABLE = re.compile(
     r"(?:\btemplate\s*<[^;(){}]*>\s*)?(?:\b\w+[ \t]+)*\b__device__\b[^;(){}#=]*(?:=[^;#]*)?;"

@@ -8,21 +8,19 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dispatcher.authoring.config import Definition, Extent, KernelConfig, counts, wanted
 from dispatcher.authoring.op import KernelOp
-from dispatcher.authoring.samples import read_sizes
 from dispatcher.authoring.signature import parse_signature
 from dispatcher.authoring.source import KernelSource
 from dispatcher.authoring.variant import Source
 from dispatcher.core.call.dispatcher import Dispatcher, setup_dispatcher
 from dispatcher.core.plugins.registry import register_plugin
 from dispatcher.errors import InputError
-from dispatcher.plugin import DATA_TYPES, Constant, DType, element_type, hookimpl, nearest
+from dispatcher.plugin import DATA_TYPES, Constant, DType, element_type, expect_sizes, hookimpl, nearest
 
 _FUNCTION = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s,:<>*+-]*>)?", re.ASCII)
 # A dispatcher's own keywords. An input of such a name gets an underscore.
@@ -64,6 +62,8 @@ def kernel(
         out_dtype = (out_dtype,) * len(outputs)
     dtypes = {name: _dtype("out_dtype", it) for name, it in _each("out_dtype", out_dtype, outputs).items()}
     overwritten = _each("in_place", in_place, outputs)
+    cases = [sample_sizes] if isinstance(sample_sizes, Mapping) else sample_sizes
+    folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
 
     def decorate(reference: Callable[..., Any]) -> Dispatcher:
         name = reference.__name__
@@ -73,7 +73,6 @@ def kernel(
         if not _FUNCTION.fullmatch(function or name):
             raise InputError(f"function is {function or name!r}; expected a name such as 'ns::sum<256>'")
         home = getattr(inspect.unwrap(reference), "__code__", None)
-        folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
         usual = [
             *parameters,
             *(word for word in outputs if word not in overwritten),
@@ -98,14 +97,12 @@ def kernel(
             constants=fixed,
             bound=bound,
             flops=flops,
-            sample_sizes=(),
+            sample_sizes=tuple(map(dict, cases)),
             sample_inputs=sample_inputs,
         )
         _check_names(own)
         _check_functions(own)
         own.source.read()
-        cases = [sample_sizes] if isinstance(sample_sizes, Mapping) else sample_sizes
-        own = replace(own, sample_sizes=tuple(read_sizes(own, case) for case in cases))
         return setup_dispatcher(KernelConfig(definition=own))
 
     return decorate
@@ -153,6 +150,8 @@ def _check_names(own: Definition) -> None:
             raise InputError(
                 f"no input gives the size {axis}; put it in out_sizes, or an integer in constants"
             )
+    for case in own.sample_sizes:
+        expect_sizes(own.name, case, own.sizes)
     for word in own.arguments:
         if word not in known:
             raise InputError(f"arguments has {word!r}{nearest(word, known)}")

@@ -25,6 +25,7 @@ _DECORATION = re.compile(
 _NAME = re.compile(r"\b[A-Za-z_]\w*(?=\s*(?:[=\[({,;<]|:(?!:)|$))")
 _KEYWORDS = {"struct", "class", "union", "enum", "typedef", "using", "namespace", "const", "constexpr"}
 _DEVICE_WORDS = {"__global__", "__device__", "__shared__", "__constant__", "KD_DEVICE"}
+_NAMESPACES = {"std", "kd", "cooperative_groups"}
 # The compiler calls these where no word names them.
 _IMPLICIT = {"operator", "begin", "end", "get", "static_assert"}
 
@@ -94,6 +95,7 @@ def device_code(files: Mapping[str, str], wanted: str) -> DeviceCode:
 
     codes = {name: _blanked(_DIRECTIVE, code) for name, code in codes.items()}
     pieces = [piece for name, code in codes.items() for piece in _split(name, code, whole_macros)]
+    namespaces = _NAMESPACES | set(re.findall(r"\bnamespace\s+(\w+)[\w\s:]*[{=]", "\n".join(codes.values())))
     waiting, kept, kernels = {}, [], []
     for piece in pieces:
         words, names = expanded(_words(piece.outline)), piece.names
@@ -104,7 +106,9 @@ def device_code(files: Mapping[str, str], wanted: str) -> DeviceCode:
             continue
         if not words & (_DEVICE_WORDS | ({"constexpr"} if piece.is_function else _KEYWORDS | _IMPLICIT)):
             continue
-        if expanded(names) & _DEVICE_WORDS or re.match(r"\s*using\s+namespace\s+(?!std\s*::)", piece.code):
+        if opened := re.match(r"using\s+namespace\s+(?:::)?(std\s*::|\w+)", piece.code):
+            kept += [piece] if opened[1] in namespaces else []
+        elif expanded(names) & _DEVICE_WORDS:
             kept.append(piece)  # A macro may declare any name.
         else:
             waiting[piece] = expanded(names) | (_words(piece.code) if names & macros.keys() else set())
@@ -132,7 +136,7 @@ def _split(file: str, code: str, whole_macros: Collection[str]) -> Iterator[Piec
     """A use of one of `whole_macros` needs no semicolon."""
     start = depth = 0
     is_function = False
-    for mark in re.finditer(r"[;{})]|\Z", code):
+    for mark in re.finditer(r"[;{}]|\)(?!\s*;)|\Z", code):
         sign, head = mark[0], "" if depth else code[start : mark.start()]
         if not depth and (sign == "}" or (sign == "{" and _SCOPE.fullmatch(head))):
             start = mark.end()

@@ -24,6 +24,7 @@ from dispatcher.plugin import (
     Output,
     Sample,
     Scalar,
+    Sizes,
     TensorSpec,
     Work,
     element_type,
@@ -111,6 +112,9 @@ class KernelOp(Op[KernelConfig, Problem]):
             return None
         heading = f"A wave of {arch.name} has {arch.wave_size} lanes; these lines may assume 32 for warpSize:"
         return "\n  ".join([heading, *lines])
+
+    def sizes_type(self, config: KernelConfig) -> type[Sizes]:
+        return samples.sizes_type(config.definition)
 
     def sample_inputs(self, config: KernelConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config.definition, rng, sizes)

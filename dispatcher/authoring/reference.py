@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -22,6 +21,8 @@ from dispatcher.plugin import Array, DType, Expected, TensorSpec, is_float, roun
 _TRIALS = 3
 _STEP = 2.0**-40
 """Far below a rounding of float32, so that only an exact tie crosses a step of the function."""
+_FACTORS = 1 + _STEP * np.outer((-1, 1), np.linspace(0.4, 1.2, 128)).ravel()
+"""Of many sizes, so that two equal terms seldom cancel."""
 _JUMP = 2.0**26
 """No float32 kernel has a digit left where the reach is so much more than the values."""
 _DEEPEST = 2**16
@@ -56,7 +57,7 @@ def _estimate(
 ) -> list[Array]:
     rng = np.random.default_rng(0)
     reaches = [np.zeros(value.shape) for value in values]
-    shaky = _with_moved_angles(reference, partial(_moved, rng))
+    shaky = _with_moved_angles(reference)
     with np.errstate(all="ignore"):
         for _ in range(_TRIALS):
             trial = _evaluate(shaky, given, outputs, lambda value: _moved(rng, _widened(value)))
@@ -114,12 +115,12 @@ def _depths(
 
 
 def _moved(rng: np.random.Generator, value: Any) -> Any:
-    if np.asarray(value).dtype.kind not in "fc":
+    if np.asarray(value).dtype.kind != "f":
         return value
-    return value * np.where(rng.integers(0, 2, np.shape(value), bool), 1 + _STEP, 1 - _STEP)[()]
+    return value * _FACTORS[rng.integers(0, len(_FACTORS), np.shape(value), np.uint8)]
 
 
-def _with_moved_angles(function: Callable[..., Any], move: Callable[[Any], Any]) -> Callable[..., Any]:
+def _with_moved_angles(function: Callable[..., Any]) -> Callable[..., Any]:
     """A copy whose `np.sin` and its kin move their argument.
 
     A large angle, as RoPE's, loses digits to its own rounding, and may be made from no float input at all.
@@ -134,7 +135,7 @@ def _with_moved_angles(function: Callable[..., Any], move: Callable[[Any], Any])
 
     def swapped(value: Any) -> Any:
         if any(value is each for each in _PERIODIC):
-            return lambda angle, *rest, **options: value(move(angle), *rest, **options)
+            return lambda angle, *rest, **options: value(np.multiply(angle, 1 + 3 * _STEP), *rest, **options)
         if isinstance(value, FunctionType) and value.__globals__ is home:
             copy = FunctionType(value.__code__, names, value.__name__, value.__defaults__, value.__closure__)
             copy.__kwdefaults__ = value.__kwdefaults__

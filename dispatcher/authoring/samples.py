@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from pydantic import Field, create_model
 
-from dispatcher.authoring.config import Definition, evaluate
+from dispatcher.authoring.config import Definition, KernelConfig, evaluate
 from dispatcher.authoring.hints import declared_types
+from dispatcher.core.call.limits import refuse_host_excess
 from dispatcher.errors import InputError
-from dispatcher.plugin import DType, expect_integer, expect_sizes, is_float
+from dispatcher.plugin import DType, Sizes, is_float
 
 # By the most axes that an input has: the last size of that input, and the first of the others.
 _RAGGED = {1: (1000, 777), 2: (300, 37), 3: (70, 5)}
 _LARGE_ELEMENTS = 2**24
+_BYTES_FOR_A_VALUE = 16
+_ROUND = "powers_of_two"
+_Length: TypeAlias = Annotated[int, Field(ge=1, lt=2**40)]
 
 
 def ragged_sizes(own: Definition) -> dict[str, int]:
@@ -24,36 +31,42 @@ def ragged_sizes(own: Definition) -> dict[str, int]:
     return {name: long if name == widest[-1] else short + 2 * index for index, name in enumerate(own.sizes)}
 
 
-def round_sizes(own: Definition) -> dict[str, int]:
-    return {name: 1 << size.bit_length() for name, size in ragged_sizes(own).items()}
-
-
 def large_sizes(own: Definition) -> dict[str, int]:
     """Enough to fill a GPU."""
     rank = max(map(len, (*own.inputs.values(), *own.outputs.values(), (1,))))
     return dict.fromkeys(own.sizes, round(_LARGE_ELEMENTS ** (1 / rank)))
 
 
-def cases(own: Definition) -> dict[str, dict[str, int]]:
-    """The sizes to validate, by a name for each set."""
-    chosen = [ragged_sizes(own) | dict(sizes) for sizes in own.sample_sizes]
-    return {label(own.name, sizes): sizes for sizes in chosen or (ragged_sizes(own), round_sizes(own))}
+@lru_cache(maxsize=32)
+def sizes_type(own: Definition) -> type[Sizes]:
+    """Its fields are in lower case, as suites and commands write them."""
+    defaults = ragged_sizes(own) | dict(own.sample_sizes[0] if own.sample_sizes else {})
+    fields: dict[str, Any] = {name.lower(): (_Length, size) for name, size in defaults.items()}
+    fields |= {} if own.sample_sizes else {_ROUND: (bool, False)}
+    model: type[Sizes] = create_model(own.name, __base__=Sizes, **fields)
+    return model
+
+
+def sizes_of(own: Definition, typed: Mapping[str, Any]) -> dict[str, int]:
+    """Every size, by the signature's name for it."""
+    read = dict(sizes_type(own).read(KernelConfig(definition=own), typed))
+    sizes = {name: read[name.lower()] for name in own.sizes}
+    return {name: 1 << (size - 1).bit_length() for name, size in sizes.items()} if read.get(_ROUND) else sizes
+
+
+def cases(own: Definition) -> dict[str, Mapping[str, Any]]:
+    """What to validate, by a name for each. A random case draws the sizes that these leave open."""
+    return {label(own.name, sizes_of(own, it)): it for it in own.sample_sizes or ({}, {_ROUND: True})}
 
 
 def label(name: str, sizes: Mapping[str, int]) -> str:
     return f"{name} ({', '.join(f'{size}={value}' for size, value in sizes.items())})" if sizes else name
 
 
-def read_sizes(own: Definition, typed: Mapping[str, Any]) -> dict[str, int]:
-    """Suites and commands write sizes in lower case."""
-    spelt = {name.lower(): name for name in own.sizes}
-    given = {name if name in own.sizes else spelt.get(name, name): value for name, value in typed.items()}
-    expect_sizes(own.name, given, own.sizes)
-    return {name: expect_integer(given, name, 0, 2**62) for name in given}
-
-
 def sample_inputs(own: Definition, rng: np.random.Generator, typed: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = own.fixed_sizes | next(iter(cases(own).values())) | read_sizes(own, typed)
+    sizes = own.fixed_sizes | sizes_of(own, typed)
+    shapes = {name: own.shape(axes, sizes) for name, axes in own.inputs.items()}
+    refuse_host_excess(_BYTES_FOR_A_VALUE * sum(map(math.prod, shapes.values())))
     if own.sample_inputs is not None:
         values = evaluate("sample_inputs", own.sample_inputs, sizes | {"rng": rng})
         values = values if isinstance(values, tuple | list) else (values,)
@@ -61,7 +74,6 @@ def sample_inputs(own: Definition, rng: np.random.Generator, typed: Mapping[str,
             raise InputError(f"sample_inputs gives {len(values)} values; expected {', '.join(own.inputs)}")
         return dict(zip(own.inputs, values, strict=True))
     types = declared_types(own)
-    shapes = {name: own.shape(axes, sizes) for name, axes in own.inputs.items()}
     extents = [extent for shape in shapes.values() for extent in shape]
     extents += [axis for axes in own.outputs.values() for axis in axes if isinstance(axis, int)]
     return {

@@ -9,7 +9,7 @@ from dispatcher.errors import InputError
 
 Axes: TypeAlias = tuple[str | int, ...]
 
-_AXIS = r"(?:[A-Za-z_]\w*|\d+)"
+_AXIS = r"(?:[A-Za-z]\w*|\d+)"
 _OPERAND = rf"\((?:{_AXIS}(?:,{_AXIS})*,?)?\)"
 _SIDE = rf"{_OPERAND}(?:,{_OPERAND})*"
 

@@ -38,7 +38,9 @@ class Script:
 
     def _row(self, config: KernelConfig) -> Row:
         own, op = config.definition, KernelOp()
-        sizes = samples.large_sizes(own) | samples.read_sizes(own, read_sizes(config, self.sizes))
+        sizes = samples.sizes_of(
+            own, read_sizes(config, samples.large_sizes(own)) | read_sizes(config, self.sizes)
+        )
         drawn = sample_inputs(config, sizes, 0)
         work = op.work(Request(op, config, (), drawn, None).call)
 

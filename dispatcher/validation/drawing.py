@@ -57,7 +57,9 @@ class RandomSuite(Suite):
         order = np.random.default_rng(models[0].seed).permutation(len(models))
         for number in range(self._count):
             model = models[order[number % len(models)]]
-            case = replace(model, number=number, name=f"{model.name} (random {number + 1})")
+            # A @kernel's cases are named for sizes that are about to be drawn anew.
+            title = model.name.partition(" (")[0] if model.config.op == "kernel" else model.name
+            case = replace(model, number=number, name=f"{title} (random {number + 1})")
             yield draw(case, () if self._every_op else set_fields(case.config)) if case.name in read else case
 
 

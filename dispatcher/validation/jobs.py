@@ -166,7 +166,7 @@ def execute(
     outcome = Outcome(
         target,
         "passed" if check.passed else "failed",
-        "" if check.passed else str(check),
+        "" if check.passed and not check.estimated else str(check),
         device.key,
         result.variant,
         None if math.isnan(result.time_ms) else float(result.time_ms),

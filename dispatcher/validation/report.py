@@ -187,7 +187,9 @@ class Report:
             parts.append(f"interrupted after {len(self.cases)} of {self.total} cases")
         if not {"passed", "failed"} & set(counts):
             parts.append("nothing was checked")
-        return "; ".join([", ".join(parts), *self.gaps])
+        # A pass has a message only to say so.
+        estimated = any(it.message for case in self.cases for it in case.outcomes if it.status == "passed")
+        return "; ".join([", ".join(parts), *["the bound is an estimate"] * estimated, *self.gaps])
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values, as `--json` prints them."""

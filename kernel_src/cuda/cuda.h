@@ -10,3 +10,4 @@
 #include "cuda/half.h"
 #include "cuda/atomics.h"
 #include "cuda/threads.h"
+#include "cuda/groups.h"

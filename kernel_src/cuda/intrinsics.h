@@ -82,6 +82,8 @@ KD_DEVICE unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) 
   return (kd::u64(high) << 32 | low) << shift % 32 >> 32;
 }
 
+KD_DEVICE unsigned umin(unsigned a, unsigned b) { return min(a, b); }
+KD_DEVICE unsigned umax(unsigned a, unsigned b) { return max(a, b); }
 KD_DEVICE int __mulhi(int a, int b) { return kd::i64(a) * b >> 32; }
 KD_DEVICE unsigned __umulhi(unsigned a, unsigned b) { return kd::u64(a) * b >> 32; }
 KD_DEVICE unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {

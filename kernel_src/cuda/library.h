@@ -37,6 +37,7 @@ using ushort = unsigned short;
 #define INT64_MIN (-INT64_MAX - 1)
 #define INT64_MAX 9223372036854775807ll
 #define UINT64_MAX 18446744073709551615ull
+#define SIZE_MAX UINT64_MAX
 #define INT_MIN INT32_MIN
 #define INT_MAX INT32_MAX
 #define UINT_MAX UINT32_MAX
@@ -116,12 +117,30 @@ using ::abs, ::fabs, ::min, ::max, ::fmin, ::fmax, ::fma, ::floor, ::ceil, ::tru
     ::atan, ::atan2, ::sinh, ::cosh, ::tanh, ::asinh, ::acosh, ::atanh, ::isnan, ::isinf, ::isfinite, ::signbit;
 // clang-format on
 
+template <class T, T kValue>
+struct integral_constant {
+  static constexpr T value = kValue;
+  KD_DEVICE constexpr operator T() const { return kValue; }
+};
+template <bool kValue>
+using bool_constant = integral_constant<bool, kValue>;
+using true_type = bool_constant<true>;
+using false_type = bool_constant<false>;
 template <class A, class B>
 inline constexpr bool is_same_v = kd::kSame<A, B>;
 template <class A, class B>
-struct is_same {
-  static constexpr bool value = kd::kSame<A, B>;
+struct is_same : bool_constant<is_same_v<A, B>> {};
+template <class T>
+inline constexpr bool is_floating_point_v =
+    kd::kSame<const T, const float> || kd::kSame<const T, const double>;
+template <bool kHolds, class T = void>
+struct enable_if {};
+template <class T>
+struct enable_if<true, T> {
+  using type = T;
 };
+template <bool kHolds, class T = void>
+using enable_if_t = typename enable_if<kHolds, T>::type;
 template <bool kFirst, class A, class B>
 using conditional_t = kd::Either<kFirst, A, B>;
 

@@ -27,6 +27,16 @@ KD_BINARY(pow) KD_BINARY(atan2) KD_BINARY(hypot) KD_BINARY(fmod)
 using kd::abs, kd::fma, kd::max, kd::min;
 // clang-format on
 
+// No templates, as in CUDA, so that they come before a file's own template of that name.
+#define KD_EXTREMES(T)                                          \
+  KD_DEVICE constexpr T min(T a, T b) { return kd::min(a, b); } \
+  KD_DEVICE constexpr T max(T a, T b) { return kd::max(a, b); }
+KD_EXTREMES(int)
+KD_EXTREMES(unsigned)
+#undef KD_EXTREMES
+KD_DEVICE float min(float a, float b) { return fminf(a, b); }
+KD_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+
 KD_DEVICE float fmaf(float a, float b, float c) { return fma(a, b, c); }
 KD_DEVICE long labs(long x) { return abs(x); }
 KD_DEVICE long long llabs(long long x) { return abs(x); }

@@ -1,6 +1,6 @@
-import inspect
 import os
 from pathlib import Path
+from types import FunctionType
 
 import numpy as np
 import pytest
@@ -29,11 +29,6 @@ def on(target, made):
 
 def probe(source, target="emu", signature="(n)->(n)", reference=lambda x: x, **options):
     """A dispatcher of the function `probe` in `source`, whose file is probe.cu."""
-
-    def named(*inputs):
-        return reference(*inputs)
-
-    named.__name__ = "probe"
-    named.__signature__ = inspect.signature(reference)
-    named.__code__ = named.__code__.replace(co_filename="<cell>")
+    code = reference.__code__.replace(co_filename="<cell>")
+    named = FunctionType(code, reference.__globals__, "probe", None, reference.__closure__)
     return on(target, kernel(source, signature=signature, **{"threads": 128, "grid": 1} | options)(named))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from dispatcher import InputError
-from tests.authoring.helpers import EXAMPLES, on, probe, targets
+from tests.authoring.helpers import EXAMPLES, on, probe
+from tests.conftest import GPU
 
 torch = pytest.importorskip("torch")
 
@@ -28,7 +29,7 @@ def sums(target):
     )
 
 
-@targets("emu")
+@pytest.mark.parametrize("target", ["emu", GPU])
 def test_torch_compile_takes_new_sizes_and_numbers_in_one_graph(target):
     from dispatcher.torch import Operator
 

@@ -45,6 +45,31 @@ def test_it_runs_unchanged(name, target):
         assert run(path, target).check.coverage == 1
 
 
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("layernorm", "block_sum(squares) / cols", "block_sum(squares) / (cols - 1)"),
+        ("transpose", "= tile[threadIdx.x][threadIdx.y + j]", "= half(tile[threadIdx.x][threadIdx.y + j])"),
+        ("reduction", "i < n;", "i < n - 1;"),
+        ("histogram", "i < size;", "i < size - 1;"),
+        ("rope", "2.0f * i / head_dim", "2.0f * i / (head_dim - 1)"),
+        ("scan", "temp[size - 1] = 0;", "temp[size - 1] = 0.01;"),
+        ("matmul", "acc += As[ty][k] *", "acc += float(half(As[ty][k])) *"),
+        ("stencil", "6.0f *", "6.0001f *"),
+        ("softmax", "i < cols; i += blockDim.x) sum", "i < cols - 1; i += blockDim.x) sum"),
+        ("gemv", "k < K / 16;", "k < K / 32 * 2;"),
+        ("bias_gelu", "0.044715f * x * x", "0.044715f * x"),
+    ],
+)
+def test_the_bound_rejects_a_small_fault(tmp_path, name, old, new):
+    path, text = tmp_path / f"{name}.py", (EXAMPLES / f"{name}.py").read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+    with pytest.raises(MismatchError, match="failed"):
+        run(path, "emu:sm_80")
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "kind", "line", "words"),
     [

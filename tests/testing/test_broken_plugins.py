@@ -1,4 +1,6 @@
 import json
+import sys
+import types
 
 import pytest
 
@@ -121,5 +123,32 @@ def test_register_plugin_adds_one_with_no_install_and_refuses_a_taken_name(monke
     register_plugin(Plugin())
     first = registry_module.registry().backend("mine")
     with pytest.raises(DispatcherError, match="both offer the backend mine"):
-        register_plugin(Plugin())
+        register_plugin(type("Other", (Plugin,), {})())
     assert registry_module.registry().backend("mine") is first
+
+
+@pytest.mark.parametrize("plugin", ["Plugin()", "sys.modules[__name__]"])
+def test_a_cell_that_registers_a_plugin_can_be_run_twice(monkeypatch, plugin):
+    monkeypatch.setattr(registry_module, "_registry", None)
+    notebook = types.ModuleType("notebook")
+    monkeypatch.setitem(sys.modules, "notebook", notebook)
+    cell = f"""
+import sys
+from dispatcher import register_plugin
+from dispatcher.plugin import Backend, hookimpl
+
+class Mine(Backend):
+    name, status, device, priority = "mine", None, None, EDITION
+
+@hookimpl
+def dispatcher_backends(): return [Mine()]
+
+class Plugin:
+    dispatcher_backends = staticmethod(dispatcher_backends)
+
+register_plugin({plugin})
+"""
+    for edition in (-1, -2):
+        exec(cell.replace("EDITION", str(edition)), vars(notebook))
+        assert registry_module.registry().backend("mine").priority == edition
+    assert len(registry_module.registry().registered) == 1

@@ -33,11 +33,13 @@ def error_ratio(got: Array, expected: Expected) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         wide = got.astype(np.float64)
         error = np.asarray(np.abs(wide - value))
+        if got.dtype.kind in "iu" and value.dtype.kind in "iu":  # Beyond 2^53, neighbours are one float.
+            error = np.asarray(np.maximum(error, got != value))
         ratio = np.asarray(error / expected.bound)
         odd = ~np.isfinite(ratio)
         if odd.any():
             there, want, bound = wide[odd], value[odd], np.broadcast_to(expected.bound, got.shape)[odd]
-            same = (there == want) | (np.isnan(there) & np.isnan(want))
+            same = ((there == want) & ~(error[odd] > 0)) | (np.isnan(there) & np.isnan(want))
             free = is_unbounded(want, bound, got.dtype)
             # A result beyond the type's range rounds to infinity.
             reach = np.sign(there) * want + np.where(free, 0, bound)

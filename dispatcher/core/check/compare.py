@@ -99,6 +99,7 @@ def judge(
         compared=reached - unbounded,
         screened=looked_at / total if total else 1.0,
         trend=trend,
+        estimated=tally.estimated,
     )
 
 
@@ -123,6 +124,7 @@ class _Tally:
         self.max_abs, self.max_ratio, self.failures = 0.0, -1.0, 0
         self.worst: _Worst = (None, None, math.nan, math.nan, math.nan)
         self.trends = Trends()
+        self.estimated = False
 
     def add(self, part: Expected) -> None:
         output = self._outputs[part.output]
@@ -138,6 +140,7 @@ class _Tally:
             self.doubtful.add(part.output)
         self.states[part.output][part.index] = state
         self.trends.add(got, part)
+        self.estimated |= part.estimated
         self.max_abs = max(self.max_abs, float(error.max()))
         self.failures += int(np.count_nonzero(ratio > 1))
         at = np.unravel_index(ratio.argmax(), ratio.shape)

@@ -63,6 +63,8 @@ class Check:
     """The share of the elements that were looked at, by the reference or by the op's screen on a GPU."""
     trend: Trend | None = None
     """The one nearest to its threshold, or furthest beyond. None if the op has no model of its rounding."""
+    estimated: bool = False
+    """The bound is an estimate, as a `@kernel`'s is, and no proven worst case."""
 
     @property
     def inconclusive(self) -> bool:
@@ -80,6 +82,8 @@ class Check:
             scope = "every element"
         if self.unbounded:
             scope += f"; {self.unbounded} have no finite bound, and were not compared"
+        if self.estimated:
+            scope += "; the bound is an estimate"
         if self.inconclusive:
             return f"inconclusive: {_WEAK}. Errors of up to {self.max_abs:.3g} went unjudged ({scope})"
         if self.passed:
@@ -91,6 +95,8 @@ class Check:
         return (
             f"failed at {self.failures} of {self.compared} elements{partly}: {worst} is "
             f"{self.worst_value:.6g}; expected {self.worst_expected:.6g} within {self.worst_bound:.3g}"
+            + ", an estimate"
+            * self.estimated
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -83,21 +83,26 @@ class Registry:
         wanted = getattr(plugin, "API_VERSION", hookspecs.API_VERSION)
         if wanted != hookspecs.API_VERSION:
             raise DispatcherError(f"it wants API_VERSION {wanted!r}, and this is {hookspecs.API_VERSION}")
+        twins = [id(known) for known in self.registered if _origin(known) == _origin(plugin)]
         for other, known in self._plugins.items():
-            if known is plugin:
+            if known is plugin and id(known) not in twins:
                 raise DispatcherError(f"it is already registered, as {other!r}")
         offers = _offers(plugin)
+        rivals = {name, *map(self._providers.get, offers)}
+        replaced = [other for other, known in self._plugins.items() if id(known) in twins and other in rivals]
         clashes = {
             label: f"the plugins {self._providers[label]!r} and {name!r} both offer the {label}"
             for label in offers
-            if label in self._providers
+            if label in self._providers and self._providers[label] not in replaced
         }
         if contest:
             self._contested |= clashes
         if clashes:
             raise DispatcherError("; ".join(clashes.values()))
-        if name in self._plugins:
+        if name in self._plugins and name not in replaced:
             raise DispatcherError(f"a plugin named {name!r} is already registered")
+        for other in replaced:
+            self._remove(other)
         self._plugins[name] = plugin
         for label, offer in offers.items():
             self._providers[label] = name
@@ -107,6 +112,17 @@ class Registry:
                 self.ops[offer.name] = offer
             else:
                 self._variants[label] = offer
+
+    def _remove(self, name: str) -> None:
+        plugin = self._plugins.pop(name)
+        self.registered = [each for each in self.registered if each is not plugin]
+        for label in [label for label, provider in self._providers.items() if provider == name]:
+            kind, _, offered = label.partition(" ")
+            del self._providers[label]
+            if kind == "variant":
+                del self._variants[label]
+            else:
+                del (self.ops if kind == "op" else self.backends)[offered]
 
     def _require(self, kind: str, name: str, known: dict[str, Any]) -> None:
         if f"{kind} {name}" in self._contested:
@@ -141,6 +157,14 @@ def _offers(plugin: object) -> dict[str, Any]:
                 raise DispatcherError(f"it offers the {label} twice")
             offers[label] = offer
     return offers
+
+
+def _origin(plugin: object) -> tuple[str, str]:
+    """Where its code is written."""
+    if inspect.ismodule(plugin):
+        return plugin.__name__, ""
+    kind = plugin if isinstance(plugin, type) else type(plugin)
+    return kind.__module__, kind.__qualname__
 
 
 def _label(offer: Any) -> str:
@@ -191,7 +215,8 @@ if hasattr(os, "register_at_fork"):
 def register_plugin(plugin: object, name: str | None = None) -> None:
     """Adds a module or an object with `@hookimpl` functions, with no install.
 
-    Raises `DispatcherError`, and adds nothing, if the plugin is broken or offers a name that is taken.
+    Raises `DispatcherError`, and adds nothing, if the plugin is broken or offers a name that is taken. But it
+    replaces an earlier one of the same module or class, so a notebook's cell can be run twice.
     """
     name = name or (
         plugin.__name__ if inspect.ismodule(plugin) else f"{type(plugin).__name__}@{id(plugin):x}"

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
+#include <cooperative_groups.h>
 #include <algorithm>
 #include <cassert>
 #include <cfloat>
@@ -21,7 +22,12 @@ struct Params {
 };
 
 __constant__ float kWeights[3] = {0.25f, 0.5f, 0.25f};
-extern __shared__ float4 dynamic[];
+extern float4 __shared__ dynamic[];
+
+template <class T>
+__device__ T max(const T& a, const T& b) {
+  return a < b ? b : a;
+}
 
 __device__ float atomicMax(float* address, float value) {
   int old = __float_as_int(-INFINITY), assumed;
@@ -62,6 +68,23 @@ __device__ int branches(Params p) {
   const int count = __syncthreads_count(t % 3 == 0), any = __syncthreads_or(t == 99), all = __syncthreads_and(t);
   CHECK(lane < 29 || got == warpSize - 29);
   CHECK(count == 43 && any && !all);
+  return failed;
+}
+
+namespace cg = cooperative_groups;
+
+__device__ int groups(Params p) {
+  int failed = 0, got = -1;
+  const int t = p.t;
+  cg::thread_block block = cg::this_thread_block();
+  cg::thread_block_tile<32> warp = cg::tiled_partition<32>(block);
+  const auto eight = cg::tiled_partition<8>(warp);
+  CHECK(block.thread_rank() == t && block.size() == 128 && block.thread_index().x == t % 16);
+  CHECK(warp.meta_group_rank() == t / 32 && eight.meta_group_rank() == t % 32 / 8 && eight.meta_group_size() == 4);
+  CHECK(cg::reduce(warp, t, cg::plus<int>()) == t / 32 * 1024 + 496);
+  if (t / 8 % 2) got = eight.shfl(t, 3) + eight.ballot(t % 8 < 2) + cg::reduce(eight, t % 8, cg::greater<int>{});
+  cg::sync(block);
+  CHECK(got == (t / 8 % 2 ? t / 8 * 8 + 3 + 0b11 + 7 : -1));
   return failed;
 }
 
@@ -154,12 +177,13 @@ __device__ int numbers(Params p) {
   CHECK(fabsf(__expf(one) - M_E) < 1e-6 && fabsf(__fdividef(__logf(8.f * one), M_LN2) - 3) < 1e-5f);
   CHECK(fabs(normcdf(1. * one) - 0.8413447460685429) < 1e-15 && ldexpf(one, 3) == 8 && pow(2.f * one, 3) == 8);
   CHECK(isnan(NAN * one) && isinf(-INFINITY * one) && !isfinite(HUGE_VAL * one) && signbit(-0.f * one));
-  CHECK(min(one, 2u) == 1 && std::max(0.5f, 1.f * one) == 1 && abs(-one) == 1 && std::abs(-1.5 * one) == 1.5);
+  CHECK(min(one, 2u) == 1 && max(one, 0) == 1 && std::max(0.5f, 1.f * one) == 1 && abs(-one) == 1 && std::abs(-1.5 * one) == 1.5);
   CHECK(1000 * one / (p.t + 1) * (p.t + 1) + 1000 * one % (p.t + 1) == 1000 && (5ll << 40) / (4ll + one) == 1ll << 40);
   static_assert(std::numeric_limits<int8_t>::lowest() == -128 && std::numeric_limits<uint32_t>::min() == 0);
   static_assert(std::numeric_limits<float>::lowest() == -FLT_MAX && std::is_same_v<decltype(exp(1.f)), float>);
   static_assert(alignof(float4) == 16 && alignof(char4) == 4 && alignof(double2) == 16 && sizeof(int3) == 12);
-  assert(one == 1);
+  static_assert(std::enable_if_t<std::is_floating_point_v<float>, std::true_type>::value);
+  assert(umin(one, 5) == 1);
   CHECK(std::numeric_limits<float>::infinity() * one > FLT_MAX);
   return failed;
 }
@@ -176,6 +200,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) probe(int one, int* __res
   const int lines[] = {failed,
                        parts::lanes(p),
                        parts::branches(p),
+                       parts::groups(p),
                        parts::shared(p),
                        parts::atomics(p, &counters),
                        parts::atomics(p, reinterpret_cast<parts::Counters*>(memory + 16 * block)),

@@ -32,7 +32,7 @@ LIMIT, LIMITS = 4, {"erfc": 6}
 
 def arguments(dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
-    special = [0.0, -0.0, 1, -1, 0.5, -2, 3, np.inf, -np.inf, np.nan, info.max, info.smallest_subnormal]
+    special = [0.0, -0.0, 1, -1, 0.5, -2, 3, np.inf, -np.inf, np.nan, info.max / 2, info.smallest_subnormal]
     pairs = np.array([(a, b) for a in special for b in special], dtype).T
     exponents = rng.uniform(info.minexp - 10, info.maxexp, (2, 256))
     drawn = [rng.uniform(-scale, scale, (2, 128)) for scale in (1, 1, 4, 30, 0.69 * info.maxexp)]

@@ -64,7 +64,7 @@ __global__ void scale(int n, real factor, real* x) {
 }
 
 __global__ void grouped(real* x) {
-  cg::this_thread_block().sync();
+  cg::this_grid().sync();
 }
 
 float sum(const vector<float>& values) {
