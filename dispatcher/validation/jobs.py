@@ -151,13 +151,14 @@ def execute(
     if not any(output.size for output in outputs.values()):
         raise UnsupportedError("the outputs are empty, so there is nothing to check")
     check = judge(outputs, reference.parts(), reference.mode, case.seed)
+    screens = device.arch is not None and not device.emulated
     if (
         check.passed
         and check.mode == "sample"
         and check.coverage < 1
-        and any(map(_is_suspect, outputs.values()))
+        and (screens or any(map(_is_suspect, outputs.values())))
     ):
-        # The shared sample could not know these rows, so they need a reference of their own.
+        # The shared sample could not know this output's suspects, so they need a reference of their own.
         inputs = case.arguments()
         check = dispatcher.verify(tuple(outputs.values()), **inputs, check="sample", seed=case.seed)
     if check.inconclusive:

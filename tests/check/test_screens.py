@@ -1,5 +1,8 @@
 """Each op's screen clears a right output, and singles out one wrong row for the reference to judge."""
 
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,6 +13,8 @@ from dispatcher.core.call.screening import screen_distances
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.plugin import get_architecture
+from dispatcher.validation import jobs
+from dispatcher.validation.suite import Suite
 from tests.conftest import GPU
 from tests.ops.fmha.features import blocks_and_stripes, relative_tanh
 from tests.support import compile_cleanly, compiler_or_skip, on_target, planted
@@ -43,6 +48,7 @@ CASES = {
         {"rows": 7, "length": 21},
     ),
 }
+ONE_WRONG_TOKEN = ("rope/angles.h", "f64(position)", "f64(position + (position == 777))")
 ONE_OF_EACH = ("modified", "q4_k", "rope", "row value")
 ON_AMD = [(name, f"isa:{arch}") for name, arch in zip(ONE_OF_EACH, ("gfx942", "gfx1100") * 2, strict=True)]
 
@@ -112,6 +118,15 @@ def test_verify_finds_a_row_outside_its_sample(screened, placed):
     assert (check.failures, check.worst_index) == (1, (777,))
 
 
+def test_sums_that_cancel_do_not_crowd_out_a_wrong_row(screened):
+    total = setup_dispatcher({"op": "reduce", "function": lambda x: fn.sum(x), "data_type": "fp32"}, screened)
+    x = np.random.default_rng(0).standard_normal((400, 64), np.float32)
+    x[::4] -= x[::4].mean(axis=1, keepdims=True) * np.float32(0.9999)
+    out = total.reference(x).astype(np.float32)
+    out[201] *= 1.001
+    assert total.verify(out, x, check="sample", seed=0).worst_index == (201,)
+
+
 def test_run_screens_against_the_values_that_it_overwrote(screened):
     config = {"op": "rope", "data_type": "fp32", "hdim": 40, "rotary_dim": 36}
     q = np.random.default_rng(0).standard_normal((1, 900, 1, 40), np.float32)
@@ -123,7 +138,7 @@ def test_run_screens_against_the_values_that_it_overwrote(screened):
 
     assert run(None).screened == 1
     with pytest.raises(MismatchError) as caught:
-        run(planted("rope/portable", "rope/angles.h", "f64(position)", "f64(position + (position == 777))"))
+        run(planted("rope/portable", *ONE_WRONG_TOKEN))
     assert caught.value.result.check.worst_index[1] == 777
 
 
@@ -135,3 +150,13 @@ def test_a_gpu_with_no_room_says_that_it_screened_nothing(screened, monkeypatch)
     monkeypatch.setattr(type(get_device(screened)), "allocate", full)
     check = softmax.verify(x + 0.25, np.ascontiguousarray(x), check="sample")
     assert check.passed and check.screened == check.coverage < 0.1
+
+
+def test_validation_screens_a_sampled_case(screened, tmp_path):
+    config = {"op": "rope", "data_type": "fp32", "hdim": 40, "rotary_dim": 36}
+    (case,) = Suite([{"config": config, "sizes": {"batch": 1, "seqlen": 900, "max_position": 0}}])
+    packed = pickle.dumps(replace(case, variant=planted("rope/portable", *ONE_WRONG_TOKEN)))
+    reference = jobs.prepare(packed, tmp_path / "reference", "sample", [])
+    card = replace(jobs.describe(get_device(screened)), emulated=False)
+    outcome, _ = jobs.execute(packed, screened, card, reference)
+    assert outcome.status == "failed" and outcome.worst_index[1] == 777

@@ -54,14 +54,15 @@ def screen_distances(
             else:
                 arguments[name] = place.add(request, name)
         given = {name: place.add(outputs, name) for name in call.outputs}
+        screen = op.screen(replace(call, arguments=arguments, outputs=given, scalars=()), device.arch)
+        if screen is None:
+            return {}
+        for spec in screen.distances.values():
+            place.keep(*device_allocator(spec.nbytes, device)(0), spec)
     except LaunchError:
-        return {}
-    screen = op.screen(replace(call, arguments=arguments, outputs=given, scalars=()), device.arch)
-    if screen is None:
         return {}
     builder = PlanBuilder()
     for spec in screen.distances.values():
-        place.keep(*device_allocator(spec.nbytes, device)(0), spec)
         builder.fill(spec, poison(spec.dtype))
     builder.include(screen.plan)
     launch_once(builder.build(), device, place.buffers, 0)

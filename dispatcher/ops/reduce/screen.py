@@ -35,7 +35,7 @@ def screen(call: ReduceCall, arch: Architecture) -> Screen:
             inputs[index] = f"p.{param}"
     read("out", out, out.strides if problem.per_element else (*out.strides, 0))
     interface.add(f"i64[{rank}]", shape=problem.shape)
-    interface.constants["kRank"] = rank
+    interface.constants |= {"kRank": rank, "kPerElement": problem.per_element}
     interface.headers["screen/function.h"] = _source(function, inputs, problem.per_element)
     distances, dtype = distances_of(OUTPUT, problem.shape[:-1]), DATA_TYPES[call.config.data_type]
     launch = interface.screen("rows.cpp", "screen_row_function", distances, _TEAM, dtype)
@@ -69,6 +69,6 @@ def _source(function: RowFunction, inputs: Mapping[int, str], per_element: bool)
         )
         known[index] = f"total{index}"
     define("result", "int j", function.root, {})
-    lines.append(f"return row.distance(p, {'row.length' if per_element else 1}, result);")
-    opening = "KD_DEVICE float row_distance(const Params& p, const Row& row) {"
+    lines.append("return row.distance(p, result);" if per_element else "return result(0);")
+    opening = "KD_DEVICE float evaluate(const Params& p, const Row& row) {"
     return "\n".join(["namespace kd::screen {", opening, *cpp.indented(lines), "}", "}\n"])
