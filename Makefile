@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-sweeps test-models test-amd test-hopper test-isa lint format clean
+.PHONY: demo test test-sweeps test-check test-models test-amd test-hopper test-isa lint format clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -43,6 +43,10 @@ test-amd: $(VENV)/.dev
 test-hopper: $(VENV)/.dev
 	DISPATCHER_TEST_HOPPER=1 DISPATCHER_EMU_SANITIZE=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
 		-qm '' tests/ops/fmha tests/ops/reduce -k emu:sm_90
+
+# `test` tries each of the check's planted faults twice. This gives the figures of docs/check.md, most on a GPU.
+test-check: $(VENV)/.dev
+	$(BIN)/python -m tests.check.evidence
 
 # `test` holds a few of transformers' model families against `eager`. This holds them all, or those in FAMILIES.
 test-models: $(VENV)/.dev
