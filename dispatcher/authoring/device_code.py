@@ -76,7 +76,7 @@ class DeviceCode:
     kernels: tuple[str, ...]
     """The names of the `__global__` functions."""
     is_understood: bool
-    """False where a macro or a brace without its fellow may hide a kernel."""
+    """False where a macro or a brace without its fellow may hide a function."""
 
 
 def device_code(files: Mapping[str, str], wanted: str) -> DeviceCode:
@@ -112,7 +112,7 @@ def device_code(files: Mapping[str, str], wanted: str) -> DeviceCode:
             kept.append(piece)  # A macro may declare any name.
         else:
             waiting[piece] = expanded(names) | (_words(piece.code) if names & macros.keys() else set())
-    is_understood = all(piece.is_closed and "__global__" not in expanded(piece.names) for piece in kept)
+    is_understood = all(piece.is_closed and not expanded(piece.names) & _DEVICE_WORDS for piece in kept)
     reached, fresh = set(_IMPLICIT), _words(wanted).union(*(_words(piece.code) for piece in kept))
     while fresh:
         reached |= expanded(fresh)

@@ -21,7 +21,7 @@ class ArgumentError(InputError, CompileError):
 def explain(own: Definition, log: str) -> CompileError:
     lines = [line for line in log.split("\n") if not _INCLUDED_FROM.match(line)]
     first = next((number for number, line in enumerate(lines) if _ERROR.match(line)), None)
-    if first is None:
+    if first is None or "KD_KERNEL" in "".join(lines[first : first + 2]):  # As for too much shared memory.
         return CompileError(log)
     if not _WRAPPER.match(lines[first]):  # A fault in the user's file causes more in the wrapper.
         rest = itertools.takewhile(lambda line: not _WRAPPER.match(line), lines[first:])
@@ -36,7 +36,7 @@ def explain(own: Definition, log: str) -> CompileError:
         for piece in pieces
         if name in piece.names and piece.is_function
     )
-    if problem := re.search(r'@kernel: ([^"]*)\.', lines[first]):
+    if problem := re.search(r'[@?]kernel: ([^"]*)\.', lines[first]):  # NVRTC shows no @.
         return ArgumentError(f"{name}: {problem[1]}{heads}")
     return ArgumentError(
         f"{name} cannot be called with ({', '.join(own.arguments)}){heads}\n"

@@ -130,6 +130,16 @@ def _cut(files: tuple[tuple[str, str], ...], function: str) -> DeviceCode:
                 f"{piece.place}: this __constant__ has no value, and no host code runs to give it one; "
                 "initialise it, or make it a parameter of the kernel"
             )
+        declared = re.fullmatch(r"[^=]*\b__device__\b[^=]*?(\w+)\s*\(\)\s*;", piece.outline)
+        if (
+            declared
+            and not any(declared[1] in it.names for it in code.pieces if "{" in it.code)
+            and code.is_understood
+        ):
+            raise InputError(
+                f"{piece.place}: {declared[1]} is declared here and defined nowhere. Nothing is linked, "
+                "so #include the file that defines it"
+            )
     return code
 
 

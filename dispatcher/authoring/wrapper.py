@@ -159,4 +159,4 @@ def _includer(unit: Unit, constants: Mapping[str, Constant]) -> str:
             before.append(f"constexpr auto {name} = kd_constant_{name};")
         problem = f"@kernel: constants= gives {name}, but the source defines it otherwise."
         after.append(f'static_assert({name} == kd_constant_{name}, "{problem}");')
-    return "\n".join([*before, f'#include "{unit.main}"', *after, ""])
+    return "\n".join([*before, f'#include "{unit.main}"', *after, "#undef value", ""])

@@ -109,6 +109,7 @@ def test_text_in_a_python_file_keeps_its_lines_there(tmp_path, opening):
         ),
         (COPY.replace("__global__", ""), "probe.cu has no __global__ function 'probe'"),
         ("probe.cu", r"write Path\('probe.cu'\)"),
+        ("__device__ int g(int);" + COPY.replace("= x", "= g(1) * x"), "probe.cu:1: g is declared here"),
         (Path("lost.cu"), "cannot read the source .*lost.cu"),
         ("\n__constant__ float w[9];\n" + COPY.replace("= x", "= w[0] * x"), "probe.cu:2: this __constant__"),
     ],
@@ -131,6 +132,13 @@ def test_a_compile_error_has_the_line_and_nothing_of_the_wrapper(source, line):
     with pytest.raises(CompileError, match=rf"probe\.cu:{line}:") as caught:
         probe(source)(X)
     assert "entry.cpp" not in str(caught.value) and not isinstance(caught.value, InputError)
+
+
+def test_nvrtcs_refusal_of_a_call_is_one_sentence():
+    (kernel,) = probe(COPY).kernels(SM_80, X.astype(np.float64))
+    with pytest.raises(CompileError) as caught:
+        Nvrtc(SM_80).compile(kernel.source(SM_80))
+    assert str(kernel.explained(caught.value)).startswith("probe: x has dtype float64, but parameter 1")
 
 
 def test_a_macro_may_make_the_kernel():
