@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher import Dispatcher, register_plugin, setup_dispatcher
 from dispatcher.authoring.config import Definition, Extent, KernelConfig, counts, wanted
 from dispatcher.authoring.op import KernelOp
 from dispatcher.authoring.signature import parse_signature
 from dispatcher.authoring.source import KernelSource
 from dispatcher.authoring.variant import Source
-from dispatcher.core.call.dispatcher import Dispatcher, setup_dispatcher
-from dispatcher.core.plugins.registry import register_plugin
 from dispatcher.errors import InputError
 from dispatcher.plugin import DATA_TYPES, Constant, DType, element_type, expect_sizes, hookimpl, nearest
 

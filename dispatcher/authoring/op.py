@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +30,8 @@ from dispatcher.plugin import (
     element_type,
     expect_tensor,
 )
+
+_STEP_SECONDS = 3e-8
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,12 @@ class KernelOp(Op[KernelConfig, Problem]):
 
     def sizes_type(self, config: KernelConfig) -> type[Sizes]:
         return samples.sizes_type(config.definition)
+
+    def sample_work(self, config: KernelConfig, rng: np.random.Generator, **sizes: Any) -> Work | None:
+        """Nothing tells a kernel's work, so it counts as a loop over every size, as a matrix product is."""
+        work = super().sample_work(config, rng, **sizes)
+        steps = math.prod(samples.sizes_of(config.definition, sizes).values())
+        return work and replace(work, emulator_seconds=max(work.emulator_seconds, steps * _STEP_SECONDS))
 
     def sample_inputs(self, config: KernelConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
         return samples.sample_inputs(config.definition, rng, sizes)

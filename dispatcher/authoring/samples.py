@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any, TypeAlias
@@ -12,14 +11,12 @@ from pydantic import Field, create_model
 
 from dispatcher.authoring.config import Definition, KernelConfig, evaluate
 from dispatcher.authoring.hints import declared_types
-from dispatcher.core.call.limits import refuse_host_excess
 from dispatcher.errors import InputError
-from dispatcher.plugin import DType, Sizes, is_float
+from dispatcher.plugin import DType, Sizes, TensorSpec, is_float
 
 # By the most axes that an input has: the last size of that input, and the first of the others.
 _RAGGED = {1: (1000, 777), 2: (300, 37), 3: (70, 5)}
 _LARGE_ELEMENTS = 2**24
-_BYTES_FOR_A_VALUE = 16
 _ROUND = "powers_of_two"
 _Length: TypeAlias = Annotated[int, Field(ge=1, lt=2**40)]
 
@@ -37,13 +34,23 @@ def large_sizes(own: Definition) -> dict[str, int]:
     return dict.fromkeys(own.sizes, round(_LARGE_ELEMENTS ** (1 / rank)))
 
 
+class _KernelSizes(Sizes):
+    def outline(self, config: KernelConfig, rng: np.random.Generator) -> dict[str, Any]:
+        own = config.definition
+        sizes, dtype = own.fixed_sizes | sizes_of(own, dict(self)), np.dtype(np.float32)
+        return {
+            name: TensorSpec.dense(name, own.shape(axes, sizes), dtype) if axes else 1
+            for name, axes in own.inputs.items()
+        }
+
+
 @lru_cache(maxsize=32)
 def sizes_type(own: Definition) -> type[Sizes]:
     """Its fields are in lower case, as suites and commands write them."""
     defaults = ragged_sizes(own) | dict(own.sample_sizes[0] if own.sample_sizes else {})
     fields: dict[str, Any] = {name.lower(): (_Length, size) for name, size in defaults.items()}
     fields |= {} if own.sample_sizes else {_ROUND: (bool, False)}
-    model: type[Sizes] = create_model(own.name, __base__=Sizes, **fields)
+    model: type[Sizes] = create_model(own.name, __base__=_KernelSizes, **fields)
     return model
 
 
@@ -65,8 +72,6 @@ def label(name: str, sizes: Mapping[str, int]) -> str:
 
 def sample_inputs(own: Definition, rng: np.random.Generator, typed: Mapping[str, Any]) -> dict[str, Any]:
     sizes = own.fixed_sizes | sizes_of(own, typed)
-    shapes = {name: own.shape(axes, sizes) for name, axes in own.inputs.items()}
-    refuse_host_excess(_BYTES_FOR_A_VALUE * sum(map(math.prod, shapes.values())))
     if own.sample_inputs is not None:
         values = evaluate("sample_inputs", own.sample_inputs, sizes | {"rng": rng})
         values = values if isinstance(values, tuple | list) else (values,)
@@ -74,6 +79,7 @@ def sample_inputs(own: Definition, rng: np.random.Generator, typed: Mapping[str,
             raise InputError(f"sample_inputs gives {len(values)} values; expected {', '.join(own.inputs)}")
         return dict(zip(own.inputs, values, strict=True))
     types = declared_types(own)
+    shapes = {name: own.shape(axes, sizes) for name, axes in own.inputs.items()}
     extents = [extent for shape in shapes.values() for extent in shape]
     extents += [axis for axes in own.outputs.values() for axis in axes if isinstance(axis, int)]
     return {

@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dispatcher import Dispatcher
 from dispatcher.authoring.config import KernelConfig
 from dispatcher.authoring.samples import cases
-from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.errors import DispatcherError, InputError
 from dispatcher.plugin import nearest
 

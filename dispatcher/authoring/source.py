@@ -14,8 +14,7 @@ from typing import Any
 
 from dispatcher.authoring.device_code import DeviceCode, device_code
 from dispatcher.errors import InputError
-from dispatcher.plugin import nearest
-from dispatcher.support.resources import KERNEL_DIR
+from dispatcher.plugin import KERNEL_DIR, nearest
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 # Those of the toolkits and of C, which some write in quotes.

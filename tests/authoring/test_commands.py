@@ -8,6 +8,7 @@ import pytest
 from dispatcher import validate
 from dispatcher.bench.measure import Measurement
 from dispatcher.hardware.architectures import get_architecture
+from dispatcher.validation.drawing import RandomSuite
 from tests.authoring.helpers import EXAMPLES
 from tests.bench.fakes import MACHINE, FakeGpu, FakeRequest
 from tests.cli.conftest import cli  # noqa: F401
@@ -88,6 +89,13 @@ def test_a_wrong_file_is_bad_input(cli, script, name, text, problem):  # noqa: F
         script.write_text(text)
     result = cli("run", script.with_name(name))
     assert result.exit_code == 2 and problem in result.stderr
+
+
+def test_random_cases_draw_the_sizes_and_vast_ones_are_refused(cli, script):  # noqa: F811
+    drawn = {case.sizes["n"] for case in RandomSuite(f"{script}:twice", 8, 0, (), None)}
+    assert len(drawn) > 4
+    result = cli("run", f"{script}:twice", "-t", "emu", "--size", f"n={2**39}")
+    assert result.exit_code == 2 and "hours" in result.stderr
 
 
 def test_bench_times_and_checks_it(script):

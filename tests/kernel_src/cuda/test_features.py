@@ -1,5 +1,6 @@
 """What docs/cuda-source.md lists, beside the math."""
 
+import ctypes
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,15 @@ def test_printf_and_assert(capfd):
     ):
         probe(source, "emu")(X)
     assert capfd.readouterr().out == "thread 5 has 5.0, really\n"
+
+
+def test_printf_on_a_gpu(gpu_target, capfd):
+    source = """__global__ void probe(const float* x, float* out, int n) {
+      if (threadIdx.x == 5) printf("%.1f\\n", x[5]);
+    }"""
+    probe(source, gpu_target)(X)
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == "5.0\n"
 
 
 @pytest.mark.parametrize("target", ["emu", "isa", "nvrtc"])
