@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -49,7 +50,17 @@ def expected_outputs(
             bound = np.nan_to_num(rounding_bound(value, error, spec.dtype), nan=0, posinf=np.inf)
         else:
             bound = np.broadcast_to(error if own.bound else 0.0, spec.shape)
+        # Outside the function's domain any kernel gives NaN, even one that writes nothing.
+        if np.isnan(value).all() and all(np.isfinite(np.float64(each)).all() for each in given):
+            bound = np.full(spec.shape, np.inf)
         yield Expected(name, (...,), value, bound, estimated=rounds and own.bound is None)
+
+
+def gives_nan(own: Definition, inputs: Mapping[str, Any]) -> bool:
+    with suppress(Exception), np.errstate(all="ignore"):  # The check will tell of an error.
+        answer = own.reference(*map(_widened, inputs.values()))
+        return any(np.isnan(part).any() for part in (answer if len(own.outputs) > 1 else (answer,)))
+    return False
 
 
 def _estimate(

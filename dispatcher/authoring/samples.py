@@ -11,6 +11,7 @@ from pydantic import Field, create_model
 
 from dispatcher.authoring.config import Definition, KernelConfig, evaluate
 from dispatcher.authoring.hints import declared_types
+from dispatcher.authoring.reference import gives_nan
 from dispatcher.errors import InputError
 from dispatcher.plugin import DType, Sizes, TensorSpec, is_float
 
@@ -82,10 +83,14 @@ def sample_inputs(own: Definition, rng: np.random.Generator, typed: Mapping[str,
     shapes = {name: own.shape(axes, sizes) for name, axes in own.inputs.items()}
     extents = [extent for shape in shapes.values() for extent in shape]
     extents += [axis for axes in own.outputs.values() for axis in axes if isinstance(axis, int)]
-    return {
+    drawn = {
         name: _draw(rng, shape, types.get(name, np.dtype(np.float32)), max(min(extents, default=2), 2))
         for name, shape in shapes.items()
     }
+    for name, value in drawn.items() if gives_nan(own, drawn) else ():
+        if shapes[name] and is_float(value.dtype):  # Logarithms and roots take these.
+            drawn[name] = rng.uniform(0.05, 0.95, value.shape).astype(value.dtype)
+    return drawn
 
 
 def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType, shortest: int) -> Any:

@@ -180,6 +180,9 @@ class Report:
         """The verdict in one line."""
         counts = self.counts
         parts = [f"{counts[status]} {status}" for status in get_args(Status) if status in counts]
+        # A pass has a message only to say this.
+        if any(it.message for case in self.cases for it in case.outcomes if it.status == "passed"):
+            parts[0] += " (the bound is an estimate)"
         pairs = [comparison.passed for case in self.cases for comparison in case.comparisons]
         if pairs:
             parts.append(f"{sum(pairs)} of {len(pairs)} pairs of targets agree")
@@ -187,9 +190,7 @@ class Report:
             parts.append(f"interrupted after {len(self.cases)} of {self.total} cases")
         if not {"passed", "failed"} & set(counts):
             parts.append("nothing was checked")
-        # A pass has a message only to say so.
-        estimated = any(it.message for case in self.cases for it in case.outcomes if it.status == "passed")
-        return "; ".join([", ".join(parts), *["the bound is an estimate"] * estimated, *self.gaps])
+        return "; ".join([", ".join(parts), *self.gaps])
 
     def to_json(self) -> dict[str, Any]:
         """Plain JSON values, as `--json` prints them."""

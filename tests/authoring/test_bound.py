@@ -104,6 +104,13 @@ def test_a_step_of_the_function_does_not_widen_the_bound():
     assert judge("(n)->(n)", lambda x: np.floor(x), x - (x == 50), x).failures == 1
 
 
+def test_nan_proves_nothing_so_samples_stay_in_the_domain():
+    x = normal(np.random.default_rng(0), 100).astype(np.float32)
+    assert judge("(n)->()", lambda x: np.log(x).sum(), np.float32("nan"), x).inconclusive
+    made = probe("__global__ void probe() {}", "emu", "(n)->()", lambda x: np.log(x).sum())
+    assert np.isfinite(made.reference(**made.op.sample_inputs(made.config, np.random.default_rng(0))))
+
+
 def test_integers_are_exact_beyond_float64():
     x = 2**62 + np.arange(4)
     assert judge("(n)->(n)", lambda x: x + 1, x + 1, x)

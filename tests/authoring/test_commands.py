@@ -58,7 +58,7 @@ def test_validate_reports_each_kernel_with_its_line(cli, script):  # noqa: F811
     assert result.exit_code == 1
     assert list(outcomes) == ["twice (N=1000)", "twice (N=1024)", "count (n=1000)", "count (n=1024)"]
     assert [outcome["status"] for outcome in outcomes.values()] == ["passed", "passed", "error", "error"]
-    assert json.loads(result.stdout)["summary"] == "2 passed, 2 error; the bound is an estimate"
+    assert json.loads(result.stdout)["summary"] == "2 passed (the bound is an estimate), 2 error"
     race = outcomes["count (n=1000)"]
     assert "race" in race["message"] and "mine.cu:7: if (threadIdx.x == 0) *out +=" in race["message"]
     assert f"{script} '--case=count (n=1000)'" in race["command"]

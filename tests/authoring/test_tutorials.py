@@ -77,7 +77,7 @@ def test_the_bound_rejects_a_small_fault(tmp_path, name, old, new):
         ("gemv", "0xffffffff", "0x7fffffff", "divergence", "__shfl_down_sync", "not in the mask 0x7fffffff"),
         ("layernorm", "  __syncthreads();\n  return", "  return", "race", "return total", "thread 0 writes"),
         ("softmax", "s];\n    __syncthreads();", "s];\n    if (s > 32) __syncthreads();", "race", "sdata[tid] +=", "no wave or block barrier"),
-        ("histogram", "atomicAdd(&local[buffer[i]], 1)", "local[buffer[i]]++", "race", "local[buffer", "shared memory"),
+        ("histogram", "atomicAdd(&local[buffer[i]], 1)", "local[buffer[i]]++", "race", "local[buffer", "of local"),
         ("matmul", "As[ty][k] *", "(&As[ty][1])[k] *", "out-of-bounds", "acc +=", "1024 of As, which has 1024"),
         ("transpose", "x < width && ", "", "out-of-bounds", "= idata", "of x, which has 44400"),
     ],

@@ -45,11 +45,24 @@ const char* verb_of(const Machine& m, Access access) {
   return access.kind == Access::kAtomic ? "atomically updates" : writes ? "writes" : "reads";
 }
 
+struct SharedPlace {
+  size_t offset;
+  const char* name;
+};
+
+// In its `__shared__` variable, whichever block of the cluster holds it.
+SharedPlace place_of(const Machine& m, const char* shared) {
+  const uintptr_t own = uintptr_t(m.shared) + offset_of(m, shared);
+  const Region variable = shared_region_near(m, own);
+  return {own - variable.first, variable.name};
+}
+
 [[noreturn]] void report_race(Machine& m, Access own, Access other, const char* address) {
   const Region region = nearest_region(m, uintptr_t(address));
   char deed[160];
   if (is_shared(m, address)) {
-    snprintf(deed, sizeof deed, "%s byte %u of shared memory", verb_of(m, own), offset_of(m, address));
+    const auto [offset, name] = place_of(m, address);
+    snprintf(deed, sizeof deed, "%s byte %zu of %s", verb_of(m, own), offset, name);
   } else if (uintptr_t(address) >= region.first && uintptr_t(address) < region.end) {
     snprintf(deed, sizeof deed, "%s byte %zu of %s", verb_of(m, own), uintptr_t(address) - region.first,
              region.name);
@@ -91,9 +104,9 @@ void require_fence(Machine& m, Access own, Access other, const char* shared) {
 
 void check_read(Machine& m, Access own, const Shadow& byte, const char* address) {
   if (!byte.write.time && is_shared(m, address)) {
+    const auto [offset, name] = place_of(m, address);
     report(m, kUnwritten, m.lane->id, own.site, 0,
-           "reads byte %u of shared memory, which nothing has written yet; is a barrier missing?",
-           offset_of(m, address));
+           "reads byte %zu of %s, which nothing has written yet; is a barrier missing?", offset, name);
   }
   if (byte.write.in_flight || conflicts(m, own, byte.write)) report_race(m, own, byte.write, address);
   for (Access other : byte.reads) {

@@ -72,4 +72,6 @@ def is_weak(got: Array, expected: Expected) -> Array:
         with np.errstate(over="ignore"):
             usual = np.sqrt(np.square(np.where(size < np.inf, size, 0.0)).mean(axis=-1, keepdims=True))
         weak &= (usual > 0) & ((expected.bound >= usual) | hidden.all(axis=-1, keepdims=True))
+    if expected.estimated:  # It says so of a NaN that shows nothing.
+        weak = weak | (np.isnan(size) & (expected.bound == np.inf))
     return weak.reshape(got.shape)
