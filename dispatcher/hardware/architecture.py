@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+_TERMS = {"float32": "3 terms"} | dict.fromkeys(("float16", "int16", "uint16"), "2 terms")
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -26,6 +28,13 @@ class Architecture:
     max_threads_x: int
     """The limit on the first grid dimension times the block size."""
     features: frozenset[str] = frozenset()
+
+    def describe_products(self, dtype: str, keep_subnormals: bool = False) -> str:
+        """How the matrix unit multiplies that NumPy type, for `explain`: see arch/matrix_terms.h."""
+        flushed = keep_subnormals and "matrix_flushes_subnormals" in self.features
+        if dtype == "bfloat16" or (dtype == "float16" and not flushed):
+            return f"{self.matrix} in {dtype}"
+        return f"{self.matrix} in bfloat16, {_TERMS.get(dtype, '1 term')} for each {dtype} value"
 
     @property
     def macros(self) -> dict[str, int]:

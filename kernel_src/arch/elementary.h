@@ -122,7 +122,7 @@ KD_DEVICE float real_power(float x, float y) {
   const bool whole = rint(y) == y, odd = whole & (rint(0.5f * y) != 0.5f * y);
   const bool undefined = (x != x) | (y != y) | ((x < 0.f) & (size != infinity()) & !whole);
   if ((x == 1.f) | (y == 0.f)) return 1.f;
-  return undefined ? bit_cast<float>(0x7fc00000u) : (odd & (bit_cast<int>(x) < 0)) ? -magnitude : magnitude;
+  return undefined ? not_a_number() : (odd & (bit_cast<int>(x) < 0)) ? -magnitude : magnitude;
 }
 
 // The remainder has the divisor's sign, and the quotient rounds down. Division by zero gives zero.

@@ -10,6 +10,7 @@ constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
 KD_DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
+KD_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 
 template <class T>
 KD_DEVICE constexpr T min(T a, T b) {
@@ -86,6 +87,7 @@ KD_DEVICE T abs(T x) {
   else
     return x > 0 ? x : T(0 - x);
 }
+KD_DEVICE bool is_finite(float x) { return abs(x) < infinity(); }
 template <class A, class B, class C>
 KD_DEVICE auto fma(A a, B b, C c) {
   if constexpr (kSame<decltype(a * b + c), double>)

@@ -1,4 +1,5 @@
-// The wave's matrix unit: C[kM x kN] += A[kM x kK] * B[kN x kK]^T, in 16 bits with float sums.
+// The wave's matrix unit: C[kM x kN] += A[kM x kK] * B[kN x kK]^T, with float sums. T is f16 or bf16, or one
+// of the types of matrix_terms.h.
 //
 // `Matrix<T, kSize>` has the same members on every architecture; kSize is kM and kN.
 //   A, B, C                     a lane's share of each operand; C is a Vec of kValues floats
@@ -6,7 +7,8 @@
 //   column(e)                   the column of element e: column(0) plus the constant column_step(e)
 //   kRun                        how many consecutive elements are consecutive columns
 //   load_a, load_b              an operand from shared memory, stored with k contiguous
-//   load_b_transposed           B stored with n contiguous; only where kLoadsTransposed
+//   load_a_transposed,          the same, stored with m or n contiguous; element by element unless
+//   load_b_transposed           kLoadsTransposed
 //   kPadding                    elements to add to a row in shared memory, so that those loads meet no
 //                               bank conflict
 //   multiply(c, a, b)
@@ -14,10 +16,58 @@
 //   row_reduce(x, combine)      combines x over the lanes that share a row
 #pragma once
 
-#if KD_NVIDIA
-#include "arch/matrix_mma.h"
-#elif KD_CDNA
-#include "arch/matrix_mfma.h"
-#else
-#include "arch/matrix_wmma.h"
-#endif
+#include "arch/matrix_terms.h"
+
+namespace kd {
+
+template <class T, int kSize>
+using MatrixBase = Either<kHasMatrixInstruction<T>, MatrixInstruction<T, kSize>, MatrixOfTerms<T, kSize>>;
+
+// A lane's share of A is kPairs pairs of neighbours. Pair i is in row(pair_slot(i)), from pair_column(i) on.
+// B holds the same elements as its pair number pair_of_b(i).
+template <class T, int kSize>
+struct Matrix : MatrixBase<T, kSize> {
+  using Base = MatrixBase<T, kSize>;
+  using A = typename Base::A;
+  using B = typename Base::B;
+  using Pair = Either<kHasMatrixInstruction<T>, u32, Vec<T, 2>>;
+  static constexpr int kPairs = sizeof(typename MatrixInstruction<bf16, kSize>::A) / sizeof(u32);
+
+  static KD_DEVICE Pair pair_of(T low, T high) { return bit_cast<Pair>(Vec<T, 2>{{low, high}}); }
+  static KD_DEVICE void set_pair(A& operand, int i, const Pair& pair) {
+    if constexpr (kHasMatrixInstruction<T>) {
+      operand[i] = pair;
+    } else {
+      Base::set_terms(operand, i, pair);
+    }
+  }
+
+  template <bool kIsB, bool kTransposed>
+  static KD_DEVICE A load_operand(const T* tile, int stride) {
+    if constexpr (kHasMatrixInstruction<T> && !kTransposed) {
+      return kIsB ? Base::load_b(tile, stride) : Base::load_a(tile, stride);
+    } else if constexpr (kHasMatrixInstruction<T> && Base::kLoadsTransposed) {
+      return kIsB ? Base::load_b_transposed(tile, stride) : Base::load_a_transposed(tile, stride);
+    } else {
+      A operand;
+      KD_UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        const int row = Base::row(Base::pair_slot(i)), k = Base::pair_column(i);
+        set_pair(operand, kIsB ? Base::pair_of_b(i) : i,
+                 kTransposed ? pair_of(tile[k * stride + row], tile[(k + 1) * stride + row])
+                             : load<Pair>(tile + row * stride + k));
+      }
+      return operand;
+    }
+  }
+  static KD_DEVICE A load_a(const T* tile, int stride) { return load_operand<false, false>(tile, stride); }
+  static KD_DEVICE B load_b(const T* tile, int stride) { return load_operand<true, false>(tile, stride); }
+  static KD_DEVICE A load_a_transposed(const T* tile, int stride) {
+    return load_operand<false, true>(tile, stride);
+  }
+  static KD_DEVICE B load_b_transposed(const T* tile, int stride) {
+    return load_operand<true, true>(tile, stride);
+  }
+};
+
+}  // namespace kd

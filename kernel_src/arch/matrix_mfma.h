@@ -34,8 +34,8 @@ KD_DEVICE void mfma(Vec<float, kValues>& d, const Vec<u32, 2>& a, const Vec<u32,
 }
 
 template <class T, int kSize>
-struct Matrix {
-  static_assert(kSize == 16 || kSize == 32);
+struct MatrixInstruction {
+  static_assert(kSize == 16 || kSize == 32, "this GPU's matrix instructions have a size of 16 or 32");
   static constexpr int kM = kSize, kN = kSize, kK = 256 / kSize;
   static constexpr int kValues = kSize * kSize / 64, kRows = 1, kRun = 4;
   static constexpr int kPadding = 4;
@@ -49,6 +49,10 @@ struct Matrix {
   static KD_DEVICE constexpr int column_step(int e) { return e / 4 * kK + e % 4; }
   static KD_DEVICE int row(int) { return lane_id() % kSize; }
   static KD_DEVICE int column(int e) { return lane_id() / kSize * 4 + column_step(e); }
+
+  static KD_DEVICE constexpr int pair_slot(int) { return 0; }
+  static KD_DEVICE int pair_column(int i) { return column(0) + 2 * i; }
+  static KD_DEVICE constexpr int pair_of_b(int i) { return i; }
 
   static KD_DEVICE A load_a(const T* tile, int stride) { return load<A>(tile + row(0) * stride + column(0)); }
   static KD_DEVICE B load_b(const T* tile, int stride) { return load_a(tile, stride); }

@@ -47,8 +47,8 @@ KD_DEVICE void mma_16x8x16(float* c, const u32* a, const u32* b) {
 }
 
 template <class T, int kSize>
-struct Matrix {
-  static_assert(kSize == 16);
+struct MatrixInstruction {
+  static_assert(kSize == 16, "this GPU's matrix instruction has a size of 16");
   static constexpr int kM = 16, kN = 16, kK = 16;
   static constexpr int kValues = 8, kRows = 2, kRun = 2;
   static constexpr int kPadding = 8;
@@ -63,12 +63,19 @@ struct Matrix {
   static KD_DEVICE int row(int slot) { return lane_id() / 4 + slot * 8; }
   static KD_DEVICE int column(int e) { return lane_id() % 4 * 2 + column_step(e); }
 
+  static KD_DEVICE constexpr int pair_slot(int i) { return i % 2; }
+  static KD_DEVICE int pair_column(int i) { return column(0) + i / 2 * 8; }
+  static KD_DEVICE constexpr int pair_of_b(int i) { return i % 2 * 2 + i / 2; }
+
   static KD_DEVICE A load_a(const T* tile, int stride) {
     return load_matrices<false>(tile + lane_id() % 16 * stride + lane_id() / 16 * 8);
   }
+  template <bool kTransposed = false>
   static KD_DEVICE B load_b(const T* tile, int stride) {
-    return load_matrices<false>(tile + (lane_id() / 16 * 8 + lane_id() % 8) * stride + lane_id() / 8 % 2 * 8);
+    const int row = lane_id() / 16 * 8 + lane_id() % 8;
+    return load_matrices<kTransposed>(tile + row * stride + lane_id() / 8 % 2 * 8);
   }
+  static KD_DEVICE A load_a_transposed(const T* tile, int stride) { return load_b<true>(tile, stride); }
   static KD_DEVICE B load_b_transposed(const T* tile, int stride) {
     return load_matrices<true>(tile + lane_id() % 16 * stride + lane_id() / 16 * 8);
   }

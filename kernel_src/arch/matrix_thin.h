@@ -14,6 +14,7 @@ namespace kd {
 
 template <class T>
 struct ThinMatrix {
+  static_assert(kHasMatrixInstruction<T>, "ThinMatrix takes f16 or bf16; tile/thin.h takes float too");
   using Quarter = Vec<u32, 2>;
 
 #if KD_NVIDIA

@@ -38,8 +38,8 @@ KD_DEVICE void wmma(Vec<float, 8>& d, const WmmaOperand& a, const WmmaOperand& b
 }
 
 template <class T, int kSize>
-struct Matrix {
-  static_assert(kSize == 16);
+struct MatrixInstruction {
+  static_assert(kSize == 16, "this GPU's matrix instruction has a size of 16");
   static constexpr bool kInterleaved = KD_RDNA == 3;
   static constexpr int kM = 16, kN = 16, kK = 16;
   static constexpr int kValues = 8, kRows = 1, kRun = kInterleaved ? 1 : 8;
@@ -55,8 +55,12 @@ struct Matrix {
   static KD_DEVICE int row(int) { return lane_id() % 16; }
   static KD_DEVICE int column(int e) { return lane_id() / 16 * kRun + column_step(e); }
 
+  static KD_DEVICE constexpr int pair_slot(int) { return 0; }
+  static KD_DEVICE int pair_column(int i) { return (kInterleaved ? 0 : column(0)) + 2 * i; }
+  static KD_DEVICE constexpr int pair_of_b(int i) { return i; }
+
   static KD_DEVICE A load_a(const T* tile, int stride) {
-    return load<A>(tile + row(0) * stride + (kInterleaved ? 0 : column(0)));
+    return load<A>(tile + row(0) * stride + pair_column(0));
   }
   static KD_DEVICE B load_b(const T* tile, int stride) { return load_a(tile, stride); }
 

@@ -36,7 +36,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
   KD_DEVICE const T& operator[](int i) const { return values[i]; }
 };
 
-// Describes a tensor to the copy engine; the backend fills it in.
+// Describes a tensor to TMA; the backend fills it in.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -66,6 +66,16 @@ using Exactly = Either<true, T, T>;
 
 template <int kBytes>
 using Unsigned = Either<kBytes <= 2, Either<kBytes == 1, u8, u16>, Either<kBytes == 4, u32, u64>>;
+
+// Type number kIndex of a list.
+template <int kIndex, class First, class... Rest>
+struct NthOf : NthOf<kIndex - 1, Rest...> {};
+template <class First, class... Rest>
+struct NthOf<0, First, Rest...> {
+  using Type = First;
+};
+template <int kIndex, class... Types>
+using Nth = typename NthOf<kIndex, Types...>::Type;
 
 template <class To, class From>
 KD_DEVICE To bit_cast(const From& from) {
