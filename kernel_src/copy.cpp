@@ -1,9 +1,22 @@
 // Copies between any two strided views of one shape, or fills a view with one value.
-// Constants: Word (the element as an unsigned integer), kFill, kMaxRank.
 #include "arch/arch.h"
 
+namespace kd {
+
+KD_TYPE(Word, u16);  // The element as an unsigned integer.
+KD_CONSTANT(kFill, false);
+KD_CONSTANT(kMaxRank, 8);
+
+struct Params {
+  const Word* source;
+  Word* target;
+  u64 value;  // For kFill.
+  i64 count;
+  int rank;
+  i64 shape[kMaxRank], source_strides[kMaxRank], target_strides[kMaxRank];
+};
+
 KD_KERNEL(strided_copy) {
-  using namespace kd;
   allow_next_launch();
   await_previous_launch();
   for (i64 i = i64(block_x()) * kThreads + thread_id(); i < p.count; i += i64(grid_x()) * kThreads) {
@@ -21,3 +34,5 @@ KD_KERNEL(strided_copy) {
     p.target[to] = kFill ? Word(p.value) : p.source[from];
   }
 }
+
+}  // namespace kd

@@ -3,11 +3,19 @@
 // adds KD_EMULATED.
 #pragma once
 
+#include "arch/declare.h"
+
 #ifndef KD_EMULATED
 #define KD_EMULATED 0
 #endif
 #ifndef KD_NVIDIA
 #define KD_NVIDIA 0
+#endif
+#ifndef KD_HAS_WGMMA
+#define KD_HAS_WGMMA 0
+#endif
+#ifndef KD_HAS_MATRIX_FLUSHES_SUBNORMALS
+#define KD_HAS_MATRIX_FLUSHES_SUBNORMALS 0
 #endif
 
 #if KD_EMULATED
@@ -25,16 +33,17 @@
 #else
 #define KD_CLUSTER_DIMS
 #endif
-#define KD_KERNEL(name)                                                              \
-  extern "C" __global__ void KD_CLUSTER_DIMS __launch_bounds__(kThreads, kMinBlocks) \
+#define KD_KERNEL(name)                                                                              \
+  KD_CHECK_PARAMS extern "C" __global__ void KD_CLUSTER_DIMS __launch_bounds__(kThreads, kMinBlocks) \
       name(const __grid_constant__ Params p)
 
 #else
 // Plain attributes, because a clang without ROCm has no HIP headers. A compute unit has four SIMDs.
 #define KD_DEVICE __attribute__((device, always_inline)) inline
-#define KD_KERNEL(name)                                                                                \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads),                   \
-                            amdgpu_waves_per_eu((kThreads / KD_WAVE_SIZE * kMinBlocks + 3) / 4))) void \
-  name(const Params p)
+#define KD_KERNEL(name)                                                                         \
+  KD_CHECK_PARAMS extern "C"                                                                    \
+      __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads),                   \
+                     amdgpu_waves_per_eu((kThreads / KD_WAVE_SIZE * kMinBlocks + 3) / 4))) void \
+      name(const Params p)
 #endif
 #endif

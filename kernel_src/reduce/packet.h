@@ -1,12 +1,10 @@
 // A packet is 16 bytes of a row. Its position is the index of its first element.
 #pragma once
 
-#include "arch/arch.h"
 #include "arch/streaming.h"
+#include "reduce/params.h"
 
 namespace rows {
-
-using namespace kd;
 
 using Packet = Vec<u32, 4>;
 constexpr int kWidth = sizeof(Packet) / sizeof(Element);

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "arch/hints.h"
-#include "reduce/packet.h"
+#include "reduce/function.h"
 #include "reduce/team.h"
 
 namespace rows {

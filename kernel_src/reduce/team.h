@@ -2,12 +2,10 @@
 // Each reduction has shared memory of its own, so one barrier serves a stage.
 #pragma once
 
-#include "arch/arch.h"
 #include "arch/cluster.h"
+#include "reduce/params.h"
 
 namespace rows {
-
-using namespace kd;
 
 constexpr int kWaves = kThreads / kWaveSize;
 constexpr bool kClustered = kCluster > 1;

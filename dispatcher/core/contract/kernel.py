@@ -45,7 +45,8 @@ class Source:
 class Kernel:
     """A C++ file with one `KD_KERNEL(entry)`, and what specialises it.
 
-    The file sees `arch/arch.h`, then `kThreads`, `kMinBlocks` and the constants, then `struct Params`.
+    The file sees `arch/arch.h`, then `kThreads`, `kMinBlocks` and the constants, then `struct Params`. It may
+    declare them too, which `arch/declare.h` holds against these.
     """
 
     file: str

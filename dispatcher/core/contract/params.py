@@ -22,6 +22,21 @@ _TYPES = {
     "Divisor": ("iII", 4),
     "TensorMap": ("128s", 64),
 }
+_NUMBERS = {"Divisor": 3, "TensorMap": 16}
+"""That initialise a field of these types."""
+# A kernel may declare a `Params` of its own, which is held against this one: see arch/declare.h.
+_DECLARATION = """struct Params {{
+{members}}};
+static_assert(sizeof(Params) == {size});
+template <class Declared, class = void> constexpr bool kd_has_more = false;
+template <class Declared>
+constexpr bool kd_has_more<Declared, decltype(void(Declared{{{one_too_many}}}))> = true;
+template <class Declared> KD_DEVICE constexpr bool kd_check_params() {{
+  if constexpr (!kd::kSame<Declared, Params>) {{
+{checks}    static_assert(!kd_has_more<Declared>, "Params has a field that the plan does not give");
+  }}
+  return true;
+}}"""
 _FIELD = re.compile(r"(?P<type>.+?)(\[(?P<count>\d+)\])?")
 
 
@@ -59,8 +74,13 @@ class ParamsLayout:
 
     @cached_property
     def declaration(self) -> str:
-        members = "".join(f"  {f.declaration};\n" for f in self.fields)
-        return f"struct Params {{\n{members}}};\nstatic_assert(sizeof(Params) == {self.size});"
+        numbers = sum((f.count or 1) * _NUMBERS.get(f.type, 1) for f in self.fields)
+        return _DECLARATION.format(
+            members="".join(f"  {f.declaration};\n" for f in self.fields),
+            size=self.size,
+            one_too_many=", ".join("0" * (numbers + 1)),
+            checks="".join(f"    KD_CHECK_FIELD({f.name}, {f.offset});\n" for f in self.fields),
+        )
 
 
 @cache

@@ -15,7 +15,7 @@ SCRATCH = "<scratch>"
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel argument that lets the copy engine move tiles of `tensor`. Needs the `tma` feature.
+    """A kernel argument that lets TMA move tiles of `tensor`. Needs the `tma` feature.
 
     The last axis must be contiguous. Elements outside the tensor read as zero.
     """

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -34,6 +34,12 @@ class RowProgram:
     @property
     def passes(self) -> int:
         return self.stages + self.per_element
+
+    def header(self, params: Mapping[str, str]) -> str:
+        """reduce/function.h, with the params that only this function has."""
+        fields = "".join(f"  {kind} {name};\n" for name, kind in params.items())
+        declaration = f"namespace rows {{\nstruct Params : Problem {{\n{fields}}};\n"
+        return f'#pragma once\n{cpp.INCLUDE}\n#include "reduce/packet.h"\n\n{declaration}\n{self.text}}}\n'
 
 
 @lru_cache(maxsize=256)
@@ -78,15 +84,12 @@ class _Writer:
         inputs = _choice("operand", (f"p.input{number}" for number in range(plain)), "nullptr")
         counts = _choice("stage", (str(len(reductions)) for reductions in stages), "0")
         text = [
-            cpp.INCLUDE,
-            '#include "reduce/packet.h"',
-            "",
             f"KD_DEVICE const Element* input(const Params& p, int operand) {{ return {inputs}; }}",
             f"KD_DEVICE int stage_reductions(int stage) {{ return {counts}; }}",
             "template <int N>",
             "KD_DEVICE void read_mixed(const Params& p, int input, int at, kd::i64 stride, float (&to)[N]) {",
             *(
-                f"  if (input == {number}) rows::read_floats(to, p.input{number} + at * stride, stride);"
+                f"  if (input == {number}) read_floats(to, p.input{number} + at * stride, stride);"
                 for number in range(plain, len(self._operands))
             ),
             "}",

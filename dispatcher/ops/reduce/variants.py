@@ -143,14 +143,15 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         program, problem = _program(call), call.problem
         dtypes = [call.arguments[name].dtype for name in problem.tensors + problem.vectors]
         counts = ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices")
+        own = {f"input{number}": f"const {cpp_type(dtype)}*" for number, dtype in enumerate(dtypes)}
+        own |= {name: kind for name, (kind, _) in _scalars(call).items()}
         params = {
-            **{f"input{number}": f"const {cpp_type(dtype)}*" for number, dtype in enumerate(dtypes)},
             "output": "Element*",
             "partials": "float*",
             "strides": f"i64[{(program.operands + 1) * (_AXES + 1)}]",
             **dict.fromkeys(("inner_rows", "middle_rows", "slices"), "Divisor"),
             **dict.fromkeys(counts, "i32"),
-            **{name: kind for name, (kind, _) in _scalars(call).items()},
+            **own,
         }
         constants: dict[str, Constant] = {
             "Element": DATA_TYPES[call.config.data_type],
@@ -178,7 +179,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             shared_bytes=_shared_bytes(tile, program, arch),
             min_blocks=tile.min_blocks,
             cluster=tile.cluster,
-            headers={"reduce/function.h": program.text},
+            headers={"reduce/function.h": program.header(own)},
         )
 
 

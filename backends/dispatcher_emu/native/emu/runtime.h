@@ -6,7 +6,8 @@
 #define KD_DEVICE inline
 #define KD_UNROLL
 #define KD_NO_UNROLL
-#define KD_KERNEL(name) extern "C" __attribute__((visibility("default"))) void name(const Params& p)
+#define KD_KERNEL(name) \
+  KD_CHECK_PARAMS extern "C" __attribute__((visibility("default"))) void name(const Params& p)
 
 #pragma GCC visibility push(default)
 namespace emu {
