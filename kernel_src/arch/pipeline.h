@@ -1,4 +1,4 @@
-// What lets some waves of a block load while others compute, on Hopper: the copy engine (TMA), barriers in
+// What lets some waves of a block load while others compute, on Hopper: TMA, barriers in
 // shared memory, and handing registers from one warpgroup to another.
 #pragma once
 
@@ -43,7 +43,7 @@ struct alignas(8) Barrier {
 
 KD_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Orders this thread's loads and stores in shared memory before what the copy engine or wgmma does there
+// Orders this thread's loads and stores in shared memory before what TMA or wgmma does there
 // after the next barrier. The barrier alone does not: those two can overtake even a load.
 KD_DEVICE void finish_shared_accesses() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -126,9 +126,6 @@ template <int kRegisters>
 KD_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-// Gives what the counter in global memory held before.
-KD_DEVICE int fetch_add(i32* counter, int step) { return atomicAdd(counter, step); }
 
 }  // namespace kd
 #endif

@@ -59,10 +59,4 @@ KD_DEVICE void grow_registers() {
   emu::set_registers(kRegisters, true);
 }
 
-KD_DEVICE int fetch_add(i32* counter, int step) {
-  const int old = emu::atomic_load(counter, sizeof(i32));
-  emu::atomic_store(counter, sizeof(i32), old + step);
-  return old;
-}
-
 }  // namespace kd

@@ -2,16 +2,23 @@
 //
 // A block takes kRows rows and kVectors vectors; a thread takes every kThreads-th piece of 16 bytes. The zero
 // points stay out of the loop: sum (w - a)(x - b) = sum wx - b sum w - a sum x + K a b.
-// Constants: Element, kVectors, kRows, kDepth, kPrefetchBytes.
 #include "arch/quantized.h"
 #include "arch/streaming.h"
-#include "gemv/affine.h"
+#include "gemv/common.h"
 
 namespace kd::gemv {
 
+KD_CONSTANT(kRows, 4);
+KD_CONSTANT(kPrefetchBytes, 0);  // Of each row, while the launch ahead ends.
+
+struct Params : Problem {
+  u32 x_flip;
+  int symmetric;       // Both zero points are 0.
+  int aligned_pieces;  // So many of each row are whole and aligned.
+};
+
 using Piece = Vec<u32, 4>;
 
-constexpr int kWaves = kThreads / kWaveSize;
 // Sums of [row][vector]; row kRows and vector kVectors are all ones, which gives the sums of x and of w.
 constexpr int kColumns = kVectors + 1, kSums = (kRows + 1) * kColumns - 1;
 // A product is at most 2^14, so 32 bits hold a wave's sum over this many of the block's pieces.
@@ -22,24 +29,18 @@ constexpr i64 kZeroPointReach = 32768 + 128;  // Once the bytes are signed.
 KD_DEVICE Piece read_anywhere(const u8* row, int length, int piece, u32 flip) {
   const u8* from = row + piece * 16;
   const int shift = int(reinterpret_cast<u64>(from) % 4), left = length - piece * 16;
-  Piece result;
   if (piece > 0 && left >= 20) {
-    KD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      result[i] =
-          word_between(load<u32>(from - shift + 4 * i), load<u32>(from - shift + 4 * i + 4), 8 * shift) ^
-          flip;
-    }
-  } else {
-    u64 low = 0, high = 0;
-    KD_NO_UNROLL
-    for (int i = min(left, 16) - 1; i >= 0; --i) {
-      high = high << 8 | low >> 56;
-      low = low << 8 | u8(from[i] ^ flip);
-    }
-    result = {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
+    const auto word = [&](int i) { return load<u32>(from - shift + 4 * i); };
+    const auto shifted = [&](int i) { return word_between(word(i), word(i + 1), 8 * shift) ^ flip; };
+    return {{shifted(0), shifted(1), shifted(2), shifted(3)}};
   }
-  return result;
+  u64 low = 0, high = 0;
+  KD_NO_UNROLL
+  for (int i = min(left, 16) - 1; i >= 0; --i) {
+    high = high << 8 | low >> 56;
+    low = low << 8 | u8(from[i] ^ flip);
+  }
+  return {{u32(low), u32(low >> 32), u32(high), u32(high >> 32)}};
 }
 
 KD_DEVICE Piece flipped(Piece piece, u32 flip) {
@@ -54,9 +55,8 @@ KD_DEVICE void add_products(int& sum, const Piece& a, const Piece& b) {
 KD_DEVICE void accumulate(int (&sums)[kSums], const Piece (&w)[kRows], const Piece (&x)[kVectors],
                           bool symmetric) {
   KD_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
+  for (int i = 0; i < kRows * kVectors; ++i)
     add_products(sums[i / kVectors * kColumns + i % kVectors], w[i / kVectors], x[i % kVectors]);
-  }
   if (symmetric) return;  // The other sums would be multiplied by zero.
   const Piece ones = {{0x01010101, 0x01010101, 0x01010101, 0x01010101}};
   KD_UNROLL
@@ -116,11 +116,7 @@ KD_DEVICE void sum_pieces(int (&sums)[kSums], const Operands& operands, int begi
   }
 }
 
-}  // namespace kd::gemv
-
 KD_KERNEL(gemv_dot) {
-  using namespace kd;
-  using namespace kd::gemv;
   static_assert(kSums <= kThreads);
   const int row_block = p.passes.divide(block_x());
   const Operands operands = {p, row_block * kRows, (block_x() - row_block * p.passes.value) * kVectors};
@@ -166,5 +162,7 @@ KD_KERNEL(gemv_dot) {
                   u64(a) * totals[kRows * kColumns + v] + u64(p.length) * a * b;
   const f64 scale = affine<kWeightScale>(p, row) * affine<kInputScale>(p, vector);
   p.y[vector * p.y_strides[0] + row * p.y_strides[1]] =
-      from_float<Element>(fits ? float(scale * f64(sum)) : bit_cast<float>(0x7fc00000));
+      from_float<Element>(fits ? float(scale * f64(sum)) : not_a_number());
 }
+
+}  // namespace kd::gemv

@@ -1,20 +1,31 @@
-// A floating-point x as the matrix unit's B operand, with no rounding.
+// What matrix.cpp takes, and how it reads a floating-point x.
 #pragma once
 
 #include "arch/hints.h"
-#include "arch/matrix_thin.h"
-#include "gemv/formats.h"
+#include "formats/formats.h"
+#include "gemv/common.h"
+#include "tile/thin.h"
 
 namespace kd::gemv {
 
-// A value that the matrix unit cannot take as it is becomes a sum of kTerms bf16 values.
-#if KD_HAS_MATRIX_FLUSHES_SUBNORMALS
-constexpr int kTerms = kSame<Element, bf16> ? 1 : kSame<Element, f16> ? 2 : 3;
-#else
-constexpr int kTerms = kSame<Element, float> ? 3 : 1;
-#endif
-using Operand = Nth<(kTerms > 1), Element, bf16>::Type;
-using Thin = ThinMatrix<Operand>;
+using namespace formats;
+
+KD_CONSTANT(kFormat, 1);
+KD_CONSTANT(kPacked, true);
+KD_CONSTANT(kTiles, 2);            // Of 16 rows, that a wave takes.
+KD_CONSTANT(kPrefetch, 0);         // The units that a wave asks for while the launch ahead ends.
+KD_CONSTANT(kRawPitch, 176);       // The bytes in shared memory for a row's unit that is not packed.
+KD_CONSTANT(kAlignedUnits, true);  // Such units start on multiples of 16 bytes.
+
+struct Params : Problem {
+  int row_bytes, units;
+  int split, log_split, teams;  // A block has `teams` of `split` waves.
+  int early_blocks;             // Those that prefetch.
+};
+
+using Format = FormatAt<kFormat>;
+using Product = ThinProduct<Element>;
+using Thin = Product::Unit;
 
 // A group takes kSteps products. The eight columns serve kSpan groups of each of the kVectors vectors.
 constexpr int kSteps = Format::kGroup / 16, kSpan = kBatch / kVectors;
@@ -22,28 +33,6 @@ constexpr int kBatches = kUnit / Format::kGroup / kBatch;
 
 // A quarter of a group of x, as it lies in memory.
 using InputWords = Vec<u32, kSteps * sizeof(Element)>;
-
-// Step `step` of it, in the order in which `to_pair` gives the weights: 0, 2, 1, 3.
-KD_DEVICE void split_terms(const InputWords& words, int step, Thin::Quarter (&terms)[kTerms]) {
-  if constexpr (kTerms == 1) {
-    const u32 a = words[2 * step], b = words[2 * step + 1];
-    terms[0] = {{join_halves<0>(a, b), join_halves<1>(a, b)}};
-  } else {
-    u32 rest[4];
-    KD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      rest[i] = kSame<Element, float> ? words[4 * step + i]
-                                      : bit_cast<u32>(half_of(words[2 * step + i / 2], i % 2));
-    }
-    KD_UNROLL
-    for (int term = 0; term < kTerms; ++term) {
-      terms[term] = {{join_halves<1>(rest[0], rest[2]), join_halves<1>(rest[1], rest[3])}};
-      KD_UNROLL
-      for (u32& bits : rest)
-        bits = bit_cast<u32>(bit_cast<float>(bits) - bit_cast<float>(bits & 0xffff0000u));
-    }
-  }
-}
 
 // A lane's share of x over one unit.
 class Inputs {
@@ -55,7 +44,7 @@ class Inputs {
     first_ = per_lane(unit * kUnit + Thin::b_column() / kVectors * kVectors * Format::kGroup);
     if constexpr (kEarly) {
       KD_UNROLL
-      for (int i = 0; i < kBatches * kVectors * Thin::kQuarters; ++i) early_[i] = read(i);
+      for (int i = 0; i < kReads; ++i) early_[i] = read(i);
     }
   }
 

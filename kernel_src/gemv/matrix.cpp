@@ -6,58 +6,38 @@
 // vectors, each group has its own.
 //
 // `p.split` waves share kTiles tiles, take their units in turn, kDepth at once, and meet in shared memory.
-// Constants: Element, kFormat, kPacked, kVectors, kTiles, kDepth, kPrefetch, kRawPitch, kAlignedUnits.
-#include "gemv/affine.h"
 #include "gemv/weights.h"
 
 namespace kd::gemv {
 
-constexpr int kWaves = kThreads / kWaveSize, kWaveRows = kTiles * kTileRows;
+constexpr int kWaveRows = kTiles * kTileRows;
 constexpr int kStageBytes = kPacked ? 0 : kTileRows * kRawPitch;
 
 using Totals = float[kTiles][Thin::kRows][Thin::kRun];
-using Terms = Thin::Quarter[Thin::kQuarters][kSteps][kTerms];
-
-// Adds the step of x to `c`, in the lanes whose column is `active`.
-KD_DEVICE void multiply_step(Thin::C& c, const Thin::Quarter (&a)[Thin::kRows][Thin::kQuarters],
-                             const Terms& x, int step, bool active) {
-  KD_UNROLL
-  for (int term = 0; term < kTerms; ++term) {
-    Thin::Quarter b[Thin::kQuarters];
-    KD_UNROLL
-    for (int q = 0; q < Thin::kQuarters; ++q)
-      b[q] = {{active ? x[q][step][term][0] : 0, active ? x[q][step][term][1] : 0}};
-    Thin::multiply(c, a, b);
-  }
-}
+using Steps = Product[kSteps];  // A group of x.
 
 // In each column, the sum of x over that column's group. A column holds no other group, so none is masked.
-KD_DEVICE Thin::C sum_inputs(const Terms& x) {
-  constexpr u32 kOnes = kSame<Operand, f16> ? 0x3c003c00u : 0x3f803f80u;
-  Thin::Quarter ones[Thin::kRows][Thin::kQuarters];
-  KD_UNROLL
-  for (int i = 0; i < Thin::kRows * Thin::kQuarters; ++i)
-    ones[i / Thin::kQuarters][i % Thin::kQuarters] = {{kOnes, kOnes}};
+KD_DEVICE Thin::C sum_inputs(const Steps& x) {
+  constexpr u32 kOnes = kSame<Product::Term, f16> ? 0x3c003c00u : 0x3f803f80u;
   Thin::C sums = {};
   KD_UNROLL
-  for (int step = 0; step < kSteps; ++step) multiply_step(sums, ones, x, step, true);
+  for (const Product& step : x)
+    step.multiply_add(sums, [](int, int) { return Thin::Quarter{{kOnes, kOnes}}; });
   return sums;
 }
 
 // In each column, the sum of code times x over that column's group: `first_group`, and every kVectors after.
-KD_DEVICE Thin::C sum_products(const Weights& weights, const Terms& x, int first_group) {
+KD_DEVICE Thin::C sum_products(const Weights& weights, const Steps& x, int first_group) {
   Thin::C sums = {};
   KD_UNROLL
   for (int i = 0; i < kSpan * kSteps; ++i) {
     const int span = i / kSteps, step = i % kSteps;
-    Thin::Quarter a[Thin::kRows][Thin::kQuarters];
-    KD_UNROLL
-    for (int j = 0; j < Thin::kRows * Thin::kQuarters; ++j) {
-      const int slot = j / Thin::kQuarters, q = j % Thin::kQuarters;
-      const u32 codes = weights.codes(slot, q, (first_group + span * kVectors) * kSteps + step);
-      a[slot][q] = {{to_pair<Operand>(codes), to_pair<Operand>(codes >> 8)}};
-    }
-    multiply_step(sums, a, x, step, kSpan == 1 || Thin::b_column() / kVectors == span);
+    const auto codes_at = [&](int slot, int quarter) {
+      const u32 codes = weights.codes(slot, quarter, (first_group + span * kVectors) * kSteps + step);
+      return Thin::Quarter{
+          {to_pair<Format, Product::Term>(codes), to_pair<Format, Product::Term>(codes >> 8)}};
+    };
+    x[step].multiply_add(sums, codes_at, kSpan == 1 || Thin::b_column() / kVectors == span);
   }
   return sums;
 }
@@ -68,12 +48,12 @@ KD_DEVICE void accumulate(Totals& totals, const Weights (&weights)[kTiles], cons
     // Else all of x is loaded at once, and spills.
     if constexpr (kSame<Format, Int8> || (kSame<Element, float> && kWaveSize == 32)) schedule_fence();
     const int batch = i / kVectors, pass = i % kVectors;
-    Terms x;
+    Steps x;
     KD_UNROLL
     for (int q = 0; q < Thin::kQuarters; ++q) {
       const InputWords words = inputs.get(batch, pass, q);
       KD_UNROLL
-      for (int step = 0; step < kSteps; ++step) split_terms(words, step, x[q][step]);
+      for (int step = 0; step < kSteps; ++step) x[step].set_b(q, words.values + step * sizeof(Element));
     }
     const Thin::C input_sums = Format::kHasOffset ? sum_inputs(x) : Thin::C{};
     KD_UNROLL
@@ -158,15 +138,11 @@ KD_DEVICE void write_outputs(const Params& p, const float* partial, int first_ro
     if constexpr (kSame<Format, Int8>) sum = float(sum * affine<kWeightScale>(p, row));
     // Whether an infinite input gives an infinity or a NaN would depend on the format. It is always a NaN.
     p.y[vector * p.y_strides[0] + row * p.y_strides[1]] =
-        from_float<Element>(abs(sum) < infinity() ? sum : sum * 0.f);
+        from_float<Element>(is_finite(sum) ? sum : sum * 0.f);
   }
 }
 
-}  // namespace kd::gemv
-
 KD_KERNEL(gemv_matrix) {
-  using namespace kd;
-  using namespace kd::gemv;
   // Blocks that read the same weights are neighbours, so those beyond the first find them in the cache.
   const int row_block = p.passes.divide(block_x());
   const int first_vector = (block_x() - row_block * p.passes.value) * kVectors;
@@ -202,3 +178,5 @@ KD_KERNEL(gemv_matrix) {
   sync_block();
   write_outputs(p, partial, row_block * p.teams * kWaveRows, first_vector);
 }
+
+}  // namespace kd::gemv

@@ -73,7 +73,8 @@ class RawWeights {
     }
     KD_UNROLL
     for (int slot = 0; slot < Thin::kRows; ++slot) {
-      rows_[slot] = {stage + Thin::row(slot) * kRawPitch, misalignment(row_at(Thin::row(slot)) + done)};
+      rows_[slot] = {stage + Thin::row(slot) * kRawPitch, misalignment(row_at(Thin::row(slot)) + done),
+                     kAlignedUnits};
     }
   }
 
@@ -129,7 +130,7 @@ class RawWeights {
 };
 
 template <class F>
-using WeightsOf = typename Nth<kPacked, RawWeights<F>, PackedWeights<F>>::Type;
+using WeightsOf = Either<kPacked, PackedWeights<F>, RawWeights<F>>;
 using Weights = WeightsOf<Format>;
 
 }  // namespace kd::gemv

@@ -4,7 +4,7 @@
 // reduction to one quadrant are done in double, which takes four operations, and only the rest in float.
 #pragma once
 
-#include "arch/arch.h"
+#include "rope/params.h"
 
 namespace kd::rope {
 
@@ -58,7 +58,7 @@ KD_DEVICE Vec<Table, kCount> table_run(const Table* table, const i64 (&strides)[
 template <int kPairs>
 KD_DEVICE void find_rotations(Rotation (&rotations)[kPairs], const Params& p, i64 position, int chunk) {
   // The hot path cannot refuse a position or a frequency that is out of range, so it gives NaN.
-  const float nan = bit_cast<float>(0x7fc00000u);
+  const float nan = not_a_number();
   const f64 scale = position == i32(position) ? f64(position) * kQuadrantsPerRadian : f64(nan);
   if constexpr (kFromTables) {
     const bool inside = u64(position) < u64(p.table_rows);

@@ -3,11 +3,6 @@
 // A thread owns one chunk of a row, in kHeads heads of one token. It starts all its loads, finds the angles
 // while they are under way, and then turns and stores. Both members of a pair are in one thread, so the
 // output may be the input.
-//
-// Constants: Element; kHalfSplit; kRun, the elements of one access (1 serves any strides); kRuns, the
-// accesses of a chunk; Word, one element or two 16-bit ones; kHeads; kFromTables and Table; kFromFrequencies
-// and Frequency.
-#include "arch/arch.h"
 #include "arch/streaming.h"
 #include "rope/angles.h"
 
@@ -124,17 +119,16 @@ KD_DEVICE void rotate(const Params& p, View<const Element> source, View<Element>
   for_each_run(target, at, p.hdim, [&](int i, int run, Element* to) { store_streaming(to, runs[i][run]); });
 }
 
-}  // namespace kd::rope
-
 KD_KERNEL(rope) {
-  using namespace kd;
   allow_next_launch();
   await_previous_launch();
   if (block_x() < p.q_blocks) {
-    rope::rotate(p, {p.q, p.q_strides}, {p.q_out, p.q_out_strides}, p.q_heads, p.q_groups,
-                 block_x() * kThreads + thread_id());
+    rotate(p, {p.q, p.q_strides}, {p.q_out, p.q_out_strides}, p.q_heads, p.q_groups,
+           block_x() * kThreads + thread_id());
   } else {
-    rope::rotate(p, {p.k, p.k_strides}, {p.k_out, p.k_out_strides}, p.k_heads, p.k_groups,
-                 (block_x() - p.q_blocks) * kThreads + thread_id());
+    rotate(p, {p.k, p.k_strides}, {p.k_out, p.k_out_strides}, p.k_heads, p.k_groups,
+           (block_x() - p.q_blocks) * kThreads + thread_id());
   }
 }
+
+}  // namespace kd::rope

@@ -10,8 +10,6 @@
 
 namespace kd::screen {
 
-static_assert(kSharedBytes == 0);
-
 template <class T>
 KD_DEVICE float widened(T x) {
   if constexpr (kSame<T, f16> || kSame<T, bf16>) {

@@ -118,8 +118,6 @@ TUNING = {
     "decode": ("dense", [*DECODE[:2], *ODD_DECODE[:2]]),
     "paged_decode": ("paged", DECODE[:2]),
     "column_decode": ("column", COLUMN_V_DECODE),
-    "staged": ("staged", UNALIGNED[:2]),
-    "staged_decode": ("staged", UNALIGNED_DECODE),
 }
 """For each case of the tile tables, how K and V are stored, and the workloads."""
 
@@ -141,8 +139,8 @@ def rows() -> Iterator[Row]:
     for group, shapes, storage in (
         ("column-v", COLUMN_V, "column"),
         ("column-v-decode", COLUMN_V_DECODE, "column"),
-        ("column-v-unaligned", UNALIGNED, "staged"),
-        ("column-v-unaligned-decode", UNALIGNED_DECODE, "staged"),
+        ("column-v-unaligned", UNALIGNED, "unaligned"),
+        ("column-v-unaligned-decode", UNALIGNED_DECODE, "unaligned"),
         ("packed", PACKED, "packed"),
         ("paged", DECODE, "paged"),
         ("paged-prefill", [MODIFIED], "paged"),
@@ -185,7 +183,7 @@ def _stored_as(storage: str, shape: Shape) -> Ours:
         "packed": ("r", _packed),
         "paged": ("r", _paged),
         "column": ("c", _padded_columns),
-        "staged": ("c", _columns),
+        "unaligned": ("c", _columns),
     }
     vlayout, prepare = storages[storage]
     return replace(shape.ours(vlayout=vlayout), prepare=prepare)

@@ -10,7 +10,10 @@ from dispatcher.plugin import Constant, Kernel, Launch, TensorSpec
 
 @dataclass
 class Interface:
-    """A kernel's params with their values, its constants and its generated headers."""
+    """A kernel's params with their values, its constants and its generated headers.
+
+    Params come in the order of the kernel's own declaration.
+    """
 
     params: dict[str, str] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -22,18 +25,22 @@ class Interface:
         self.arguments |= values
 
     def add_tensor(self, kind: str, name: str, tensor: TensorSpec | None, axes: int) -> None:
-        """Its address and its strides; null and zeros for None."""
-        strides = (0,) * axes if tensor is None else tensor.strides
-        self.add(kind, **{name: tensor})
-        if axes == 1:
-            self.add("i64", **{f"{name}_stride": strides[0]})
-        else:
-            self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
+        self.add_tensors(kind, axes, **{name: tensor})
+
+    def add_tensors(self, kind: str, axes: int, **tensors: TensorSpec | None) -> None:
+        """Their addresses, and then their strides; null and zeros for None."""
+        self.add(kind, **tensors)
+        for name, tensor in tensors.items():
+            strides = (0,) * axes if tensor is None else tensor.strides
+            if axes == 1:
+                self.add("i64", **{f"{name}_stride": strides[0]})
+            else:
+                self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
 
     def launch(
         self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
     ) -> Launch:
-        constants = self.constants | {"kSharedBytes": shared}
+        constants = self.constants | ({"kSharedBytes": shared} if shared else {})
         kernel = Kernel(
             file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers
         )

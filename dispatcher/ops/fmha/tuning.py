@@ -28,15 +28,14 @@ class PortableTile:
     """The side of the matrix instruction's result."""
     prefetch: int = 0
     """Tiles of keys that a block asks the L2 cache for while the launch ahead is ending."""
-    staging_buffers: ClassVar[int] = 0
 
     def shared_bytes(self, arch: Architecture, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
-        """The size of `Tiles` in portable.cpp."""
+        """The size of `Shared` in portable.cpp."""
         padding = 4 if arch.matrix == "mfma" else 8
         dim_q, dim_v = padded(hdim_q), padded(hdim_v)
         by_key = arch.matrix == "mma" and not column_major_v
         values = self.keys * (dim_v + padding) if by_key else dim_v * (self.keys + padding)
-        queries = 8 if self.queries_in_registers else self.rows * (dim_q + padding)
+        queries = 0 if self.queries_in_registers else self.rows * (dim_q + padding)
         return 2 * (self.stages * (self.keys * (dim_q + padding) + values) + queries)
 
 
@@ -51,45 +50,34 @@ class HopperTile:
     queries_in_registers: bool = False
     prefetch: int = 0
     """As in `PortableTile`."""
-    staging_buffers: int = 0
-    """With any, V passes through so many buffers, each the size of 64 columns: see hopper_staging.h."""
     blocks: ClassVar[int] = 1
 
     def shared_bytes(self, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
         """The size of `Shared` in hopper_buffers.h."""
         dim_q = hdim_q + -hdim_q % 64
-        dim_v = padded(hdim_v) if column_major_v and not self.staging_buffers else hdim_v + -hdim_v % 64
+        dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
         queries = self.rows * dim_q if self.rows > 64 else 8 * 64
-        staging = self.staging_buffers * 64 * (self.keys + 8)
-        return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v) + staging) + 1024
+        return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v)) + 1024
 
 
 TileT = TypeVar("TileT", PortableTile, HopperTile)
 
-# The cases "causal" and "bias" are prefill under a mask and with a bias. Column-major V is read as TMA leaves
-# it, or is staged, which takes at least 48 keys. Decoding holds Q in registers: no room for an hdim of 256.
+# The cases "causal" and "bias" are prefill under a mask and with a bias. Decoding holds Q in registers: no
+# room for an hdim of 256.
 HOPPER = Table("fmha.hopper", HopperTile, """
-    case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch  staging_buffers
-    prefill,causal  64    | 192   128   4       2             no                    0         0
-    prefill,causal  128   | 128   128   3       1             yes                   0         0
-    prefill,causal  256   | 128   64    2       1             no                    0         0
-    bias            64    | 128   128   4       2             no                    0         0
-    bias            128   | 128   80    3       1             no                    0         0
-    bias            256   | 128   32    4       1             no                    0         0
-    decode          64    | 64    128   2       2             yes                   4         0
-    decode          128   | 64    64    2       2             yes                   4         0
-    paged_decode    64    | 64    128   3       2             yes                   1         0
-    paged_decode    128   | 64    64    3       2             yes                   1         0
-    column_decode   64    | 64    128   3       2             yes                   2         0
-    column_decode   128   | 64    128   2       2             yes                   3         0
-    staged          64    | 192   128   3       2             no                    0         3
-    staged          128   | 128   128   2       1             yes                   0         3
-    staged          256   | 128   64    2       1             no                    0         3
-    staged_decode   64    | 64    128   2       2             yes                   2         2
-    staged_decode   128   | 64    128   2       2             yes                   1         2
-    staged_bias     64    | 128   96    2       2             no                    0         3
-    staged_bias     128   | 128   80    2       1             no                    0         3
-    staged_bias     256   | 128   48    2       1             no                    0         3
+    case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
+    prefill,causal  64    | 192   128   4       2             no                    0
+    prefill,causal  128   | 128   128   3       1             yes                   0
+    prefill,causal  256   | 128   64    2       1             no                    0
+    bias            64    | 128   128   4       2             no                    0
+    bias            128   | 128   80    3       1             no                    0
+    bias            256   | 128   32    4       1             no                    0
+    decode          64    | 64    128   2       2             yes                   4
+    decode          128   | 64    64    2       2             yes                   4
+    paged_decode    64    | 64    128   3       2             yes                   1
+    paged_decode    128   | 64    64    3       2             yes                   1
+    column_decode   64    | 64    128   3       2             yes                   2
+    column_decode   128   | 64    128   2       2             yes                   3
 """)  # fmt: skip
 
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
@@ -140,11 +128,9 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Porta
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
-def hopper_tile(operands: Operands, arch: Architecture, shape: Shape, staged: bool) -> HopperTile | None:
+def hopper_tile(operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
     case = _case(operands, shape)
-    if staged:
-        case = f"staged_{case}" if case in ("decode", "bias") else "staged"
-    elif case == "decode" and (operands.column_major_v or operands.paged):
+    if case == "decode" and (operands.column_major_v or operands.paged):
         case = "paged_decode" if operands.paged else "column_decode"
     tile = next(iter(HOPPER.choices(arch, case=case, hdim=_size_class(operands))), None)
     return _with_room_for_bias(tile, operands) if tile and shape == "decode" else tile

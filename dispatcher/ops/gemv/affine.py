@@ -1,4 +1,4 @@
-"""The scales and zero points of the int8 format. kernel_src/gemv/affine.h is the kernels' side."""
+"""The scales and zero points of the int8 format. kernel_src/gemv/common.h is the kernels' side."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The weight formats, as NumPy reads them. kernel_src/gemv/formats.h is the kernels' side."""
+"""The weight formats, as NumPy reads them. kernel_src/formats/ is the kernels' side."""
 
 from __future__ import annotations
 

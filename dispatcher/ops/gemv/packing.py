@@ -1,7 +1,7 @@
 """Rearranges a weight so that each lane of the kernel loads its share, 16 bytes at a time.
 
 A block format becomes [tile][unit], of 16 rows and 256 weights each, padded with zero scales. A unit is
-[piece][row][quarter] of 16 bytes, then the rows' factors; kernel_src/gemv/formats.h has the terms. It has the
+[piece][row][quarter] of 16 bytes, then the rows' factors; kernel_src/formats/unit.h has the terms. It has the
 same number of bytes as before, and is the same for every architecture. int8 only gets aligned rows.
 
 Users store these bytes. Another arrangement needs another `VERSION`.

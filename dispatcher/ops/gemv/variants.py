@@ -105,11 +105,13 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             "weight_flip": _flip(weight),
         }
         builder.launch(kernel, blocks, arguments | own | affine_arguments(call), early_start=True)
+        floats = arch.describe_products(x.dtype.name, keep_subnormals=True)
         return builder.build(
             packed=packed,
             rows_per_block=block_rows,
             vectors_per_pass=vectors,
             passes=passes,
+            products="dot in int8" if problem.integer else floats,
         )
 
 
@@ -161,7 +163,7 @@ class MatrixGemv(_Gemv):
             "gemv/matrix.cpp",
             "gemv_matrix",
             tuning.waves * arch.wave_size,
-            _PARAMS | dict.fromkeys(own, "i32") | AFFINE_PARAMS,
+            _PARAMS | AFFINE_PARAMS | dict.fromkeys(own, "i32"),
             constants,
             shared_bytes=tuning.waves * tuning.tiles * TILE_ROWS * row_shared,
             min_blocks=tuning.min_blocks,
@@ -200,7 +202,7 @@ class DotGemv(_Gemv):
             "gemv/dot.cpp",
             "gemv_dot",
             tuning.threads,
-            _PARAMS | dict.fromkeys(own, "i32") | {"x_flip": "u32"} | AFFINE_PARAMS,
+            _PARAMS | AFFINE_PARAMS | dict.fromkeys(own, "i32") | {"x_flip": "u32"},
             constants,
             min_blocks=tuning.min_blocks,
             shared_bytes=sums * (8 + 4 * tuning.threads // arch.wave_size),

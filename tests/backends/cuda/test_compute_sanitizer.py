@@ -40,12 +40,12 @@ def test_no_report(gpu_target, tool, group):
     [
         (
             "memcheck",
-            "fmha/tile_copy.h",
-            "row < source.rows ? min(",
-            "true ? min(",
+            "tile/copy.h",
+            "row < source.rows ?",
+            "true ?",
             "Invalid __global__ read",
         ),
-        ("racecheck", "fmha/portable.cpp", "sync_block();", "", "Race reported"),
+        ("racecheck", "tile/alternating.h", ", sync_block();", ";", "Race reported"),
     ],
     ids=["memcheck", "racecheck"],
 )

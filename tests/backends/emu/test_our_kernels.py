@@ -131,4 +131,4 @@ def test_attention_without_its_barriers_or_waits_is_caught(target, variant, file
     with pytest.raises(SanitizerError) as caught:
         run_clean(FmhaKernelConfig(hdim_q=32), target, [heads(130, 129)], faulty)
     assert caught.value.kind in ("race", "unwritten")
-    assert caught.value.stack[-1].file == "fmha/portable.cpp"
+    assert caught.value.stack[-1].file == "fmha/forward/portable.cpp"

@@ -9,7 +9,7 @@ from dispatcher_hip.compilers import Hiprtc, compiler_for
 from dispatcher import setup_dispatcher
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.hardware.occupancy import occupancy
-from dispatcher.plugin import get_architecture
+from dispatcher.plugin import Kernel, get_architecture
 from tests.backends.hip.assembly import Assembly
 from tests.backends.hip.toolchains import FIVE, both_compilers, edited
 from tests.ops.fmha.engine import OnOneUnit
@@ -108,11 +108,20 @@ def test_attention(arch, hdim, kind):
 
 @pytest.mark.one_in(2)
 @both_compilers
-def test_attention_waits_for_its_writes_where_a_fence_alone_would_not(kind):
+def test_a_barrier_waits_for_writes_where_a_fence_alone_would_not(kind):
+    text = """KD_KERNEL(loop) {
+      int* shared = reinterpret_cast<int*>(kd::shared_memory());
+      int x = 0;
+      for (int step = 0; step < p.steps; ++step) {
+        kd::sync_block();
+        x += shared[kd::thread_id() ^ 64];
+        kd::sync_block();
+        if (x > step) shared[kd::thread_id()] = p.data[x];
+      }
+      p.data[kd::thread_id()] = x;
+    }"""
     arch = get_architecture("gfx942")
-    kernel = next(
-        each for each in kernels_of(arch, {"op": "fmha", "hdim_q": 128}) if each.entry == "attention"
-    )
+    kernel = Kernel("loop.cpp", "loop", 128, {"data": "int*", "steps": "i32"}, headers={"loop.cpp": text})
     fenced = edited(kernel, arch, "arch/threads.h", "  await_own_accesses();\n", "")
     early = [
         Assembly(kind(arch).inspect(each.source(arch))[1].assembly).early_barriers()

@@ -85,10 +85,8 @@ class Engine:
 def _left_to_mma(config, inputs):
     """The list in docs/attention.md, apart from the variant's own code."""
     q, k, v = (inputs[name] for name in "qkv")
-    staged = config.vlayout == "c" and config.hdim_v % 8 == 0 and v.strides[2] >= 0
     return (
-        not all(map(_has_aligned_rows, (q, k, v[:, :, :1] if staged else v)))
-        or (config.vlayout == "c" and not staged and "seqlens_k" in inputs)
+        not all(map(_has_aligned_rows, (q, k) if config.vlayout == "c" else (q, k, v)))
         or not k.size
         or ("block_table" in inputs and k.shape[1] % 8 != 0)
         or ((inputs.get("num_splits") or 1) > 1 and max(config.hdim_q, config.hdim_v) > 128)

@@ -8,6 +8,7 @@ from tests.ops.fmha.inputs import sample
 from tests.support import planted
 
 MFMA, MMA = EMULATED
+SEQUENCES, TENSORS = "fmha/common/sequences.h", "fmha/common/tensors.h"
 WINDOW = {"mask": "bottom_right", "window_left": 100}
 
 
@@ -22,44 +23,47 @@ FAULTS = [
     *fault("no swap of A and B", [MFMA], "arch/matrix_mfma.h", "mfma<T>(c, b, a)", "mfma<T>(c, a, b)"),
     *fault("wrong lane", [MFMA], "arch/matrix_mfma.h", "lane_id() % kSize", "(lane_id() ^ 1) % kSize"),
     *fault("wrong lane", [MMA], "arch/matrix_mma.h", "lane_id() / 8 % 2 * 8", "lane_id() / 16 * 8"),
-    *fault("one key too many", EMULATED, "fmha/sequences.h", "window_right + 1", "window_right + 2", WINDOW),
-    *fault("one key too few", [MMA], "fmha/sequences.h", "window_right + 1", "window_right", WINDOW),
-    *fault("short window", [MFMA], "fmha/sequences.h", "- p.window_left", "- p.window_left + 1", WINDOW),
+    *fault("one key too many", EMULATED, SEQUENCES, "window_right + 1", "window_right + 2", WINDOW),
+    *fault("one key too few", [MMA], SEQUENCES, "window_right + 1", "window_right", WINDOW),
+    *fault("short window", [MFMA], SEQUENCES, "- p.window_left", "- p.window_left + 1", WINDOW),
     *fault(
         "dropped last key",
         EMULATED,
-        "fmha/sequences.h",
+        SEQUENCES,
         "+ 1, sequence.seqlen_k)",
         "+ 1, sequence.seqlen_k - 1)",
     ),
-    *fault("missing rescale", EMULATED, "fmha/softmax.h", "value *= factor[slot];", ""),
-    # V is square here, so that the wrong reads stay inside it.
+    *fault("missing rescale", EMULATED, "tile/registers.h", "at(slot, i) *= factor;", ";"),
     *fault(
-        "V in the other layout",
+        "rows of V at the stride of its columns",
         EMULATED,
-        "fmha/sources.h",
-        "keys, strides[kColumn], strides[kToken], aligned",
-        "keys, strides[kToken], strides[kColumn], false",
+        TENSORS,
+        "kByColumn ? kColumn : kToken",
+        "kToken",
         {"vlayout": "c"},
-        {"seqlen_k": 64},
+        {"seqlen_k": 67},
     ),
     *fault(
-        "Q and K ignored", EMULATED, "fmha/portable.cpp", "Unit::multiply(scores[s][n], query[s], key)", ""
+        "Q and K ignored",
+        EMULATED,
+        "fmha/forward/portable.cpp",
+        "if (visible) multiply",
+        "if (false) multiply",
     ),
-    *fault("wrong KV head", EMULATED, "fmha/sources.h", "kv_head(p, work) *", "(kv_head(p, work) ^ 1) *"),
+    *fault("wrong KV head", EMULATED, TENSORS, "kv_head(p, work) *", "(kv_head(p, work) ^ 1) *"),
     *fault(
         "unwritten row",
         EMULATED,
-        "fmha/epilogue.h",
+        "fmha/forward/epilogue.h",
         "valid = is_real",
-        "valid = row.token != 77 && is_real",
+        "valid = to.row.token != 77 && is_real",
     ),
-    *fault("LSE in base 2", [MMA], "fmha/total.h", "fast_log2(sum), kLn2", "fast_log2(sum), 1.f"),
+    *fault("LSE in base 2", [MMA], "tile/softmax.h", "fast_log2(sum), kLn2", "fast_log2(sum), 1.f"),
     *fault(
         "parts weigh the same",
         [MMA],
-        "fmha/merge.cpp",
-        "load<Total>(p.part_totals + 2 * part)",
+        "fmha/forward/merge.cpp",
+        "load<Denominator>(p.denominators + 2 * part)",
         "{0.f, 1.f}",
         {},
         {"num_splits": 2},
@@ -67,7 +71,7 @@ FAULTS = [
     *fault(
         "a sink in each part",
         [MFMA],
-        "fmha/softmax.h",
+        "fmha/common/scores.h",
         "work.split == 0",
         "true",
         {},
@@ -95,5 +99,7 @@ def test_a_planted_fault_is_rejected(engine, change, fields, sizes):
 def test_ordinary_rows_are_not_recomputed(engine, sizes):
     """That would be slow, and could hide a fault of the tiles."""
     config = engine.setup(**WINDOW).config
-    faulty = planted(engine.portable, "fmha/recompute.h", "plain.values[i] * total.reciprocal()", "7.f")
+    faulty = planted(
+        engine.portable, "fmha/forward/recompute.h", "sums.values[i] * denominator.reciprocal()", "7.f"
+    )
     assert setup_dispatcher(config, engine.target, faulty).run(**sample(config, batch=1, **sizes)).check

@@ -1,4 +1,4 @@
-"""The ways in which `wgmma` loads what is no plain box: pages, and column-major V through staging buffers."""
+"""The ways in which `wgmma` loads what is no plain box: pages, and column-major V at odd lengths."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ class TilesAlone(Engine):
 
     @property
     def wgmma(self):
-        return planted(NeverIdle(), "fmha/hopper.cpp", "consumer.has_doubts()", "false")
+        return planted(NeverIdle(), "fmha/forward/hopper.cpp", "consumer.needs_recompute()", "false")
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_column_major_cache_with_nan_beyond_each_sequence(hopper, sizes, windo
 
 
 @pytest.mark.parametrize("sizes", [{"seqlen_q": 70}, {"seqlen_q": 1}], ids=str)
-def test_staged_v_into_an_output_with_gaps(hopper, sizes):
+def test_copied_v_into_an_output_with_gaps(hopper, sizes):
     fmha = hopper.setup(vlayout="c", hdim_v=72, lse=False)
     inputs = sample(fmha.config, seqlen_k=203, **sizes)
     wide = hopper.place({"out": np.full((*inputs["q"].shape[:3], 146), 7, np.float16)})["out"]
@@ -74,7 +74,7 @@ def test_staged_v_into_an_output_with_gaps(hopper, sizes):
 
 
 @pytest.mark.parametrize("hdim", [64, 128, 256])
-@pytest.mark.parametrize("storage", [{"page_size": 16}, {}], ids=["paged", "staged"])
+@pytest.mark.parametrize("storage", [{"page_size": 16}, {}], ids=["paged", "copied"])
 def test_many_jobs_for_each_block(hopper, hdim, storage):
     fmha = hopper.setup(hdim_q=hdim, mask="bottom_right", vlayout="r" if storage else "c")
     lengths = {"nhead_q": 16, "nhead_k": 8, "seqlens_k": [3 + 13 * n for n in range(39)]}
@@ -91,17 +91,9 @@ def test_a_sequence_ends_anywhere_in_its_page(hopper, page_size):
     assert_all_served(hopper, fmha, calls)
 
 
-@pytest.mark.parametrize(
-    ("file", "old", "new", "sizes"),
-    [
-        ("hopper_staging.h", "if (first_key < 0)", "if (first_key < -kBlockN)", {}),
-        ("hopper_producer.h", "piece, spare)", "piece, 0 * spare)", {"page_size": 16}),
-    ],
-    ids=["before a row", "rest of a page"],
-)
-def test_these_inputs_show_what_is_not_cleared(hopper, file, old, new, sizes):
-    config = hopper.setup(vlayout="r" if sizes else "c").config
-    inputs = sample(config, seqlen_q=70, seqlens_k=[203, 77], **sizes)
-    fmha = setup_dispatcher(config, hopper.target, planted(hopper.wgmma, f"fmha/{file}", old, new))
+def test_these_inputs_show_it_if_the_rest_of_a_page_is_not_cleared(hopper):
+    config = hopper.setup().config
+    faulty = planted(hopper.wgmma, "fmha/forward/hopper_producer.h", "piece, spare)", "piece, 0 * spare)")
+    inputs = sample(config, seqlen_q=70, seqlens_k=[203, 77], page_size=16)
     with pytest.raises(MismatchError):
-        hopper.run(fmha, inputs if sizes else with_gap(inputs, 2))
+        hopper.run(setup_dispatcher(config, hopper.target, faulty), inputs)

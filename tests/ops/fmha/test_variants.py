@@ -67,15 +67,11 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
     x = np.zeros((2, 4, 256, 128), np.float16)
     shifted = np.zeros(x.size + 1, np.float16)[1:].reshape(x.shape)
     wide = tensor(2, 4, 256, 256)
-    lengths, by_column = np.int32([9, 250]), {"vlayout": "c"}
+    lengths = np.int32([9, 250])
     for chosen, reason in [
         (on_hopper(shifted, x), "TMA cannot read q"),
         (on_hopper(x, x[:, :, ::-1]), "TMA cannot read k"),
-        (on_hopper(x, x, shifted.reshape(2, 4, 128, 256), by_column), "TMA cannot read v"),
-        (
-            on_hopper(x, x[:, :, :99], np.zeros((2, 4, 100, 99), np.float16), by_column | {"hdim_v": 100}),
-            "groups of 8",
-        ),
+        (on_hopper(x, x, shifted), "TMA cannot read v"),
         (
             on_hopper(x, x.swapaxes(1, 2)[:, :250], block_table=np.int32([[0], [1]]), seqlens_k=lengths),
             "block_table",
@@ -87,30 +83,25 @@ def test_what_tma_cannot_read_goes_to_mma_with_the_reason():
         assert reason in chosen.losers["wgmma"]
 
 
-@pytest.mark.parametrize("seqlen_q", [1, 4096])
-def test_wgmma_reads_column_major_v_of_any_length_in_place_with_a_prepared_kernel(seqlen_q):
+@pytest.mark.parametrize(
+    ("seqlen_q", "keys", "operands", "variant", "v"),
+    [
+        (4096, 96, {}, "wgmma", "column-major"),
+        (1, 96, {}, "wgmma", "column-major"),
+        (4096, 99, {}, "wgmma", "column-major, copied"),
+        (1, 99, {}, "mma", "column-major"),
+        (4096, 96, {"seqlens_k": np.int32([9, 96])}, "mma", "column-major"),
+    ],
+)
+def test_column_major_v_is_copied_only_for_prefill_at_odd_lengths(seqlen_q, keys, operands, variant, v):
     fmha = setup_dispatcher(FmhaKernelConfig(vlayout="c"))
-    prepared = {kernel.key for kernel in fmha.kernels(HOPPER)}
-    for keys, operands, staged in [
-        (96, {}, False),
-        (99, {}, True),
-        (96, {"seqlens_k": np.int32([9, 96])}, True),
-    ]:
-        tensors = (
-            tensor(2, 8, seqlen_q, 128),
-            tensor(2, 8, keys, 128),
-            np.zeros((2, 8, 128, keys), np.float16),
-        )
-        call = fmha._request(tensors, operands).call
-        winner = Router("fmha").choose(call, HOPPER, "cuda:0")
-        plan = winner.plan(call, HOPPER)
-        launch = plan.launches[-1]
-        assert (winner.name, plan.notes["v"]) == (
-            "wgmma",
-            "column-major, staged" if staged else "column-major",
-        )
-        assert launch.arguments["v_map"].tensor.buffer == "v"
-        assert launch.kernel.key in prepared
+    tensors = (tensor(2, 8, seqlen_q, 128), tensor(2, 8, keys, 128), np.zeros((2, 8, 128, keys), np.float16))
+    call = fmha._request(tensors, operands).call
+    winner = Router("fmha").choose(call, HOPPER, "cuda:0")
+    plan = winner.plan(call, HOPPER)
+    assert (winner.name, plan.notes["v"]) == (variant, v)
+    assert (plan.launches[-1].arguments["v"].buffer == "v") == ("copied" not in v)
+    assert {launch.kernel.key for launch in plan.launches} <= {kernel.key for kernel in fmha.kernels(HOPPER)}
 
 
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith("sm_")])
@@ -164,13 +155,12 @@ def test_nor_does_prefill_on_other_nvidia_gpus(name, hdim):
     assert Nvrtc(arch).inspect(kernel.source(arch))[1].spill_bytes == 0
 
 
-@pytest.mark.parametrize("sizes", [{}, {"seqlens_k": True}], ids=["plain", "staged"])
-def test_no_buffer_goes_back_to_tma_while_it_is_being_read(sizes):
-    """The arrival can overtake an ldmatrix, unless a fence or a store of its result lies between them."""
+def test_no_buffer_goes_back_to_tma_while_it_is_being_read():
+    """The arrival can overtake an ldmatrix, unless a fence lies between them."""
     fmha = setup_dispatcher(FmhaKernelConfig(vlayout="c"), variant="wgmma")
-    kernel = fmha.kernels(HOPPER, **sample(fmha.config, **sizes))[0]
+    kernel = fmha.kernels(HOPPER, **sample(fmha.config))[0]
     assembly = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))[1].assembly
-    steps = re.findall(r"ldmatrix|stmatrix|fence\.proxy\.async|mbarrier\.arrive", assembly)
+    steps = re.findall(r"ldmatrix|fence\.proxy\.async|mbarrier\.arrive", assembly)
     assert "ldmatrix" in steps
     assert ("ldmatrix", "mbarrier.arrive") not in set(pairwise(steps))
 
@@ -210,8 +200,8 @@ def test_the_counter_of_jobs_is_cleared_by_a_prepared_kernel():
     fmha = setup_dispatcher(FmhaKernelConfig(mask="causal"))
     call = fmha._request([tensor(4, 16, 4096, 128)] * 3, {}).call
     clear, attention = Router("fmha").choose(call, HOPPER, "cuda:0").plan(call, HOPPER).launches
-    cleared, tickets = clear.arguments["target"], attention.arguments["tickets"]
-    assert replace(cleared, dtype=tickets.dtype) == tickets and clear.arguments["value"] == 0
+    cleared, counter = clear.arguments["target"], attention.arguments["item_counter"]
+    assert replace(cleared, dtype=counter.dtype) == counter and clear.arguments["value"] == 0
     assert clear.kernel.key in {kernel.key for kernel in fmha.kernels(HOPPER)}
 
 

@@ -8,25 +8,31 @@ from dispatcher.ops.gemv.formats import FORMATS
 from tests.ops.gemv.helpers import GGUF_FORMATS, Gemv
 from tests.support import planted
 
+SMALL, SUPER, MATRIX = "formats/small_blocks.h", "formats/super_blocks.h", "gemv/matrix.cpp"
 FAULTS = {
-    "a wrong zero": ("q4_0", "formats.h", "kZero = kOffset ? 0 : 8", "kZero = kOffset ? 0 : 7"),
-    "swapped nibbles": ("q4_0", "formats.h", "8, quarter / 2)", "8, 1 - quarter / 2)"),
-    "lost top bits of a scale": ("q4_k", "formats.h", "own >> 2 & 0x30303030u", "own >> 2 & 0x10101010u"),
-    "unsigned scales": ("q6_k", "formats.h", "float(i8(scales", "float(u8(scales"),
-    "no offsets": ("q4_1", "matrix.cpp", "if (Format::kHasOffset) total", "if (false) total"),
-    "a dropped wave": ("q8_0", "matrix.cpp", "wave < p.split ?", "wave < p.split && wave != 2 ?"),
-    "an unwritten row": ("q8_0", "matrix.cpp", "row >= p.rows ||", "row >= p.rows - 1 ||"),
-    "x cut to 8 bits": ("q4_0", "inputs.h", "bits = bit_cast<u32>(", "bits = 0 * bit_cast<u32>("),
-    "x not zero past its end": ("int8", "inputs.h", "k < length_ ? -1 : 0", "-1"),
-    "no product of zero points": ("dot", "dot.cpp", "u64(p.length) * a * b", "0"),
-    "a sum off by one": ("dot", "dot.cpp", "f64(sum)", "f64(sum + 1)"),
+    "a wrong zero": ("q4_0", SMALL, "kZero = kOffset ? 0 : 8", "kZero = kOffset ? 0 : 7"),
+    "swapped nibbles": ("q4_0", SMALL, "8, quarter / 2)", "8, 1 - quarter / 2)"),
+    "lost top bits of a scale": ("q4_k", SUPER, "own >> 2 & 0x30303030u", "own >> 2 & 0x10101010u"),
+    "unsigned scales": ("q6_k", SUPER, "float(i8(scales", "float(u8(scales"),
+    "no offsets": ("q4_1", MATRIX, "if (Format::kHasOffset) total", "if (false) total"),
+    "a dropped wave": ("q8_0", MATRIX, "wave < p.split ?", "wave < p.split && wave != 2 ?"),
+    "an unwritten row": ("q8_0", MATRIX, "row >= p.rows ||", "row >= p.rows - 1 ||"),
+    "x cut to 8 bits": (
+        "q4_0",
+        "tile/thin.h",
+        "take_terms(x[0], x[2])",
+        "&term == b ? take_terms(x[0], x[2]) : 0",
+    ),
+    "x not zero past its end": ("int8", "gemv/inputs.h", "k < length_ ? -1 : 0", "-1"),
+    "no product of zero points": ("dot", "gemv/dot.cpp", "u64(p.length) * a * b", "0"),
+    "a sum off by one": ("dot", "gemv/dot.cpp", "f64(sum)", "f64(sum + 1)"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_rejected(target, fault):
     kind, file, old, new = FAULTS[fault]
-    variant = planted("gemv/dot" if kind == "dot" else "gemv/matrix", f"gemv/{file}", old, new)
+    variant = planted("gemv/dot" if kind == "dot" else "gemv/matrix", file, old, new)
     sound, faulty = Gemv(kind, target, "fp32"), Gemv(kind, target, "fp32", variant)
     sound.run(sound.inputs())
     with pytest.raises(MismatchError):

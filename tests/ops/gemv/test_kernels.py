@@ -115,3 +115,16 @@ def test_a_launch_sees_what_the_one_before_it_wrote(gpu_target, kind):
     graph.replay()
     assert stepwise.abs().max() > 0
     assert torch.equal(replayed, stepwise)
+
+
+@pytest.mark.parametrize(
+    ("arch", "data_type", "products"),
+    [
+        ("sm_80", "fp16", "mma in float16"),
+        ("gfx942", "fp32", "mfma in bfloat16, 3 terms for each float32 value"),
+        ("gfx90a", "fp16", "mfma in bfloat16, 2 terms for each float16 value"),
+    ],
+)
+def test_explain_says_how_x_is_multiplied(arch, data_type, products):
+    gemv = Gemv("q4_0", f"emu:{arch}", data_type)
+    assert gemv.dispatcher.explain(**gemv.inputs()).notes["products"] == products

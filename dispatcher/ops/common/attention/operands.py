@@ -13,7 +13,7 @@ from dispatcher.ops.common.attention.arguments import FOLDABLE
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.interface import Interface
-from dispatcher.plugin import Architecture, TensorSpec
+from dispatcher.plugin import Architecture, PlanBuilder, TensorSpec
 
 MAX_LENGTH = 2**29
 """Of the keys, and of the rows of one KV head: sums of a few such numbers must fit 32 bits."""
@@ -23,8 +23,6 @@ _SECTION_BYTES = 16 * 2**20
 _WIDE_SOFTCAP = 256
 _RUNS = {"mma": 2, "mfma": 4, "wmma": 8}
 """The most consecutive keys that a lane holds: `Matrix::kRun`."""
-_NO_SCORE_MOD = "KD_DEVICE float score_mod(float score, int, int, int, int) { return score; }"
-_NO_MASK_MOD = "KD_DEVICE bool mask_mod(int, int, int, int) { return true; }"
 
 
 def padded(head_size: int) -> int:
@@ -46,9 +44,16 @@ class Operands:
         lse = call.outputs.get("lse")
         self.lse = None if lse is None else _with_batch(lse) if self.packed else lse
         self.group = self.problem.nhead_q // max(self.problem.nhead_k, 1) or 1
+        self.column_major_v = self._is_column_major()
+        self.copied_v = False
 
-    @property
-    def column_major_v(self) -> bool:
+    def copy_v(self, builder: PlanBuilder, column_major: bool) -> None:
+        """From here on V is a copy in that order, with aligned rows."""
+        self.column_major_v, self.copied_v = column_major, True
+        self.v = builder.staged_input(self.v_as_read, aligned_rows=True)
+        self.v = self.v_as_read
+
+    def _is_column_major(self) -> bool:
         """The strides decide. Where an axis of one element lets both orders fit, the config does."""
         by_row, by_column = (self.v.shape[axis] <= 1 or self.v.strides[axis] == 1 for axis in (3, 2))
         if self.paged or "cu_seqlens_k" in self.given:
@@ -58,10 +63,6 @@ class Operands:
     @property
     def v_as_read(self) -> TensorSpec:
         return self.v.transpose(0, 1, 3, 2) if self.column_major_v else self.v
-
-    @property
-    def wide_stores(self) -> bool:
-        return self.out.has_aligned_rows() and self.config.hdim_v % 8 == 0
 
     @property
     def bias(self) -> TensorSpec | None:
@@ -110,37 +111,31 @@ class Operands:
     def item_count(self, block_m: int, grouped: bool) -> int:
         return self.tile_count(block_m, grouped) * self.q.shape[0] * (self.k if grouped else self.q).shape[1]
 
-    def interface(
-        self, arch: Architecture, block_m: int, block_n: int, matrix_size: int, grouped: bool
-    ) -> Interface:
+    def interface(self, arch: Architecture, block_m: int, block_n: int, grouped: bool) -> Interface:
         config, interface = self.config, Interface()
         interface.constants = {
-            "Element": config.dtype,
             "kHeadQ": config.hdim_q,
-            "kHeadV": config.hdim_v,
-            "kDimQ": padded(config.hdim_q),
-            "kDimV": padded(config.hdim_v),
             "kBlockM": block_m,
             "kBlockN": block_n,
-            "kMatrixSize": matrix_size,
             "kGroupedRows": grouped,
             "kPaged": self.paged,
             "kColumnMajorV": self.column_major_v,
-            "kWideStores": self.wide_stores,
         }
         self.add_outputs(interface)
-        interface.add_tensor("const Element*", "q", self.q, 4)
-        interface.add("i32", q_aligned=self.q.has_aligned_rows())
-        self._add_schedule(interface, block_m, grouped)
         self.add_sequences(interface)
+        interface.add_tensors("const Element*", 4, q=self.q, k=self.k, v=self.v)
+        as_read = {"q": self.q, "k": self.k, "v": self.v_as_read}
+        interface.add("i32", **{f"{name}_aligned": x.has_aligned_rows() for name, x in as_read.items()})
+        self._add_schedule(interface, block_m, grouped)
         self._add_scores(interface, _RUNS[arch.matrix])
-        interface.add_tensor("const Element*", "k", self.k, 4)
-        interface.add_tensor("const Element*", "v", self.v, 4)
         return interface
 
     def add_outputs(self, interface: Interface) -> None:
-        interface.add_tensor("Element*", "out", self.out, 4)
-        interface.add_tensor("float*", "lse", self.lse, 3)
+        hdim = self.config.hdim_v
+        wide = self.out.has_aligned_rows() and hdim % 8 == 0
+        interface.constants |= {"Element": self.config.dtype, "kHeadV": hdim, "kWideStores": wide}
+        interface.add_tensors("Element*", 4, out=self.out)
+        interface.add_tensors("float*", 3, lse=self.lse)
 
     def _add_schedule(self, interface: Interface, block_m: int, grouped: bool) -> None:
         heads = max((self.k if grouped else self.q).shape[1], 1)
@@ -156,10 +151,10 @@ class Operands:
 
     def add_sequences(self, interface: Interface) -> None:
         config, problem, given = self.config, self.problem, self.given
+        tables = {name: given.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k")}
+        interface.add_tensors("const kd::i32*", 1, **tables)
+        interface.add_tensors("const kd::i32*", 2, block_table=given.get("block_table"))
         interface.add("i32", batch=problem.batch, seqlen_q=problem.seqlen_q, seqlen_k=problem.seqlen_k)
-        for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k"):
-            interface.add_tensor("const kd::i32*", name, given.get(name), 1)
-        interface.add_tensor("const kd::i32*", "block_table", given.get("block_table"), 2)
         interface.add("Divisor", page_size=self.k.shape[2] if self.paged else 1)
         interface.add("i32", last_page=self.k.shape[0] - 1)
         left = MAX_LENGTH if config.window_left is None else config.window_left
@@ -182,20 +177,18 @@ class Operands:
             "kAlibi": slopes is not None,
             "kNaturalUnits": natural,
         }
-        mods = (
-            score.cpp("score_mod") if score else _NO_SCORE_MOD,
-            mask.cpp("mask_mod") if mask else _NO_MASK_MOD,
-        )
-        interface.headers["fmha/mods.h"] = "\n".join(["#pragma once", *mods, ""])
+        for name, function in (("score_mod", score), ("mask_mod", mask)):
+            if function:
+                interface.headers[f"fmha/common/{name}.h"] = function.cpp(name)
 
         heads = (problem.batch, problem.nhead_q)
-        interface.add_tensor("const Bias*", "bias", bias, 4)
+        interface.add_tensors("const Bias*", 4, bias=bias)
+        interface.add_tensors("const void*", 2, slopes=slopes and slopes.broadcast_to(heads))
+        interface.add_tensors("const void*", 1, sinks=sinks)
+        aligned = bias is not None and bias.has_aligned_rows(min(run * bias.dtype.itemsize, 16))
         interface.add(
-            "i32", bias_aligned=bias is not None and bias.has_aligned_rows(min(run * bias.dtype.itemsize, 16))
+            "i32", bias_aligned=aligned, float_slopes=_is_float32(slopes), float_sinks=_is_float32(sinks)
         )
-        interface.add_tensor("const void*", "slopes", slopes and slopes.broadcast_to(heads), 2)
-        interface.add_tensor("const void*", "sinks", sinks, 1)
-        interface.add("i32", float_slopes=_is_float32(slopes), float_sinks=_is_float32(sinks))
 
     def _add_factors(self, interface: Interface, needs_logits: bool) -> bool:
         """Gives `kNaturalUnits`. A scale on the device counts as 1 here, and the kernel applies it."""

@@ -75,10 +75,10 @@ def add_angles(
         "Frequency": inv_freq.dtype if inv_freq else DATA_TYPES["fp32"],
     }
     interface.add("i32", wide_positions=positions is not None and positions.dtype == np.int64)
-    interface.add_tensor("const void*", "positions", positions, 2)
-    interface.add("i64", first_token=first_token, table_rows=cos.shape[0] if cos else 0)
+    interface.add_tensors("const void*", 2, positions=positions)
+    interface.add("i64", first_token=first_token)
     interface.add("f64", pair_ratio=config.base ** (-1 / config.pairs))
     interface.add("f64", chunk_ratio=config.base ** (-pairs / config.pairs))
-    interface.add_tensor("const Frequency*", "inv_freq", inv_freq, 1)
-    interface.add_tensor("const Table*", "cos", cos, 2)
-    interface.add_tensor("const Table*", "sin", sin, 2)
+    interface.add_tensors("const Frequency*", 1, inv_freq=inv_freq)
+    interface.add_tensors("const Table*", 2, cos=cos, sin=sin)
+    interface.add("i64", table_rows=cos.shape[0] if cos else 0)

@@ -4,43 +4,34 @@ from dispatcher.ops.fmha.tuning import HopperTile, PortableTile
 from dispatcher.tuning.table import Table
 
 HOPPER_CANDIDATES = Table("fmha.hopper", HopperTile, """
-    case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch  staging_buffers
-    prefill,causal  64    | 192   96    4       1             yes                   0         0
-    prefill,causal  64    | 128   128   4       1             yes                   0         0
-    prefill,causal  128   | 128   128   2       2             no                    0         0
-    prefill,causal  128   | 128   96    4       1             yes                   0         0
-    prefill,causal  128   | 192   64    4       2             no                    0         0
-    prefill,causal  256   | 128   80    2       1             no                    0         0
-    bias            64    | 128   96    4       2             no                    0         0
-    bias            64    | 192   64    4       2             no                    0         0
-    bias            128   | 128   64    3       1             yes                   0         0
-    bias            128   | 128   96    3       1             no                    0         0
-    bias            256   | 128   48    2       1             no                    0         0
-    bias            256   | 128   64    2       1             no                    0         0
-    decode          64    | 64    128   2       2             yes                   0         0
-    decode          64    | 64    128   4       2             yes                   2         0
-    decode          64    | 64    192   2       2             yes                   2         0
-    decode          128   | 64    64    2       2             yes                   0         0
-    decode          128   | 64    64    4       2             yes                   2         0
-    decode          128   | 64    128   2       2             yes                   2         0
-    paged_decode    64    | 64    128   2       2             yes                   2         0
-    paged_decode    64    | 64    128   4       2             yes                   1         0
-    paged_decode    64    | 64    192   2       2             yes                   1         0
-    paged_decode    128   | 64    128   2       2             yes                   1         0
-    paged_decode    128   | 64    96    2       2             yes                   2         0
-    column_decode   64    | 64    128   2       2             yes                   4         0
-    column_decode   64    | 64    192   2       2             yes                   2         0
-    column_decode   128   | 64    128   2       2             yes                   2         0
-    column_decode   128   | 64    64    2       2             yes                   4         0
-    staged          64    | 192   128   4       2             no                    0         2
-    staged          64    | 128   128   3       1             yes                   0         3
-    staged          128   | 128   128   2       1             yes                   0         2
-    staged          128   | 128   96    3       1             yes                   0         3
-    staged          256   | 128   48    2       1             no                    0         5
-    staged_decode   64    | 64    128   3       2             yes                   4         3
-    staged_decode   64    | 64    192   2       2             yes                   2         2
-    staged_decode   128   | 64    128   2       2             yes                   2         3
-    staged_decode   128   | 64    64    2       2             yes                   3         2
+    case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
+    prefill,causal  64    | 192   96    4       1             yes                   0
+    prefill,causal  64    | 128   128   4       1             yes                   0
+    prefill,causal  128   | 128   128   2       2             no                    0
+    prefill,causal  128   | 128   96    4       1             yes                   0
+    prefill,causal  128   | 192   64    4       2             no                    0
+    prefill,causal  256   | 128   80    2       1             no                    0
+    bias            64    | 128   96    4       2             no                    0
+    bias            64    | 192   64    4       2             no                    0
+    bias            128   | 128   64    3       1             yes                   0
+    bias            128   | 128   96    3       1             no                    0
+    bias            256   | 128   48    2       1             no                    0
+    bias            256   | 128   64    2       1             no                    0
+    decode          64    | 64    128   2       2             yes                   0
+    decode          64    | 64    128   4       2             yes                   2
+    decode          64    | 64    192   2       2             yes                   2
+    decode          128   | 64    64    2       2             yes                   0
+    decode          128   | 64    64    4       2             yes                   2
+    decode          128   | 64    128   2       2             yes                   2
+    paged_decode    64    | 64    128   2       2             yes                   2
+    paged_decode    64    | 64    128   4       2             yes                   1
+    paged_decode    64    | 64    192   2       2             yes                   1
+    paged_decode    128   | 64    128   2       2             yes                   1
+    paged_decode    128   | 64    96    2       2             yes                   2
+    column_decode   64    | 64    128   2       2             yes                   4
+    column_decode   64    | 64    192   2       2             yes                   2
+    column_decode   128   | 64    128   2       2             yes                   2
+    column_decode   128   | 64    64    2       2             yes                   4
 """)  # fmt: skip
 
 PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """

@@ -12,18 +12,12 @@ _THREADS, _ROWS_IN_BLOCK = 256, 256
 def guard_launches(operands: Operands, arch: Architecture) -> list[Launch]:
     if not (operands.packed or operands.paged):
         return []
-    config, (_, heads, tokens, _) = operands.config, operands.out.shape
-    interface = Interface()
-    interface.constants = {
-        "Element": config.dtype,
-        "kHeadV": config.hdim_v,
-        "kWideStores": operands.wide_stores,
-        "kReadsEarly": True,
-    }
-    operands.add_outputs(interface)
+    _, heads, tokens, _ = operands.out.shape
+    interface = Interface(constants={"kReadsEarly": True})
     operands.add_sequences(interface)
+    operands.add_outputs(interface)
     interface.add("Divisor", heads=max(heads, 1))
     spare_rows = heads * tokens if operands.packed else 0  # At the most.
     blocks = min(max(operands.problem.batch, spare_rows // _ROWS_IN_BLOCK), arch.units)
     votes = 4 * _THREADS // arch.wave_size
-    return [interface.launch("fmha/guard.cpp", "attention_guard", blocks, _THREADS, votes)]
+    return [interface.launch("fmha/forward/guard.cpp", "attention_guard", blocks, _THREADS, votes)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import get_args
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.tuning import HopperTile, Shape, hopper_tile
 from dispatcher.ops.fmha.variants.splitting import Split
-from dispatcher.ops.fmha.variants.tensor_maps import add_maps, needs_staging, tma_refusal
+from dispatcher.ops.fmha.variants.tensor_maps import add_maps, needs_copy, tma_refusal
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.plugin import Architecture, Kernel, Launch, PlanBuilder, copy_kernel
 
@@ -27,20 +26,23 @@ class HopperVariant(TiledVariant[HopperTile]):
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         if refusal := super().refusal(call, arch):
             return refusal
-        operands = Operands(call)
+        operands = self.operands(call, PlanBuilder())
         if call.arguments.get("num_splits", 1) > 1 and "decode" not in self.tiles(operands, arch):
             return "it does not split the keys at this head size"
         return tma_refusal(operands)
 
     def rank(self, call: FmhaCall, arch: Architecture) -> float:
-        """Above the portable kernel's 0, unless the call wants a tile for decoding and there is none."""
-        operands = Operands(call)
+        """Above the portable kernel's 0, unless decoding lacks a tile, or a copy of V would not pay."""
+        operands = self.operands(call, PlanBuilder())
         tiles = self.tiles(operands, arch)
-        return -1 if "decode" not in tiles and _needs_decode(operands, arch, tiles["prefill"]) else 1
+        if _needs_decode(operands, arch, tiles["prefill"]):
+            return 1 if "decode" in tiles and not operands.copied_v else -1
+        return -1 if operands.copied_v and "seqlens_k" in operands.given else 1
 
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
         own = list(super().kernels(call, arch))
-        return own and [*own, copy_kernel(_COUNTER.itemsize, fill=True)]
+        copies = [copy_kernel(call.config.dtype.itemsize)] if Operands(call).column_major_v else []
+        return own and [*own, copy_kernel(_COUNTER.itemsize, fill=True), *copies]
 
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
         if not {"wgmma", "tma"} <= arch.features:
@@ -48,18 +50,14 @@ class HopperVariant(TiledVariant[HopperTile]):
         return None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
-        return hopper_tile(operands, arch, shape, needs_staging(operands))
+        return hopper_tile(operands, arch, shape)
 
-    def tiles_of_any_size(self, operands: Operands, arch: Architecture) -> list[tuple[Shape, HopperTile]]:
-        """The length of column-major V decides whether it is staged."""
-        if self._forced or not operands.column_major_v or "seqlens_k" in operands.given:
-            return super().tiles_of_any_size(operands, arch)
-        found = [
-            (shape, hopper_tile(operands, arch, shape, staged))
-            for staged in (False, True)
-            for shape in get_args(Shape)
-        ]
-        return [(shape, tile) for shape, tile in found if tile]
+    def operands(self, call: FmhaCall, builder: PlanBuilder) -> Operands:
+        """Only the tiles of row-major V end with their sequence."""
+        operands = Operands(call)
+        if needs_copy(operands):
+            operands.copy_v(builder, column_major="seqlens_k" not in operands.given)
+        return operands
 
     def suits_decode(self, operands: Operands, arch: Architecture, prefill: HopperTile) -> bool:
         """Also where each of the smaller tiles gets a multiprocessor of its own."""
@@ -76,13 +74,12 @@ class HopperVariant(TiledVariant[HopperTile]):
         builder: PlanBuilder,
     ) -> Launch:
         config, decode = operands.config, shape == "decode"
-        interface = operands.interface(arch, tile.rows, tile.keys, 16, grouped=decode)
+        interface = operands.interface(arch, tile.rows, tile.keys, grouped=decode)
         split.add_to(interface, operands)
         interface.constants |= {
             "kStages": tile.stages,
             "kQueryStages": tile.query_stages,
             "kQueriesInRegisters": tile.queries_in_registers,
-            "kStagingBuffers": tile.staging_buffers,
             "kCanSplit": decode,
             "kPrefetchTiles": tile.prefetch,
             "kReadsEarly": tile.prefetch > 0,
@@ -93,18 +90,22 @@ class HopperVariant(TiledVariant[HopperTile]):
             operands.packed or "seqlens_k" in operands.given
         )
         dealt = items > arch.units and not take_as_long
-        tickets = builder.scratch((1,), _COUNTER, zeroed=True) if dealt else None
+        counter = builder.scratch((1,), _COUNTER, zeroed=True) if dealt else None
         next_items = builder.scratch((items,), _COUNTER) if dealt else None
-        interface.add("kd::i32*", tickets=tickets, next_items=next_items)
+        interface.add("kd::i32*", item_counter=counter, next_items=next_items)
         interface.add("i32", items=items)
         threads = (tile.rows // _GROUP_ROWS + 1) * _GROUP_THREADS
         # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then
         # keep a second block of its own away, or that one would leave another multiprocessor idle.
         used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v)
         shared = max(used, arch.shared_per_unit // 2)
-        interface.constants["kUnusedSharedBytes"] = shared - used
         return interface.launch(
-            "fmha/hopper.cpp", "attention_hopper", min(items, arch.units), threads, shared, 2 if decode else 1
+            "fmha/forward/hopper.cpp",
+            "attention_hopper",
+            min(items, arch.units),
+            threads,
+            shared,
+            2 if decode else 1,
         )
 
 

@@ -41,21 +41,21 @@ class PortableVariant(TiledVariant[PortableTile]):
         split: Split,
         builder: PlanBuilder,
     ) -> Launch:
-        config, k = operands.config, operands.k
-        interface = operands.interface(arch, tile.rows, tile.keys, tile.matrix, grouped=True)
+        config = operands.config
+        interface = operands.interface(arch, tile.rows, tile.keys, grouped=True)
         split.add_to(interface, operands)
         prefetch = tile.prefetch if "tma" in arch.features else 0
         interface.constants |= {
+            "kMatrixSize": tile.matrix,
             "kStages": tile.stages,
             "kQueriesInRegisters": tile.queries_in_registers,
             "kCanSplit": shape == "decode",
             "kPrefetchTiles": prefetch,
             "kReadsEarly": prefetch > 0,
         }
-        interface.add("i32", k_aligned=k.has_aligned_rows(), v_aligned=operands.v_as_read.has_aligned_rows())
         interface.add("i32", resident_blocks=arch.units * tile.blocks)
         blocks = operands.item_count(tile.rows, grouped=True) * split.count
         shared = tile.shared_bytes(arch, config.hdim_q, config.hdim_v, operands.column_major_v)
         return interface.launch(
-            "fmha/portable.cpp", "attention", blocks, tile.waves * arch.wave_size, shared, tile.blocks
+            "fmha/forward/portable.cpp", "attention", blocks, tile.waves * arch.wave_size, shared, tile.blocks
         )

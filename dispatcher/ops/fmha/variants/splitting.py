@@ -41,23 +41,25 @@ class Split:
 
     count: int = 1
     parts: TensorSpec | None = None
-    totals: TensorSpec | None = None
-    """For each part, its top and its sum."""
+    denominators: TensorSpec | None = None
+    """For each part, its row maximum and its sum."""
 
     @classmethod
     def reserve(cls, operands: Operands, count: int, builder: PlanBuilder) -> Split:
         if count == 1:
             return cls()
-        parts, totals = (
+        parts, denominators = (
             builder.scratch((*operands.out.shape[:3], count, width), DATA_TYPES["fp32"])
             for width in (padded(operands.config.hdim_v), 2)
         )
-        return cls(count, parts, totals)
+        return cls(count, parts, denominators)
 
     def add_to(self, interface: Interface, operands: Operands) -> None:
-        batch, head, token = (0, 0, 0) if self.totals is None else (s // 2 for s in self.totals.strides[:3])
+        batch, head, token = (
+            (0, 0, 0) if self.denominators is None else (s // 2 for s in self.denominators.strides[:3])
+        )
         interface.add("Divisor", splits=self.count)
-        interface.add("float*", parts=self.parts, part_totals=self.totals)
+        interface.add("float*", parts=self.parts, denominators=self.denominators)
         interface.add("i64[3]", part_strides=(0 if operands.packed else batch, head, token))
 
     def merge(self, operands: Operands) -> Launch:
@@ -65,14 +67,12 @@ class Split:
         dim, rows = padded(config.hdim_v), batch * heads * tokens
         teams_in_block = _THREADS // (dim // _THREAD_COLUMNS)
         teams = min(-(-self.count // _PARTS_AT_ONCE), teams_in_block)
-        interface = Interface()
-        interface.constants = {"Element": config.dtype, "kHeadV": config.hdim_v, "kDimV": dim}
-        interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
+        interface = Interface(constants={"kPartsAtOnce": _PARTS_AT_ONCE})
         operands.add_outputs(interface)
-        interface.add("const float*", parts=self.parts, part_totals=self.totals)
+        interface.add("const float*", parts=self.parts, denominators=self.denominators)
         interface.add("i32", rows=rows, splits=self.count)
         interface.add("Divisor", heads=heads, tokens=tokens, teams=teams)
         blocks = min(-(-rows // (teams_in_block // teams)), _MAX_BLOCKS)
         return interface.launch(
-            "fmha/merge.cpp", "attention_merge", blocks, _THREADS, _THREADS * _THREAD_BYTES
+            "fmha/forward/merge.cpp", "attention_merge", blocks, _THREADS, _THREADS * _THREAD_BYTES
         )

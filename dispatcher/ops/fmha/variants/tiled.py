@@ -54,15 +54,17 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         found = {shape: self.table_tile(operands, arch, shape) for shape in get_args(Shape)}
         return {shape: tile for shape, tile in found.items() if tile}
 
-    def tiles_of_any_size(self, operands: Operands, arch: Architecture) -> list[tuple[Shape, TileT]]:
-        return list(self.tiles(operands, arch).items())
+    def operands(self, call: FmhaCall, builder: PlanBuilder) -> Operands:
+        """As the kernel reads them, after any copy."""
+        return Operands(call)
 
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         operands = Operands(call)
         return self.lasting_refusal(operands, arch) or operands.size_refusal()
 
     def plan(self, call: FmhaCall, arch: Architecture) -> Plan:
-        operands, builder = Operands(call), PlanBuilder()
+        builder = PlanBuilder()
+        operands = self.operands(call, builder)
         tiles, splits = self.tiles(operands, arch), int(call.arguments.get("num_splits", 0))
         wants_decode = (
             splits > 1 or "prefill" not in tiles or self.suits_decode(operands, arch, tiles["prefill"])
@@ -76,16 +78,16 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
             builder.add(split.merge(operands))
         builder.add(*guard_launches(operands, arch))
         order = "column" if operands.column_major_v else "row"
-        staged = ", staged" if tile.staging_buffers else ""
+        copied = ", copied" if operands.copied_v else ""
         return builder.build(
-            shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major{staged}"
+            shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major{copied}"
         )
 
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
-        operands = Operands(call)
+        operands = self.operands(call, PlanBuilder())
         if self.lasting_refusal(operands, arch):
             return []
-        tiles = self.tiles_of_any_size(operands, arch)
-        launches = [self.attention(operands, arch, *entry, Split(), PlanBuilder()) for entry in tiles]
-        launches += [Split().merge(operands)] if "decode" in dict(tiles) else []
+        tiles = self.tiles(operands, arch)
+        launches = [self.attention(operands, arch, *entry, Split(), PlanBuilder()) for entry in tiles.items()]
+        launches += [Split().merge(operands)] if "decode" in tiles else []
         return [launch.kernel for launch in launches + guard_launches(operands, arch)]

@@ -1,9 +1,30 @@
-// The scales and zero points of the int8 format. Each is a number or a tensor, chosen at run time.
+// What both kernels take.
 #pragma once
 
 #include "arch/arch.h"
 
 namespace kd::gemv {
+
+KD_TYPE(Element, bf16);    // Of y, and of a floating-point x.
+KD_CONSTANT(kVectors, 1);  // In one pass over the weights.
+KD_CONSTANT(kDepth, 2);    // The steps along a row whose loads are under way at once.
+
+struct Problem {
+  const u8* weight;
+  const void* x;
+  Element* y;
+  i64 weight_stride, x_stride, y_strides[2];
+  int rows, length, vectors;
+  Divisor passes;
+  u32 weight_flip;  // See `signed_zero_point`.
+  // Those of the int8 format. Each is a number or a tensor, chosen at run time.
+  const void *weight_scale, *weight_zero_point, *input_scale, *input_zero_point;
+  f64 affine_numbers[4];
+  i64 affine_strides[4];
+  int affine_types[4];
+};
+
+constexpr int kWaves = kThreads / kWaveSize;
 
 // The order of `AFFINE`, and of `AFFINE_TYPES`, in dispatcher/ops/gemv/affine.py.
 enum Affine { kWeightScale, kWeightZero, kInputScale, kInputZero };
@@ -11,7 +32,7 @@ enum AffineType { kNumber, kF32, kI32, kI8, kU8, kElement };
 
 // The value for a row of the weights, or for an input vector.
 template <Affine kWhich>
-KD_DEVICE f64 affine(const Params& p, i64 index) {
+KD_DEVICE f64 affine(const Problem& p, i64 index) {
   const void* const tensors[] = {p.weight_scale, p.weight_zero_point, p.input_scale, p.input_zero_point};
   const void* data = tensors[kWhich];
   const int type = p.affine_types[kWhich];

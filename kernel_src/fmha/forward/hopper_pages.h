@@ -2,11 +2,11 @@
 // up one, and the producer's waves copy them in turn: one wave alone would start them too slowly.
 #pragma once
 
-#include "fmha/hopper_buffers.h"
+#include "fmha/forward/hopper_buffers.h"
 
 namespace kd::fmha {
 
-constexpr int kNoPage = -1;  // The copy engine reads it as zeros.
+constexpr int kNoPage = -1;  // TMA reads it as zeros.
 
 struct Piece {
   int page, row;
@@ -16,8 +16,7 @@ template <bool kEarly = false>
 KD_DEVICE Piece piece_at(const Params& p, const Work& work, int key) {
   if (key + p.piece_keys <= first_live_key(p, work) || key >= work.seqlen_k) return {kNoPage, 0};
   const int entry = p.page_size.divide(key);
-  const i32* listed = page_entry(p, work, entry);
-  return {clamp(kEarly ? read_early(listed) : *listed, 0, p.last_page), key - entry * p.page_size.value};
+  return {page_at<kEarly>(p, work, entry), key - entry * p.page_size.value};
 }
 
 // This lane's piece starts at that row of a tile, if the tile has so many.
@@ -30,23 +29,26 @@ KD_DEVICE Piece own_piece(const Params& p, const Work& work, int first_key) {
 // The last `spare` rows of the tile are beyond the sequence, and become zeros. The rest of a page may hold
 // NaN, which the mask takes out of the scores, but not out of the product with V.
 template <class Tile>
-KD_DEVICE void load_pieces(const Params& p, int wave, const TensorMap& map, Tile& tile, Barrier& filled,
+KD_DEVICE void load_pieces(const Params& p, int wave, const TensorMap& map, Tile& tile, Barrier& full,
                            int head, const Piece& own, int spare = 0) {
   sync_wave();  // No lane is still waiting for the buffer's last phase.
-  if (elect_lane()) filled.arrive_and_expect(wave == 0 ? sizeof(Tile) : 0);
+  if (elect_lane()) full.arrive_and_expect(wave == 0 ? sizeof(Tile) : 0);
   const auto piece_of = [&](int lane) { return Piece{shuffle(own.page, lane), shuffle(own.row, lane)}; };
+  const auto load_box = [&](const TensorMap& from, int page, int row, int to_row) {
+    tile.template load_boxes<kCanSplit>(from, {page, head, row, 0}, full, to_row);
+  };
   const int whole = spare > 0 ? kBlockN - p.piece_keys : kBlockN;
   KD_NO_UNROLL
   for (int lane = wave; lane * p.piece_keys < whole; lane += kProducerWaves) {
     const Piece piece = piece_of(lane);
-    if (elect_lane()) tile.copy(map, filled, piece.page, head, piece.row, 0, lane * p.piece_keys);
+    if (elect_lane()) load_box(map, piece.page, piece.row, lane * p.piece_keys);
   }
   if (spare <= 0) return;
   const Piece last = piece_of(whole / p.piece_keys);
   KD_NO_UNROLL
   for (int i = wave; i < p.piece_keys; i += kProducerWaves) {
     const int page = i < p.piece_keys - spare ? last.page : kNoPage;
-    if (elect_lane()) tile.copy(p.v_row_map, filled, page, head, last.row + i, 0, whole + i);
+    if (elect_lane()) load_box(p.v_row_map, page, last.row + i, whole + i);
   }
 }
 

@@ -1,17 +1,12 @@
 // What a block works on: a tile of query rows of one sequence, and the keys that they can see.
 //
 // With kGroupedRows the query heads of one KV head share a tile: its rows run over those heads first, then
-// over the tokens. With kCanSplit several blocks may share the keys of a tile, and merge.cpp joins their
-// parts.
+// over the tokens. With kCanSplit several blocks may share a tile's keys, and merge.cpp joins their parts.
 #pragma once
 
-#include "arch/matrix.h"
-#include "fmha/sequences.h"
+#include "fmha/common/problem.h"
 
 namespace kd::fmha {
-
-using Unit = Matrix<Element, kMatrixSize>;
-using Fragment = Unit::C;
 
 struct Work : Sequence {
   int head;       // The KV head with kGroupedRows, else the query head.
@@ -23,14 +18,14 @@ struct Row {
   int token, head;
 };
 
-KD_DEVICE int rows_per_token(const Params& p) { return kGroupedRows ? p.group.value : 1; }
-KD_DEVICE int token_of(const Params& p, int row) { return kGroupedRows ? p.group.divide(row) : row; }
-KD_DEVICE int kv_head(const Params& p, const Work& work) {
+KD_DEVICE int rows_per_token(const Problem& p) { return kGroupedRows ? p.group.value : 1; }
+KD_DEVICE int token_of(const Problem& p, int row) { return kGroupedRows ? p.group.divide(row) : row; }
+KD_DEVICE int kv_head(const Problem& p, const Work& work) {
   return kGroupedRows ? work.head : p.group.divide(work.head);
 }
-KD_DEVICE int row_count(const Params& p, const Work& work) { return work.seqlen_q * rows_per_token(p); }
+KD_DEVICE int row_count(const Problem& p, const Work& work) { return work.seqlen_q * rows_per_token(p); }
 
-KD_DEVICE Row row_at(const Params& p, const Work& work, int row) {
+KD_DEVICE Row row_at(const Problem& p, const Work& work, int row) {
   const int token = token_of(p, row);
   return {token, (work.head - token) * rows_per_token(p) + row};
 }
@@ -39,12 +34,11 @@ KD_DEVICE bool is_real(const Work& work, const Row& row) { return u32(row.token)
 
 // The offset of a row in Q, the output or the LSE.
 KD_DEVICE i64 offset_of(const i64* strides, const Work& work, const Row& row) {
-  return work.batch * strides[kBatch] + row.head * strides[kHead] +
-         (work.q_start + row.token) * strides[kToken];
+  return offset_of(strides, work.batch, row.head, work.q_start + row.token);
 }
 
 // The keys that at least one of `rows` rows sees.
-KD_DEVICE Range keys_of_rows(const Params& p, const Work& work, int first_row, int rows) {
+KD_DEVICE Range keys_of_rows(const Problem& p, const Work& work, int first_row, int rows) {
   const int last_row = min(first_row + rows, row_count(p, work)) - 1;
   if (last_row < first_row) return {0, 0};
   return {visible_keys(p, work, token_of(p, first_row)).begin,
@@ -52,13 +46,13 @@ KD_DEVICE Range keys_of_rows(const Params& p, const Work& work, int first_row, i
 }
 
 // The keys that all of them see.
-KD_DEVICE Range keys_of_all_rows(const Params& p, const Work& work, int first_row, int rows) {
+KD_DEVICE Range keys_of_all_rows(const Problem& p, const Work& work, int first_row, int rows) {
   return {visible_keys(p, work, token_of(p, first_row + rows - 1)).begin,
           visible_keys(p, work, token_of(p, first_row)).end};
 }
 
 // Packed sequences number their tiles with no prefix sum: each may waste one number.
-KD_DEVICE int first_tile(const Params& p, int batch, int q_start) {
+KD_DEVICE int first_tile(const Problem& p, int batch, int q_start) {
   return q_start * rows_per_token(p) / kBlockM + batch;
 }
 
@@ -73,7 +67,7 @@ KD_DEVICE int rows_ahead(int rows) {
 //
 // Heads come in sections whose K and V fit the L2 cache together. Within a section the last tiles, which
 // under a causal mask are the longest, go first.
-KD_DEVICE bool find_work(const Params& p, int item, Work& work) {
+KD_DEVICE bool find_work(const Problem& p, int item, Work& work) {
   const int index = kCanSplit ? p.splits.divide(item) : item;
   const int section = p.section_items.divide(index);
   const int within = index - section * p.section_items.value;
@@ -85,15 +79,10 @@ KD_DEVICE bool find_work(const Params& p, int item, Work& work) {
   int batch = p.heads.divide(head);
   work.head = head - batch * p.heads.value;
   work.split = kCanSplit ? item - index * p.splits.value : 0;
-  if (p.cu_seqlens_q) {
-    for (int end = p.batch; end - batch > 1;) {
-      const int middle = (batch + end) / 2;
-      if (first_tile(p, middle, query_offset(p, middle)) <= tile) {
-        batch = middle;
-      } else {
-        end = middle;
-      }
-    }
+  for (int end = p.cu_seqlens_q ? p.batch : 0; end - batch > 1;) {  // Bisects the packed sequences.
+    const int middle = (batch + end) / 2;
+    const bool reached = first_tile(p, middle, query_offset(p, middle)) <= tile;
+    batch = reached ? middle : batch, end = reached ? end : middle;
   }
   static_cast<Sequence&>(work) = find_sequence(p, batch);
   if (p.cu_seqlens_q) tile -= first_tile(p, batch, work.q_start);
@@ -102,18 +91,13 @@ KD_DEVICE bool find_work(const Params& p, int item, Work& work) {
   return true;
 }
 
-// Which of `count` tiles of keys are this split's.
-KD_DEVICE Range share_of(const Params& p, const Work& work, int count) {
-  if (!kCanSplit) return {0, count};
-  const int share = p.splits.divide(count), longer = count - share * p.splits.value;
-  const auto start = [&](int split) { return split * share + min(split, longer); };
+// Which of these tiles of keys are this split's.
+KD_DEVICE Range share_of(const Problem& p, const Work& work, Range tiles) {
+  if (!kCanSplit) return tiles;
+  const int count = tiles.end - tiles.begin, share = p.splits.divide(count);
+  const int longer = count - share * p.splits.value;
+  const auto start = [&](int split) { return tiles.begin + split * share + min(split, longer); };
   return {start(work.split), start(work.split + 1)};
-}
-
-// Element `index` of a tensor that is either float or Element.
-KD_DEVICE float load_number(const void* numbers, bool is_float, i64 index) {
-  return is_float ? static_cast<const float*>(numbers)[index]
-                  : to_float(static_cast<const Element*>(numbers)[index]);
 }
 
 }  // namespace kd::fmha

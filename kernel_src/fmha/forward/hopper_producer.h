@@ -2,8 +2,8 @@
 // warpgroup.
 #pragma once
 
-#include "fmha/hopper_pages.h"
-#include "fmha/hopper_staging.h"
+#include "arch/atomic.h"
+#include "fmha/forward/hopper_pages.h"
 
 namespace kd::fmha {
 
@@ -11,25 +11,29 @@ namespace kd::fmha {
 KD_DEVICE bool is_leader(int wave) { return !kPaged || (wave == 0 && elect_lane()); }
 
 // The splits of column-major V take its tiles in turn, so that together they read long runs of each row.
-constexpr bool kInterleaved = kCanSplit && (kColumnMajorV || kStagedV);
+constexpr bool kInterleaved = kCanSplit && kColumnMajorV;
 
 // From one of a job's tiles to the next.
 KD_DEVICE int key_step(const Params& p) { return kBlockN * (kInterleaved ? p.splits.value : 1); }
 
 KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const Range keys = keys_of_rows(p, work, work.first_row, kBlockM);
-  // The copy engine starts its rows on multiples of 16 bytes. Decoding is faster on whole cache lines.
+  // TMA starts its rows on multiples of 16 bytes. Decoding is faster on whole cache lines.
   const int multiple = kPaged ? p.piece_keys : !kColumnMajorV ? 1 : kCanSplit ? 64 : 8;
   const int end = (keys.end + multiple - 1) & -multiple;
-  const Range share = share_of(p, work, max(ceil_div(end - keys.begin, kBlockN), 0));
+  const Range share = share_of(p, work, {0, max(ceil_div(end - keys.begin, kBlockN), 0)});
   // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
   if (share.end == share.begin) return {work, -kBlockN, 1};
   return {work, end - ((kInterleaved ? work.split : share.begin) + 1) * kBlockN, share.end - share.begin};
 }
 
 // The maps of packed K and V have a batch for every token that a sequence could start at.
-KD_DEVICE int key_batch(const Params& p, const Work& work) {
-  return p.cu_seqlens_k ? work.k_start : work.batch;
+KD_DEVICE Coordinates keys_at(const Params& p, const Work& work, int key, bool by_column = false) {
+  return {p.cu_seqlens_k ? work.k_start : work.batch, kv_head(p, work), by_column ? 0 : key,
+          by_column ? key : 0};
+}
+KD_DEVICE Coordinates queries_at(const Params& p, const Work& work) {
+  return {p.cu_seqlens_q ? 0 : work.batch, work.head, work.q_start + work.first_row, 0};
 }
 
 // A block may start while the launch ahead is ending and memory has time to spare. Lengths that it reads this
@@ -38,48 +42,39 @@ KD_DEVICE void prefetch_first_tiles(const Params& p) {
   Work work;
   if (!find_work(p, block_x(), work)) return;
   const Job job = job_of(p, work);
-  const int batch = key_batch(p, work), head = kv_head(p, work), tiles = min(job.tiles, kPrefetchTiles);
+  const int tiles = min(job.tiles, kPrefetchTiles);
   if constexpr (kPaged) {
     for (int row = piece_start(p); row < tiles * kBlockN; row += kWaveSize * p.piece_keys) {
       const Piece piece =
           piece_at<true>(p, work, job.first_key - row / kBlockN * key_step(p) + row % kBlockN);
-      KeyTile::prefetch(p.k_map, piece.page, head, piece.row, 0);
-      ValueTile::prefetch(p.v_map, piece.page, head, piece.row, 0);
+      KeyTile::prefetch(p.k_map, {piece.page, kv_head(p, work), piece.row, 0});
+      ValueTile::prefetch(p.v_map, {piece.page, kv_head(p, work), piece.row, 0});
     }
   } else {
     for (int tile = 0, key = job.first_key; tile < tiles; ++tile, key -= key_step(p)) {
-      KeyTile::prefetch(p.k_map, batch, head, key, 0);
-      if constexpr (kStagedV) {
-        prefetch_strips(p, batch, head, key);
-      } else {
-        ValueTile::prefetch(p.v_map, batch, head, kColumnMajorV ? 0 : key, kColumnMajorV ? key : 0);
-      }
+      KeyTile::prefetch(p.k_map, keys_at(p, work, key));
+      ValueTile::prefetch(p.v_map, keys_at(p, work, key, kColumnMajorV));
     }
   }
 }
 
-KD_DEVICE int query_batch(const Params& p, const Work& work) { return p.cu_seqlens_q ? 0 : work.batch; }
-
 // Hands job number `n` to the consumers, with its queries.
 KD_DEVICE void publish_job(const Params& p, Shared& shared, int wave, const Job& job, u32 n) {
   if (wave > 0) return;
-  Barrier& filled = shared.query_ring.await_empty(n);
+  Barrier& full = shared.query_ring.await_empty(n);
   if (kPaged) sync_wave();  // No lane is still waiting for the buffer's last phase.
   if (!is_leader(wave)) return;
   shared.jobs[n % kQueryStages] = job;
-  if (kGroupedRows || job.tiles == 0) return filled.arrive();
-  const Work& work = job.work;
-  shared.queries[n % kQueryStages].load(p.q_map, filled, query_batch(p, work), work.head,
-                                        work.q_start + work.first_row, 0);
+  if (kGroupedRows || job.tiles == 0) return full.arrive();
+  shared.queries[n % kQueryStages].load(p.q_map, queries_at(p, job.work), full);
 }
 
 // `jobs` and `tiles` count those that the block has loaded.
-template <class Buffers>
-KD_DEVICE void load_job(const Params& p, Buffers& shared, int wave, const Job& job, u32& jobs, u32& tiles) {
+KD_DEVICE void load_job(const Params& p, Shared& shared, int wave, const Job& job, u32& jobs, u32& tiles) {
   const Work& work = job.work;
-  const int batch = key_batch(p, work), head = kv_head(p, work);
+  const int head = kv_head(p, work);
   if (kQueryStages == 1 && !kQueriesInRegisters && is_leader(wave))  // Their only buffer is free late.
-    QueryTile::prefetch(p.q_map, query_batch(p, work), work.head, work.q_start + work.first_row, 0);
+    QueryTile::prefetch(p.q_map, queries_at(p, work));
   Piece next = kPaged ? own_piece(p, work, job.first_key) : Piece{};  // Looked up a tile ahead.
   KD_NO_UNROLL
   for (int tile = 0, key = job.first_key; tile < job.tiles; ++tile, ++tiles, key -= key_step(p)) {
@@ -90,22 +85,17 @@ KD_DEVICE void load_job(const Params& p, Buffers& shared, int wave, const Job& j
     if constexpr (kPaged) {
       load_pieces(p, wave, p.k_map, keys, shared.key_ring.await_empty(tiles), head, piece);
     } else {
-      keys.load(p.k_map, shared.key_ring.await_empty(tiles), batch, head, key, 0);
+      keys.load<kCanSplit>(p.k_map, keys_at(p, work, key), shared.key_ring.await_empty(tiles));
     }
     if (tile == 0) publish_job(p, shared, wave, job, jobs);
+    Barrier& full = shared.value_ring.await_empty(tiles);
     if constexpr (kPaged) {
       const int spare = key + kBlockN - work.seqlen_k;
-      load_pieces(p, wave, p.v_map, values, shared.value_ring.await_empty(tiles), head, piece, spare);
-    } else if constexpr (kStagedV) {
-      stage_values(p, shared.staging, tiles, batch, head, key);
+      load_pieces(p, wave, p.v_map, values, full, head, piece, spare);
+    } else if (kInterleaved && !p.v_on_lines) {  // The next tile needs the rest of a cache line.
+      values.load(p.v_map, keys_at(p, work, key, kColumnMajorV), full);
     } else {
-      Barrier& filled = shared.value_ring.await_empty(tiles);
-      const int row = kColumnMajorV ? 0 : key, column = kColumnMajorV ? key : 0;
-      if (kCanSplit && kColumnMajorV && !p.v_on_lines) {  // The next tile needs the rest of a cache line.
-        values.load<false>(p.v_map, filled, batch, head, row, column);
-      } else {
-        values.load(p.v_map, filled, batch, head, row, column);
-      }
+      values.load<kCanSplit>(p.v_map, keys_at(p, work, key, kColumnMajorV), full);
     }
   }
   ++jobs;
@@ -115,27 +105,25 @@ KD_DEVICE void load_job(const Params& p, Buffers& shared, int wave, const Job& j
 KD_DEVICE int draw_item(const Params& p, Shared& shared, int wave, int item, u32 turn) {
   int next = 0;
   if (is_leader(wave)) {
-    p.next_items[item] = next = grid_x() + fetch_add(p.tickets, 1);
-    if (kPaged) shared.tickets[turn % 2] = next;
+    p.next_items[item] = next = grid_x() + atomic_add(p.item_counter, 1);
+    if (kPaged) shared.drawn_items[turn % 2] = next;
   }
   if (!kPaged) return next;
   sync_wave();
   wait_at(1 + kConsumers, kWarpgroupSize);
-  return uniform(shared.tickets[turn % 2]);
+  return uniform(shared.drawn_items[turn % 2]);
 }
 
 // It takes the block's own item, then whichever is next, until none is left.
-template <class Buffers>
-KD_DEVICE void produce(const Params& p, Buffers& shared, int wave) {
+KD_DEVICE void produce(const Params& p, Shared& shared, int wave) {
   u32 jobs = 0, tiles = 0, turn = 0;
   for (int item = block_x(); item < p.items;) {
     Work work;
     if (find_work(p, item, work)) load_job(p, shared, wave, job_of(p, work), jobs, tiles);
-    item = p.tickets ? draw_item(p, shared, wave, item, turn++) : item + grid_x();
+    item = p.item_counter ? draw_item(p, shared, wave, item, turn++) : item + grid_x();
     if (kPaged) sync_wave();  // Else the compiler takes the loop for divergent.
   }
   publish_job(p, shared, wave, {}, jobs);
-  if constexpr (kStagedV) end_staging(shared.staging, tiles);
 }
 
 }  // namespace kd::fmha

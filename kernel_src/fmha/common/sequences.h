@@ -10,8 +10,20 @@
 
 namespace kd::fmha {
 
-// The axes of every array of strides.
-enum Axis { kBatch, kHead, kToken, kColumn };
+KD_CONSTANT(kReadsEarly, false);  // Whether the tables are read before `await_previous_launch`.
+
+// A table that the call does not give is null.
+struct Sequences {
+  const i32 *cu_seqlens_q, *cu_seqlens_k, *seqlens_k;
+  i64 cu_seqlens_q_stride, cu_seqlens_k_stride, seqlens_k_stride;
+  const i32* block_table;
+  i64 block_table_strides[2];
+  int batch, seqlen_q, seqlen_k;  // Of packed tensors, the lengths count all tokens.
+  Divisor page_size;
+  int last_page, window_left, window_right;
+  int top_left, square_only;  // The mask is "top_left", or "causal".
+  int last_bias_row, last_bias_key;
+};
 
 struct Sequence {
   int batch;
@@ -23,30 +35,30 @@ struct Sequence {
 struct Range {
   int begin, end;
 };
+KD_DEVICE bool contains(Range range, int i) { return u32(i - range.begin) < u32(range.end - range.begin); }
 
 // As `seqlen_k`, for a length that is wrong. Such a sequence shows no key.
 constexpr int kUnsound = -1;
 
 KD_DEVICE bool is_sound(const Sequence& sequence) { return sequence.seqlen_k != kUnsound; }
-KD_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 
 KD_DEVICE int read_index(const i32* address) { return kReadsEarly ? read_early(address) : *address; }
 
-KD_DEVICE int given_query_offset(const Params& p, int batch) {
+KD_DEVICE int given_query_offset(const Sequences& p, int batch) {
   return read_index(p.cu_seqlens_q + batch * p.cu_seqlens_q_stride);
 }
 
 // An offset outside Q counts as the next one inside it, so that it misleads no search for another sequence.
-KD_DEVICE int query_offset(const Params& p, int batch, int given) {
+KD_DEVICE int query_offset(const Sequences& p, int batch, int given) {
   KD_NO_UNROLL
   while (u32(given) > u32(p.seqlen_q)) given = ++batch > p.batch ? p.seqlen_q : given_query_offset(p, batch);
   return given;
 }
-KD_DEVICE int query_offset(const Params& p, int batch) {
+KD_DEVICE int query_offset(const Sequences& p, int batch) {
   return query_offset(p, batch, given_query_offset(p, batch));
 }
 
-KD_DEVICE Sequence find_sequence(const Params& p, int batch) {
+KD_DEVICE Sequence find_sequence(const Sequences& p, int batch) {
   Sequence sequence = {batch, 0, p.seqlen_q, 0, p.seqlen_k};
   if (p.cu_seqlens_q) {
     const int begin = given_query_offset(p, batch), end = given_query_offset(p, batch + 1);
@@ -70,25 +82,32 @@ KD_DEVICE Sequence find_sequence(const Params& p, int batch) {
 }
 
 // The key on a query's diagonal.
-KD_DEVICE int diagonal(const Params& p, const Sequence& sequence, int token) {
+KD_DEVICE int diagonal(const Sequences& p, const Sequence& sequence, int token) {
   return token + (p.top_left ? 0 : sequence.seqlen_k - sequence.seqlen_q);
 }
 
 // The keys within a query's window; with no mask the window is wider than any sequence. May be empty.
-KD_DEVICE Range visible_keys(const Params& p, const Sequence& sequence, int token) {
+KD_DEVICE Range visible_keys(const Sequences& p, const Sequence& sequence, int token) {
   const int centre = diagonal(p, sequence, token);
   return {max(centre - p.window_left, 0), min(centre + p.window_right + 1, sequence.seqlen_k)};
 }
 
 // No query sees a key before this one. Servers free the pages there, so those are never read.
-KD_DEVICE int first_live_key(const Params& p, const Sequence& sequence) {
+KD_DEVICE int first_live_key(const Sequences& p, const Sequence& sequence) {
   return visible_keys(p, sequence, 0).begin;
 }
 
 // The entry of the block table for the sequence's page number `index`.
-KD_DEVICE const i32* page_entry(const Params& p, const Sequence& sequence, int index) {
+KD_DEVICE const i32* page_entry(const Sequences& p, const Sequence& sequence, int index) {
   return in_global(p.block_table) + sequence.batch * p.block_table_strides[0] +
          index * p.block_table_strides[1];
+}
+
+// The page that it names, or one nearby if there is no such page.
+template <bool kEarly>
+KD_DEVICE int page_at(const Sequences& p, const Sequence& sequence, int index) {
+  const i32* entry = page_entry(p, sequence, index);
+  return clamp(kEarly ? read_early(entry) : *entry, 0, p.last_page);
 }
 
 }  // namespace kd::fmha

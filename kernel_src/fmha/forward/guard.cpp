@@ -3,11 +3,16 @@
 //
 // One block of attention sees too little to judge a whole sequence. The tables are read while attention still
 // runs: by the time that it lets this launch start, it has waited for whatever wrote them.
-#include "fmha/sequences.h"
+#include "fmha/common/outputs.h"
+#include "fmha/common/sequences.h"
 
 namespace kd::fmha {
 
-static_assert(kSharedBytes == sizeof(int) * kThreads / kWaveSize);
+KD_SHARED_BYTES(sizeof(int) * kThreads / kWaveSize);
+
+struct Params : Sequences, Outputs {
+  Divisor heads;
+};
 
 KD_DEVICE bool block_any(bool condition) {
   int* votes = reinterpret_cast<int*>(shared_memory());
@@ -27,13 +32,10 @@ KD_DEVICE void fill(const Params& p, int batch, Range tokens, float value, float
   for (int i = 0; i < kRun; ++i) run[i] = from_float<Element>(value);
   const i64 count = i64(tokens.end - tokens.begin) * p.heads.value * kRuns;
   for (i64 i = i64(block) * kThreads + thread_id(); i < count; i += blocks * kThreads) {
-    const int row = int(i / kRuns), column = int(i % kRuns) * kRun, token = p.heads.divide(row);
-    const auto offset = [&](const i64* strides) {
-      return batch * strides[kBatch] + (row - token * p.heads.value) * strides[kHead] +
-             (tokens.begin + token) * strides[kToken];
-    };
-    store(p.out + offset(p.out_strides) + column * p.out_strides[kColumn], run);
-    if (p.lse && column == 0) p.lse[offset(p.lse_strides)] = lse;
+    const int row = int(i / kRuns), column = int(i % kRuns) * kRun, before = p.heads.divide(row);
+    const int head = row - before * p.heads.value, token = tokens.begin + before;
+    store(p.out + offset_of(p.out_strides, batch, head, token) + column * p.out_strides[kColumn], run);
+    if (p.lse && column == 0) p.lse[offset_of(p.lse_strides, batch, head, token)] = lse;
   }
 }
 
@@ -78,7 +80,7 @@ KD_DEVICE bool has_wrong_page(const Params& p, const Sequence& sequence) {
   return wrong;
 }
 
-KD_DEVICE void guard(const Params& p) {
+KD_KERNEL(attention_guard) {
   allow_next_launch();
   const float nan = not_a_number();
   if (p.cu_seqlens_q && block_any(offsets_fall(p, p.cu_seqlens_q, p.cu_seqlens_q_stride, p.seqlen_q) ||
@@ -94,11 +96,9 @@ KD_DEVICE void guard(const Params& p) {
     fill(p, batch, {batch ? sequence.q_start : 0, sequence.q_start + sequence.seqlen_q}, nan, nan, 0, 1);
   }
   const int used = p.cu_seqlens_q ? query_offset(p, p.batch) : p.seqlen_q;
-  await_previous_launch();  // Also with nothing to write: what follows takes this launch's end for
-                            // attention's.
+  // Also with nothing to write: what follows takes this launch's end for attention's.
+  await_previous_launch();
   fill(p, 0, {used, p.seqlen_q}, 0.f, -infinity(), block_x(), grid_x());
 }
 
 }  // namespace kd::fmha
-
-KD_KERNEL(attention_guard) { kd::fmha::guard(p); }

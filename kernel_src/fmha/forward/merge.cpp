@@ -1,30 +1,24 @@
 // Joins the parts of attention whose keys were split: each is weighted by its share of the whole sum, which
-// their totals tell. The order is fixed, so every run gives the same bits.
+// their denominators tell. The order is fixed, so every run gives the same bits.
 //
 // The threads form teams, each a row wide. Where there are many parts, several teams divide those of a row.
-#include "fmha/total.h"
+#include "fmha/common/outputs.h"
+#include "tile/softmax.h"
 
 namespace kd::fmha {
 
-using Values = Vec<float, 4>;
-constexpr int kTeamSize = kDimV / 4, kTeams = kThreads / kTeamSize;
+using Mixture = PartialRow<4>;
 
-// A weighted sum of parts, not yet divided by the total's sum.
-struct Mixture {
-  Values values;
-  Total total;
+KD_CONSTANT(kPartsAtOnce, 4);  // That a thread loads before it adds any.
+KD_SHARED_BYTES(sizeof(Mixture) * kThreads);
 
-  // `factor` is for the other's values: those of a stored part are divided by its sum.
-  KD_DEVICE void add(const Mixture& other, float factor = 1.f) {
-    const float top = max(total.top, other.total.top);
-    const float own = weight_of(total.top, top), theirs = weight_of(other.total.top, top);
-    KD_UNROLL
-    for (int i = 0; i < 4; ++i)
-      values[i] = weighted(values[i], own) + weighted(other.values[i], theirs * factor);
-    total = {top, fma(total.sum, own, other.total.sum * theirs)};
-  }
+struct Params : Outputs {
+  const float *parts, *denominators;  // Both [row][split]. A part is divided by its denominator's sum.
+  int rows, splits;
+  Divisor heads, tokens, teams;  // `teams` share a row.
 };
-static_assert(sizeof(Mixture) * kThreads == kSharedBytes);
+
+constexpr int kTeamSize = kDimV / 4, kTeams = kThreads / kTeamSize;
 
 KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) {
   const Mixture nothing = {{}, {-infinity(), 0.f}};
@@ -36,11 +30,12 @@ KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) 
       const int split = first + i * p.teams.value;
       const i64 part = row * p.splits + split;
       parts[i] = nothing;
-      if (split < p.splits)
-        parts[i] = {load<Values>(p.parts + part * kDimV + column), load<Total>(p.part_totals + 2 * part)};
+      if (split >= p.splits) continue;
+      const auto v = load<Vec<float, 4>>(p.parts + part * kDimV + column);
+      parts[i] = {{v[0], v[1], v[2], v[3]}, load<Denominator>(p.denominators + 2 * part)};
     }
     KD_UNROLL
-    for (int i = 0; i < kPartsAtOnce; ++i) mixture.add(parts[i], parts[i].total.sum);
+    for (int i = 0; i < kPartsAtOnce; ++i) mixture.add(parts[i], parts[i].denominator.sum);
   }
   return mixture;
 }
@@ -48,21 +43,15 @@ KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) 
 KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture& mixture) {
   const int heads_before = p.tokens.divide(row), batch = p.heads.divide(heads_before);
   const int head = heads_before - batch * p.heads.value, token = row - heads_before * p.tokens.value;
-  const auto offset = [&](const i64* strides) {
-    return batch * strides[0] + head * strides[1] + token * strides[2];
-  };
-  const float reciprocal = mixture.total.reciprocal();
+  Element* out = p.out + offset_of(p.out_strides, batch, head, token);
+  const float reciprocal = mixture.denominator.reciprocal();
   KD_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    if (column + i < kHeadV) {
-      p.out[offset(p.out_strides) + (column + i) * p.out_strides[3]] =
-          from_float<Element>(mixture.values[i] * reciprocal);
-    }
-  }
-  if (p.lse && column == 0) p.lse[offset(p.lse_strides)] = mixture.total.lse();
+  for (int i = 0; i < 4 && column + i < kHeadV; ++i)
+    out[(column + i) * p.out_strides[kColumn]] = from_float<Element>(mixture.values[i] * reciprocal);
+  if (p.lse && column == 0) p.lse[offset_of(p.lse_strides, batch, head, token)] = mixture.denominator.lse();
 }
 
-KD_DEVICE void merge(const Params& p) {
+KD_KERNEL(attention_merge) {
   Mixture* shared = reinterpret_cast<Mixture*>(shared_memory());
   const int team = thread_id() / kTeamSize, column = thread_id() % kTeamSize * 4;
   const int rows_at_once = p.teams.divide(kTeams), own_row = p.teams.divide(team);
@@ -85,5 +74,3 @@ KD_DEVICE void merge(const Params& p) {
 }
 
 }  // namespace kd::fmha
-
-KD_KERNEL(attention_merge) { kd::fmha::merge(p); }

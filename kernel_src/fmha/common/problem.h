@@ -1,0 +1,54 @@
+// What the tiled kernels take from their plan.
+#pragma once
+
+#include "fmha/common/outputs.h"
+#include "fmha/common/sequences.h"
+
+namespace kd::fmha {
+
+KD_CONSTANT(kHeadQ, 128);                // The head size of Q and K.
+KD_CONSTANT(kBlockM, 128);               // The query rows of a work item.
+KD_CONSTANT(kBlockN, 64);                // The keys of a tile.
+KD_CONSTANT(kStages, 2);                 // The buffers for each of K and V.
+KD_CONSTANT(kPrefetchTiles, 0);          // Those that go to the L2 cache while the launch ahead is ending.
+KD_CONSTANT(kQueriesInRegisters, true);  // Else they stay in shared memory.
+KD_CONSTANT(kGroupedRows, false);        // See work.h.
+KD_CONSTANT(kCanSplit, false);           // See work.h. It is so for decoding.
+KD_CONSTANT(kPaged, false);
+KD_CONSTANT(kColumnMajorV, false);
+KD_CONSTANT(kNaturalUnits, false);  // See scores.h.
+KD_CONSTANT(kDeviceScale, false);   // The scale is a tensor.
+KD_TYPE(Scale, float);
+KD_CONSTANT(kSoftcap, false);
+KD_CONSTANT(kWideSoftcap, false);
+KD_CONSTANT(kAlibi, false);
+KD_CONSTANT(kHasBias, false);
+KD_TYPE(Bias, u8);  // A boolean one, or else the type of its terms.
+
+constexpr int kDimQ = (kHeadQ + 31) / 32 * 32;  // As tiles have it.
+
+struct Problem : Outputs, Sequences {
+  const Element *q, *k, *v;
+  i64 q_strides[4], k_strides[4], v_strides[4];
+  int q_aligned, k_aligned, v_aligned;  // As in GlobalTile.
+  // The order of the work items: see `find_work`. `group` query heads share a KV head.
+  int tiles, whole_sections;
+  Divisor heads, group, section_items, section_heads, last_section_heads;
+  const Scale* scale;
+  // Factors for a product Q K^T: to a logit or a power of two, or first to the argument of the softcap.
+  float to_logit, to_exponent, softcap_exponent;
+  float slope_factor;  // From ALiBi's slopes to the units of a score.
+  const Bias* bias;
+  i64 bias_strides[4];
+  const void* slopes;
+  i64 slopes_strides[2];
+  const void* sinks;  // Null where there are none.
+  i64 sinks_stride;
+  int bias_aligned, float_slopes, float_sinks;
+  // With split keys, each split's rows of kDimV floats and their denominators, which the strides count.
+  Divisor splits;
+  float *parts, *denominators;
+  i64 part_strides[3];
+};
+
+}  // namespace kd::fmha

@@ -1,0 +1,55 @@
+// What hopper.cpp takes, and its shared memory.
+#pragma once
+
+#include "fmha/common/work.h"
+#include "tile/warpgroup.h"
+
+namespace kd::fmha {
+
+KD_CONSTANT(kThreads, 384);
+KD_CONSTANT(kQueryStages, 1);
+KD_CONSTANT(kValuePanel, 64);  // The columns of a box of `v_map`.
+
+struct Params : Problem {
+  TensorMap q_map, k_map, v_map;
+  TensorMap v_row_map;  // With kPaged: boxes of one key.
+  int v_on_lines;       // Whether the rows of V start on cache lines.
+  int piece_keys;       // See hopper_pages.h.
+  // Where items differ in length, blocks draw them from the counter, and note which one followed each.
+  i32 *item_counter, *next_items;
+  int items;
+};
+
+constexpr int kConsumers = kBlockM / 64, kConsumerWaves = kConsumers * kWarpgroupSize / kWaveSize;
+constexpr int kProducerWaves = kPaged ? 4 : 1;
+static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize);
+
+constexpr int kDepth = (kHeadQ + 15) / 16 * 16;  // Of the first product.
+// Grouped rows make no box, so the consumer reads those itself, and this shrinks to one unused atom.
+using QueryTile = SharedTile<Element, kGroupedRows ? 8 : kBlockM, kGroupedRows ? 64 : kDepth, Swizzled<>>;
+static_assert(kQueriesInRegisters || !kGroupedRows);
+using KeyTile = SharedTile<Element, kBlockN, kDepth, Swizzled<>>;
+using ValueTile = SharedTile<Element, kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV,
+                             Swizzled<kValuePanel>>;
+
+// Tiles of keys go from the last to the first, and are counted from the last visible key. So no tile reaches
+// beyond the sequence, where a cache may hold NaN, and before its start TMA reads zeros.
+struct Job {
+  Work work;
+  int first_key;  // Of the first tile to be taken.
+  int tiles;      // 0 after the last job.
+};
+
+struct Shared {
+  QueryTile queries[kQueryStages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+  Job jobs[kQueryStages];  // They travel with the queries.
+  int drawn_items[2];      // From the producer's wave that draws them to the others.
+  Ring<kQueryStages, kConsumerWaves, 1, true> query_ring;
+  Ring<kStages, kConsumerWaves, kProducerWaves> key_ring, value_ring;
+  bool needs_recompute[kConsumerWaves];  // The consumers have no register for it.
+};
+KD_SHARED_BYTES(sizeof(Shared));
+
+}  // namespace kd::fmha

@@ -1,0 +1,117 @@
+// Flash attention on a wave's matrix unit: the same text for mma, MFMA and WMMA.
+//
+// Each wave owns kWaveRows of the block's rows. The tiles of K and V go from the last keys to the first,
+// because under a causal mask the largest scores tend to be near the diagonal.
+#include "fmha/forward/recompute.h"
+#include "tile/alternating.h"
+#include "tile/product.h"
+
+namespace kd::fmha {
+
+KD_CONSTANT(kMatrixSize, 16);  // The side of one instruction.
+
+struct Params : Problem {
+  int resident_blocks;  // So many fit on the GPU at once.
+};
+
+constexpr int kWaveRows = kBlockM / (kThreads / kWaveSize);
+using Scores = Accumulator<kWaveRows, kBlockN, kMatrixSize>;
+using Output = Accumulator<kWaveRows, kDimV, kMatrixSize>;
+
+// The second product wants consecutive keys in a lane. Column-major V has them; row-major V is transposed by
+// the load from shared memory where the hardware can, else on its way there.
+using ValueLayout = Either<Matrix<Element, kMatrixSize>::kLoadsTransposed, RowMajor, ColumnMajor>;
+using ValuesByKey = SharedTile<Element, kBlockN, kDimV, ValueLayout>;
+
+struct Shared {
+  SharedTile<Element, kBlockN, kDimQ> keys[kStages];
+  Either<kColumnMajorV, SharedTile<Element, kDimV, kBlockN>, ValuesByKey> values[kStages];
+  SharedTile<Element, kBlockM, kDimQ> queries;  // The launch has no room for them if kQueriesInRegisters.
+};
+KD_SHARED_BYTES(sizeof(Shared) - (kQueriesInRegisters ? sizeof(Shared::queries) : 0));
+
+// The tiles of keys that some of these rows see.
+KD_DEVICE Range visible_tiles(const Params& p, const Work& work, int first_row, int rows) {
+  const Range keys = keys_of_rows(p, work, first_row, rows);
+  const int first = keys.begin / kBlockN;
+  return {first, keys.end > keys.begin ? ceil_div(keys.end, kBlockN) : first};
+}
+// Those that this block takes.
+KD_DEVICE Range own_tiles(const Params& p, const Work& work) {
+  return share_of(p, work, visible_tiles(p, work, work.first_row, kBlockM));
+}
+
+// A block may start while the launch ahead is ending and memory has time to spare. Lengths and pages that it
+// reads this early may be stale, which only wastes the hint.
+KD_DEVICE void prefetch_first_tiles(const Params& p) {
+  Work work;
+  if (block_x() >= p.resident_blocks || !find_work(p, block_x(), work)) return;
+  const Range tiles = own_tiles(p, work);
+  for (int tile = tiles.end - 1; tile >= max(tiles.begin, tiles.end - kPrefetchTiles); --tile) {
+    prefetch(key_tile<true>(p, work, tile * kBlockN), kBlockN);
+    prefetch(value_tile<true>(p, work, tile * kBlockN), kColumnMajorV ? kDimV : kBlockN);
+  }
+}
+
+// The wave's queries as the left operand.
+KD_DEVICE auto load_queries(const Params& p, const Work& work, Shared& shared, int wave_row) {
+  if constexpr (kQueriesInRegisters) {
+    RegisterTile<Element, kWaveRows, kDimQ, kMatrixSize> queries;
+    load(queries, query_tile(p, work), wave_row);
+    return queries;
+  } else {
+    return rows_of<kWaveRows>(shared.queries, wave_row);
+  }
+}
+
+KD_DEVICE void finish(const Params& p, const Work& work, const Softmax<Scores>& softmax, Output& output) {
+  const int first_row = work.first_row + uniform(wave_id()) * kWaveRows;
+  // This only saves time. With more rows there are no registers left for it.
+  if (kWaveRows == kMatrixSize && first_row >= row_count(p, work)) return;
+  const bool right = looks_right(softmax, output);
+  store_output(p, work, first_row, softmax, output);
+  if (!wave_any(!right)) return;
+  const Range tiles = own_tiles(p, work);
+  recompute(p, work, first_row, kWaveRows, {(tiles.end - 1) * kBlockN, kBlockN, tiles.end - tiles.begin});
+}
+
+KD_KERNEL(attention) {
+  if constexpr (kPrefetchTiles > 0) prefetch_first_tiles(p);
+  await_previous_launch();
+  allow_next_launch();
+  Work work;
+  if (!find_work(reloaded(p), block_x(), work)) return;
+  const Range tiles = own_tiles(p, work);
+  const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
+  const Range wave_tiles = visible_tiles(p, work, first_row, kWaveRows);
+  const Range unmasked = keys_of_all_rows(p, work, first_row, kWaveRows);
+
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  if constexpr (!kQueriesInRegisters) load_async(shared.queries, query_tile(p, work));
+  const auto keys_at = [&](int tile) { return key_tile(p, work, tile * kBlockN); };
+  const auto values_at = [&](int tile) { return value_tile(p, work, tile * kBlockN); };
+  AlternatingPipeline pipeline(shared.keys, keys_at, shared.values, values_at, tiles.begin, tiles.end);
+  const auto queries = load_queries(p, work, shared, wave_row);
+  Softmax<Scores> softmax;
+  start_softmax(p, work, first_row, softmax);
+  Output output = {};
+
+  constexpr int kFew = !kQueriesInRegisters;  // Registers are short then, so few loads go at once.
+  for (; !pipeline.done(); pipeline.advance()) {
+    const bool visible = contains(wave_tiles, pipeline.step());  // Else the wave only helps to load.
+    Scores scores = {};
+    const auto& keys = pipeline.first();
+    if (visible) multiply_add<2 * kFew>(scores, queries, transposed(keys));
+    const auto& values = pipeline.second();
+    if (!visible) continue;
+    make_scores(p, work, first_row, pipeline.step() * kBlockN, unmasked, scores);
+    softmax.update(p.to_exponent, scores, output);
+    multiply_add<kFew>(output, convert<Element>(scores), transposed<kColumnMajorV>(values));
+  }
+  wait_copies<0>();
+  // Only in plain decoding has the main loop registers for what only the stores need.
+  if (!kCanSplit || kHasBias) find_work(reloaded(p), pinned(block_x()), work);
+  finish(reloaded(p), work, softmax, output);
+}
+
+}  // namespace kd::fmha
