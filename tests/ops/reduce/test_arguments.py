@@ -110,4 +110,4 @@ def test_countless_empty_rows_take_no_time():
     x, softmax = np.zeros((2**50, 0), np.float16), dispatcher("softmax")
     assert softmax.run(x, check="full").output.shape == softmax.reference(x).shape == x.shape
     summed = dispatcher(lambda x: fn.sum(x))
-    assert summed.verify(np.zeros(2**24, np.float16), x[: 2**24]).mode == "sample"
+    assert summed.verify(np.zeros(40_000_000, np.float16), x[:40_000_000]).mode == "sample"
