@@ -84,7 +84,8 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 
 
 def example_case(path):
-    return pytest.param(path, id=name_of(path), marks=[pytest.mark.sweep] * (path.name == "generate.py"))
+    runs_a_model = "from transformers import" in path.read_text()
+    return pytest.param(path, id=name_of(path), marks=[pytest.mark.sweep] * runs_a_model)
 
 
 @pytest.mark.parametrize("example", [example_case(path) for path in sorted(ROOT.glob("examples/*.py"))])

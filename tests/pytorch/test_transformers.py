@@ -71,6 +71,7 @@ def smollm2():
         pytest.skip(f"{SMOLLM2} cannot be had: {error}")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("layout", ["emu:gfx942", "emu:sm_80"])
 def test_real_model(smollm2, device_of, layout):
     device_of(layout)

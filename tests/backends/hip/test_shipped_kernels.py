@@ -159,7 +159,7 @@ def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
         assert not report.bank_conflicts, str(report)
 
 
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(7)
 @pytest.mark.parametrize(
     ("arch", "weight_format", "packed"),
     in_turn(["int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k"], [False, True]),

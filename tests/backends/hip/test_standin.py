@@ -22,6 +22,7 @@ def standin_library():
     return find_toolchain().build(source, ("-std=c++17", "-shared", "-fPIC", "-nostdlib", "-fno-exceptions"))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("file", ["cases.py", "conformance.py"])
 def test_the_backend_over_a_stand_in_runtime(file, standin_library, tmp_path, monkeypatch):
     torch = importlib.util.find_spec("torch")

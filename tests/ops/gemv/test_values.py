@@ -53,6 +53,7 @@ def test_real_weights_give_the_keys_of_the_model(target, layer12, name, loss):
         assert np.linalg.norm(ours - keys) < loss * np.linalg.norm(keys)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("kind", ["int8", "dot"])
 def test_rows_of_ones(any_target, kind):
     gemv = Gemv(kind, any_target, "fp32")

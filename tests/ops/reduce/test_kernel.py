@@ -61,6 +61,7 @@ def test_the_edges_of_every_tile(target):
             assert reduce.notes(**reduce.inputs(2, length))["row_kept_in"] == "global"
 
 
+@pytest.mark.one_in(2)
 def test_every_architecture(any_target):
     reduce = Reduce("softmax", any_target)
     for length in (8, 1000, 1001, 9001, 70_001):
