@@ -45,7 +45,7 @@ class Nvrtc(Compiler):
         if arch.generation not in self._nvrtc.nvrtcGetSupportedArchs()[1]:
             raise UnsupportedError(f"{self.name} cannot compile for {arch.name}. {INSTALL_HINT}")
         target = arch.name + ("a" if "wgmma" in arch.features else "")
-        self._options = [f"--gpu-architecture={target}", "--std=c++17"]
+        self._options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
 
     @staticmethod
     def installed_name() -> str:

@@ -33,6 +33,8 @@ class Definition:
     threads: Extent
     grid: Extent
     shared_bytes: Extent
+    tiled: tuple[str, ...]
+    """The matrices that reach the function as types of the tile layer."""
     out_dtypes: Mapping[str, DType]
     in_place: Mapping[str, str]
     """The input that an output overwrites."""

@@ -17,6 +17,7 @@ from dispatcher.authoring.config import Definition, Extent, KernelConfig, counts
 from dispatcher.authoring.op import KernelOp
 from dispatcher.authoring.signature import parse_signature
 from dispatcher.authoring.source import KernelSource
+from dispatcher.authoring.tiled import check_tiled
 from dispatcher.authoring.variant import Source
 from dispatcher.errors import InputError
 from dispatcher.plugin import DATA_TYPES, Constant, DType, element_type, expect_sizes, hookimpl, nearest
@@ -33,6 +34,7 @@ def kernel(
     threads: Extent,
     grid: Extent,
     shared_bytes: Extent = 0,
+    tiled: Sequence[str] = (),
     function: str | None = None,
     arguments: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
@@ -90,6 +92,7 @@ def kernel(
             threads=threads,
             grid=grid,
             shared_bytes=shared_bytes,
+            tiled=_words(tiled),
             out_dtypes=dtypes,
             in_place=overwritten,
             zero_outputs=zero_outputs,
@@ -101,7 +104,7 @@ def kernel(
         )
         _check_names(own)
         _check_functions(own)
-        own.source.read()
+        check_tiled(own)
         return setup_dispatcher(KernelConfig(definition=own))
 
     return decorate

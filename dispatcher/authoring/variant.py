@@ -12,6 +12,7 @@ import numpy as np
 from dispatcher.authoring.config import KernelConfig, counts
 from dispatcher.authoring.hints import declared_types
 from dispatcher.authoring.op import KernelCall, Problem
+from dispatcher.authoring.tiled import as_tiled_input, matrix_argument
 from dispatcher.authoring.wrapper import argument, wrap
 from dispatcher.errors import InputError
 from dispatcher.plugin import Architecture, DType, Plan, PlanBuilder, TensorSpec, Variant
@@ -35,7 +36,9 @@ class Source(Variant[KernelConfig, Problem]):
         builder = PlanBuilder()
         values: dict[str, Any] = {**sizes, **call.arguments}
         for name, tensor in call.arguments.items():
-            if isinstance(tensor, TensorSpec) and not _is_as_allocated(tensor):
+            if name in own.tiled:
+                values[name] = as_tiled_input(tensor, builder)
+            elif isinstance(tensor, TensorSpec) and not _is_as_allocated(tensor):
                 values[name] = builder.staged_input(tensor)
         for name, tensor in call.outputs.items():
             if name in own.in_place:
@@ -44,8 +47,14 @@ class Source(Variant[KernelConfig, Problem]):
             values[name] = tensor if _is_as_allocated(tensor) else builder.staged_output(tensor)
             if own.zero_outputs:
                 builder.fill(values[name], 0)
-        arguments = [argument(own, index, name, values[name]) for index, name in enumerate(own.arguments)]
-        kernel = wrap(own, arguments, block, counts("shared_bytes", own.shared_bytes, sizes, most=1)[0])
+        arguments = [
+            (partial(matrix_argument, arch) if name in own.tiled else argument)(
+                own, index, name, values[name]
+            )
+            for index, name in enumerate(own.arguments)
+        ]
+        shared = counts("shared_bytes", own.shared_bytes, sizes, most=1)[0]
+        kernel = wrap(own, arguments, block, shared or (arch.shared_per_block if own.tiled else 0))
         types, passed = declared_types(own), dict[str, Any]()
         for name, each in zip(own.arguments, arguments, strict=True):
             passed |= each.values
@@ -57,7 +66,10 @@ class Source(Variant[KernelConfig, Problem]):
         for name in own.in_place:
             if not _is_as_allocated(call.outputs[name]):
                 builder.copy(values[name], call.outputs[name])
-        return builder.build(threads=block)
+        dtypes = (values[name].dtype.name for name in own.tiled if name in own.inputs)
+        products = "; ".join(dict.fromkeys(map(arch.describe_products, dtypes)))
+        notes = {"products": products} if products else {}
+        return builder.build(threads=block, **notes)
 
 
 def _is_as_allocated(tensor: TensorSpec) -> bool:

@@ -21,7 +21,7 @@ from dispatcher.plugin import Architecture, Constant, Kernel, Scalar, Source, Te
 # Under cuda/, so that the sanitizer leaves its lines out of a stack.
 _FILE, _INCLUDER = "cuda/entry.cpp", "cuda/user.h"
 # The global names of every translation unit.
-_OUR_NAMES = ("Params", "kThreads", "kMinBlocks")
+_OUR_NAMES = ("Params", "kThreads", "kMinBlocks", "kSharedBytes")
 # The types that a template deduces, where they are not those of arch/.
 _CUDA_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "bool": "bool"}
 # An integer travels as the first of these that holds it, and so the compiler knows what it fits.
@@ -72,6 +72,8 @@ class Argument:
     """An object with a `value`, which converts to the parameter's type or says why it cannot."""
     deduces: bool
     """Whether its type may decide a template's."""
+    is_struct: bool = False
+    """Braces around it would initialise a member."""
 
 
 def argument(own: Definition, index: int, label: str, value: TensorSpec | float) -> Argument:
@@ -110,13 +112,14 @@ def wrap(own: Definition, arguments: Sequence[Argument], block: tuple[int, int, 
         classes=", ".join(f"class {name}_type" for name in names),
         parameters=", ".join(f"{name}_type {name}" for name in names),
         deducing=", ".join(f"{it.field}.value" if it.deduces else f"{{{it.field}}}" for it in arguments),
-        braced=", ".join(f"{{{name}}}" for name in names),
+        braced=", ".join(it.field if it.is_struct else f"{{{it.field}}}" for it in arguments),
         plain=", ".join(f"{name}.value" for name in names),
         values=", ".join(each.expression for each in arguments),
     )
     params = {name: kind for each in arguments for name, kind in each.params.items()}
     # Under names that no header uses.
     constants = {f"kd_constant_{name}": value for name, value in own.constants.items()}
+    constants |= {"kSharedBytes": shared} if own.tiled else {}
     return _Wrapped(_FILE, entry, math.prod(block), params, constants, shared, headers={_FILE: text}, own=own)
 
 
@@ -146,7 +149,7 @@ class _Wrapped(Kernel):
 def _includer(unit: Unit, constants: Mapping[str, Constant]) -> str:
     """Includes the user's file after the constants, and renames those of its names that are ours too."""
     code = without_comments("\n".join(unit.code.files.values()))
-    taken = [name for name in _OUR_NAMES if name in constants or re.search(rf"\b{name}\s*[={{]", code)]
+    taken = [name for name in _OUR_NAMES if name in constants or re.search(rf"\b{name}\s*(=[^=]|{{)", code)]
     before, after = [f"#define {name} {name}_" for name in taken], []
     for name, value in constants.items():
         if not isinstance(value, int | float):

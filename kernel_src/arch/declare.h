@@ -14,7 +14,7 @@
 #define KD_CONSTANT(name, ...) constexpr auto name = __VA_ARGS__
 #define KD_TYPE(name, ...) using name = __VA_ARGS__
 #define KD_SHARED_BYTES(...) static_assert(true)
-constexpr int kThreads = 128, kMinBlocks = 1;
+constexpr int kThreads = 128, kMinBlocks = 1, kSharedBytes = 65536;
 #define KD_CHECK_PARAMS
 
 #else

@@ -78,6 +78,16 @@ KD_DEVICE constexpr bool takes() {
     }                                                          \
   };
 
+#define KD_MATRIX(Name, Matrix, problem)                                           \
+  struct Name {                                                                    \
+    Matrix value;                                                                  \
+    template <class T>                                                             \
+    KD_DEVICE operator T() const {                                                 \
+      static_assert(kd::kSame<typename kd::cuda::Bare<T>::Type, Matrix>, problem); \
+      return *(const T*)&value;                                                    \
+    }                                                                              \
+  };
+
 #define KD_NUMBER(Name, Range, is_negative, problem)                    \
   struct Name {                                                         \
     Range value;                                                        \

@@ -12,7 +12,6 @@ namespace kd {
 
 template <class Sums, class A, class B>
 KD_DEVICE void check_product(const Sums&, const A&, const B&) {
-  static_assert(!B::kInRegisters, "the right operand of a product must be in shared memory");
   static_assert(kSame<typename A::Element, typename B::Element>, "a product's operands must have one type");
   static_assert(A::kColumns == B::kRows, "the left operand must have as many columns as the right has rows");
   static_assert(Sums::kRows == A::kRows && Sums::kColumns == B::kColumns,
