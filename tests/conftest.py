@@ -3,6 +3,8 @@ import pickle
 
 # Before NumPy and PyTorch load. A pool of BLAS threads in each worker makes the tests many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Else each planted fault would be compiled again, for the sanitizer.
+os.environ.setdefault("DISPATCHER_EMU_SANITIZE", "0")
 
 import ml_dtypes  # noqa: F401  (safetensors needs NumPy to know bfloat16)
 import pytest

@@ -16,7 +16,7 @@ from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch,
 from dispatcher_emu.abi import MAX_CLUSTER, MAX_PARAMS_BYTES, MAX_THREADS, Job
 from dispatcher_emu.compiler import kernel_compiler
 from dispatcher_emu.runtime import load_kernel, runtime
-from dispatcher_emu.sanitizer import is_sanitizing, sanitize_own_launches
+from dispatcher_emu.sanitizer import is_sanitizing, reruns_failures, sanitize_own_launches
 from dispatcher_emu.tensor_map import encode_tensor_map
 from dispatcher_emu.toolchain import Toolchain
 
@@ -115,6 +115,10 @@ class EmulatedDevice(HostDevice):
 
     def sanitizing(self) -> AbstractContextManager[None]:
         return sanitize_own_launches()
+
+    @property
+    def reruns_failures(self) -> bool:
+        return reruns_failures()
 
     def _check_limits(self, launch: Launch) -> None:
         """Refuses what the hardware would."""

@@ -143,6 +143,11 @@ def is_sanitizing() -> bool:
     return value == "1" or bool(_open_reports) or _is_asked_for.get()
 
 
+def reruns_failures() -> bool:
+    """Unless the sanitizer was on the first time, or is set off."""
+    return HAS_SANITIZER and not is_sanitizing() and not os.environ.get(_VARIABLE, "").strip()
+
+
 def record_launch(accesses: Callable[[], Iterable[SharedAccess]]) -> None:
     for report in list(_open_reports):
         report._add(list(accesses()))

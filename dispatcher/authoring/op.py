@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ from dispatcher.authoring.wrapper import NUMBER
 from dispatcher.errors import InputError
 from dispatcher.plugin import (
     Architecture,
+    Axis,
     Call,
     DType,
     Expected,
@@ -108,7 +109,14 @@ class KernelOp(Op[KernelConfig, Problem]):
     ) -> Iterator[Expected]:
         return expected_outputs(call.config.definition, inputs, call.outputs)
 
-    def likely_cause(self, call: KernelCall, arch: Architecture) -> str | None:
+    def axes(self, call: KernelCall) -> Mapping[str, Sequence[Axis]]:
+        """A fixed size has no name, nor has one that stands twice."""
+        return {
+            name: [axis if isinstance(axis, str) and axes.count(axis) == 1 else "" for axis in axes]
+            for name, axes in call.config.definition.outputs.items()
+        }
+
+    def hint(self, call: KernelCall, arch: Architecture) -> str | None:
         lines = lines_that_assume_32_lanes(call.config.definition)
         if arch.wave_size == 32 or not lines:
             return None

@@ -1,12 +1,12 @@
 """Validation across targets and machines."""
 
+from dispatcher.core.check.diagnosis.findings import Diagnosis, HeatMap
 from dispatcher.validation.capturing import Capture, capture
 from dispatcher.validation.comparing import compare
 from dispatcher.validation.report import (
     CaseReport,
     Comparison,
     DeviceRecord,
-    HeatMap,
     Outcome,
     Report,
     Smallest,
@@ -18,6 +18,7 @@ __all__ = [
     "CaseReport",
     "Comparison",
     "DeviceRecord",
+    "Diagnosis",
     "HeatMap",
     "Outcome",
     "Report",

@@ -33,6 +33,8 @@ class Case:
     """Whether its config's target is swept, and so a part of its name."""
     inputs: Inputs | None = None
     """In place of the op's sample inputs. They travel with the case, as a node may not see their file."""
+    diagnosed: bool = True
+    """Whether a fault is looked into, or only its status counts."""
 
     @property
     def key(self) -> str:
@@ -57,11 +59,11 @@ class Case:
 
     def work(self) -> Work:
         """Raises `InputError` for sizes that the op refuses."""
-        return self._outlined_work() or self._op.work(self._request().call)
+        return self._outlined_work() or self._op.work(self.request().call)
 
     def check(self) -> None:
         """Raises `InputError` unless it is a valid call with something to compute."""
-        request = self._request()
+        request = self.request()
         self._op.check_values(request.call, HostInputs(request))
         if is_empty(request.call):
             raise InputError("the outputs are empty")
@@ -84,7 +86,7 @@ class Case:
     def _outlined_work(self) -> Work | None:
         return self._op.sample_work(self.config, np.random.default_rng(self.seed), **self.sizes)
 
-    def _request(self) -> Request:
+    def request(self) -> Request:
         return Request(self._op, self.config, (), self.arguments(), None)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from dispatcher.core.check.bounds import error_ratio
 from dispatcher.core.contract.dtypes import Array
 from dispatcher.core.contract.op import Expected
+from dispatcher.core.contract.spec import flat_indices
 from dispatcher.validation.report import Comparison
 
 MAX_KEPT = 16384
@@ -52,14 +53,6 @@ class Elements:
 
     positions: dict[str, Positions]
     values: dict[str, dict[str, PackedVector]]
-
-
-def flat_indices(shape: tuple[int, ...], index: tuple[Any, ...]) -> Array:
-    """Where `output[index]` lies in the flattened output, in memory for that part alone."""
-    flat: Array = np.broadcast_to(np.int64(0), shape)[index]
-    for extent, coordinates in zip(shape, np.indices(shape, sparse=True), strict=True):
-        flat = flat * extent + np.broadcast_to(coordinates, shape)[index]
-    return np.asarray(flat)
 
 
 class Chooser:

@@ -8,6 +8,7 @@ import json
 import math
 import pickle
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,11 @@ from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.kernel_binding import call_on
 from dispatcher.core.call.request import HostInputs, Request
 from dispatcher.core.call.routing import Router
+from dispatcher.core.call.sanitizing import sanitizer_finding
 from dispatcher.core.check.compare import judge
+from dispatcher.core.check.diagnosis import diagnose
+from dispatcher.core.check.diagnosis.error_map import ErrorMap
+from dispatcher.core.check.verdict import Check
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.dtypes import Array, is_float, is_poison
 from dispatcher.core.contract.op import Expected, Sample
@@ -30,7 +35,6 @@ from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.support.json_values import jsonable
 from dispatcher.validation.case import Case
 from dispatcher.validation.elements import Chooser, PackedVector, Positions, take
-from dispatcher.validation.heat import heat_map
 from dispatcher.validation.report import DeviceRecord, Outcome
 
 EMULATED_PAIR = ("emu:gfx942", "emu:sm_80")
@@ -139,8 +143,9 @@ def prepare(packed_case: bytes, path: Path, mode: str, emulators: list[str]) -> 
 
 
 def execute(
-    packed_case: bytes, target: str, device: DeviceRecord, reference: Reference
+    packed_case: bytes, target: str, device: DeviceRecord, reference: Reference, timeout: float
 ) -> tuple[Outcome, dict[str, PackedVector] | None]:
+    deadline = time.monotonic() + timeout
     case: Case = pickle.loads(packed_case)
     dispatcher = Dispatcher(case.config, device.target, case.variant)
     inputs = _inputs_on(device, case)
@@ -150,7 +155,10 @@ def execute(
     outputs: dict[str, Array] = {name: np.asarray(output) for name, output in result.outputs.items()}
     if not any(output.size for output in outputs.values()):
         raise UnsupportedError("the outputs are empty, so there is nothing to check")
-    check = judge(outputs, reference.parts(), reference.mode, case.seed)
+    errors = ErrorMap(outputs)
+    check = judge(outputs, reference.parts(), reference.mode, case.seed, errors=errors)
+    if case.diagnosed and not check.passed:
+        check = _diagnosed(check, errors, case, device, deadline)
     screens = device.arch is not None and not device.emulated
     if (
         check.passed
@@ -176,10 +184,32 @@ def execute(
         check.coverage,
         check.worst_output,
         check.worst_index,
-        None if check.passed else heat_map(outputs, reference.parts(), check),
+        next(iter(check.diagnosis.heat_maps), None) if check.diagnosis else None,
         unbounded=check.unbounded,
+        diagnosis=check.diagnosis,
     )
     return outcome, take(outputs, reference.positions)
+
+
+def _diagnosed(check: Check, errors: ErrorMap, case: Case, device: DeviceRecord, deadline: float) -> Check:
+    """In half the time that is left at most, so that the failure does not become a timeout."""
+    request = case.request()
+    arch = getattr(get_device(device.target), "arch", None)
+    seconds = min(diagnose.SECONDS, (deadline - time.monotonic()) / 2)
+    return diagnose.diagnosed(check, errors, request.op, request.call, HostInputs(request), arch, seconds)
+
+
+def sanitize(packed_case: bytes, device: DeviceRecord) -> str | None:
+    """What the sanitizer finds in a case that has failed or crashed, if the device has one."""
+    case: Case = pickle.loads(packed_case)
+    if not case.diagnosed:
+        return None
+    dispatcher = Dispatcher(case.config, device.target, case.variant)
+
+    def run() -> None:
+        dispatcher.run(**_inputs_on(device, case), check="off")
+
+    return sanitizer_finding(dispatcher.op, get_device(device.target), case.work(), run)
 
 
 def variant_of(packed_case: bytes, device: DeviceRecord) -> str | None:

@@ -8,10 +8,11 @@ import queue
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from dispatcher.core.check.diagnosis.findings import Diagnosis
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.support.workers import (
     Worker,
@@ -117,7 +118,8 @@ class Machine:
             for target in targets:
                 with self._device(target) as (device, worker):
                     found.devices[device.key] = device
-                    found.outcomes[target], values = self._execute(worker, case, target, device, reference)
+                    outcome, values = self._execute(worker, case, target, device, reference)
+                    found.outcomes[target] = self._sanitized(worker, case, device, outcome)
                 if values is not None:
                     found.values[target] = values
         return [found]
@@ -135,7 +137,7 @@ class Machine:
     ) -> tuple[Outcome, dict[str, PackedVector] | None]:
         timeout = self._settings.timeout
         try:
-            return worker.call(timeout, jobs.execute, case, target, device, reference)
+            return worker.call(timeout, jobs.execute, case, target, device, reference, timeout)
         except DispatcherError as error:
             status, message, variant = _status(error), str(error), None
         if status == "error":
@@ -144,6 +146,21 @@ class Machine:
             with suppress(DispatcherError):
                 variant = worker.call(timeout, jobs.variant_of, case, device)
         return Outcome(target, status, message, device.key, variant), None
+
+    def _sanitized(self, worker: Worker, case: bytes, device: DeviceRecord, outcome: Outcome) -> Outcome:
+        """In a call of its own, so that a crash or a hang there leaves the outcome as it is."""
+        if outcome.status not in ("failed", "crashed") or not (device.emulated and device.arch):
+            return outcome
+        try:
+            found = worker.call(self._settings.timeout, jobs.sanitize, case, device)
+        except DispatcherError as error:
+            found = f"could not run: {error}"
+        if found is None:
+            return outcome
+        if outcome.diagnosis is None:
+            return replace(outcome, message=f"{outcome.message}\n{Diagnosis(sanitizer=found)}")
+        diagnosis = replace(outcome.diagnosis, sanitizer=found)
+        return replace(outcome, message=f"{outcome.verdict}\n{diagnosis}", diagnosis=diagnosis)
 
     @contextmanager
     def _device(self, target: str) -> Iterator[tuple[DeviceRecord, Worker]]:

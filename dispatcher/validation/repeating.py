@@ -57,7 +57,8 @@ class Shrinker:
             nonlocal is_late
             if is_late := time.monotonic() > deadline:
                 return False
-            outcome = self.site.run(pack(smaller, self.plugins), [fault.target])[0].outcomes[fault.target]
+            trial = pack(replace(smaller, diagnosed=False), self.plugins)
+            outcome = self.site.run(trial, [fault.target])[0].outcomes[fault.target]
             messages[smaller.key] = outcome.message
             return outcome.status == fault.status
 
@@ -67,6 +68,6 @@ class Shrinker:
             self.site.notes.append(f"Shrinking {subject} was stopped after {self.seconds:g} s, the timeout.")
         text = replace(least, variant=None).as_suite()
         command = command_for([text] if text else None, fault, devices, self.options)
-        message = messages.get(least.key, fault.message)
+        message = messages.get(least.key, fault.verdict)
         smallest = Smallest(shown(set_fields(least.config)), jsonable(least.sizes), message, command)
         return replace(fault, smallest=smallest)

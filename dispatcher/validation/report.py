@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from dispatcher.core.check.diagnosis.findings import Diagnosis, HeatMap
 from dispatcher.support.json_values import jsonable
 
 Status = Literal[
@@ -33,30 +33,6 @@ class DeviceRecord:
     def key(self) -> str:
         """What `Report.devices` and `Outcome.device` call it."""
         return f"{self.target} on {self.host}"
-
-
-@dataclass(frozen=True, slots=True)
-class HeatMap:
-    """The worst error over its bound in each block of an output, whose leading axes count as rows."""
-
-    output: str
-    shape: tuple[int, ...]
-    rows_per_cell: int
-    columns_per_cell: int
-    cells: list[str]
-    """A character for each block: how many of `LEVELS` it exceeds, or `.` where nothing was checked."""
-
-    LEVELS = (0.5, 1, 10, 100, 1000)
-
-    @property
-    def rows(self) -> int:
-        """Of the output."""
-        return math.prod(self.shape[:-1])
-
-    @property
-    def columns(self) -> int:
-        """Of the output."""
-        return math.prod(self.shape[-1:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +69,19 @@ class Outcome:
     worst_output: str | None = None
     worst_index: tuple[int, ...] | None = None
     heat_map: HeatMap | None = None
+    """The first of the diagnosis."""
     command: str | None = None
     """For a fault, the shell command that reproduces it."""
     unbounded: int | None = None
     """How many elements have no finite bound, and were not compared."""
     smallest: Smallest | None = None
+    diagnosis: Diagnosis | None = None
+    """Of a `failed` one. Its text is in `message` too, from the second line on."""
+
+    @property
+    def verdict(self) -> str:
+        """The message without the diagnosis."""
+        return self.message.partition("\n")[0] if self.diagnosis else self.message
 
 
 @dataclass(frozen=True, slots=True)

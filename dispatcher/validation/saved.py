@@ -222,7 +222,8 @@ def _check(record: Record, header: Header) -> None:
     if [outcome.target for outcome in record.case.outcomes] != header.targets:
         raise ValueError("its targets are not the file's")
     for outcome in record.case.outcomes:
-        if outcome.heat_map is not None and not (outcome.heat_map.cells and all(outcome.heat_map.cells)):
+        maps = [outcome.heat_map, *(outcome.diagnosis.heat_maps if outcome.diagnosis else ())]
+        if not all(each.cells and all(each.cells) for each in maps if each is not None):
             raise ValueError("a heat map is empty")
     for name, kept in positions.items():
         size, count = math.prod(kept.shape), len(_vector(kept.bound))

@@ -115,7 +115,7 @@ def test_a_fault_in_a_real_kernel_comes_with_its_smallest_case_and_command(monke
     assert smallest.sizes == {"batch": 1, "seqlen": 21, "nhead_q": 1, "nhead_k": 1}
     assert all("seqlen = 21" in file.read_text() for file in files.values())
     again = cli(*shlex.split(smallest.command)[1:], "--json")
-    assert json.loads(again.stdout)["cases"][0]["outcomes"][0]["message"] == smallest.message
+    assert json.loads(again.stdout)["cases"][0]["outcomes"][0]["message"].startswith(smallest.message)
 
 
 def test_a_trial_that_goes_wrong_in_another_way_is_not_the_fault(cli):

@@ -26,7 +26,7 @@ INSPECTOR = """<iframe src="page.html" width="420" height="800" onload="inspect(
   const rows = () => all('#matrix tbody tr').filter(row => row.offsetHeight).length;
   const fault = page.querySelector(page.querySelector('td.failed a').getAttribute('href'));
   const map = fault.querySelector('rect.frame').getBoundingClientRect();
-  const cell = fault.querySelector('rect.level5'), at = cell.getBoundingClientRect();
+  const cell = fault.querySelector('.cells .level5'), at = cell.getBoundingClientRect();
   const facts = {
     title: page.title,
     names: all('#matrix summary').map(name => name.textContent),
@@ -35,7 +35,7 @@ INSPECTOR = """<iframe src="page.html" width="420" height="800" onload="inspect(
       + view.performance.getEntriesByType('resource').length,
     command: fault.querySelector('.command').textContent,
     hottest: [(at.top - map.top) / map.height, (at.left - map.left) / map.width],
-    colours: new Set(all('.cells rect', fault).map(cell => view.getComputedStyle(cell).fill)).size,
+    colours: new Set(all('.cells path', fault).map(cell => view.getComputedStyle(cell).fill)).size,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     rows: [rows(), (page.querySelector('#only').click(), rows())],
   };

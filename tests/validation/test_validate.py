@@ -81,7 +81,7 @@ def test_a_sample_still_finds_a_nan_in_a_row_that_it_did_not_draw(no_workers):
     assert good.status == "passed"
     assert good.coverage < 0.01
     assert (hole.status, hole.worst_index) == ("failed", (777, 3))
-    assert hole.heat_map.cells[777 // hole.heat_map.rows_per_cell] == "...5".ljust(24, ".")
+    assert hole.heat_map.cells[777 // hole.heat_map.rows_per_cell] == "0005".ljust(24, "0")
 
 
 @pytest.mark.parametrize("rows", [41, 0])
@@ -114,7 +114,7 @@ def test_the_printed_command_reproduces_the_one_failure(cli, tmp_path, no_worker
 def test_run_exits_1_for_a_wrong_target_and_still_tries_the_others(cli, tmp_path):
     (tmp_path / "scale.toml").write_text('op = "scale"')
     result = cli("run", tmp_path / "scale.toml", "-t", "lab:wrong", "-t", "lab:good")
-    wrong, good = result.stdout.splitlines()[1:]
+    wrong, *_, good = result.stdout.splitlines()[1:]
     assert result.exit_code == 1
     assert "y[11, 5]" in wrong
     assert "0.25 ms" in good

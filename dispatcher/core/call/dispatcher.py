@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,11 @@ from dispatcher.core.call.numbers import NumberSlot, take_numbers
 from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.call.result import Result, one_or_tuple
 from dispatcher.core.call.routing import Explanation, Router, is_empty
+from dispatcher.core.call.sanitizing import run_again, sanitizer_finding
 from dispatcher.core.call.screening import screen_distances, screening_gpu
 from dispatcher.core.check.compare import check_outputs, expect_mode, judge
+from dispatcher.core.check.diagnosis.diagnose import diagnosed
+from dispatcher.core.check.diagnosis.error_map import ErrorMap
 from dispatcher.core.check.verdict import Check
 from dispatcher.core.compile.loaded import load_kernels
 from dispatcher.core.config.loading import load_config
@@ -137,16 +141,19 @@ class Dispatcher:
             produced, time_ms = binding.execute(
                 list(request.values), list(request.pointers), request.owners, measure=True
             )
-        report = None
+        report, arch = None, device.arch if isinstance(device, KernelDevice) else None
         if check != "off":
-            report = self._check(request, inputs, _given_outputs(call, produced), work, check, seed)
+            report = self._check(request, inputs, _given_outputs(call, produced), work, check, seed, arch)
+            if report.diagnosis:
+                found = sanitizer_finding(self.op, device, work, lambda: run_again(binding, request))
+                report = replace(report, diagnosis=replace(report.diagnosis, sanitizer=found))
         result = Result(
             outputs=dict(zip(call.outputs, produced, strict=True)),
             time_ms=time_ms,
             tflops=work.flops / 1e9 / time_ms if time_ms else math.nan,
             gbps=work.bytes / 1e6 / time_ms if time_ms else math.nan,
             target=device.target,
-            arch=device.arch.name if isinstance(device, KernelDevice) else None,
+            arch=arch.name if arch else None,
             variant=binding.variant,
             emulated=device.emulated,
             check=report,
@@ -156,8 +163,7 @@ class Dispatcher:
             subject = f"{self.op.title(self.config)} by {binding.variant} on {device.target}"
             if report.inconclusive:
                 raise InconclusiveError(f'{subject} is {report}. check="off" runs it unchecked', result)
-            cause = self.op.likely_cause(call, device.arch) if isinstance(device, KernelDevice) else None
-            raise MismatchError(f"{subject} {report}" + (f"\n{cause}" if cause else ""), result)
+            raise MismatchError(f"{subject} {report}", result)
         return result
 
     @delays_forks()
@@ -280,6 +286,7 @@ class Dispatcher:
         work: Work,
         mode: str,
         seed: int | None,
+        arch: Architecture | None = None,
     ) -> Check:
         outputs = {name: given.on_host(name) for name in request.call.outputs}
         if is_empty(request.call):
@@ -290,7 +297,9 @@ class Dispatcher:
                 self.op, request, inputs, given, screening_gpu(self._target, request, given)
             )
 
-        return check_outputs(self.op, request.call, inputs, outputs, work, mode, seed, screen)
+        errors = ErrorMap(outputs)
+        check = check_outputs(self.op, request.call, inputs, outputs, work, mode, seed, screen, errors)
+        return diagnosed(check, errors, self.op, request.call, inputs, arch)
 
     def _device(self, request: Request) -> Device:
         device = device_for(self._target, request.home())

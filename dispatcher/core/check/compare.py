@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.core.check.bounds import error_ratio, is_unbounded, is_weak, sharpened
+from dispatcher.core.check.diagnosis.error_map import ErrorMap
 from dispatcher.core.check.suspects import suspects_of
 from dispatcher.core.check.trends import Trends
 from dispatcher.core.check.verdict import Check
@@ -43,17 +44,18 @@ def check_outputs(
     mode: str,
     seed: int | None,
     screen: Callable[[], Mapping[str, Array]],
+    errors: ErrorMap | None = None,
 ) -> Check:
     """`screen` gives the distances of the op's screen, or nothing where none can run."""
     if mode == "full" or (mode == "auto" and work.reference_seconds <= _FULL_SECONDS):
-        return judge(outputs, op.expected(call, inputs, None))
+        return judge(outputs, op.expected(call, inputs, None), errors=errors)
     seed = secrets.randbits(32) if seed is None else int(seed)
     distances = screen()
     screened = {name: float(np.mean(rows >= 0)) for name, rows in distances.items() if rows.size}
     suspects = suspects_of(outputs, distances)
     whole = all(screened.get(name) == 1 for name, array in outputs.items() if array.size)
     sample = Sample(np.random.default_rng(seed), suspects, whole)
-    return judge(outputs, op.expected(call, inputs, sample), "sample", seed, suspects, screened)
+    return judge(outputs, op.expected(call, inputs, sample), "sample", seed, suspects, screened, errors)
 
 
 def judge(
@@ -63,12 +65,13 @@ def judge(
     seed: int | None = None,
     suspects: Mapping[str, Array] | None = None,
     screened: Mapping[str, float] | None = None,
+    errors: ErrorMap | None = None,
 ) -> Check:
     """The verdict on `outputs`, by name, given parts of their reference, which must cover the `suspects`.
 
-    `screened` is the share of each output that a screen has looked at.
+    `screened` is the share of each output that a screen has looked at. `errors` is filled in.
     """
-    tally = _Tally(outputs)
+    tally = _Tally(outputs, errors)
     for part in parts:
         tally.add(sharpened(part))
     seen = {name: int(np.count_nonzero(states)) for name, states in tally.states.items()}
@@ -116,8 +119,8 @@ def _is_mostly_weak(states: Array, suspects: Array | None) -> bool:
 class _Tally:
     """What the parts of a reference have shown so far."""
 
-    def __init__(self, outputs: Mapping[str, Array]) -> None:
-        self._outputs = outputs
+    def __init__(self, outputs: Mapping[str, Array], errors: ErrorMap | None) -> None:
+        self._outputs, self._errors = outputs, errors
         self.states = {name: np.zeros(array.shape, np.uint8) for name, array in outputs.items()}
         self.doubtful: set[str] = set()
         """The outputs with a weak or an unbounded element."""
@@ -132,6 +135,8 @@ class _Tally:
         if not got.size:
             return
         error, ratio = error_ratio(got, part)
+        if self._errors is not None:
+            self._errors.add(part, ratio)
         state = np.where(is_weak(got, part), np.uint8(_WEAK), np.uint8(_COMPARED))
         if np.any(part.bound >= element_type(got.dtype).largest):
             # Even there, NaN or an unwritten element may fail.

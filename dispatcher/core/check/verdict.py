@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dispatcher.core.check.diagnosis.findings import Diagnosis
 from dispatcher.support.json_values import jsonable
 
 _WEAK = (
@@ -65,6 +66,8 @@ class Check:
     """The one nearest to its threshold, or furthest beyond. None if the op has no model of its rounding."""
     estimated: bool = False
     """The bound is an estimate, as a `@kernel`'s is, and no proven worst case."""
+    diagnosis: Diagnosis | None = None
+    """Of a failure: where, and likely why."""
 
     @property
     def inconclusive(self) -> bool:
@@ -75,6 +78,9 @@ class Check:
         return self.passed
 
     def __str__(self) -> str:
+        return f"{self._verdict()}\n{self.diagnosis or ''}".rstrip()
+
+    def _verdict(self) -> str:
         scope = f"{self.coverage:.2%} of the elements"
         if self.mode == "sample":
             scope += f", {self.screened:.2%} screened, seed {self.seed}"

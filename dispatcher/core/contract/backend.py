@@ -161,6 +161,11 @@ class KernelDevice(Device):
         """On an emulated device, surrounds launches that are to be searched for races and stray accesses."""
         return nullcontext()
 
+    @property
+    def reruns_failures(self) -> bool:
+        """Whether a failed call is to run again under `sanitizing`. Its tensors must be on the host."""
+        return False
+
 
 class LibraryDevice(Device):
     """A device that runs whole ops by some other library, on host arrays."""

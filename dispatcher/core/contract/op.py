@@ -12,6 +12,7 @@ import numpy as np
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.dtypes import Array, DType, cpp_type
 from dispatcher.core.contract.kernel import Kernel
+from dispatcher.core.contract.mistake import Axis, Mistake
 from dispatcher.core.contract.option import Option
 from dispatcher.core.contract.plan import Plan
 from dispatcher.core.contract.scalars import Computed, Scalar
@@ -228,8 +229,16 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         tensors, so kernels must stay in bounds regardless. A tensor is fetched when it is looked up."""
         return
 
-    def likely_cause(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> str | None:
-        """What to look at when this call has failed its check on `arch`."""
+    def axes(self, call: Call[ConfigT, ProblemT]) -> Mapping[str, Sequence[Axis]]:
+        """For any outputs, what a failure calls their axes. An empty name leaves one to its number."""
+        return {}
+
+    def mistakes(self, call: Call[ConfigT, ProblemT], inputs: Mapping[str, Any]) -> Iterable[Mistake]:
+        """The usual ones for such a call, the likeliest first. A failure names those that it matches."""
+        return ()
+
+    def hint(self, call: Call[ConfigT, ProblemT], arch: Architecture) -> str | None:
+        """What to look at when this call has failed on `arch`. It is shown as a note, and not as a cause."""
         return None
 
     def symbolic_outputs(self, config: ConfigT, arguments: Mapping[str, Any]) -> Mapping[str, Output]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from dispatcher.core.contract.dtypes import DType
+from dispatcher.core.contract.dtypes import Array, DType
 
 ALIGNMENT = 16
 """The widest access of any kernel, in bytes. Fresh allocations have at least this alignment."""
@@ -109,3 +110,11 @@ class TensorSpec:
     def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> TensorSpec:
         """Faster than `dataclasses.replace`, and every new shape pays for several."""
         return TensorSpec(self.buffer, shape, strides, self.dtype, self.misalignment, offset, self.packing)
+
+
+def flat_indices(shape: tuple[int, ...], index: tuple[Any, ...]) -> Array:
+    """Where `output[index]` lies in the flattened output, in memory for that part alone."""
+    flat: Array = np.broadcast_to(np.int64(0), shape)[index]
+    for extent, coordinates in zip(shape, np.indices(shape, sparse=True), strict=True):
+        flat = flat * extent + np.broadcast_to(coordinates, shape)[index]
+    return np.asarray(flat)

@@ -18,7 +18,9 @@ from dispatcher.ops.fmha.sizes import FmhaSizes
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
+    Axis,
     Expected,
+    Mistake,
     Op,
     Output,
     Sample,
@@ -75,6 +77,16 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
         from dispatcher.ops.fmha.reference import expected
 
         return expected(call, inputs, sample)
+
+    def axes(self, call: FmhaCall) -> Mapping[str, tuple[Axis, ...]]:
+        from dispatcher.ops.fmha.mistakes import axes
+
+        return axes(call)
+
+    def mistakes(self, call: FmhaCall, inputs: Mapping[str, Any]) -> Iterable[Mistake]:
+        from dispatcher.ops.fmha.mistakes import mistakes
+
+        return mistakes(call, inputs)
 
     def screen(self, call: FmhaCall, arch: Architecture) -> Screen:
         from dispatcher.ops.fmha.screen import screen

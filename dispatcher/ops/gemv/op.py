@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from dispatcher.ops.gemv import packing, reference, samples, screen
+from dispatcher.ops.gemv import mistakes, packing, reference, samples, screen
 from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
@@ -29,6 +29,8 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
     config_type = GemvConfig
     problem = staticmethod(infer_problem)
     expected = staticmethod(reference.expected)
+    axes = staticmethod(mistakes.axes)
+    mistakes = staticmethod(mistakes.mistakes)
     screen = staticmethod(screen.screen)
     sample_inputs = staticmethod(samples.sample_inputs)
     sizes_type = staticmethod(sizes_type)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,11 @@ _GROUP_ROUNDINGS = 256
 unit, each of 17 terms that it may truncate, which counts twice."""
 
 
-def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
-    problem = call.problem
+def expected(
+    call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None, format: Format | None = None
+) -> Iterator[Expected]:
+    """A mistake gives a `format` of its own."""
+    problem, format = call.problem, format or FORMATS[call.config.weight_format]
     rows, vectors = np.arange(problem.rows), np.arange(problem.vectors)
     if sample is not None:
         suspects = sample.suspects.get("y", np.zeros((0, 2), np.int64))
@@ -41,7 +44,7 @@ def expected(call: GemvCall, inputs: Mapping[str, Any], sample: Sample | None) -
             vectors = np.arange(problem.vectors)
     x = inputs["x"].reshape(problem.vectors, problem.length)
     dtype = call.outputs["y"].dtype
-    solve = _integer if problem.integer else _floating
+    solve = _integer if problem.integer else partial(_floating, format)
     step = max(_CHUNK // max(problem.length, 512), 1)
     for some_vectors in _chunks(vectors, MIN_CHUNK_VECTORS * step):
         some_x = x[some_vectors].astype(np.int64 if problem.integer else np.float64)
@@ -71,14 +74,14 @@ def _integer(
 
 
 def _floating(
-    call: GemvCall, inputs: Mapping[str, Any], rows: Array, _: Array, x: Array
+    format: Format, call: GemvCall, inputs: Mapping[str, Any], rows: Array, _: Array, x: Array
 ) -> tuple[Array, ...]:
     """Products are exact. Sums are in float32: within groups of 16 or 32, then across them in any order.
 
     Gives the value, its worst error, and the noise and the drift of `Rounding`. The error is infinite where a
     sum may overflow.
     """
-    problem, format = call.problem, FORMATS[call.config.weight_format]
+    problem = call.problem
     raw = inputs["weight"][rows]
     if format is INT8:
         scale = affine_values(inputs, "weight_scale", rows)

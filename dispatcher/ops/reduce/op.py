@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from dispatcher.ops.reduce import reference, samples, screen
+from dispatcher.ops.reduce import mistakes, reference, samples, screen
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.options import TYPICAL_SIZES, options
 from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
@@ -18,6 +18,8 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
     config_type = ReduceConfig
     problem = staticmethod(infer_problem)
     expected = staticmethod(reference.expected)
+    axes = staticmethod(mistakes.axes)
+    mistakes = staticmethod(mistakes.mistakes)
     screen = staticmethod(screen.screen)
     sample_inputs = staticmethod(samples.sample_inputs)
     sizes_type = staticmethod(sizes_type)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dispatcher.ops.common.rotary.angles import check_angles
-from dispatcher.ops.rope import reference, samples, screen
+from dispatcher.ops.rope import mistakes, reference, samples, screen
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.options import TYPICAL_SIZES, options
 from dispatcher.ops.rope.problem import (
@@ -26,6 +26,8 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
     config_type = RopeConfig
     problem = staticmethod(infer_problem)
     expected = staticmethod(reference.expected)
+    axes = staticmethod(mistakes.axes)
+    mistakes = staticmethod(mistakes.mistakes)
     screen = staticmethod(screen.screen)
     sample_inputs = staticmethod(samples.sample_inputs)
     options = staticmethod(options)

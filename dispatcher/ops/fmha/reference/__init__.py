@@ -17,7 +17,11 @@ from dispatcher.plugin import Expected, Sample
 
 
 def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
-    tensors = ReferenceInputs(call, inputs)
+    return expected_of(ReferenceInputs(call, inputs), sample)
+
+
+def expected_of(tensors: ReferenceInputs, sample: Sample | None) -> Iterator[Expected]:
+    call = tensors.call
     dtype = call.config.dtype
     for heads, blocks in all_rows(tensors) if sample is None else sampled_rows(tensors, sample):
         with np.errstate(all="ignore"):
@@ -28,7 +32,7 @@ def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -
             columns = slice(int(first.min()), int(end.max()))
             with np.errstate(all="ignore"):
                 scores = modified_scores(tensors, rows, keys, columns)
-                sinks = inputs["sinks"][rows.h].astype(np.float64) if "sinks" in call.arguments else None
+                sinks = tensors.of_heads("sinks", rows) if "sinks" in call.arguments else None
                 out, rounding, lse = attend(scores, sinks, values, columns)
             yield Expected("out", tensors.row_index(rows), *out, rounding=rounding)
             if call.config.lse:

@@ -87,7 +87,7 @@ def modified_scores(tensors: ReferenceInputs, rows: Rows, keys: Keys, columns: s
             scores = np.where(bias == -np.inf, -np.inf, scores + bias)  # It hides a NaN too.
             errors += precision.FEW_ROUNDINGS * np.abs(bias)
     if "alibi_slopes" in call.arguments:
-        slopes = tensors.slopes(rows)[..., None]
+        slopes = tensors.of_heads("alibi_slopes", rows)[..., None]
         distance = np.abs(i + diagonal(config, heads.seqlen_q, heads.seqlen_k) - j)
         scores -= slopes * distance
         errors += precision.FEW_ROUNDINGS * np.abs(slopes) * (distance + _ALIBI_SLACK)

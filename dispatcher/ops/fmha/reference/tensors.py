@@ -98,8 +98,8 @@ class ReferenceInputs:
         picked: Array = bias[b, h, i, slice(None) if bias.shape[3] == 1 else columns]
         return picked
 
-    def slopes(self, rows: Rows) -> Array:
-        """[heads, rows]."""
-        slopes: Array = self.inputs["alibi_slopes"].astype(np.float64)
-        picked: Array = slopes[rows.h] if slopes.ndim == 1 else slopes[rows.heads.b, rows.h]
+    def of_heads(self, name: str, rows: Rows) -> Array:
+        """[heads, rows], from an operand with a value for each query head, or for each sequence's."""
+        values: Array = self.inputs[name].astype(np.float64)
+        picked: Array = values[rows.h] if values.ndim == 1 else values[rows.heads.b, rows.h]
         return picked

@@ -1,0 +1,180 @@
+"""The steps of a diagnosis. Whatever goes wrong in one, the check's verdict stands."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from dispatcher.core.check.bounds import error_ratio, sharpened
+from dispatcher.core.check.diagnosis.causes import Evidence
+from dispatcher.core.check.diagnosis.error_map import WRONG, ErrorMap
+from dispatcher.core.check.diagnosis.findings import Diagnosis, HeatMap
+from dispatcher.core.check.diagnosis.places import place_of
+from dispatcher.core.check.verdict import Check
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.mistake import Axis, Mistake
+from dispatcher.core.contract.op import Call, Expected, Op, Sample
+from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.hardware.architecture import Architecture
+
+SECONDS = 10.0
+"""After these, no further part of any reference is begun."""
+_WRONG_ROWS = 8
+_ROUNDS, _ALONG_AXIS = 2, 64
+
+
+class _OverdueError(Exception):
+    pass
+
+
+def diagnosed(
+    check: Check,
+    errors: ErrorMap,
+    op: Op[Any, Any],
+    call: Call[Any, Any],
+    inputs: Mapping[str, Any],
+    arch: Architecture | None,
+    seconds: float = SECONDS,
+) -> Check:
+    """The check with its diagnosis, if it has failed. `errors` is the map that it filled in."""
+    if check.passed or check.inconclusive:
+        return check
+    with np.errstate(all="ignore"):
+        return replace(check, diagnosis=_Inquiry(check, errors, op, call, inputs).run(arch, seconds))
+
+
+class _Inquiry:
+    def __init__(
+        self,
+        check: Check,
+        errors: ErrorMap,
+        op: Op[Any, Any],
+        call: Call[Any, Any],
+        inputs: Mapping[str, Any],
+    ) -> None:
+        self._check, self._errors, self._op, self._call, self._inputs = check, errors, op, call, inputs
+        self._worst = str(check.worst_output)
+        self._notes: list[str] = []
+        self._deadline = 0.0
+
+    def run(self, arch: Architecture | None, seconds: float) -> Diagnosis:
+        start, errors = monotonic(), self._errors
+        axes: dict[str, Sequence[Axis]] = {
+            name: [f"axis {at}" for at in range(array.ndim)] for name, array in errors.outputs.items()
+        }
+        shares: dict[str, float] = {}
+        places: tuple[str, ...] = ()
+        maps: tuple[HeatMap, ...] = ()
+        with self._step("naming the axes"):
+            for name, named in self._op.axes(self._call).items():
+                axes[name] = [axis or unnamed for axis, unnamed in zip(named, axes[name], strict=True)]
+        if self._check.failures:
+            self._deadline = start + seconds * 2 / 3
+            with self._step("trying the usual mistakes"):
+                self._try_mistakes(shares)
+            self._deadline = start + seconds
+            with self._step("checking more rows"):
+                for _ in range(_ROUNDS):
+                    self._look_further()
+        with self._step("summing up the errors"):
+            names = [axis if isinstance(axis, str) else axis[0] for axis in axes[self._worst]]
+            maps = errors.heat_maps(self._worst, names)
+            if self._check.failures:
+                filled = [name for name, output in errors.outputs.items() if output.size]
+                places = tuple(place_of(n, errors.outputs[n], errors.levels[n], axes[n]) for n in filled)
+        with self._step("asking for a hint"):
+            if arch is not None and (hint := self._op.hint(self._call, arch)):
+                self._notes.append(hint)
+        return Diagnosis(_best(shares), places, maps, notes=tuple(self._notes))
+
+    @contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except _OverdueError:
+            self._notes.append(f"time ran out while {name}")
+        except Exception as error:
+            self._notes.append(f"{name} raised {error!r}")
+
+    def _try_mistakes(self, shares: dict[str, float]) -> None:
+        """Enters those that match, each with its share of the rows."""
+        mistakes = iter(self._op.mistakes(self._call, self._inputs))
+        if (first := next(mistakes, None)) is None:
+            return
+        suspects = {name: _some_wrong(levels) for name, levels in self._errors.levels.items()}
+        evidence = Evidence(self._errors.outputs, self._reference(suspects))
+        for mistake in itertools.chain([first], mistakes):
+            try:
+                if fit := evidence.fit(self._reference(suspects, mistake)):
+                    shares[mistake.description] = fit.share
+            except _OverdueError:
+                raise
+            except Exception as error:
+                self._notes.append(f"trying whether {mistake.description} raised {error!r}")
+
+    def _look_further(self) -> None:
+        """Where only a sample was checked, follows each axis through the worst element."""
+        errors, worst = self._errors, self._check.worst_index or ()
+        suspects = {name: np.zeros((0, levels.ndim), np.int64) for name, levels in errors.levels.items()}
+        for axis in range(len(worst)):
+            line = np.moveaxis(errors.levels[self._worst], axis, -1)[worst[:axis] + worst[axis + 1 :]]
+            found = [(*worst[:axis], at, *worst[axis + 1 :]) for at in _in_doubt(line)]
+            suspects[self._worst] = np.vstack([suspects[self._worst], *found])
+        for part in map(sharpened, self._reference(suspects) if suspects[self._worst].size else ()):
+            errors.add(part, error_ratio(np.asarray(errors.outputs[part.output][part.index]), part)[1])
+
+    def _reference(self, suspects: Mapping[str, Array], mistake: Mistake | None = None) -> Iterator[Expected]:
+        """A small sample with these rows, the same one each time."""
+        call, inputs, expected = self._call, self._inputs, mistake and mistake.expected
+        if mistake is not None:
+            inputs = {name: x for name, x in {**inputs, **mistake.inputs}.items() if x is not None}
+            given = {**call.arguments, **{name: _described(name, x) for name, x in mistake.inputs.items()}}
+            arguments = {name: given[name] for name in inputs}
+            call = replace(call, config=mistake.config or call.config, arguments=arguments)
+        self._keep_time()
+        for part in (expected or self._op.expected)(
+            call, inputs, Sample(np.random.default_rng(0), suspects, True)
+        ):
+            yield part
+            self._keep_time()
+
+    def _keep_time(self) -> None:
+        if monotonic() > self._deadline:
+            raise _OverdueError
+
+
+def _best(shares: Mapping[str, float]) -> tuple[str, ...]:
+    best = max(shares.values(), default=0)
+    partly = "" if best == 1 else f" (in {int(100 * best)}% of the rows that this would change)"
+    return tuple(description + partly for description, share in shares.items() if share == best)
+
+
+def _described(name: str, value: Any) -> Any:
+    return TensorSpec.dense(name, value.shape, value.dtype) if isinstance(value, np.ndarray) else value
+
+
+def _some_wrong(levels: Array) -> Array:
+    """[n, ndim] indices of wrong elements, from all over the output."""
+    if levels.ndim < 2:
+        return _spread(np.argwhere(levels >= WRONG), _WRONG_ROWS)
+    rows = _spread(np.argwhere(levels.max(axis=-1, initial=0) >= WRONG), _WRONG_ROWS)
+    return np.array([(*row, levels[tuple(row)].argmax()) for row in rows], np.int64).reshape(-1, levels.ndim)
+
+
+def _in_doubt(line: Array) -> Array:
+    """Some unchecked places: those between a wrong one and a right one, or else any."""
+    checked, unchecked = np.flatnonzero(line), np.flatnonzero(line == 0)
+    changes = np.diff(line[checked] >= WRONG, prepend=False, append=False)
+    between = unchecked[changes[np.searchsorted(checked, unchecked)]]
+    return _spread(between if between.size and unchecked.size > _ALONG_AXIS else unchecked, _ALONG_AXIS)
+
+
+def _spread(items: Array, count: int) -> Array:
+    chosen: Array = items[np.linspace(0, len(items) - 1, min(count, len(items))).astype(np.int64)]
+    return chosen

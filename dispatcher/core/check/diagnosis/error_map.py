@@ -1,0 +1,56 @@
+"""How far off each element of a call's outputs is, as far as the reference has been."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dispatcher.core.check.diagnosis.findings import HeatMap
+from dispatcher.core.contract.dtypes import Array
+from dispatcher.core.contract.op import Expected
+
+WRONG = 3
+"""The lowest level that is out of bounds."""
+_ROWS, _COLUMNS = 48, 160
+
+
+class ErrorMap:
+    def __init__(self, outputs: Mapping[str, Array]) -> None:
+        self.outputs = outputs
+        self.levels = {name: np.zeros(array.shape, np.uint8) for name, array in outputs.items()}
+        """0 where an element is unchecked, else one more than the `HeatMap.LEVELS` that it exceeds."""
+
+    def add(self, part: Expected, ratio: Array) -> None:
+        levels = np.asarray((ratio > 0) | (part.bound < np.inf), np.uint8)
+        for limit in HeatMap.LEVELS:
+            if not (beyond := ratio > limit).any():
+                break
+            levels += beyond
+        self.levels[part.output][part.index] = levels
+
+    def heat_maps(self, output: str, names: Sequence[str]) -> tuple[HeatMap, ...]:
+        """One for each two neighbours among the last axes that have more than one index."""
+        levels = self.levels[output]
+        names = [name for at, name in enumerate(names) if levels.shape[at] > 1]
+        levels = levels.squeeze()
+        if levels.ndim < 2:
+            return (_heat_map(output, levels.reshape(1, -1), "", names[0]),) if names else ()
+        maps = []
+        for down, across in list(itertools.pairwise(range(levels.ndim)))[-3:]:
+            plane = levels.max(axis=tuple({*range(levels.ndim)} - {down, across}))
+            if across < levels.ndim - 1 and len(plane) > plane.shape[1]:
+                plane, down, across = plane.T, across, down
+            maps.append(_heat_map(output, plane, names[down], names[across]))
+        # Most faults spoil whole rows, so the plane of the rows comes first.
+        return (*maps[-2:], *maps[:-2])
+
+
+def _heat_map(output: str, plane: Array, down: str, across: str) -> HeatMap:
+    rows, columns = plane.shape
+    height, width = -(-rows // _ROWS), -(-columns // _COLUMNS)
+    cells = np.maximum.reduceat(plane, range(0, rows, height))
+    cells = np.maximum.reduceat(cells, range(0, columns, width), axis=1)
+    text = ["".join(".012345"[level] for level in row) for row in cells.tolist()]
+    return HeatMap(output, (rows, columns), height, width, text, (down, across))
