@@ -71,12 +71,12 @@ def test_a_folder_with_no_file_to_use_is_an_error(derive, tmp_path):
 
 
 def test_a_file_for_other_sizes_counts_and_a_generated_one_is_replaced(derive):
-    plain = setup_dispatcher({"op": "fmha"})
-    kernels = plain.kernels("gfx942")
+    config = {"op": "fmha", "score_mod": lambda score, b, h, i, j: 2 * score}
+    kernels = setup_dispatcher(config).kernels("gfx942")
     (merge,) = {kernel.file for kernel in kernels if "merge" in kernel.file}
     generated = next(name for kernel in kernels for name in kernel.headers)
     variant = derive({merge: "", generated: "// Mine."}, "fmha", "mfma")
-    mine = setup_dispatcher({"op": "fmha"}, TARGET, variant)
+    mine = setup_dispatcher(config, TARGET, variant)
     assert "merge" not in str(mine.explain(**sample(mine), num_splits=1).launches)
     arch = registry().backend("emu").device("gfx942").arch
     assert {kernel.source(arch).headers.get(generated) for kernel in mine.kernels(arch)} - {None} == {

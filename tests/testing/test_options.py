@@ -1,11 +1,15 @@
 """A backend that ignores any one option fails the conformance suite, and the quick suite too."""
 
+import itertools
+from contextlib import suppress
 from functools import cache
 
+import numpy as np
 import pytest
 
-from dispatcher import MismatchError, setup_dispatcher
+from dispatcher import InputError, MismatchError, setup_dispatcher
 from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.config.loading import load_config
 from dispatcher.core.plugins.registry import registry
 from dispatcher.testing import BackendConformance
 from dispatcher.testing.forms import RIGHT, awkward_view, try_option
@@ -62,6 +66,16 @@ def test_every_option_is_a_valid_call_that_a_careful_backend_gets_right(op):
         verdicts = {}
         try_option(option, plainest(op), CAREFUL, verdicts)
         assert set(verdicts.values()) == {RIGHT}, option.name
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_option_is_a_small_call_at_every_typical_size(name):
+    op, config = registry().op(name), plainest(name)[0].config
+    for option, sizes in itertools.product(options_of(op), op.typical_sizes):
+        with suppress(InputError):
+            changed = load_config(config | option.config)
+            work = op.sample_work(changed, np.random.default_rng(0), **sizes | option.sizes)
+            assert work.bytes < 2**22, (option.name, sizes)
 
 
 @pytest.mark.parametrize("name", HARMFUL)

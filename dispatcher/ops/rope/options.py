@@ -29,7 +29,7 @@ def options() -> Iterator[Option]:
     yield Option("k", sizes={"nhead_k": 2})
     yield Option("q alone", sizes={"nhead_k": 0})
     yield Option("positions", sizes=_NEAR)
-    yield Option("far positions", sizes={"max_position": 2**24 - 1})
+    yield Option("far positions", sizes={"angles": "base", "max_position": 2**24 - 1})
     yield Option("shared positions", {}, _NEAR, lambda given: {"positions": given["positions"][0]})
     yield Option("int64 positions", {}, _NEAR, lambda given: {"positions": given["positions"].astype("i8")})
     yield Option("inv_freq", sizes={"angles": "inv_freq"})
