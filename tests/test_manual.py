@@ -84,7 +84,7 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 
 
 def example_case(path):
-    runs_a_model = "from transformers import" in path.read_text()
+    runs_a_model = "transformers" in path.read_text()
     return pytest.param(path, id=name_of(path), marks=[pytest.mark.sweep] * runs_a_model)
 
 
