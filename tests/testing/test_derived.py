@@ -8,6 +8,7 @@ import pytest
 from dispatcher import InputError, MismatchError, UnsupportedError, setup_dispatcher
 from dispatcher.core.plugins.registry import registry
 from dispatcher.plugin import KERNEL_DIR, DerivedVariant
+from tests.plugins import install, python
 
 ROPE = {"op": "rope", "data_type": "bf16", "hdim": 64}
 FILE, LINE = "rope/rope.cpp", "fma(y, r.cos, x * r.sin)"
@@ -106,3 +107,23 @@ def test_it_refuses_and_takes_scalars_as_its_base_does(derive):
     variant = derive({"fmha/new.h": ""}, "fmha", "mma")
     assert variant.takes_scalars
     assert "not mma" in setup_dispatcher({"op": "fmha"}, TARGET, variant).explain()
+
+
+PLUGIN = """
+from pathlib import Path
+from dispatcher.plugin import DerivedVariant, hookimpl
+
+@hookimpl
+def dispatcher_variants():
+    return [DerivedVariant("rope", "portable", Path(__file__).parent / "kernels", "mine")]
+"""
+
+
+@pytest.mark.sweep
+def test_a_command_selects_an_installed_one(tmp_path):
+    (tmp_path / "kernels/rope").mkdir(parents=True)
+    (tmp_path / "kernels" / FILE).write_text(TEXT.replace(LINE, f"-{LINE}"))
+    command = install(tmp_path, "mine", PLUGIN), "-m", "dispatcher", "validate", "rope_fp16", "-t", TARGET
+    assert python(*command).returncode == 0
+    done = python(*command, "--variant", "mine")
+    assert done.returncode == 1 and "1 failed" in done.stdout, done.stdout + done.stderr
