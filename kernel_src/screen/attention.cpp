@@ -1,10 +1,53 @@
 // Attention, one query and one key at a time. Tensors are [batch, head, token, column]; packed, the batch is
 // 0, and paged, it is the page. Rows are numbered as they lie in the output, whose steps are `row_steps`.
-// Constants: kHeadQ, kHeadV, kDenseColumns, kBias (0 none, 1 added, 2 boolean), kSoftcap.
 #include "screen/mods.h"
 #include "screen/screen.h"
 
 namespace kd::screen {
+
+KD_CONSTANT(kHeadQ, 128);
+KD_CONSTANT(kHeadV, 128);
+KD_CONSTANT(kDenseColumns, true);  // Of Q, K and V.
+KD_CONSTANT(kBias, 0);             // 1 is added, and 2 is boolean.
+KD_CONSTANT(kSoftcap, false);
+KD_TYPE(QType, f16);
+KD_TYPE(KType, f16);
+KD_TYPE(VType, f16);
+KD_TYPE(OutType, f16);
+KD_TYPE(LseType, float);
+KD_TYPE(BiasType, float);
+KD_TYPE(SlopesType, float);
+KD_TYPE(SinksType, float);
+
+// What the call lacks is null.
+struct Params : Rows {
+  const QType* q;
+  i64 q_strides[4];
+  const KType* k;
+  i64 k_strides[4];
+  const VType* v;
+  i64 v_strides[4];
+  const OutType* out;
+  i64 out_strides[4];
+  const LseType* lse;
+  i64 lse_strides[4];
+  float* lse_distances;
+  const BiasType* bias;
+  i64 bias_strides[4];
+  const SlopesType* slopes;
+  i64 slopes_strides[2];
+  const SinksType* sinks;
+  i64 sinks_stride;
+  const int *cu_seqlens_q, *cu_seqlens_k, *seqlens_k;
+  i64 cu_seqlens_q_stride, cu_seqlens_k_stride, seqlens_k_stride;
+  const int* block_table;
+  i64 block_table_strides[2];
+  int batch, heads, tokens, group, sequences, keys, page_size;
+  i64 row_steps[3];
+  int top_left;
+  i64 before, after;  // The keys that a query sees on either side of its diagonal.
+  float scale, softcap;
+};
 
 constexpr int kOwnQ = (kHeadQ + kTeam - 1) / kTeam, kOwnV = (kHeadV + kTeam - 1) / kTeam;
 
@@ -139,9 +182,8 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
   return distance;
 }
 
-}  // namespace kd::screen
-
 KD_KERNEL(screen_attention) {
-  using namespace kd::screen;
-  screen_rows(p, [&](kd::i64 row, bool stores) { return attention_distance(p, row, stores); });
+  screen_rows(p, [&](i64 row, bool stores) { return attention_distance(p, row, stores); });
 }
+
+}  // namespace kd::screen

@@ -1,8 +1,38 @@
 // GEMV, one weight at a time, each decoded from the file's own bytes. A row is one element of y.
-// Constants: kFormat, and for each format its number, as k_q4_0.
 #include "screen/screen.h"
 
 namespace kd::screen {
+
+enum { k_int8, k_q4_0, k_q4_1, k_q8_0, k_q4_k, k_q6_k };  // In the order of `FORMATS`.
+KD_CONSTANT(kFormat, 1);
+KD_CONSTANT(kBlockLength, 32);
+KD_CONSTANT(kBlockBytes, 18);
+KD_TYPE(WeightType, u8);
+KD_TYPE(XType, f16);
+KD_TYPE(YType, f16);
+KD_TYPE(WeightScaleType, float);
+KD_TYPE(WeightZeroPointType, int);
+KD_TYPE(InputScaleType, float);
+KD_TYPE(InputZeroPointType, int);
+
+struct Params : Rows {
+  const WeightType* weight;
+  i64 weight_strides[2];
+  const XType* x;
+  i64 x_strides[2];
+  const YType* y;
+  i64 y_strides[2];
+  const WeightScaleType* weight_scale;
+  i64 weight_scale_stride;
+  const WeightZeroPointType* weight_zero_point;
+  i64 weight_zero_point_stride;
+  const InputScaleType* input_scale;
+  i64 input_scale_stride;
+  const InputZeroPointType* input_zero_point;
+  i64 input_zero_point_stride;
+  f64 numbers[4];  // In place of those four, where they are null.
+  int outputs, length;
+};
 
 // The bytes of one block of a GGUF format.
 struct Block {
@@ -67,9 +97,8 @@ KD_DEVICE float gemv_distance(const Params& p, i64 vector, i64 row) {
   return relative(excess(p.y[vector * p.y_strides[0] + row * p.y_strides[1]], want), usual);
 }
 
-}  // namespace kd::screen
-
 KD_KERNEL(screen_gemv) {
-  using namespace kd::screen;
-  screen_rows(p, [&](kd::i64 row, bool) { return gemv_distance(p, row / p.outputs, row % p.outputs); });
+  screen_rows(p, [&](i64 row, bool) { return gemv_distance(p, row / p.outputs, row % p.outputs); });
 }
+
+}  // namespace kd::screen

@@ -1,8 +1,35 @@
 // RoPE of one tensor, a head of one token at a time. Tensors have the config's own layout.
-// Constants: kTokenAxis, kInterleaved.
 #include "screen/screen.h"
 
 namespace kd::screen {
+
+KD_CONSTANT(kTokenAxis, 1);
+KD_CONSTANT(kInterleaved, false);
+KD_TYPE(XType, f16);
+KD_TYPE(OutType, f16);
+KD_TYPE(PositionsType, int);
+KD_TYPE(CosType, float);
+KD_TYPE(SinType, float);
+KD_TYPE(InvFreqType, float);
+
+// What the call lacks is null.
+struct Params : Rows {
+  const XType* x;
+  i64 x_strides[4];
+  const OutType* out;
+  i64 out_strides[4];
+  const PositionsType* positions;
+  i64 positions_strides[2];
+  const CosType* cos;
+  i64 cos_strides[2];
+  const SinType* sin;
+  i64 sin_strides[2];
+  const InvFreqType* inv_freq;
+  i64 inv_freq_stride;
+  f64 log2_ratio;  // From one pair's frequency to the next.
+  i64 shape[4];
+  int pairs;
+};
 
 struct Turn {
   float cos, sin;
@@ -53,9 +80,8 @@ KD_DEVICE float rope_distance(const Params& p, i64 row) {
   return distance;
 }
 
-}  // namespace kd::screen
-
 KD_KERNEL(screen_rope) {
-  using namespace kd::screen;
-  screen_rows(p, [&](kd::i64 row, bool) { return rope_distance(p, row); });
+  screen_rows(p, [&](i64 row, bool) { return rope_distance(p, row); });
 }
+
+}  // namespace kd::screen

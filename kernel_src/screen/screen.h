@@ -1,14 +1,24 @@
 // What the screens share. A screen computes a call again in plain float32, and writes one distance for each
 // row of the given output. It has no tile, no shared memory and no matrix instruction, and includes no op's
 // headers, so that it cannot repeat a fast kernel's fault. It only nominates rows: the reference judges them.
-//
-// A team of neighbouring lanes takes a row. Constants: kTeam, and of the output's type kRoundoff,
-// kSmallestStep and kLargest.
 #pragma once
 
+#include "arch/arch.h"
 #include "arch/elementary.h"
 
 namespace kd::screen {
+
+KD_CONSTANT(kTeam, 8);  // So many neighbouring lanes take a row.
+// Of the output's type.
+KD_CONSTANT(kRoundoff, 0x1p-11f);
+KD_CONSTANT(kSmallestStep, 0x1p-24f);
+KD_CONSTANT(kLargest, 65504.f);
+
+// How each screen's `Params` begin.
+struct Rows {
+  float* distances;
+  i64 rows;
+};
 
 template <class T>
 KD_DEVICE float widened(T x) {
@@ -45,7 +55,7 @@ KD_DEVICE float relative(float excess, float usual) {
 // Calls `distance(row, stores)` in every lane, and stores the largest of its team. Spare teams repeat the
 // last row, since all lanes of a wave must take part in an exchange.
 template <class Distance>
-KD_DEVICE void screen_rows(const Params& p, Distance distance) {
+KD_DEVICE void screen_rows(const Rows& p, Distance distance) {
   constexpr int kTeams = kThreads / kTeam;
   await_previous_launch();
   for (i64 first = i64(block_x()) * kTeams; first < p.rows; first += i64(grid_x()) * kTeams) {

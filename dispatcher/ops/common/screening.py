@@ -17,14 +17,11 @@ def distances_of(output: str, shape: Sequence[int]) -> TensorSpec:
 
 
 class ScreenInterface(Interface):
-    def read(self, name: str, tensor: TensorSpec | None, axes: int) -> None:
-        """A tensor of any dtype, or null."""
-        self.add_tensor(f"const {cpp_type(tensor.dtype if tensor else _FLOAT32)}*", name, tensor, axes)
-
-    def screen(self, file: str, entry: str, distances: TensorSpec, team: int, dtype: DType) -> Launch:
+    def __init__(self, distances: TensorSpec, team: int, dtype: DType) -> None:
         """`team` lanes take each row of an output of `dtype`."""
+        super().__init__()
         kind = element_type(dtype)
-        self.constants |= {
+        self.constants = {
             "kTeam": team,
             "kRoundoff": kind.unit_roundoff,
             "kSmallestStep": max(2 * kind.smallest_normal * kind.unit_roundoff, 2.0**-124),
@@ -32,5 +29,12 @@ class ScreenInterface(Interface):
         }
         self.add("float*", distances=distances)
         self.add("i64", rows=distances.size)
-        blocks = min(math.ceil(distances.size * team / _THREADS), _MAX_BLOCKS)
-        return self.launch(f"screen/{file}", entry, blocks, _THREADS, 0)
+        self._blocks = min(math.ceil(distances.size * team / _THREADS), _MAX_BLOCKS)
+
+    def read(self, name: str, tensor: TensorSpec | None, axes: int) -> None:
+        """A tensor of any dtype, or null. The type of `inv_freq` is called `InvFreqType`."""
+        dtype = self.constants[f"{name.title().replace('_', '')}Type"] = tensor.dtype if tensor else _FLOAT32
+        self.add_tensor(f"const {cpp_type(dtype)}*", name, tensor, axes)
+
+    def screen(self, file: str, entry: str) -> Launch:
+        return self.launch(f"screen/{file}", entry, self._blocks, _THREADS, 0)

@@ -30,8 +30,9 @@ def screen(call: FmhaCall) -> Screen:
         distances["lse"] = distances_of("lse", lse.shape)
     bias, slopes = given.get("bias"), given.get("alibi_slopes")
 
-    interface = ScreenInterface(headers={"screen/mods.h": _mods(config)})
-    interface.constants = {
+    interface = ScreenInterface(distances["out"], _TEAM, config.dtype)
+    interface.headers["screen/mods.h"] = _mods(config)
+    interface.constants |= {
         "kHeadQ": config.hdim_q,
         "kHeadV": config.hdim_v,
         "kDenseColumns": all(tensor.strides[3] == 1 for tensor in tensors.values()),
@@ -45,8 +46,8 @@ def screen(call: FmhaCall) -> Screen:
     interface.read("bias", bias and bias.broadcast_to((1,) * (4 - bias.ndim) + bias.shape), 4)
     interface.read("slopes", slopes and slopes.broadcast_to((problem.batch, problem.nhead_q)), 2)
     interface.read("sinks", given.get("sinks"), 1)
-    for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k"):
-        interface.add_tensor("const kd::i32*", name, given.get(name), 1)
+    lengths = {name: given.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k")}
+    interface.add_tensors("const kd::i32*", 1, **lengths)
     interface.add_tensor("const kd::i32*", "block_table", given.get("block_table"), 2)
 
     batch, heads, tokens, _ = tensors["q"].shape
@@ -59,8 +60,7 @@ def screen(call: FmhaCall) -> Screen:
     interface.add("i64", before=_ALL_KEYS if config.window_left is None else config.window_left)
     interface.add("i64", after=_ALL_KEYS if config.mask == "no" else config.window_right or 0)
     interface.add("f32", scale=given.get("scale", problem.scale), softcap=config.softcap or 0)
-    launch = interface.screen("attention.cpp", "screen_attention", distances["out"], _TEAM, config.dtype)
-    return Screen(Plan((launch,)), distances)
+    return Screen(Plan((interface.screen("attention.cpp", "screen_attention"),)), distances)
 
 
 def _as_bhsd(tensor: TensorSpec, axes: str) -> TensorSpec:

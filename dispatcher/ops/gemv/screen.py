@@ -15,9 +15,9 @@ _TEAM = 32
 
 def screen(call: GemvCall, arch: Architecture) -> Screen:
     problem, format, y = call.problem, FORMATS[call.config.weight_format], call.outputs["y"]
-    interface = ScreenInterface()
-    interface.constants = {
-        **{f"k_{name}": number for number, name in enumerate(FORMATS)},
+    distances = distances_of("y", y.shape)
+    interface = ScreenInterface(distances, _TEAM, DATA_TYPES[call.config.data_type])
+    interface.constants |= {
         "kFormat": list(FORMATS).index(format.name),
         "kBlockLength": format.block_length,
         "kBlockBytes": format.block_bytes,
@@ -35,7 +35,4 @@ def screen(call: GemvCall, arch: Architecture) -> Screen:
         numbers.append(0 if is_tensor else value)
     interface.add("f64[4]", numbers=numbers)
     interface.add("i32", outputs=problem.rows, length=problem.length)
-    distances, dtype = distances_of("y", y.shape), DATA_TYPES[call.config.data_type]
-    return Screen(
-        Plan((interface.screen("gemv.cpp", "screen_gemv", distances, _TEAM, dtype),)), {"y": distances}
-    )
+    return Screen(Plan((interface.screen("gemv.cpp", "screen_gemv"),)), {"y": distances})

@@ -19,30 +19,38 @@ _BUILT_IN = {"sum": "a + b", "max_of": "max_or_nan(a, b)", "min_of": "min_or_nan
 
 def screen(call: ReduceCall, arch: Architecture) -> Screen:
     problem, function, out = call.problem, traced(call.config), call.outputs[OUTPUT]
-    interface, rank, inputs = ScreenInterface(), len(problem.shape), {}
-
-    def read(param: str, tensor: TensorSpec, strides: tuple[int, ...]) -> None:
-        interface.add(f"const {cpp_type(tensor.dtype)}*", **{param: tensor})
-        interface.add(f"i64[{rank}]", **{f"{param}_strides": strides})
-
+    distances, rank = distances_of(OUTPUT, problem.shape[:-1]), len(problem.shape)
+    interface = ScreenInterface(distances, _TEAM, DATA_TYPES[call.config.data_type])
+    interface.constants |= {"kRank": rank, "kPerElement": problem.per_element, "OutType": out.dtype}
+    interface.add(f"const {cpp_type(out.dtype)}*", out=out)
+    interface.add(f"i64[{rank}]", out_strides=(*out.strides, 0)[:rank], shape=problem.shape)
+    fields, inputs = [], {}
     for index, name in enumerate(function.parameters):
         value, param = call.arguments.get(name, function.defaults.get(name)), f"input{index}"
         if isinstance(value, TensorSpec):
-            read(param, value, value.broadcast_to(problem.shape).strides)
+            pointer = f"const {cpp_type(value.dtype)}*"
+            interface.add(pointer, **{param: value})
+            interface.add(f"i64[{rank}]", **{f"{param}_strides": value.broadcast_to(problem.shape).strides})
+            fields.append(f"{pointer} {param}; i64 {param}_strides[kRank];")
             inputs[index] = f"widened(row.at(p.{param}, p.{param}_strides, j))"
         else:
             interface.add("f32", **{param: value})
+            fields.append(f"float {param};")
             inputs[index] = f"p.{param}"
-    read("out", out, out.strides if problem.per_element else (*out.strides, 0))
-    interface.add(f"i64[{rank}]", shape=problem.shape)
-    interface.constants |= {"kRank": rank, "kPerElement": problem.per_element}
-    interface.headers["screen/function.h"] = _source(function, inputs, problem.per_element)
-    distances, dtype = distances_of(OUTPUT, problem.shape[:-1]), DATA_TYPES[call.config.data_type]
-    launch = interface.screen("rows.cpp", "screen_row_function", distances, _TEAM, dtype)
-    return Screen(Plan((launch,)), {OUTPUT: distances})
+    interface.headers["screen/function.h"] = "\n".join(
+        [
+            '#include "screen/row.h"',
+            "namespace kd::screen {",
+            f"struct Params : Output {{ {' '.join(fields)} }};",
+            "KD_DEVICE float evaluate(const Params& p, const Row& row) {",
+            *cpp.indented(_statements(function, inputs, problem.per_element)),
+            "}}\n",
+        ]
+    )
+    return Screen(Plan((interface.screen("rows.cpp", "screen_row_function"),)), {OUTPUT: distances})
 
 
-def _source(function: RowFunction, inputs: Mapping[int, str], per_element: bool) -> str:
+def _statements(function: RowFunction, inputs: Mapping[int, str], per_element: bool) -> list[str]:
     """`inputs` are the parameters' expressions at element `j`."""
     graph, writer = function.graph, cpp.Writer(function.graph)
     known = {**inputs, **{index: "row.length" for index, node in enumerate(graph.nodes) if node.op == "size"}}
@@ -69,6 +77,4 @@ def _source(function: RowFunction, inputs: Mapping[int, str], per_element: bool)
         )
         known[index] = f"total{index}"
     define("result", "int j", function.root, {})
-    lines.append("return row.distance(p, result);" if per_element else "return result(0);")
-    opening = "KD_DEVICE float evaluate(const Params& p, const Row& row) {"
-    return "\n".join(["namespace kd::screen {", opening, *cpp.indented(lines), "}", "}\n"])
+    return [*lines, "return row.distance(p, result);" if per_element else "return result(0);"]

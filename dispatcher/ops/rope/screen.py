@@ -16,8 +16,9 @@ def screen(call: RopeCall, arch: Architecture) -> Screen:
     builder, distances, positions = PlanBuilder(), {}, given.get("positions")
     for name in (name for name, heads in problem.heads.items() if heads):
         output = output_name(name)
-        interface = ScreenInterface()
-        interface.constants = {
+        distances[output] = distances_of(output, given[name].shape[:-1])
+        interface = ScreenInterface(distances[output], _TEAM, DATA_TYPES[config.data_type])
+        interface.constants |= {
             "kTokenAxis": config.layout.index("s"),
             "kInterleaved": config.style == "interleaved",
         }
@@ -29,6 +30,5 @@ def screen(call: RopeCall, arch: Architecture) -> Screen:
         interface.add("f64", log2_ratio=-math.log2(config.base) / config.pairs)
         interface.add("i64[4]", shape=given[name].shape)
         interface.add("i32", pairs=config.pairs)
-        distances[output] = rows = distances_of(output, given[name].shape[:-1])
-        builder.add(interface.screen("rope.cpp", "screen_rope", rows, _TEAM, DATA_TYPES[config.data_type]))
+        builder.add(interface.screen("rope.cpp", "screen_rope"))
     return Screen(builder.build(), distances)

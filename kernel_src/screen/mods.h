@@ -1,0 +1,3 @@
+// An example for editors. The file that takes its place is generated from the config's Python functions.
+#define score_mod(score, ...) (score)
+#define mask_mod(...) true
