@@ -110,9 +110,9 @@ def _factor_out_bias(scores: Array, errors: Array, absorbed: Array) -> Array:
 
     Those keys tie in any kernel, as when a mask of the dtype's minimum hides all of a row.
     """
-    top = scores.max(axis=2, keepdims=True, initial=-np.inf)
-    tied = absorbed & (scores == top) & np.isfinite(top)
-    shift = np.where(tied.any(axis=2, keepdims=True), top, 0.0)
+    row_max = scores.max(axis=2, keepdims=True, initial=-np.inf)
+    tied = absorbed & (scores == row_max) & np.isfinite(row_max)
+    shift = np.where(tied.any(axis=2, keepdims=True), row_max, 0.0)
     scores -= shift
     errors += precision.FEW_ROUNDINGS * np.abs(shift)
     errors[tied] = 0

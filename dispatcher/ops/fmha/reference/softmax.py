@@ -75,18 +75,18 @@ def attend(
         scores = np.concatenate([scores, sinks[..., None]], axis=2)
         errors = np.pad(errors, ((0, 0), (0, 0), (0, 1)))
 
-    top = scores.max(axis=2, keepdims=True, initial=-np.inf)
-    empty = top == -np.inf
-    top[empty] = 0
-    scores -= top
-    errors += precision.FEW_ROUNDINGS * (2 * np.abs(top) + precision.MAX_LOG_SUM - scores)
+    row_max = scores.max(axis=2, keepdims=True, initial=-np.inf)
+    empty = row_max == -np.inf
+    row_max[empty] = 0
+    scores -= row_max
+    errors += precision.FEW_ROUNDINGS * (2 * np.abs(row_max) + precision.MAX_LOG_SUM - scores)
     errors += precision.POLYNOMIAL_EXP + rescales * precision.HARDWARE_EXP
     np.copyto(errors, 0.0, where=scores == -np.inf)
 
     weights = np.exp(scores)
     total = np.where(empty, 1.0, weights.sum(axis=2, keepdims=True))
     out, swing = (each / total for each in product_and_swing(weights[keys], values.v[:, columns]))
-    lse = np.where(empty, -np.inf, given.shift + top + np.log(total))
+    lse = np.where(empty, -np.inf, given.shift + row_max + np.log(total))
 
     common = _factor_out_dominant(scores, errors, total)
     highest = np.exp(scores + errors)
@@ -97,7 +97,7 @@ def attend(
 
     # A weight may vanish if it is subnormal as P. Only its rounding lifts the running maximum too high.
     floor = precision.smallest_normal(values.dtype) * highest.max(axis=2, keepdims=True, initial=0)
-    lift = np.minimum(precision.ADDITION * np.abs(top), precision.LARGEST_LIFT)
+    lift = np.minimum(precision.ADDITION * np.abs(row_max), precision.LARGEST_LIFT)
     vanishes = scores - errors < np.log(floor) + lift
     small_keys, small = values.subnormals.among(columns)
     flushed_values = highest[..., small_keys] @ np.abs(small)
@@ -125,7 +125,7 @@ def attend(
     error += (np.abs(out) + error) * additions
     # Whatever the weights, the output is an average of values. A bound that says no more judges nothing.
     any_average = np.abs(out) + values.largest * (1 + unit_roundoff(values.dtype) + 2 * additions)
-    overflows = given.overflows | (np.abs(top) > precision.FLOAT32_MAX)
+    overflows = given.overflows | (np.abs(row_max) > precision.FLOAT32_MAX)
     unsure = overflows | given.in_doubt
     sums_overflow = precision.LARGEST_WEIGHT * seen * values.largest > precision.FLOAT32_MAX
     unbounded = unsure | sums_overflow | (~(error < any_average) & (values.largest > 0))
