@@ -162,3 +162,12 @@ def test_usual_masks_need_only_32_bit_integers():
         return (i - j <= 1024) & (j <= i + 128) | (i // 64 == j // 64) | ((i - j) % 4 == 0)
 
     assert "64 " not in trace_element_function(mask, PARAMETERS, "bool").cpp("f")
+
+
+def test_integers_wrap_at_64_bits_and_a_divisor_of_zero_gives_zero(target):
+    wrapped = trace_element_function(
+        lambda s, h, i, j: (i * i * i * i >> 40) + i // (j - j), PARAMETERS, "float"
+    )
+    values = inputs(2**29)
+    expected = [((int(i) ** 4 + 2**63) % 2**64 - 2**63) >> 40 for i in values[2]]
+    assert min(expected) < 0 and run_cpp(target, [wrapped], values)[0].tolist() == expected

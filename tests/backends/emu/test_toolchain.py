@@ -43,6 +43,7 @@ def test_with_no_system_compiler_zig_builds_everything(bare_path):
     assert result.stdout.startswith("zig "), result.stderr
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_the_portable_build_with_ucontext_and_conversions_in_software(monkeypatch):
     monkeypatch.setenv("DISPATCHER_EMU_CXX", "g++ -DKD_EMU_UCONTEXT")

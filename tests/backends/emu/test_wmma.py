@@ -80,7 +80,7 @@ def test_rdna4_takes_the_lower_half_wave_first():
 @pytest.mark.parametrize(
     ("arch", "length", "keys", "values", "scale", "conclusive"),
     [
-        ("gfx1100", 200, 1, 1e-36, 0.5, True),
+        ("gfx1100", 200, 1, 1e-35, 0.5, True),
         ("gfx1100", 16, 3e-20, 1, 3e36, False),
         ("gfx90a", 16, 3e-20, 1, 3e36, False),
     ],
