@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from dispatcher.core.check.diagnosis.findings import Diagnosis
-from dispatcher.errors import DispatcherError, InputError, UnsupportedError
+from dispatcher.errors import DispatcherError, InputError, LaunchError, UnsupportedError
 from dispatcher.support.workers import (
     Worker,
     WorkerLostError,
@@ -118,8 +118,7 @@ class Machine:
             for target in targets:
                 with self._device(target) as (device, worker):
                     found.devices[device.key] = device
-                    outcome, values = self._execute(worker, case, target, device, reference)
-                    found.outcomes[target] = self._sanitized(worker, case, device, outcome)
+                    found.outcomes[target], values = self._execute(worker, case, target, device, reference)
                 if values is not None:
                     found.values[target] = values
         return [found]
@@ -137,25 +136,29 @@ class Machine:
     ) -> tuple[Outcome, dict[str, PackedVector] | None]:
         timeout = self._settings.timeout
         try:
-            return worker.call(timeout, jobs.execute, case, target, device, reference, timeout)
+            outcome, values = worker.call(timeout, jobs.execute, case, target, device, reference, timeout)
         except DispatcherError as error:
             status, message, variant = _status(error), str(error), None
+            has_launched = isinstance(error, LaunchError) and status != "timeout"
+        else:
+            return self._sanitized(worker, case, device, outcome) if outcome.diagnosis else outcome, values
         if status == "error":
             worker.stop()  # A fault sticks to a GPU's context, and would fail later cases.
         if status != "unsupported" and device.arch:
             with suppress(DispatcherError):
                 variant = worker.call(timeout, jobs.variant_of, case, device)
-        return Outcome(target, status, message, device.key, variant), None
+        outcome = Outcome(target, status, message, device.key, variant)
+        return self._sanitized(worker, case, device, outcome) if has_launched else outcome, None
 
     def _sanitized(self, worker: Worker, case: bytes, device: DeviceRecord, outcome: Outcome) -> Outcome:
         """In a call of its own, so that a crash or a hang there leaves the outcome as it is."""
-        if outcome.status not in ("failed", "crashed") or not (device.emulated and device.arch):
+        if not (device.emulated and device.arch):
             return outcome
         try:
             found = worker.call(self._settings.timeout, jobs.sanitize, case, device)
         except DispatcherError as error:
             found = f"could not run: {error}"
-        if found is None:
+        if found is None or found == outcome.message:
             return outcome
         if outcome.diagnosis is None:
             return replace(outcome, message=f"{outcome.message}\n{Diagnosis(sanitizer=found)}")

@@ -39,7 +39,7 @@ def rounded(reference):
         (np.s_[3::8], "only every eighth query, from 3"),
         (np.arange(137) % 16 >= 12, "only queries 12 to 15 of every 16"),
         ([1, 5, 6, 90], "only queries 1, 5 to 6 and 90"),
-        (np.arange(12) ** 2 + 2, "12 scattered queries from 2 to 123"),
+        (np.arange(12) ** 2 + 2, "only 12 scattered queries, from 2 to 123"),
     ],
 )
 def test_an_axis_is_summed_up(wrong, words):
@@ -73,7 +73,11 @@ def test_heads_and_queries_are_told_and_drawn_apart(layout):
 
 @pytest.mark.parametrize(
     ("value", "words"),
-    [(np.uint16(0xFFFF).view(np.float16), "looks unwritten"), (np.nan, "is NaN"), (0, "is wrongly 0")],
+    [
+        (np.uint16(0xFFFF).view(np.float16), "is unwritten, or made from unwritten memory,"),
+        (np.nan, "is NaN"),
+        (0, "is wrongly 0"),
+    ],
 )
 def test_what_many_faults_give_is_told_and_has_no_cause(value, words):
     """One key too few would make the first row 0 as well."""

@@ -38,8 +38,9 @@ _OF_PRESETS: dict[object, dict[str, Callable[..., Any]]] = {
 
 def axes(call: ReduceCall) -> Mapping[str, tuple[Axis, ...]]:
     count = len(call.problem.shape)
-    named: tuple[Axis, ...] = (*[""] * count, ROW, COLUMN)[-count:]
-    return {OUTPUT: named if call.problem.per_element else named[:-1]}
+    named: list[Axis] = [""] * count
+    named += [ROW, COLUMN]
+    return {OUTPUT: tuple(named[-count : None if call.problem.per_element else -1])}
 
 
 def mistakes(call: ReduceCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,12 +48,14 @@ class Fit:
 class Evidence:
     """The errors of some rows, in the outputs that are wrong there."""
 
-    def __init__(self, outputs: Mapping[str, Array], parts: Iterable[Expected]) -> None:
+    def __init__(
+        self, outputs: Mapping[str, Array], parts: Iterable[Expected], enough: Callable[[], bool]
+    ) -> None:
         self._outputs = outputs
         found, size = defaultdict(list), 0
         for part, flat, _, error, ratio in self._compared(parts):
             found[part.output].append((flat, error, ratio > 1))
-            if (size := size + flat.size) > _MOST_ELEMENTS:
+            if (size := size + flat.size) > _MOST_ELEMENTS or enough():
                 break
         self._known = {}
         for name, pieces in found.items():

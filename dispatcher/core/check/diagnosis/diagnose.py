@@ -87,6 +87,7 @@ class _Inquiry:
             maps = errors.heat_maps(self._worst, names)
             if self._check.failures:
                 filled = [name for name, output in errors.outputs.items() if output.size]
+                filled.sort(key=lambda name: name != self._worst)
                 places = tuple(place_of(n, errors.outputs[n], errors.levels[n], axes[n]) for n in filled)
         with self._step("asking for a hint"):
             if arch is not None and (hint := self._op.hint(self._call, arch)):
@@ -108,7 +109,9 @@ class _Inquiry:
         if (first := next(mistakes, None)) is None:
             return
         suspects = {name: _some_wrong(levels) for name, levels in self._errors.levels.items()}
-        evidence = Evidence(self._errors.outputs, self._reference(suspects))
+        # A mistake that matches takes as long again, and each other one a part of that.
+        limit = monotonic() + (self._deadline - monotonic()) / 8
+        evidence = Evidence(self._errors.outputs, self._reference(suspects), lambda: monotonic() > limit)
         for mistake in itertools.chain([first], mistakes):
             try:
                 if fit := evidence.fit(self._reference(suspects, mistake)):

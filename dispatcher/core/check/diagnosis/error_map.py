@@ -13,7 +13,7 @@ from dispatcher.core.contract.op import Expected
 
 WRONG = 3
 """The lowest level that is out of bounds."""
-_ROWS, _COLUMNS = 48, 160
+_ROWS, _COLUMNS = 64, 256
 
 
 class ErrorMap:
@@ -49,7 +49,8 @@ class ErrorMap:
 
 def _heat_map(output: str, plane: Array, down: str, across: str) -> HeatMap:
     rows, columns = plane.shape
-    height, width = -(-rows // _ROWS), -(-columns // _COLUMNS)
+    # Powers of two, so that a tile's edge falls between cells.
+    height, width = 1 << ((rows - 1) // _ROWS).bit_length(), 1 << ((columns - 1) // _COLUMNS).bit_length()
     cells = np.maximum.reduceat(plane, range(0, rows, height))
     cells = np.maximum.reduceat(cells, range(0, columns, width), axis=1)
     text = ["".join(".012345"[level] for level in row) for row in cells.tolist()]

@@ -38,25 +38,25 @@ class HeatMap:
         return math.prod(self.shape[-1:])
 
     def __str__(self) -> str:
-        """A coarser picture, in which equal rows are one line. Nothing where all of it would be wrong."""
+        """A coarser picture, in which like rows are one line. Nothing where it would show little."""
         marks = np.array([[(cell != ".") + (cell > "1") for cell in row] for row in self.cells])
-        marks = np.maximum.reduceat(
-            marks, range(0, marks.shape[1], -(-marks.shape[1] // _TEXT_WIDTH)), axis=1
-        )
+        across = -(-marks.shape[1] // _TEXT_WIDTH)
+        marks = np.maximum.reduceat(marks, range(0, marks.shape[1], across), axis=1)
         for step in itertools.count(1):
-            pooled = np.maximum.reduceat(marks, range(0, len(marks), step))
-            rows = ["".join(" .#"[mark] for mark in row) for row in pooled]
-            starts = [at for at, row in enumerate(rows) if not at or row != rows[at - 1]]
+            wrong = np.maximum.reduceat(marks, range(0, len(marks), step)) == 2
+            starts = step * np.flatnonzero([True, *(wrong[1:] != wrong[:-1]).any(axis=1)])
             if len(starts) <= _TEXT_LINES:
                 break
-        if len(starts) == 1 or not (pooled == 1).any():
+        marks = np.maximum.reduceat(marks, starts)
+        if len(starts) == 1 or 16 * (marks == 1).sum() < (marks == 2).sum():
             return ""
-        edges = [*(at * step * self.rows_per_cell for at in starts), self.rows]
+        edges = [*(starts * self.rows_per_cell), self.rows]
         labels = [f"{a}" if b - a == 1 else f"{a}-{b - 1}" for a, b in itertools.pairwise(edges)]
-        width = max(map(len, [self.axes[0], *labels]))
-        lines = [f"{self.axes[0]:>{width}}  {self.axes[1]} from 0 to {self.columns - 1}, # where wrong"]
-        lines += [f"{label:>{width}}  {rows[at]}".rstrip() for label, at in zip(labels, starts, strict=True)]
-        return "\n".join(lines)
+        key = "# where wrong" if marks.all() else "# where wrong, blank where unchecked"
+        lines = [(self.axes[0], f"{self.axes[1]} from 0 to {self.columns - 1}, {key}")]
+        lines += zip(labels, ("".join(" .#"[mark] for mark in row) for row in marks), strict=True)
+        width = max(len(label) for label, _ in lines)
+        return "\n".join(f"{label:>{width}}  {text}".rstrip() for label, text in lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class Diagnosis:
     causes: tuple[str, ...] = ()
     """The op's mistakes that the output matches. Several are alike on these inputs."""
     places: tuple[str, ...] = ()
-    """For each output, where along its axes it is wrong."""
+    """For each output, where along its axes it is wrong. That with the worst element is first."""
     heat_maps: tuple[HeatMap, ...] = ()
     """Of the output with the worst element, the most telling first."""
     sanitizer: str | None = None

@@ -26,12 +26,13 @@ def place_of(name: str, output: Array, levels: Array, axes: Sequence[Axis]) -> s
             lines = np.moveaxis(levels, at, -1)[wrong.any(axis=at)].max(axis=0)
             phrases.append(summary(lines >= WRONG, lines > 0, axis))
     phrases.sort(key=lambda phrase: not phrase.startswith("only"))
-    return f"{name} {_state(output[wrong])}" + (f" in {'; '.join(phrases)}" if phrases else "")
+    state = f"{name} {_state(output[wrong])}"
+    return f"{state} in {'; '.join(phrases)}" if phrases else state.rstrip(",")
 
 
 def _state(values: Array) -> str:
     if is_poison(values).all():
-        return "looks unwritten"
+        return "is unwritten, or made from unwritten memory,"
     if (values != values).all():
         return "is NaN"
     return "is wrong" if values.any() else "is wrongly 0"
@@ -65,7 +66,8 @@ def _pattern(places: Array, wrong: Array, extent: int, one: str, many: str) -> s
         return f"only {many if count > 1 else one} {_listed(bad)}"
     if len(good) <= _LISTED:
         return f"every {one} but {_listed(good)}"
-    return f"{count} scattered {many} from {bad[0][0]} to {bad[-1][1]}"
+    only = "only " if 2 * count < len(places) else ""
+    return f"{only}{count} scattered {many}, from {bad[0][0]} to {bad[-1][1]}"
 
 
 def _periodic(places: Array, wrong: Array, one: str, many: str) -> str | None:
