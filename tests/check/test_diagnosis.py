@@ -124,6 +124,7 @@ MISTAKES = [
     (FMHA | {"mask": "top_left"}, SMALL, {"mask": "no"}, same, "mask is ignored"),
     (FMHA | {"softcap": 5}, SMALL | {"page_size": 16}, {"softcap": None}, same, "softcap is ignored"),
     (FMHA, SMALL | {"scale": 0.3}, {}, without("scale"), "scale is ignored, and its default"),
+    (FMHA, SMALL, {}, lambda x: {"q": 0 * x["q"]}, "Q and K are ignored"),
     (FMHA, SMALL | {"bias": True}, {}, without("bias"), "bias is ignored"),
     (FMHA, SMALL | {"sinks": True}, {}, of_k_and_v(lambda x: padded(x, 21)), "multiple of 32, as zeros"),
     (FMHA, SMALL, {}, of_k_and_v(lambda x: x[:, :, :32]), "after the last whole tile of 16"),
@@ -157,6 +158,13 @@ def test_a_mistake_is_named_only_where_it_was_made(config, sizes, fields, change
     assert check.diagnosis.notes == ()
     assert [cause in found for found in check.diagnosis.causes] == ([True] if cause else [])
     assert (f"\nlikely cause: {''.join(check.diagnosis.causes)}\n" in str(check)) == bool(cause)
+
+
+def test_an_off_by_one_is_named_on_a_real_layer(layer12):
+    config, inputs = FmhaKernelConfig(data_type="bf16", hdim_q=64, mask="causal"), [layer12[x] for x in "qkv"]
+    out = setup_dispatcher(config.model_copy(update={"window_right": 1})).reference(*inputs)
+    found = setup_dispatcher(config).verify(out.astype(config.dtype), *inputs).diagnosis
+    assert found.causes == ("each query sees one key too many, past the diagonal",)
 
 
 def test_mistakes_that_are_alike_on_these_inputs_are_all_named():

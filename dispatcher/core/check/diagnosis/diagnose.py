@@ -85,7 +85,7 @@ class _Inquiry:
         with self._step("summing up the errors"):
             names = [axis if isinstance(axis, str) else axis[0] for axis in axes[self._worst]]
             maps = errors.heat_maps(self._worst, names)
-            if self._check.failures:
+            if self._check.failures and sum(output.size for output in errors.outputs.values()) > 1:
                 filled = [name for name, output in errors.outputs.items() if output.size]
                 filled.sort(key=lambda name: name != self._worst)
                 places = tuple(place_of(n, errors.outputs[n], errors.levels[n], axes[n]) for n in filled)
