@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dispatcher.tracing import cpp, numeric
+from dispatcher.tracing.derivatives import gradients
 from dispatcher.tracing.graph import Graph
 from dispatcher.tracing.intervals import Interval
 from dispatcher.tracing.reference import estimate
 from dispatcher.tracing.trace import trace
+from dispatcher.tracing.values import constant
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class ElementFunction:
 
     def __hash__(self) -> int:
         return hash((*self.parameters, self._root))
+
+    @cached_property
+    def derivative(self) -> ElementFunction:
+        """By its first parameter, as a function of the same parameters."""
+        graph = self._graph.extensible()
+        (slope,) = gradients(graph, self._root, constant(graph, 1.0), [0])
+        return replace(self, _graph=graph, _root=slope.index)
 
     def cpp(self, name: str) -> str:
         """Its definition under that name, after the `#include` that it needs; for the top level of a file."""

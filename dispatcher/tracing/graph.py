@@ -54,16 +54,25 @@ class Graph:
         self.has_row = False
         self._indices: dict[Node, int] = {}
         self._operations = 0
+        self._limited = True
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.nodes == other.nodes
 
+    def extensible(self) -> Graph:
+        """A copy to which derivatives can be added. The limits are for what users write."""
+        copied = Graph()
+        copied.nodes, copied._indices = list(self.nodes), dict(self._indices)
+        copied.has_row, copied._limited = self.has_row, False
+        return copied
+
     def add(self, node: Node) -> int:
         self._operations += node.op != "constant"
-        if self._operations > MAX_OPERATIONS:
+        if self._limited and self._operations > MAX_OPERATIONS:
             raise Untraceable(f"the function has more than {MAX_OPERATIONS} operations, which is the limit")
         if node not in self._indices:
-            if node.op in REDUCTIONS and sum(n.op in REDUCTIONS for n in self.nodes) == MAX_REDUCTIONS:
+            counted = self._limited and node.op in REDUCTIONS
+            if counted and sum(n.op in REDUCTIONS for n in self.nodes) == MAX_REDUCTIONS:
                 raise Untraceable(
                     f"the function has more than {MAX_REDUCTIONS} reductions, which is the limit"
                 )
