@@ -158,5 +158,5 @@ def test_validation_screens_a_sampled_case(screened, tmp_path):
     packed = pickle.dumps(replace(case, variant=planted("rope/portable", *ONE_WRONG_TOKEN)))
     reference = jobs.prepare(packed, tmp_path / "reference", "sample", [])
     card = replace(jobs.describe(get_device(screened)), emulated=False)
-    outcome, _ = jobs.execute(packed, screened, card, reference)
+    outcome, _ = jobs.execute(packed, screened, card, reference, 60)
     assert outcome.status == "failed" and outcome.worst_index[1] == 777

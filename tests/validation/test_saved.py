@@ -107,6 +107,11 @@ def test_a_version_1_file_with_faults_gives_the_same_json():
     assert all(set(names.split()) <= table.keys() for table, names in fields)
 
 
+def test_a_version_1_heat_map_is_drawn(tmp_path):
+    compare(*[DATA / "faults-v1.validation"] * 2, html=tmp_path / "page")
+    assert '<path class="level3" d="M4 0H8v1H4' in (tmp_path / "page").read_text()
+
+
 def test_what_version_1_skipped_for_want_of_a_bound_is_inconclusive():
     softmax, overflow = compare(*[DATA / "unbounded-v1.validation"] * 2).cases
     assert [case.outcomes[0].status for case in (softmax, overflow)] == ["passed", "inconclusive"]
