@@ -6,7 +6,7 @@
 import numpy as np
 import pytest
 
-from dispatcher.ops.fmha.reference import selection
+from dispatcher.ops.common.attention.reference import selection
 from tests.check.attention import CHARACTERS, normal, tiled, with_character
 from tests.check.evidence import faults
 from tests.ops.fmha.inputs import on_cpu

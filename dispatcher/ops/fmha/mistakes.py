@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from dispatcher.ops.common.attention.config import VLayout
+from dispatcher.ops.common.attention.mistakes import changed_config, of_the_mask, of_the_scores
+from dispatcher.ops.common.attention.reference import expected, expected_of
+from dispatcher.ops.common.attention.reference.tensors import Heads, ReferenceInputs
 from dispatcher.ops.common.attention.sequences import Lengths, lengths_of
 from dispatcher.ops.common.diagnosis import BATCH, COLUMN, HEAD, TOKEN, ignored, ragged_tiles
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.ops.fmha.reference import expected, expected_of
-from dispatcher.ops.fmha.reference.tensors import Heads, ReferenceInputs
 from dispatcher.plugin import Array, Axis, Expected, Mistake, Sample
 
 _QUERY = ("query", "queries")
@@ -32,50 +32,12 @@ def axes(call: FmhaCall) -> Mapping[str, tuple[Axis, ...]]:
 
 def mistakes(call: FmhaCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
     lengths = lengths_of(call, inputs)
-    yield from _of_the_mask(call, lengths)
-    yield from _of_the_scores(call, inputs)
+    yield from of_the_mask(call, lengths)
+    yield from of_the_scores(call, inputs)
     yield from _of_addresses(call, inputs)
     yield from _of_the_last_keys(call, inputs, lengths)
     if call.config.lse:
         yield Mistake("lse is in base 2", expected=_with_binary_lse)
-
-
-def _changed(call: FmhaCall, description: str, **fields: Any) -> Mistake:
-    """Without validation, which would refuse a window of -1."""
-    return Mistake(description, config=BaseModel.model_copy(call.config, update=fields))
-
-
-def _of_the_mask(call: FmhaCall, lengths: Lengths) -> Iterator[Mistake]:
-    config, changed = call.config, partial(_changed, call)
-    if config.mask == "no":
-        return
-    left, right = config.window_left, config.window_right or 0
-    edge = "window_right" if right else "the diagonal"
-    yield changed(f"each query sees one key too many, past {edge}", window_right=right + 1)
-    yield changed(f"each query sees one key too few, at {edge}", window_right=right - 1)
-    if (lengths.q != lengths.k).any():
-        other = "bottom_right" if config.mask == "top_left" else "top_left"
-        yield changed(f"the mask has the other diagonal, that of {other}", mask=other)
-    yield changed("mask is ignored", window_left=None, window_right=2**31)
-    if left is not None:
-        yield changed("each query sees one key too many, past window_left", window_left=left + 1)
-        yield changed("each query sees one key too few, at window_left", window_left=left - 1)
-        yield changed("window_left is ignored", window_left=None)
-    if right > 1:
-        yield changed("window_right is ignored", window_right=None)
-
-
-def _of_the_scores(call: FmhaCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
-    scale = float(inputs.get("scale", call.problem.scale))
-    if scale != call.problem.scale:
-        yield Mistake("scale is ignored, and its default is used", inputs={"scale": None})
-    yield Mistake("scale is ignored: the scores are not scaled at all", inputs={"scale": 1.0})
-    yield Mistake("scale lacks the factor log2(e) that exp2 needs", inputs={"scale": scale * math.log(2)})
-    yield Mistake("Q and K are ignored: every product is 0", inputs={"scale": 0.0})
-    yield from ignored(inputs, "bias", "alibi_slopes", "sinks")
-    for field in ("softcap", "score_mod", "mask_mod"):
-        if getattr(call.config, field) is not None:
-            yield _changed(call, f"{field} is ignored", **{field: None})
 
 
 def _of_addresses(call: FmhaCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
@@ -103,7 +65,7 @@ def _of_addresses(call: FmhaCall, inputs: Mapping[str, Any]) -> Iterator[Mistake
         v, config = inputs["v"], call.config
         other: VLayout = "c" if config.vlayout == "r" else "r"
         shape = call.problem.v_shape(config.layout, other)
-        mistake = _changed(
+        mistake = changed_config(
             call, f'V is read in the other layout, as if vlayout were "{other}"', vlayout=other
         )
         yield replace(mistake, inputs={"v": v.reshape(shape)})

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, SCALARS, infer_problem
+from dispatcher.ops.common.attention.options import TYPICAL_SIZES, options
 from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
+from dispatcher.ops.common.attention.sizes import FmhaSizes
 from dispatcher.ops.common.attention.work import count_work, even_lengths
 from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.options import TYPICAL_SIZES, options
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.ops.fmha.sizes import FmhaSizes
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -74,7 +74,7 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     def expected(
         self, call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None
     ) -> Iterable[Expected]:
-        from dispatcher.ops.fmha.reference import expected
+        from dispatcher.ops.common.attention.reference import expected
 
         return expected(call, inputs, sample)
 
@@ -96,7 +96,7 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     def sample_inputs(
         self, config: FmhaKernelConfig, rng: np.random.Generator, **sizes: Any
     ) -> dict[str, Any]:
-        from dispatcher.ops.fmha.samples import sample_inputs
+        from dispatcher.ops.common.attention.samples import sample_inputs
 
         return sample_inputs(config, rng, sizes)
 

@@ -85,13 +85,20 @@ KD_DEVICE void for_each_with_bias(const Problem& p, const Work& work, int first_
   }
 }
 
-template <class Scores>
-KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, int first_key,
-                             Scores& scores) {
+// The backward pass looks at the scores where a step has a derivative of its own.
+enum Stage { kAfterSoftcap, kBeforeScoreMod };
+struct Unwatched {
+  KD_DEVICE void operator()(Stage) const {}
+};
+
+template <class Scores, class Watch>
+KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, int first_key, Scores& scores,
+                             Watch watch) {
   const int lane_key = first_key + Scores::first_column();
   const auto row_of = [&](int r) { return row_at(p, work, first_row + r); };
   if constexpr (kSoftcap)
     scores.map([&](float score, int, int) { return tanh_of_exponent(score * softcap_exponent(p)); });
+  watch(kAfterSoftcap);
   if constexpr (kNaturalUnits) scores.map([&](float score, int, int) { return score * to_logit(p); });
   if constexpr (kAdditiveBias)
     for_each_with_bias(p, work, first_row, first_key, scores,
@@ -105,6 +112,7 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
       score = fma(-own[0], abs(own[1] - float(step)), score);
     });
   }
+  watch(kBeforeScoreMod);
   scores.for_each(row_of, [&](float& score, int step, const Row& row) {
     score = score_mod(score, work.batch, row.head, row.token, lane_key + step);
     if (!mask_mod(work.batch, row.head, row.token, lane_key + step)) score = -infinity();
@@ -117,10 +125,10 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
 
 // Modifies the products, and hides the keys outside each row's window or sequence. All rows see the keys
 // `unmasked`, so there a mask costs two comparisons.
-template <class Scores>
+template <class Scores, class Watch = Unwatched>
 KD_DEVICE void make_scores(const Problem& p, const Work& work, int first_row, int first_key, Range unmasked,
-                           Scores& scores) {
-  modify_scores(p, work, first_row, first_key, scores);
+                           Scores& scores, Watch watch = {}) {
+  modify_scores(p, work, first_row, first_key, scores, watch);
   const int lane_key = first_key + Scores::first_column();
   // Unless pinned, the ranges are hoisted out of the main loop, which has no registers for them.
   const auto keys_of = [&](int r) { return visible_keys(p, work, token_of(p, pinned(first_row) + r)); };

@@ -63,17 +63,25 @@ KD_DEVICE int rows_ahead(int rows) {
   return kGroupedRows || kBlockM <= kBlockN ? 0 : (ceil_div(rows, kBlockM) * kBlockM - rows) / kStep * kStep;
 }
 
-// Finds a work item. False for a number that stands for no rows.
-//
-// Heads come in sections whose K and V fit the L2 cache together. Within a section the last tiles, which
-// under a causal mask are the longest, go first.
-KD_DEVICE bool find_work(const Problem& p, int item, Work& work) {
-  const int index = kCanSplit ? p.splits.divide(item) : item;
+// A head, counted through the whole batch, and how many of its tiles come before this one.
+struct Place {
+  int head, step;
+};
+
+// Heads come in sections that fit the L2 cache together. Those of a section take each step side by side.
+KD_DEVICE Place place_of(const Problem& p, int index) {
   const int section = p.section_items.divide(index);
   const int within = index - section * p.section_items.value;
   const Divisor heads = section < p.whole_sections ? p.section_heads : p.last_section_heads;
   const int step = heads.divide(within);
-  const int head = section * p.section_heads.value + within - step * heads.value;
+  return {section * p.section_heads.value + within - step * heads.value, step};
+}
+
+// Finds a work item. False for a number that stands for no rows. The last tiles, which under a causal mask
+// are the longest, go first.
+KD_DEVICE bool find_work(const Problem& p, int item, Work& work) {
+  const int index = kCanSplit ? p.splits.divide(item) : item;
+  const auto [head, step] = place_of(p, index);
   int tile = p.tiles - 1 - step;
 
   int batch = p.heads.divide(head);

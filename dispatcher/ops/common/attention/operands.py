@@ -143,7 +143,13 @@ class Operands:
         head_bytes = self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * 2
         # With no mask all tiles take as long, and the fewest heads at a time use the cache best.
         kv_heads = 1 if self.config.mask == "no" else max(_SECTION_BYTES // max(head_bytes, 1), 1)
-        sections = -(-all_heads // (kv_heads * (1 if grouped else self.group)))
+        self.add_sections(
+            interface, tiles, heads, -(-all_heads // (kv_heads * (1 if grouped else self.group)))
+        )
+
+    def add_sections(self, interface: Interface, tiles: int, heads: int, sections: int) -> None:
+        """The order of the work items, for `place_of`: `tiles` for each of the `heads` of each sequence."""
+        all_heads = max(heads * self.q.shape[0], 1)
         section = -(-all_heads // sections)
         interface.add("i32", tiles=tiles, whole_sections=all_heads // section)
         interface.add("Divisor", heads=heads, group=self.group, section_items=section * tiles)

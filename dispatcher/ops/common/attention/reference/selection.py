@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dispatcher.ops.common.attention.reference.tensors import Heads, ReferenceInputs, Rows
 from dispatcher.ops.common.attention.work import MIN_BLOCK_ROWS, pair_work
-from dispatcher.ops.fmha.reference.tensors import Heads, ReferenceInputs, Rows
 from dispatcher.plugin import Array, Sample
 
 BLOCK_ELEMENTS = 2**16

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.problem import AttentionCall
+from dispatcher.ops.common.attention.reference.scores import Keys, modified_scores
+from dispatcher.ops.common.attention.reference.selection import BLOCK_ELEMENTS, all_rows, sampled_rows
+from dispatcher.ops.common.attention.reference.softmax import Values, attend
+from dispatcher.ops.common.attention.reference.tensors import ReferenceInputs
 from dispatcher.ops.common.attention.sequences import key_range
-from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.ops.fmha.reference.scores import Keys, modified_scores
-from dispatcher.ops.fmha.reference.selection import BLOCK_ELEMENTS, all_rows, sampled_rows
-from dispatcher.ops.fmha.reference.softmax import Values, attend
-from dispatcher.ops.fmha.reference.tensors import ReferenceInputs
 from dispatcher.plugin import Expected, Sample
 
 
-def expected(call: FmhaCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
+def expected(call: AttentionCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
     return expected_of(ReferenceInputs(call, inputs), sample)
 
 
@@ -41,7 +41,7 @@ def expected_of(tensors: ReferenceInputs, sample: Sample | None) -> Iterator[Exp
         yield from _spare_tokens(call, tensors.used_tokens)
 
 
-def _spare_tokens(call: FmhaCall, used: int) -> Iterator[Expected]:
+def _spare_tokens(call: AttentionCall, used: int) -> Iterator[Expected]:
     """Those after the last sequence are as rows that see no key."""
     tokens, heads, hdim = call.outputs["out"].shape
     step, zero = max(BLOCK_ELEMENTS // max(heads * hdim, 1), 1), np.zeros(())

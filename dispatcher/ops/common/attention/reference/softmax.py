@@ -14,10 +14,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dispatcher.ops.common.attention.reference import precision
+from dispatcher.ops.common.attention.reference.rounding import honest_rounding, repeats, ties
+from dispatcher.ops.common.attention.reference.scores import Scores
 from dispatcher.ops.common.partial_sums import product_and_swing
-from dispatcher.ops.fmha.reference import precision
-from dispatcher.ops.fmha.reference.rounding import honest_rounding, repeats, ties
-from dispatcher.ops.fmha.reference.scores import Scores
 from dispatcher.plugin import DATA_TYPES, Array, DType, Rounding, rounding_bound, unit_roundoff
 
 Bounded: TypeAlias = tuple[Array, Array, Array]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.attention.sequences import lengths_of
-from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.plugin import Array
 
 
@@ -37,7 +37,7 @@ class Rows:
 
 
 class ReferenceInputs:
-    def __init__(self, call: FmhaCall, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, call: AttentionCall, inputs: Mapping[str, Any]) -> None:
         self.call = call
         self.inputs = inputs
         self.lengths = lengths_of(call, inputs)

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.sequences import key_range, starts
-from dispatcher.ops.fmha.config import FmhaKernelConfig
-from dispatcher.ops.fmha.sizes import PASSED_ON, FmhaSizes, SampleShape
+from dispatcher.ops.common.attention.sizes import PASSED_ON, FmhaSizes, SampleShape
 from dispatcher.plugin import DATA_TYPES, Array, DType
 
 _LEVELS = 4096
@@ -29,7 +29,7 @@ _PEAK = 3
 
 
 def sample_inputs(
-    config: FmhaKernelConfig, rng: np.random.Generator, given: Mapping[str, Any]
+    config: AttentionConfig, rng: np.random.Generator, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     read = FmhaSizes.read(config, given)
     sizes = read.shape(config, rng)
@@ -75,7 +75,7 @@ def _log(count: int) -> float:
 
 
 def _lean(
-    config: FmhaKernelConfig,
+    config: AttentionConfig,
     rng: np.random.Generator,
     sizes: SampleShape,
     q: Array,
@@ -109,7 +109,7 @@ def _lean(
 
 
 def _add_extremes(
-    config: FmhaKernelConfig, sizes: SampleShape, q: Array, k: Array, scale: float | None
+    config: AttentionConfig, sizes: SampleShape, q: Array, k: Array, scale: float | None
 ) -> None:
     """Of every four rows, the first sinks below zero as a whole, and the last has its scores stretched."""
     positions = np.arange(len(q)) - np.repeat(sizes.lengths.q_starts, sizes.lengths.q)
@@ -135,7 +135,7 @@ def _paged(
     return {"k": k, "v": v, "block_table": table.astype(np.int32)}
 
 
-def _modifiers(config: FmhaKernelConfig, rng: np.random.Generator, sizes: SampleShape) -> dict[str, Array]:
+def _modifiers(config: AttentionConfig, rng: np.random.Generator, sizes: SampleShape) -> dict[str, Array]:
     float32 = DATA_TYPES["fp32"]
     operands: dict[str, Array] = {}
     shape = (sizes.lengths.q.size, sizes.nhead_q, sizes.seqlen_q, sizes.room)

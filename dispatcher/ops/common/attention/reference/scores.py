@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from dispatcher.ops.common.attention.mods import mask_function, score_function
+from dispatcher.ops.common.attention.reference import precision
+from dispatcher.ops.common.attention.reference.tensors import ReferenceInputs, Rows
 from dispatcher.ops.common.attention.sequences import diagonal, key_range
-from dispatcher.ops.fmha.reference import precision
-from dispatcher.ops.fmha.reference.tensors import ReferenceInputs, Rows
 from dispatcher.plugin import Array, DType
+
+Stage: TypeAlias = Literal["after softcap", "before score_mod"]
 
 _ALIBI_SLACK = 64
 """A kernel may add up a distance from that of a tile's corner and an offset within the tile."""
@@ -60,7 +64,14 @@ class Keys:
         return q @ self.k[:, columns].mT * scale, errors
 
 
-def modified_scores(tensors: ReferenceInputs, rows: Rows, keys: Keys, columns: slice) -> Scores:
+def modified_scores(
+    tensors: ReferenceInputs,
+    rows: Rows,
+    keys: Keys,
+    columns: slice,
+    watch: Callable[[Stage, Array, Array], None] = lambda *_: None,
+) -> Scores:
+    """`watch` is shown the scores and their errors at each stage that has a derivative of its own."""
     call, heads = tensors.call, rows.heads
     config = call.config
     scale = float(tensors.inputs.get("scale", call.problem.scale))
@@ -76,6 +87,7 @@ def modified_scores(tensors: ReferenceInputs, rows: Rows, keys: Keys, columns: s
         reach = np.minimum(precision.LARGEST_PLAIN_CAP + 8 * np.abs(scores), config.softcap)
         np.fmin(errors, 2 * config.softcap, out=errors, where=errors != np.inf)
         errors += precision.TANH * reach
+        watch("after softcap", scores, errors)
     if "bias" in call.arguments:
         bias = tensors.bias(rows, columns)
         if bias.dtype == bool:
@@ -92,6 +104,7 @@ def modified_scores(tensors: ReferenceInputs, rows: Rows, keys: Keys, columns: s
         scores -= slopes * distance
         errors += precision.FEW_ROUNDINGS * np.abs(slopes) * (distance + _ALIBI_SLACK)
     if (score_mod := score_function(config)) is not None:
+        watch("before score_mod", scores, errors)
         modified = score_mod.evaluate((scores, *indices), (errors, *exact))
         scores, errors = (part.copy() for part in modified)
     in_doubt: Array | bool = False
