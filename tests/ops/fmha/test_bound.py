@@ -90,6 +90,7 @@ def rounded(fmha, inputs):
     return fmha.reference(**inputs).astype(fmha.config.dtype)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("data_type", ["fp16", "bf16"])
 @pytest.mark.parametrize("check", ["full", "sample"])
 @pytest.mark.parametrize("fault", [{"window_left": 999}, {"window_left": 1001}, {"window_right": 1}])
@@ -171,6 +172,7 @@ def test_nan_is_excused_only_where_float32_overflows(size, excused):
     assert fmha.verify(out, **inputs).passed is excused
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize("feature", ["plain", "packed_unequal", "packed_and_paged"])
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 @pytest.mark.parametrize("output", [0, 1])

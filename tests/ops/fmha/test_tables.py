@@ -18,14 +18,14 @@ SHAPES = pytest.mark.parametrize(
 def hot_path(monkeypatch, engine):
     """As it is for device tensors, whose values it never reads, with the sanitizer on."""
 
-    def call(fmha, inputs):
+    def call(fmha, inputs, sanitized=True):
         placed = engine.place(inputs)
         if refusal := engine.refusal(fmha, placed):
             pytest.skip(refusal)
         with monkeypatch.context() as patch:
             patch.setattr(FmhaOp, "check_values", lambda *_: None)
             patch.setattr(FmhaOp, "work_of_values", lambda op, call, _: op.work(call))
-            patch.setenv("DISPATCHER_EMU_SANITIZE", "1")
+            patch.setenv("DISPATCHER_EMU_SANITIZE", str(int(sanitized)))
             return to_host(engine.setup(**fmha.config.model_dump(exclude_unset=True))(**placed))
 
     return call
@@ -96,7 +96,9 @@ def test_a_wrong_offset_gives_nan_in_the_sequences_on_both_sides(engine, hot_pat
 def test_offsets_that_fall_leave_no_token_with_one_owner(engine, hot_path, name, offsets):
     fmha = engine.setup()
     inputs = sample(fmha.config, nhead_q=1, seqlens_q=[20, 30, 30], seqlens_k=[9, 41, 30])
-    out, lse = hot_path(fmha, inputs | {name: np.int32(offsets)})
+    # Sequences that overlap race for their rows, which the guard then overwrites.
+    races = name == "cu_seqlens_q" and min(offsets) == 0
+    out, lse = hot_path(fmha, inputs | {name: np.int32(offsets)}, sanitized=not races)
     assert np.isnan(out).all() and np.isnan(lse).all()
 
 
