@@ -136,7 +136,7 @@ def test_drawn_odd_widths(data_type, style, data):
     run_drawn_case("emu:gfx942", data, data_type, style, multiple=1)
 
 
-@pytest.mark.parametrize("data_type", DATA_TYPES)
+@pytest.mark.parametrize("data_type", ["fp16", "bf16", "fp32"])
 @pytest.mark.parametrize("style", ["half", "interleaved"])
 @drawn
 @given(data=st.data())

@@ -83,8 +83,9 @@ def _draw_heads(tensors: ReferenceInputs, sample: Sample) -> Array:
 
 
 def _draw_rows(tensors: ReferenceInputs, heads: Heads, sample: Sample) -> Array:
-    group = tensors.group
-    positions = sample.rows(heads.seqlen_q)
+    group, problem = tensors.group, tensors.call.problem
+    # The tests across rows need many, even of a lone head.
+    positions = sample.rows(heads.seqlen_q, max(SAMPLE_ROWS // (problem.batch * problem.nhead_q), 32))
     rows: Array = (positions[:, None] * group + np.arange(group)).ravel()
     if rows.size <= SAMPLE_ROWS:
         return rows
