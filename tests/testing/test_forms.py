@@ -66,7 +66,7 @@ def ignores_inplace(variant, call, arch):
 
 
 def ignores_a_scalar_tensor(variant, call, arch):
-    lost = {"eps": 1e-6} if isinstance(call.arguments["eps"], TensorSpec) else {}
+    lost = {"eps": 1e-6} if isinstance(call.arguments.get("eps"), TensorSpec) else {}
     return variant.plan(replace(call, arguments={**call.arguments, **lost}), arch)
 
 
