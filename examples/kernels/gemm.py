@@ -27,6 +27,11 @@ __global__ void gemm(kd::InputMatrix<bf16> a, kd::InputMatrix<bf16> b, kd::Outpu
 """
 
 
+def bound(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """That of float32 sums. An estimated one would take four more products on the CPU."""
+    return np.outer((a.shape[1] + 8) * 2.0**-24 * np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
+
+
 @kernel(
     SOURCE,
     signature="(m,k),(n,k)->(m,n)",
@@ -34,6 +39,7 @@ __global__ void gemm(kd::InputMatrix<bf16> a, kd::InputMatrix<bf16> b, kd::Outpu
     tiled=("a", "b", "out"),
     threads=256,
     grid=lambda m, n: -(-m // 128) * -(-n // 256),
+    bound=bound,
     flops=lambda m, n, k: 2 * m * n * k,
 )
 def gemm(a: np.ndarray, b: np.ndarray) -> np.ndarray:

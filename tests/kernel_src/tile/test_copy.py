@@ -1,5 +1,7 @@
 """From global memory to shared memory and registers and back, with edges, and the alternating pipeline."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from dispatcher_emu import sanitize
@@ -9,6 +11,10 @@ from tests.kernel_src.harness import arch_of, run
 SOURCE = "global_tile<48>(EvenRows<const f16>{p.x + p.start, 56}, p.rows, p.columns, 1, p.start == 0)"
 # Where the tile starts, and its rows and columns: whole, cut on either side, unaligned, and empty.
 EDGES = [(0, 64, 48), (0, 37, 48), (0, 64, 21), (3, 63, 48), (0, -5, 48)]
+
+
+def watched(target):
+    return sanitize() if target.startswith("emu") else nullcontext()
 
 
 def numbered(*shape):
@@ -35,7 +41,7 @@ def test_a_shared_tile_is_zero_beyond_the_edges_in_both_layouts(target):
     x = numbered(64, 56)
     for start, rows, columns in EDGES:
         out, edges = np.ones((2, 64, 64), np.float16), {"start": start, "rows": rows, "columns": columns}
-        with sanitize():
+        with watched(target):
             run(target, body, shared=2**15, includes=["tile/copy.h"], x=x, out=out, **edges)
         np.testing.assert_array_equal(out, [cut(x, start, rows, columns)] * 2)
 
@@ -83,7 +89,7 @@ def test_the_alternating_pipeline_gives_each_step_its_two_tiles(target):
     x = numbered(8, 2, 16, 32)
     for end in (1, 2, 8):
         out, expected = np.zeros_like(x), np.zeros_like(x)
-        with sanitize():
+        with watched(target):
             run(target, body, shared=2**13, includes=["tile/alternating.h"], x=x, out=out, end=end)
         expected[1:end] = x[1:end]
         np.testing.assert_array_equal(out, expected)
