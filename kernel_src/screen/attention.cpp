@@ -7,8 +7,8 @@ namespace kd::screen {
 
 KD_CONSTANT(kHeadQ, 128);
 KD_CONSTANT(kHeadV, 128);
-KD_CONSTANT(kDenseColumns, true);  // Of Q, K and V.
-KD_CONSTANT(kBias, 0);             // 1 is added, and 2 is boolean.
+KD_CONSTANT(kRun, 8);   // The columns of one load from Q, K or V. 1 serves any strides.
+KD_CONSTANT(kBias, 0);  // 1 is added, and 2 is boolean.
 KD_CONSTANT(kSoftcap, false);
 KD_TYPE(QType, f16);
 KD_TYPE(KType, f16);
@@ -49,7 +49,9 @@ struct Params : Rows {
   float scale, softcap;
 };
 
-constexpr int kOwnQ = (kHeadQ + kTeam - 1) / kTeam, kOwnV = (kHeadV + kTeam - 1) / kTeam;
+template <int kLength>
+constexpr int kOwn = (kLength + kTeam * kRun - 1) / (kTeam * kRun) * kRun;
+constexpr int kOwnQ = kOwn<kHeadQ>, kOwnV = kOwn<kHeadV>;
 
 struct Query {
   int b, h, i;
@@ -91,12 +93,18 @@ KD_DEVICE const T* key_row(const Params& p, const Query& query, const T* tensor,
   return tensor + batch * strides[0] + query.h / p.group * strides[1] + token * strides[2];
 }
 
-// This lane's `n`th element of a row of kLength, or zero.
+KD_DEVICE int column_of(int n) { return (n / kRun * kTeam + member()) * kRun + n % kRun; }
+
+// This lane's elements of a row of kLength. Those beyond its end are left as they are.
 template <int kLength, class T>
-KD_DEVICE float own(const T* row, const i64* strides, int n) {
-  const int column = n * kTeam + member();
-  return kLength % kTeam == 0 || column < kLength ? widened(row[column * (kDenseColumns ? 1 : strides[3])])
-                                                  : 0.f;
+KD_DEVICE void read(float (&mine)[kOwn<kLength>], const T* row, i64 stride) {
+  KD_UNROLL
+  for (int first = 0; first < kOwn<kLength>; first += kRun) {
+    if (kLength % (kTeam * kRun) != 0 && column_of(first) >= kLength) continue;
+    const auto run = load<Vec<T, kRun>>(row + column_of(first) * (kRun > 1 ? 1 : stride));
+    KD_UNROLL
+    for (int n = 0; n < kRun; ++n) mine[first + n] = widened(run[n]);
+  }
 }
 
 // -inf for a hidden key.
@@ -124,9 +132,8 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
     return batch * strides[0] + head * strides[1] + token * strides[2];
   };
   const Query query = find_query(p, batch, head, token);
-  float q[kOwnQ], sums[kOwnV] = {}, squares[kOwnV] = {};
-  KD_UNROLL
-  for (int n = 0; n < kOwnQ; ++n) q[n] = own<kHeadQ>(p.q + place(p.q_strides), p.q_strides, n);
+  float q[kOwnQ] = {}, sums[kOwnV] = {}, squares[kOwnV] = {};
+  read<kHeadQ>(q, p.q + place(p.q_strides), p.q_strides[3]);
 
   const bool spare = p.cu_seqlens_q && token >= p.cu_seqlens_q[p.sequences * p.cu_seqlens_q_stride];
   float top = p.sinks && !spare ? widened(p.sinks[head * p.sinks_stride]) : -infinity();
@@ -134,9 +141,10 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
   for (int j = query.begin; wave_any(j < query.end); ++j) {
     float product = 0.f;
     if (j < query.end) {
-      const auto* key = key_row(p, query, p.k, p.k_strides, j);
+      float key[kOwnQ] = {};
+      read<kHeadQ>(key, key_row(p, query, p.k, p.k_strides, j), p.k_strides[3]);
       KD_UNROLL
-      for (int n = 0; n < kOwnQ; ++n) product = fma(q[n], own<kHeadQ>(key, p.k_strides, n), product);
+      for (int n = 0; n < kOwnQ; ++n) product = fma(q[n], key[n], product);
     }
     product = team_sum(product);
     const float score = j < query.end ? modified(p, query, j, product * p.scale) : -infinity();
@@ -149,11 +157,12 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
       for (int n = 0; n < kOwnV; ++n) sums[n] *= factor, squares[n] *= factor * factor;
     }
     const float weight = fast_exp(score - top);
-    const auto* value = key_row(p, query, p.v, p.v_strides, j);
+    float value[kOwnV] = {};
+    read<kHeadV>(value, key_row(p, query, p.v, p.v_strides, j), p.v_strides[3]);
     total += weight;
     KD_UNROLL
     for (int n = 0; n < kOwnV; ++n) {
-      const float term = weight * own<kHeadV>(value, p.v_strides, n);
+      const float term = weight * value[n];
       sums[n] += term;
       squares[n] = fma(term, term, squares[n]);
     }
@@ -172,7 +181,7 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
   float distance = 0.f;
   KD_UNROLL
   for (int n = 0; n < kOwnV; ++n) {
-    const int column = n * kTeam + member();
+    const int column = column_of(n);
     if (column >= kHeadV) continue;
     const float want = sums[n] * reciprocal;
     const float usual = (kRoundoff + coarseness) * (sqrt(squares[n]) * reciprocal + abs(want));

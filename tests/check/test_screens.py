@@ -30,6 +30,7 @@ FMHA, WINDOW = {"op": "fmha", "hdim_q": 20, "hdim_v": 12, "lse": True}, {"window
 MODS = {"softcap": 8.0, "score_mod": relative_tanh, "mask_mod": blocks_and_stripes}
 CASES = {
     "attention": (FMHA, HEADS),
+    "wide loads": (FMHA | {"hdim_q": 72, "hdim_v": 64}, HEADS),
     "packed": (FMHA | {"mask": "bottom_right"} | WINDOW, HEADS | {"packed": True, "scale": -0.3}),
     "paged": (FMHA | {"mask": "top_left"}, HEADS | {"packed": True, "page_size": 3, "sinks": True}),
     "modified": (

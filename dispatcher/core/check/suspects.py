@@ -42,6 +42,10 @@ def _not_finite(array: Array) -> list[int]:
     if is_float(array.dtype):
         words = array.view(f"u{array.dtype.itemsize}")
         exponent = np.array(np.inf, array.dtype).view(words.dtype)
+        # In pieces that stay in the cache, since most outputs have none.
+        pieces = np.nditer(words, ["external_loop", "buffered", "zerosize_ok"], buffersize=2**16)
+        if not any((piece & exponent).max() == exponent for piece in pieces):
+            return []
         odd = np.flatnonzero(words & exponent == exponent)
     else:
         odd = np.flatnonzero(is_poison(array))

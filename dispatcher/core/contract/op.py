@@ -112,6 +112,8 @@ class Sample:
     rows must be included."""
     screened: bool = False
     """Whether a screen has looked at every row. If not, the sample should reach every batch and head."""
+    only_suspects: bool = False
+    """No other rows are needed, though they do no harm."""
 
     def rows(self, count: int, random: int = 32, include: Iterable[int] = ()) -> Array:
         """Such a choice among `count` rows, sorted."""

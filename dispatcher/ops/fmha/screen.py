@@ -10,7 +10,7 @@ from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.plugin import Plan, Screen, TensorSpec
 
-_TEAM = 8
+_TEAM, _RUN = 8, 8
 _ALL_KEYS = 2**32
 
 
@@ -35,7 +35,7 @@ def screen(call: FmhaCall) -> Screen:
     interface.constants |= {
         "kHeadQ": config.hdim_q,
         "kHeadV": config.hdim_v,
-        "kDenseColumns": all(tensor.strides[3] == 1 for tensor in tensors.values()),
+        "kRun": _RUN if all(x.has_aligned_rows() and not x.shape[3] % _RUN for x in tensors.values()) else 1,
         "kBias": 0 if bias is None else 1 + (bias.dtype == bool),
         "kSoftcap": config.softcap is not None,
     }

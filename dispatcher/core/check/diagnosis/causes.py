@@ -67,6 +67,7 @@ class Evidence:
     def fit(self, parts: Iterable[Expected]) -> Fit:
         """Of a mistake's reference, which is read only for as long as it may match."""
         fit, left = Fit(), sum(flat.size for flat, _, _ in self._known.values())
+        wrong_left = sum(int(np.count_nonzero(wrong)) for _, _, wrong in self._known.values())
         for part, flat, got, _, ratio in self._compared(parts):
             if part.output not in self._known:
                 continue
@@ -85,7 +86,8 @@ class Evidence:
             bits = np.log2(errors[at] / part.bound)
             fit.bits += float(np.nan_to_num(bits[telling]).clip(0, _BITS_OF_ONE).sum())
             left -= int(np.count_nonzero(known))
-            if left <= 0 or fit.unexplained > max(fit.matched, 2):
+            wrong_left -= int(np.count_nonzero(wrong))
+            if left <= 0 or fit.unexplained > max(fit.matched, 2) or (wrong_left <= 0 and not fit.matched):
                 break
         return fit
 

@@ -129,10 +129,13 @@ class _Inquiry:
             line = np.moveaxis(errors.levels[self._worst], axis, -1)[worst[:axis] + worst[axis + 1 :]]
             found = [(*worst[:axis], at, *worst[axis + 1 :]) for at in _in_doubt(line)]
             suspects[self._worst] = np.vstack([suspects[self._worst], *found])
-        for part in map(sharpened, self._reference(suspects) if suspects[self._worst].size else ()):
+        parts = self._reference(suspects, only_suspects=True) if suspects[self._worst].size else ()
+        for part in map(sharpened, parts):
             errors.add(part, error_ratio(np.asarray(errors.outputs[part.output][part.index]), part)[1])
 
-    def _reference(self, suspects: Mapping[str, Array], mistake: Mistake | None = None) -> Iterator[Expected]:
+    def _reference(
+        self, suspects: Mapping[str, Array], mistake: Mistake | None = None, only_suspects: bool = False
+    ) -> Iterator[Expected]:
         """A small sample with these rows, the same one each time."""
         call, inputs, expected = self._call, self._inputs, mistake and mistake.expected
         if mistake is not None:
@@ -141,9 +144,8 @@ class _Inquiry:
             arguments = {name: given[name] for name in inputs}
             call = replace(call, config=mistake.config or call.config, arguments=arguments)
         self._keep_time()
-        for part in (expected or self._op.expected)(
-            call, inputs, Sample(np.random.default_rng(0), suspects, True)
-        ):
+        sample = Sample(np.random.default_rng(0), suspects, True, only_suspects)
+        for part in (expected or self._op.expected)(call, inputs, sample):
             yield part
             self._keep_time()
 

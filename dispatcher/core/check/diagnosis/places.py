@@ -16,18 +16,29 @@ _ORDINALS |= {16: "16th", 32: "32nd", 64: "64th", 128: "128th", 256: "256th"}
 
 
 def place_of(name: str, output: Array, levels: Array, axes: Sequence[Axis]) -> str:
-    wrong = levels >= WRONG
-    if not wrong.any():
+    if levels.max() < WRONG:
         return f"{name} is right" + ("" if levels.all() else " where checked")
-    phrases = []
+    # The box around the wrong elements, which spares many passes over a large output.
+    box = _box(levels)
+    wrong, phrases = levels[box] >= WRONG, []
     for at, axis in enumerate(axes):
         if levels.shape[at] > 1:
             # Only lines through a wrong element count: a sample may miss a wrong head at a wrong token.
-            lines = np.moveaxis(levels, at, -1)[wrong.any(axis=at)].max(axis=0)
+            through = levels[(*box[:at], slice(None), *box[at + 1 :])]
+            lines = np.moveaxis(through, at, -1)[wrong.any(axis=at)].max(axis=0)
             phrases.append(summary(lines >= WRONG, lines > 0, axis))
     phrases.sort(key=lambda phrase: not phrase.startswith("only"))
-    state = f"{name} {_state(output[wrong])}"
+    state = f"{name} {_state(output[box][wrong])}"
     return f"{state} in {'; '.join(phrases)}" if phrases else state.rstrip(",")
+
+
+def _box(levels: Array) -> tuple[slice, ...]:
+    box: list[slice] = []
+    for at in range(levels.ndim):
+        others = tuple(other for other in range(levels.ndim) if other != at)
+        found = np.flatnonzero(levels[tuple(box)].max(axis=others) >= WRONG)
+        box.append(slice(found[0], found[-1] + 1))
+    return tuple(box)
 
 
 def _state(values: Array) -> str:

@@ -32,7 +32,7 @@ def sampled_rows(tensors: ReferenceInputs, sample: Sample) -> Selection:
 
     Unless a screen has seen them, every other head gives its last row and a random one.
     """
-    drawn = _draw_heads(tensors, sample)
+    drawn = np.zeros(0, np.int64) if sample.only_suspects else _draw_heads(tensors, sample)
     suspects = _suspects(tensors, sample)
     for head, rows in suspects.items():
         (heads,) = _gather(tensors, np.array([head]), SAMPLE_ROWS)
