@@ -22,7 +22,6 @@ _LARGEST_OF_OTHERS = {
     "softmax": ({"op": "reduce", "function": "softmax"}, {"rows": 1000, "length": 151936}),
     "rmsnorm": ({"op": "reduce", "function": "rmsnorm"}, {"rows": 8192, "length": 16384}),
 }
-_TIMED = {"one row zeroed": {"inputs_on": "cuda"}, "one head zeroed, no GPU": {}}
 
 
 def _spoiled(output, seed, rows, swapped):
@@ -37,15 +36,13 @@ def _spoiled(output, seed, rows, swapped):
     return wrong
 
 
-def large_attention(rows, swapped, gpu, seeds, inputs_on="cpu"):
-    """Many processes that fetch their inputs from the GPU hold each other up, so only the timed one does."""
+def large_attention(rows, swapped, gpu, seeds):
     import torch
 
     torch.manual_seed(0)
     inputs = {name: torch.randn(_SHAPE, dtype=torch.bfloat16, device="cuda") for name in "qkv"}
     fmha = setup_dispatcher(_LARGE, gpu)
     out = fmha(**inputs)
-    inputs = {name: tensor.to(inputs_on) for name, tensor in inputs.items()}
     assert fmha.verify(out, **inputs).passed
     for seed in seeds:
         yield fmha, inputs, _spoiled(out, seed, rows, swapped)
@@ -154,8 +151,7 @@ def report(pool, options):
         found, ratios, seconds = zip(*(each for future in futures for each in future.result()), strict=True)
         print(f"{name:30} {sum(found):3}/{len(found)} {min(ratios):12.3g} {max(seconds):13.2f}", flush=True)
         complete &= all(found)
-    for name in sorted(chosen.keys() & _TIMED.keys()):
-        trial = partial(chosen[name], **_TIMED[name])
-        seconds = [each[2] for each in pool.submit(caught, trial, range(3)).result()]
+    for name in sorted(chosen.keys() & {"one row zeroed", "one head zeroed, no GPU"}):
+        seconds = [each[2] for each in pool.submit(caught, chosen[name], range(3)).result()]
         print(f"{name}, on an idle machine: {max(seconds):.2f} s")
     return complete
