@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dispatcher.core.plugins.registry import register_plugin
     from dispatcher.core.tensors.packed import Packed
     from dispatcher.ops.fmha import FmhaKernelConfig, FmhaProblem
+    from dispatcher.ops.fmha_bwd import FmhaBackwardConfig
     from dispatcher.ops.gemv import GemvConfig
     from dispatcher.ops.reduce import ReduceConfig
     from dispatcher.ops.rope import RopeConfig
@@ -34,6 +35,7 @@ _HOMES = {
     "Check": "core.check.verdict",
     "Dispatcher": "core.call.dispatcher",
     "Explanation": "core.call.routing",
+    "FmhaBackwardConfig": "ops.fmha_bwd",
     "FmhaKernelConfig": "ops.fmha",
     "FmhaProblem": "ops.fmha",
     "GemvConfig": "ops.gemv",
@@ -55,6 +57,7 @@ __all__ = [
     "Dispatcher",
     "DispatcherError",
     "Explanation",
+    "FmhaBackwardConfig",
     "FmhaKernelConfig",
     "FmhaProblem",
     "GemvConfig",

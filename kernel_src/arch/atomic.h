@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/math.h"
+#include "arch/types.h"
 
 namespace kd {
 
@@ -99,6 +100,44 @@ KD_DEVICE void fence_block() { __threadfence_block(); }
 #else
 KD_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 KD_DEVICE void fence_block() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "workgroup"); }
+#endif
+
+// Adds to neighbouring floats, each one atomically, and gives nothing back.
+#if KD_SM >= 90
+constexpr int kAtomicRun = 4;
+#else
+constexpr int kAtomicRun = 1;
+#endif
+KD_DEVICE void atomic_add_run(float* address, const Vec<float, kAtomicRun>& run) {
+#if KD_SM >= 90 && !KD_EMULATED
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(run[0]), "f"(run[1]),
+               "f"(run[2]), "f"(run[3])
+               : "memory");
+#else
+  for (int i = 0; i < kAtomicRun; ++i) atomic_add(address + i, run[i]);
+#endif
+}
+
+// A store that follows all the thread's earlier accesses, and the load that looks for it.
+#if KD_EMULATED
+KD_DEVICE void atomic_publish(int* address, int value) { fence_device(), atomic_exchange(address, value); }
+KD_DEVICE int atomic_read(int* address) { return atomic_add(address, 0); }
+#elif KD_NVIDIA
+KD_DEVICE void atomic_publish(int* address, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+KD_DEVICE int atomic_read(int* address) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+#else
+KD_DEVICE void atomic_publish(int* address, int value) {
+  __hip_atomic_store(address, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
+}
+KD_DEVICE int atomic_read(int* address) {
+  return __hip_atomic_load(address, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_AGENT);
+}
 #endif
 
 }  // namespace kd

@@ -18,6 +18,7 @@ BELOW = {
     "formats": {"arch"},
     "fmha/common": {"arch", "tile"},
     "fmha/forward": {"arch", "tile", "fmha/common"},
+    "fmha/backward": {"arch", "tile", "fmha/common"},
     "gemv": {"arch", "tile", "formats"},
     "reduce": {"arch"},
     "screen": {"arch"},

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "fmha/common/outputs.h"
+#include "fmha/common/queries.h"
 #include "fmha/common/sequences.h"
 
 namespace kd::fmha {
 
-KD_CONSTANT(kHeadQ, 128);                // The head size of Q and K.
-KD_CONSTANT(kBlockM, 128);               // The query rows of a work item.
 KD_CONSTANT(kBlockN, 64);                // The keys of a tile.
 KD_CONSTANT(kStages, 2);                 // The buffers for each of K and V.
 KD_CONSTANT(kPrefetchTiles, 0);          // Those that go to the L2 cache while the launch ahead is ending.
@@ -16,16 +15,11 @@ KD_CONSTANT(kGroupedRows, false);        // See work.h.
 KD_CONSTANT(kCanSplit, false);           // See work.h. It is so for decoding.
 KD_CONSTANT(kPaged, false);
 KD_CONSTANT(kColumnMajorV, false);
-KD_CONSTANT(kNaturalUnits, false);  // See scores.h.
-KD_CONSTANT(kDeviceScale, false);   // The scale is a tensor.
-KD_TYPE(Scale, float);
 KD_CONSTANT(kSoftcap, false);
 KD_CONSTANT(kWideSoftcap, false);
 KD_CONSTANT(kAlibi, false);
 KD_CONSTANT(kHasBias, false);
 KD_TYPE(Bias, u8);  // A boolean one, or else the type of its terms.
-
-constexpr int kDimQ = (kHeadQ + 31) / 32 * 32;  // As tiles have it.
 
 struct Problem : Outputs, Sequences {
   const Element *q, *k, *v;

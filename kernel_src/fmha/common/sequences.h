@@ -81,6 +81,23 @@ KD_DEVICE Sequence find_sequence(const Sequences& p, int batch) {
   return sequence;
 }
 
+// An axis of one element serves any length.
+KD_DEVICE bool outgrows_bias(const Sequences& p, const Sequence& sequence) {
+  return (p.last_bias_row > 0 && sequence.seqlen_q > p.last_bias_row + 1) ||
+         (p.last_bias_key > 0 && sequence.seqlen_k > p.last_bias_key + 1);
+}
+
+// Whether a check fails in any thread. It takes an int of shared memory for each wave.
+KD_DEVICE bool block_any(bool condition) {
+  int* votes = reinterpret_cast<int*>(shared_memory());
+  const bool own = wave_any(condition);
+  if (lane_id() == 0) votes[wave_id()] = own;
+  sync_block();
+  const bool any = wave_any(votes[lane_id() % (kThreads / kWaveSize)]);
+  sync_block();
+  return any;
+}
+
 // The key on a query's diagonal.
 KD_DEVICE int diagonal(const Sequences& p, const Sequence& sequence, int token) {
   return token + (p.top_left ? 0 : sequence.seqlen_k - sequence.seqlen_q);

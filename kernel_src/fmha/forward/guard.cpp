@@ -14,16 +14,6 @@ struct Params : Sequences, Outputs {
   Divisor heads;
 };
 
-KD_DEVICE bool block_any(bool condition) {
-  int* votes = reinterpret_cast<int*>(shared_memory());
-  const bool own = wave_any(condition);
-  if (lane_id() == 0) votes[wave_id()] = own;
-  sync_block();
-  const bool any = wave_any(votes[lane_id() % (kThreads / kWaveSize)]);
-  sync_block();
-  return any;
-}
-
 // Sets every head of these tokens. The work is shared by `blocks` blocks, of which this is number `block`.
 KD_DEVICE void fill(const Params& p, int batch, Range tokens, float value, float lse, int block, int blocks) {
   constexpr int kRun = kWideStores ? 8 : 1, kRuns = kHeadV / kRun;
@@ -61,12 +51,6 @@ KD_DEVICE bool has_wrong_offset(const Params& p, const Sequence& sequence) {
       sequence.batch == 0 && (query(0) || (p.cu_seqlens_k && read_index(p.cu_seqlens_k)));
   return starts_late || query(sequence.batch) != sequence.q_start ||
          query(sequence.batch + 1) != sequence.q_start + sequence.seqlen_q;
-}
-
-// An axis of one element serves any length.
-KD_DEVICE bool outgrows_bias(const Params& p, const Sequence& sequence) {
-  return (p.last_bias_row > 0 && sequence.seqlen_q > p.last_bias_row + 1) ||
-         (p.last_bias_key > 0 && sequence.seqlen_k > p.last_bias_key + 1);
 }
 
 // Among this thread's share of the pages that some query sees.

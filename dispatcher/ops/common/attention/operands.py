@@ -37,12 +37,9 @@ class Operands:
         self._computed = call.computed
         self.packed = "cu_seqlens_q" in self.given
         self.paged = "block_table" in self.given
-        self.q, self.out = self._canonical(self.given["q"]), self._canonical(call.outputs["out"])
-        self.k = self._canonical(self.given["k"], self.paged)
-        v: TensorSpec = self.given["v"]
-        self.v = v.transpose(0, 1, 3, 2) if self.config.vlayout == "c" else self._canonical(v, self.paged)
-        lse = call.outputs.get("lse")
-        self.lse = None if lse is None else _with_batch(lse) if self.packed else lse
+        self.q, self.out = self.by_head(self.given["q"]), self.by_head(call.outputs["out"])
+        self.k = self.by_head(self.given["k"], self.paged)
+        self.v, self.lse = self.values_by_head(self.given["v"]), self.rows_by_head(call.outputs.get("lse"))
         self.group = self.problem.nhead_q // max(self.problem.nhead_k, 1) or 1
         self.column_major_v = self._is_column_major()
         self.copied_v = False
@@ -220,7 +217,13 @@ class Operands:
         )
         return natural
 
-    def _canonical(self, tensor: TensorSpec, paged: bool = False) -> TensorSpec:
+    def values_by_head(self, v: TensorSpec) -> TensorSpec:
+        return v.transpose(0, 1, 3, 2) if self.config.vlayout == "c" else self.by_head(v, self.paged)
+
+    def rows_by_head(self, lse: TensorSpec | None) -> TensorSpec | None:
+        return _with_batch(lse) if lse and self.packed else lse
+
+    def by_head(self, tensor: TensorSpec, paged: bool = False) -> TensorSpec:
         if tensor.ndim == 3:
             return _with_batch(tensor.transpose(1, 0, 2))
         return tensor.transpose(0, 2, 1, 3) if paged or self.config.layout == "bshd" else tensor

@@ -37,9 +37,9 @@ def sample_inputs(
     keys_packed = sizes.packed and not sizes.cached
     stored = lengths.k if keys_packed else np.full_like(lengths.k, sizes.room)
     # Everything starts as [tokens, H, D].
-    k = _uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_q), config.dtype)
-    v = _uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_v), config.dtype)
-    q = _uniform(rng, (lengths.q.sum(), sizes.nhead_q, config.hdim_q), config.dtype)
+    k = uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_q), config.dtype)
+    v = uniform(rng, (stored.sum(), sizes.nhead_k, config.hdim_v), config.dtype)
+    q = uniform(rng, (lengths.q.sum(), sizes.nhead_q, config.hdim_q), config.dtype)
     _lean(config, rng, sizes, q, k, starts(stored))
     _add_extremes(config, sizes, q, k, read.scale)
     if sizes.cached:
@@ -62,7 +62,7 @@ def sample_inputs(
     return inputs | sizes.index_tensors() | _modifiers(config, rng, sizes) | passed_on
 
 
-def _uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
+def uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """With mean 0 and variance 1."""
     levels = ((np.arange(_LEVELS) * 2 + 1 - _LEVELS) * (math.sqrt(3) / _LEVELS)).astype(np.float32)
     values: Array = levels.astype(dtype)[rng.integers(0, _LEVELS, shape, np.uint16)]
@@ -144,9 +144,9 @@ def _modifiers(config: AttentionConfig, rng: np.random.Generator, sizes: SampleS
             rng.integers(0, 16, (*shape[:3], 1)) > 0
         )
     elif sizes.bias is not None:
-        operands["bias"] = _uniform(rng, shape, float32 if sizes.bias == "float32" else config.dtype)
+        operands["bias"] = uniform(rng, shape, float32 if sizes.bias == "float32" else config.dtype)
     if sizes.alibi_slopes:
         operands["alibi_slopes"] = np.ldexp(1.0, -2 - np.arange(sizes.nhead_q) % 7).astype(float32)
     if sizes.sinks:
-        operands["sinks"] = _uniform(rng, (sizes.nhead_q,), float32) + np.float32(_log(sizes.room))
+        operands["sinks"] = uniform(rng, (sizes.nhead_q,), float32) + np.float32(_log(sizes.room))
     return operands

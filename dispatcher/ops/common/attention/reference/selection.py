@@ -23,7 +23,7 @@ Selection: TypeAlias = Iterator[tuple[Heads, Iterator[Rows]]]
 
 
 def all_rows(tensors: ReferenceInputs) -> Selection:
-    for heads in _gather(tensors, _live_heads(tensors), np.inf):
+    for heads in gather(tensors, live_heads(tensors), np.inf):
         yield heads, _blocks(tensors, heads, np.arange(heads.seqlen_q * tensors.group))
 
 
@@ -35,19 +35,19 @@ def sampled_rows(tensors: ReferenceInputs, sample: Sample) -> Selection:
     drawn = np.zeros(0, np.int64) if sample.only_suspects else _draw_heads(tensors, sample)
     suspects = _suspects(tensors, sample)
     for head, rows in suspects.items():
-        (heads,) = _gather(tensors, np.array([head]), SAMPLE_ROWS)
+        (heads,) = gather(tensors, np.array([head]), SAMPLE_ROWS)
         more = (_draw_rows if head in drawn else _two_rows)(tensors, heads, sample)
         yield heads, _blocks(tensors, heads, np.union1d(rows, more))
     done = np.array(list(suspects), np.int64)
-    for heads in _gather(tensors, np.setdiff1d(drawn, done), SAMPLE_ROWS):
+    for heads in gather(tensors, np.setdiff1d(drawn, done), SAMPLE_ROWS):
         yield heads, _blocks(tensors, heads, _draw_rows(tensors, heads, sample))
     if not sample.screened:
-        others = np.setdiff1d(_live_heads(tensors), np.union1d(drawn, done))
-        for heads in _gather(tensors, others, 2 * tensors.group):
+        others = np.setdiff1d(live_heads(tensors), np.union1d(drawn, done))
+        for heads in gather(tensors, others, 2 * tensors.group):
             yield heads, _blocks(tensors, heads, _two_rows(tensors, heads, sample))
 
 
-def _live_heads(tensors: ReferenceInputs) -> Array:
+def live_heads(tensors: ReferenceInputs) -> Array:
     """Those with any query."""
     return np.flatnonzero(np.repeat(tensors.lengths.q * tensors.group > 0, tensors.call.problem.nhead_k))
 
@@ -66,7 +66,7 @@ def _suspects(tensors: ReferenceInputs, sample: Sample) -> dict[int, list[int]]:
 
 def _draw_heads(tensors: ReferenceInputs, sample: Sample) -> Array:
     """The first, the last, one of the longest sequence, and random ones."""
-    problem, live = tensors.call.problem, _live_heads(tensors)
+    problem, live = tensors.call.problem, live_heads(tensors)
     if not live.size:
         return live
     keys = tensors.lengths.k[live // problem.nhead_k]
@@ -101,7 +101,7 @@ def _two_rows(tensors: ReferenceInputs, heads: Heads, sample: Sample) -> Array:
     return rows
 
 
-def _gather(tensors: ReferenceInputs, numbers: Array, most_rows: float) -> Iterable[Heads]:
+def gather(tensors: ReferenceInputs, numbers: Array, most_rows: float) -> Iterable[Heads]:
     """Joins small heads of equal lengths, as many as fill a block."""
     problem, lengths = tensors.call.problem, tensors.lengths
     b, h = np.divmod(numbers, max(problem.nhead_k, 1))

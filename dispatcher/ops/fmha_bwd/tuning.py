@@ -1,0 +1,70 @@
+"""The tile of each backward kernel, by architecture and head size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.common.attention.operands import padded
+from dispatcher.plugin import Architecture
+from dispatcher.tuning.table import Table
+
+SIZE_CLASSES = (64, 128, 256)
+
+
+@dataclass(frozen=True)
+class PortableTile:
+    """Of the portable kernel."""
+
+    rows: int
+    keys: int
+    waves: int
+    stages: int = 1
+    blocks: int = 1
+    """That must fit on a unit at once."""
+    order: int = 0
+
+    def shared_bytes(self, config: AttentionConfig, arch: Architecture) -> int:
+        """The size of `Shared` in portable.cpp."""
+        padding, size = 4 if arch.matrix == "mfma" else 8, config.dtype.itemsize
+        row = size * (padded(config.hdim_q) + padded(config.hdim_v) + 2 * padding)
+        return self.keys * row + self.rows * (self.stages * (row + 12) + 2 * size * (self.keys + padding))
+
+
+# Of alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and shared
+# memory alone.
+PORTABLE = Table("fmha_bwd.portable", PortableTile, """
+    arch   hdim  | rows  keys  waves  stages  blocks
+    mma    64    | 128   128   8      2       1
+    mma    64    | 64    128   8      2       1
+    mma    64    | 32    64    8      1       1
+    mma    128   | 64    128   8      2       1
+    mma    128   | 64    128   8      1       1
+    mma    128   | 64    64    8      1       1
+    mma    128   | 16    64    8      1       1
+    mma    256   | 64    64    8      2       1
+    mma    256   | 64    64    8      1       1
+    mma    256   | 32    32    8      1       1
+    mma    256   | 16    16    8      1       1
+    mfma   64    | 64    64    4      1       1
+    mfma   64    | 32    32    4      1       1
+    mfma   128   | 32    64    4      1       1
+    mfma   128   | 16    32    4      1       1
+    mfma   256   | 16    32    4      1       1
+    mfma   256   | 16    16    4      1       1
+    wmma   64    | 64    64    8      1       1
+    wmma   64    | 32    32    8      1       1
+    wmma   128   | 32    64    8      1       1
+    wmma   128   | 16    32    8      1       1
+    wmma   256   | 16    32    8      1       1
+    wmma   256   | 16    16    8      1       1
+""")  # fmt: skip
+
+
+def size_class(config: AttentionConfig) -> int:
+    return next(size for size in SIZE_CLASSES if size >= max(config.hdim_q, config.hdim_v))
+
+
+def portable_tile(config: AttentionConfig, arch: Architecture) -> PortableTile | None:
+    tiles = PORTABLE.choices(arch, hdim=size_class(config))
+    return next((tile for tile in tiles if tile.shared_bytes(config, arch) <= arch.shared_per_block), None)

@@ -1,0 +1,183 @@
+"""What the variants share: scratch memory for the rows, and the launches around the main one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dispatcher.ops.common.attention.mods import score_function
+from dispatcher.ops.common.attention.operands import Operands, padded
+from dispatcher.ops.common.interface import Interface
+from dispatcher.ops.fmha_bwd.problem import BackwardCall, forward_call
+from dispatcher.ops.fmha_bwd.tuning import PortableTile
+from dispatcher.plugin import DATA_TYPES, Architecture, Launch, Plan, PlanBuilder, TensorSpec
+
+_THREADS = 256
+_FLOAT32, _INT32 = DATA_TYPES["fp32"], np.dtype(np.int32)
+_SPARE_SEQUENCES = 2
+"""Those that survey.cpp adds."""
+_ROUNDS_IN_SECTION = 2
+"""Blocks of falling lengths even out over so many rounds. More heads at a time would crowd the L2 cache."""
+
+
+def size_refusal(call: BackwardCall) -> str | None:
+    return Operands(forward_call(call)).size_refusal()
+
+
+class BackwardPass:
+    """One call in the terms of `kernel_src/fmha/backward`, with tiles of `rows` queries.
+
+    Q, O and dO have aligned rows: those that came otherwise are copied first.
+    """
+
+    def __init__(self, call: BackwardCall, arch: Architecture, rows: int) -> None:
+        self.call, self.arch, self.rows, self.builder = call, arch, rows, PlanBuilder()
+        self.operands = operands = Operands(forward_call(call))
+        operands.column_major_v = False
+        self.dout, operands.q, operands.out = (
+            tensor if tensor.has_aligned_rows() else self.builder.staged_input(tensor, aligned_rows=True)
+            for tensor in (operands.by_head(call.arguments["dout"]), operands.q, operands.out)
+        )
+        self.dq, self.dk = (operands.by_head(call.outputs[name]) for name in ("dq", "dk"))
+        self.dv = operands.values_by_head(call.outputs["dv"])
+
+        sizes = call.problem.sizes
+        self._unsound: TensorSpec | None = None
+        self._surveyed: dict[str, Any] = {}
+        if operands.packed:
+            self._survey()
+        self._row_tiles = self._tile_count(sizes.seqlen_q, rows) * operands.q.shape[0]
+        tiles = sizes.nhead_q * self._row_tiles
+        self.statistics = self.builder.scratch((tiles, 3, rows), _FLOAT32)
+        self.dq_totals = self.builder.scratch((tiles, rows * padded(sizes.hdim_q)), _FLOAT32)
+        self.turns = self.builder.scratch((tiles,), _INT32)
+
+    def item_count(self, keys: int) -> int:
+        """Of the main launch, with tiles of so many keys: see `find_keys`."""
+        batch, heads, tokens, _ = self.operands.k.shape
+        return batch * heads * self._tile_count(tokens, keys)
+
+    def interface(self, keys: int, blocks: int = 1) -> Interface:
+        """`BackwardProblem`, for tiles of so many keys, of which `blocks` fit on a unit."""
+        config, operands = self.call.config, self.operands
+        interface = operands.interface(self.arch, self.rows, keys, grouped=False)
+        batch, heads, tokens, _ = operands.k.shape
+        sections = self.item_count(keys) // (_ROUNDS_IN_SECTION * self.arch.units * blocks)
+        sections = batch * heads if config.mask == "no" else min(sections, batch * heads)
+        operands.add_sections(
+            interface, max(self._tile_count(tokens, keys), 1), max(heads, 1), max(sections, 1)
+        )
+        interface.add("Divisor", splits=1)
+        interface.add("float*", parts=None, denominators=None)
+        interface.add("i64[3]", part_strides=(0, 0, 0))
+        self._add_rows(interface)
+        interface.add_tensors("const Element*", 4, dout=self.dout)
+        interface.add_tensors("Element*", 4, dk=self.dk, dv=self.dv)
+        self._add_host_scale(interface)
+        score_mod = score_function(config)
+        if score_mod:
+            interface.headers["fmha/backward/score_mod_slope.h"] = score_mod.derivative.cpp("score_mod_slope")
+        interface.constants |= {
+            "kDeterministic": config.deterministic,
+            "kScoreMod": score_mod is not None,
+            "kWideDk": _takes_wide_stores(self.dk),
+            "kWideDv": _takes_wide_stores(self.dv),
+            "kStages": 1,
+            "kPrefetchTiles": 0,
+            "kQueriesInRegisters": False,
+            "kCanSplit": False,
+        }
+        return interface
+
+    def around(self, main: Launch, **notes: Any) -> Plan:
+        """The whole plan, given the launch that writes dK and dV and adds up dQ."""
+        self.builder.add(self._prepare(main), main, self._finish(main))
+        if self.call.config.sinks_grad:
+            self.builder.add(self._sinks(main))
+        if self.call.config.bias_grad and self.call.outputs["dbias"].size:
+            self.builder.add(self._bias())
+        return self.builder.build(**notes)
+
+    def _tile_count(self, tokens: int, size: int) -> int:
+        if self.operands.packed:
+            return tokens // size + self.call.problem.sizes.batch + _SPARE_SEQUENCES
+        return -(-tokens // size)
+
+    def _survey(self) -> None:
+        batch = self.call.problem.sizes.batch + _SPARE_SEQUENCES
+        q, k, self._unsound = (self.builder.scratch((count,), _INT32) for count in (batch + 1, batch + 1, 1))
+        interface = Interface(constants={"kReadsEarly": False})
+        self.operands.add_sequences(interface)
+        interface.add("kd::i32*", q_offsets=q, k_offsets=k, unsound=self._unsound)
+        self.builder.add(_small_launch(interface, "survey", 1, shared=4 * _THREADS))
+        self._surveyed = {"batch": batch, "square_only": False, "cu_seqlens_q": q, "cu_seqlens_k": k}
+        self._surveyed |= {"cu_seqlens_q_stride": 1, "cu_seqlens_k_stride": 1}
+
+    def _add_rows(self, interface: Interface) -> None:
+        interface.constants["kReadsEarly"] = False
+        interface.arguments |= self._surveyed
+        interface.add("float*", statistics=self.statistics, dq_totals=self.dq_totals)
+        interface.add("kd::i32*", turns=self.turns)
+        per_sequence = -(-self.call.problem.sizes.seqlen_q // self.rows)
+        interface.add("i32", row_tiles=self._row_tiles, tiles_per_sequence=per_sequence)
+        interface.add("const kd::i32*", unsound=self._unsound)
+
+    def _add_host_scale(self, interface: Interface) -> None:
+        kind, scale = self.call.scalar("scale", default=self.call.problem.sizes.scale)
+        interface.add("f32", host_scale=scale if kind == "f32" else 1)
+
+    def _over_rows(self, main: Launch) -> Interface:
+        """`Sequences` and `Rows`. With few constants, these kernels serve most configs of a head size."""
+        names = ("Element", "kHeadQ", "kHeadV", "kBlockM", "kNaturalUnits", "kDeviceScale", "Scale")
+        interface = Interface(constants={name: main.kernel.constants[name] for name in names})
+        interface.constants["kWideStores"] = _takes_wide_stores(self.dq)
+        self.operands.add_sequences(interface)
+        self._add_rows(interface)
+        return interface
+
+    def _prepare(self, main: Launch) -> Launch:
+        interface, dlse = self._over_rows(main), self.call.arguments.get("dlse")
+        interface.add_tensors("const Element*", 4, dout=self.dout, out=self.operands.out)
+        interface.add_tensors("const float*", 3, lse=self.operands.lse, dlse=self.operands.rows_by_head(dlse))
+        return _small_launch(interface, "prepare", self.turns.size)
+
+    def _finish(self, main: Launch) -> Launch:
+        interface = self._over_rows(main)
+        interface.add_tensors("Element*", 4, dq=self.dq)
+        interface.add("const Scale*", scale=main.arguments["scale"])
+        self._add_host_scale(interface)
+        return _small_launch(interface, "finish", self.turns.size)
+
+    def _sinks(self, main: Launch) -> Launch:
+        interface, sinks = self._over_rows(main), self.call.arguments["sinks"]
+        interface.constants["Sink"] = sinks.dtype
+        interface.add_tensors("const Sink*", 1, sinks=sinks)
+        interface.add_tensors("Sink*", 1, dsinks=self.call.outputs["dsinks"])
+        return _small_launch(interface, "sinks", sinks.size, shared=4 * _THREADS)
+
+    def _bias(self) -> Launch:
+        config, sizes, arch = self.call.config, self.call.problem.sizes, self.arch
+        tiles = (PortableTile(self.rows, keys, _THREADS // arch.wave_size) for keys in (64, 32, 16))
+        tile = next(tile for tile in tiles if tile.shared_bytes(config, arch) <= arch.shared_per_block)
+        dbias = self.call.outputs["dbias"]
+        dbias = dbias.broadcast_to((1,) * (4 - dbias.ndim) + dbias.shape)
+        interface = self.interface(tile.keys)
+        interface.constants["BiasGradient"] = dbias.dtype
+        interface.add_tensors("BiasGradient*", 4, dbias=dbias)
+        interface.add("i32[4]", dbias_shape=dbias.shape)
+        interface.add("i32", sequences=sizes.batch, query_heads=sizes.nhead_q)
+        steps = (1, 1, tile.rows, tile.keys)
+        blocks = math.prod(-(-size // step) for size, step in zip(dbias.shape, steps, strict=True))
+        return _small_launch(interface, "bias", blocks, tile.shared_bytes(config, arch))
+
+
+def _small_launch(interface: Interface, name: str, blocks: int, shared: int = 0) -> Launch:
+    return interface.launch(
+        f"fmha/backward/{name}.cpp", f"attention_backward_{name}", blocks, _THREADS, shared
+    )
+
+
+def _takes_wide_stores(tensor: TensorSpec) -> bool:
+    return tensor.has_aligned_rows() and tensor.shape[-1] % 8 == 0

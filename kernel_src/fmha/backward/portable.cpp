@@ -1,0 +1,82 @@
+// Attention's backward pass on a wave's matrix unit: the same text for mma, MFMA and WMMA.
+//
+// A block keeps a tile of K and V, and their gradients. For each tile of queries it finds P and dS, and then
+//
+//   dV += P^T dO     dK += dS^T Q     dQ += dS K
+//
+// All the tiles of keys add to a tile of dQ, so that goes to float32 totals, which finish.cpp rounds.
+#include "fmha/backward/gradients.h"
+
+namespace kd::fmha {
+
+KD_CONSTANT(kOrder, 0);
+
+using Params = BackwardProblem;
+
+struct Shared {
+  KeyTiles keys;
+  QueryTiles queries[kStages];
+  SharedTile<Element, kBlockM, kBlockN> probabilities, gradients;
+};
+KD_SHARED_BYTES(sizeof(Shared));
+
+KD_KERNEL(attention_backward) {
+  await_previous_launch();
+  allow_next_launch();
+  KeyWork keys;
+  if (!find_keys(p, block_x(), keys)) return;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const int wave = uniform(wave_id());
+  PatchedSums<kBlockN, kDimQ> dk(wave);
+  PatchedSums<kBlockN, kDimV> dv(wave);
+
+  QueryCopy copy;
+  const auto start_loading = [&](const Walk& step, int stage) {
+    if (!step.done()) copy.start(shared.queries[stage], reloaded(p), step.work);
+    commit_copies();
+  };
+  Walk step(p, keys);
+  if (!step.done()) load_async(shared.keys, p, step.work, keys.first_key);
+  start_loading(step, 0);
+
+  for (int stage = 0, last_tile = -1;; stage = (stage + 1) % kStages, step = step.next(p)) {
+    QueryTiles& queries = shared.queries[stage];
+    copy.finish(queries);
+    wait_copies<0>(), sync_block();
+    if (kDeterministic && thread_id() == 0 && last_tile >= 0) end_turn(p.turns + last_tile, turn_of(keys));
+    if (step.done()) break;
+    if (kStages == 2) start_loading(step.next(p), 1 - stage);
+
+    Scores probabilities(wave), gradients(wave);
+    find_gradients(reloaded(p), step.work, keys.first_key, queries, shared.keys, probabilities, gradients);
+    store(shared.probabilities, probabilities);
+    store(shared.gradients, gradients);
+    const int tile = last_tile = row_tile(p, keys, step.work.head, step.work.first_row);
+    if (kDeterministic && thread_id() == kThreads - 1 && !has_first_turn(p, keys, step.work))
+      await_turn(p.turns + tile, turn_of(keys));
+    sync_block();
+
+    const auto add_dq = [&] {
+      PatchedSums<kBlockM, kDimQ> dq(wave);
+      multiply_add<1>(dq, shared.gradients, shared.keys.k);
+      if (dq.has_patch()) dq_totals_of(p, tile).add(dq.own, dq.first_row(), dq.first_column());
+    };
+    const bool early = kOrder == 1 || (kOrder == 2 && wave < kThreads / kWaveSize / 2);
+    if (early) add_dq();
+    multiply_add<1>(dv, transposed(shared.probabilities), queries.dout);
+    multiply_add<1>(dk, transposed(shared.gradients), queries.q);
+    if (kStages == 1) sync_block(), start_loading(step.next(p), 0);
+    if (!early) add_dq();
+  }
+
+  const Params& end = reloaded(p);
+  const float scale = with_scale(end, end.host_scale);
+  if (dk.has_patch())
+    store_keys<kHeadQ, kWideDk>(end, keys, end.dk, end.dk_strides, dk.own, dk.first_row(), dk.first_column(),
+                                scale);
+  if (dv.has_patch())
+    store_keys<kHeadV, kWideDv>(end, keys, end.dv, end.dv_strides, dv.own, dv.first_row(), dv.first_column(),
+                                1.f);
+}
+
+}  // namespace kd::fmha
