@@ -10,6 +10,7 @@ KD_CONSTANT(kHeadV, 128);
 KD_CONSTANT(kRun, 8);   // The columns of one load from Q, K or V. 1 serves any strides.
 KD_CONSTANT(kBias, 0);  // 1 is added, and 2 is boolean.
 KD_CONSTANT(kSoftcap, false);
+KD_CONSTANT(kDropout, false);
 KD_TYPE(QType, f16);
 KD_TYPE(KType, f16);
 KD_TYPE(VType, f16);
@@ -47,6 +48,10 @@ struct Params : Rows {
   int top_left;
   i64 before, after;  // The keys that a query sees on either side of its diagonal.
   float scale, softcap;
+  const u64* seed_tensor;
+  u64 seed;
+  u32 dropout_threshold;
+  float dropout_factor;
 };
 
 template <int kLength>
@@ -125,6 +130,21 @@ KD_DEVICE float modified(const Params& p, const Query& query, int j, float score
                                                 : -infinity();
 }
 
+KD_DEVICE u64 split_mix(u64 x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+KD_DEVICE bool is_dropped(const Params& p, const Query& query, u32 j) {
+  const u64 key =
+      split_mix(split_mix(p.seed_tensor ? *p.seed_tensor : p.seed) + (u64(query.b) << 32) + query.h);
+  u32 x = u32(key) + query.i * 0xc13fa9a9u + j * 0x91e10da5u;
+  x = (x ^ x >> 16 ^ (u32(key >> 32) + query.i)) * 0x21f0aaadu;
+  return (x ^ x >> 15) * 0x735a2d97u < p.dropout_threshold;
+}
+
 KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
   const int batch = int(row / p.row_steps[0] % p.batch), head = int(row / p.row_steps[1] % p.heads);
   const int token = int(row / p.row_steps[2] % p.tokens);
@@ -160,6 +180,7 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
     float value[kOwnV] = {};
     read<kHeadV>(value, key_row(p, query, p.v, p.v_strides, j), p.v_strides[3]);
     total += weight;
+    if (kDropout && is_dropped(p, query, j)) continue;
     KD_UNROLL
     for (int n = 0; n < kOwnV; ++n) {
       const float term = weight * value[n];
@@ -177,7 +198,7 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
     const i64 index = (i64(batch) * p.heads + head) * p.tokens + token;
     p.lse_distances[index] = relative(off != off ? infinity() : max(off - coarseness - 0x1p-16f, 0.f), 1.f);
   }
-  const float reciprocal = total == 0.f ? 0.f : 1.f / total;
+  const float reciprocal = total == 0.f ? 0.f : p.dropout_factor / total;
   float distance = 0.f;
   KD_UNROLL
   for (int n = 0; n < kOwnV; ++n) {

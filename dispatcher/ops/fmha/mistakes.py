@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.attention.config import VLayout
-from dispatcher.ops.common.attention.mistakes import changed_config, of_the_mask, of_the_scores
+from dispatcher.ops.common.attention.mistakes import changed_config, of_dropout, of_the_mask, of_the_scores
 from dispatcher.ops.common.attention.reference import expected, expected_of
 from dispatcher.ops.common.attention.reference.tensors import Heads, ReferenceInputs
 from dispatcher.ops.common.attention.sequences import Lengths, lengths_of
@@ -36,6 +36,10 @@ def mistakes(call: FmhaCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
     yield from of_the_scores(call, inputs)
     yield from _of_addresses(call, inputs)
     yield from _of_the_last_keys(call, inputs, lengths)
+    yield from of_dropout(call, inputs)
+    if call.config.dropout:
+        unscaled = inputs["v"].astype(np.float64) * (1 - float(inputs["dropout_p"]))
+        yield Mistake("the kept weights lack dropout's factor 1 / (1 - dropout_p)", inputs={"v": unscaled})
     if call.config.lse:
         yield Mistake("lse is in base 2", expected=_with_binary_lse)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dispatcher.ops.common.attention.dropout import add_dropout
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.screening import ScreenInterface, distances_of
 from dispatcher.ops.fmha.config import FmhaKernelConfig
@@ -38,6 +39,7 @@ def screen(call: FmhaCall) -> Screen:
         "kRun": _RUN if all(x.has_aligned_rows() and not x.shape[3] % _RUN for x in tensors.values()) else 1,
         "kBias": 0 if bias is None else 1 + (bias.dtype == bool),
         "kSoftcap": config.softcap is not None,
+        "kDropout": config.dropout,
     }
     for name, tensor in (tensors | {"out": _as_bhsd(call.outputs["out"], q_axes)}).items():
         interface.read(name, tensor, 4)
@@ -60,6 +62,7 @@ def screen(call: FmhaCall) -> Screen:
     interface.add("i64", before=_ALL_KEYS if config.window_left is None else config.window_left)
     interface.add("i64", after=_ALL_KEYS if config.mask == "no" else config.window_right or 0)
     interface.add("f32", scale=given.get("scale", problem.scale), softcap=config.softcap or 0)
+    add_dropout(interface, call)
     return Screen(Plan((interface.screen("attention.cpp", "screen_attention"),)), distances)
 
 

@@ -18,10 +18,19 @@ KD_CONSTANT(kColumnMajorV, false);
 KD_CONSTANT(kSoftcap, false);
 KD_CONSTANT(kWideSoftcap, false);
 KD_CONSTANT(kAlibi, false);
+KD_CONSTANT(kDropout, false);
 KD_CONSTANT(kHasBias, false);
 KD_TYPE(Bias, u8);  // A boolean one, or else the type of its terms.
 
-struct Problem : Outputs, Sequences {
+// See dropout.h. Only a kernel with dropout has these params.
+struct WithDropout : Sequences {
+  const u64* seed_tensor;  // Null where the seed is a number.
+  u64 seed;
+  u32 dropout_threshold;
+  float dropout_factor;
+};
+
+struct Problem : Outputs, Either<kDropout, WithDropout, Sequences> {
   const Element *q, *k, *v;
   i64 q_strides[4], k_strides[4], v_strides[4];
   int q_aligned, k_aligned, v_aligned;  // As in GlobalTile.

@@ -1,6 +1,7 @@
 // The start and the end of a wave's softmax: the sinks, and the normalised output with its LSE.
 #pragma once
 
+#include "fmha/common/dropout.h"
 #include "fmha/common/scores.h"
 #include "tile/global.h"
 #include "tile/softmax.h"
@@ -63,7 +64,7 @@ KD_DEVICE void store_output(const Problem& p, const Work& work, int first_row, c
     const bool valid = is_real(work, to.row);
     Denominator denominator = softmax.denominator(slot);
     if (!is_sound(work) || softmax.is_coarse(slot)) denominator.sum = not_a_number();
-    const float factor = denominator.reciprocal();
+    const float factor = denominator.reciprocal() * dropout_factor(p);
     if (!to.is_part()) {
       store_row<kWideStores>(to.out(), p.out_strides[kColumn], kHeadV, valid, output, slot, factor);
     } else if (valid) {

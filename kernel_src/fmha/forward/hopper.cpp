@@ -35,7 +35,7 @@ class Consumer {
     pass_turn();
     finish_scores<0>();
     softmax.update(p.to_exponent, scores);
-    probabilities = convert<Element>(scores);
+    probabilities = weights_of(scores);
 
     while (true) {
       output = {};
@@ -45,7 +45,8 @@ class Consumer {
         pass_turn();
         finish_scores<1>();
         finish_output(tiles - 2);
-        softmax.update_speculatively(p.to_exponent, scores, probabilities, output);
+        softmax.update_speculatively(p.to_exponent, scores, probabilities, output,
+                                     [&](Scores& powers) { return weights_of(powers); });
       }
 
       const Work ended = job.work;
@@ -61,7 +62,7 @@ class Consumer {
       finish_scores<1>();
       softmax.update(p.to_exponent, scores);
       finish_output(tiles - 2);
-      probabilities = convert<Element>(scores);
+      probabilities = weights_of(scores);
       finish_job(ended, ended_softmax);
       sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
     }
@@ -121,7 +122,12 @@ class Consumer {
     job.first_key -= key_step(p);
   }
 
-  // For the last tile whose scores are finished.
+  // This and the next are for the last tile whose scores are finished.
+  KD_DEVICE auto weights_of(Scores& powers) const {
+    drop(p, job.work, job.work.first_row + wave_row, job.first_key + key_step(p), powers);
+    return convert<Element>(powers);
+  }
+
   KD_DEVICE void start_output() {
     shared.value_ring.await_full(tiles - 1);
     start_product<true>(output, probabilities,

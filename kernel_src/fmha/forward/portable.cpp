@@ -106,6 +106,7 @@ KD_KERNEL(attention) {
     if (!visible) continue;
     make_scores(p, work, first_row, pipeline.step() * kBlockN, unmasked, scores);
     softmax.update(p.to_exponent, scores, output);
+    drop(p, work, first_row, pipeline.step() * kBlockN, scores);
     multiply_add<kFew>(output, convert<Element>(scores), transposed<kColumnMajorV>(values));
   }
   wait_copies<0>();

@@ -46,11 +46,13 @@ KD_DEVICE void add_keys(const Problem& p, const Work& work, const Row& row, int 
     PartialRow<kOwnColumns> key = {{}, {shuffle(own, lane), 1.f}};
     if (key.denominator.maximum == -infinity()) continue;
     const Element* value = value_tile<false, false>(p, work, first_key + lane).row(0);
+    const bool kept = is_kept(p, dropout_mask(p, work.batch, row.head).moved(row.token, first_key + lane));
     KD_UNROLL
     for (int i = 0; i < kOwnColumns; ++i) {
-      if (own_column(i) < kHeadV) key.values[i] = to_float(value[own_column(i) * p.v_strides[kColumn]]);
+      if (kept && own_column(i) < kHeadV)
+        key.values[i] = to_float(value[own_column(i) * p.v_strides[kColumn]]);
     }
-    sums.add(key, 1.f, kMaxLag * kLn2);
+    sums.add(key, dropout_factor(p), kMaxLag * kLn2);
   }
 }
 

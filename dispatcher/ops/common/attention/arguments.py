@@ -16,11 +16,15 @@ from dispatcher.plugin import DATA_TYPES, Scalar, TensorSpec, expect_integer, ex
 REQUIRED = ("q", "k", "v")
 OPTIONAL = (
     "problem", "scale", "bias", "alibi_slopes", "sinks", "seqlens_k", "cu_seqlens_q", "cu_seqlens_k",
-    "block_table", "max_seqlen_q", "max_seqlen_k", "num_splits",
+    "block_table", "max_seqlen_q", "max_seqlen_k", "num_splits", "dropout_p", "dropout_seed",
 )  # fmt: skip
 FOLDABLE = (1e-6, 1e6)
 """Beyond this range, dividing ALiBi's slopes by a scale or folding it into the exponent could overflow."""
-SCALARS = {"scale": Scalar(steps=FOLDABLE)}
+SCALARS = {
+    "scale": Scalar(steps=FOLDABLE),
+    "dropout_p": Scalar(0, 1),
+    "dropout_seed": Scalar(-(2**63), 2**64 - 1, integer=True),
+}
 INDEX = np.dtype(np.int32)
 MAX_SPLITS = 65535
 
@@ -31,6 +35,7 @@ _Axes = dict[str, int | str]
 def infer_problem(config: AttentionConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
     """The sizes of a valid call. Raises `InputError` for any other."""
     _check_combination(config, arguments)
+    _check_dropout(config, arguments)
     problem = _measure(config, arguments)
     if problem.nhead_q % problem.nhead_k if problem.nhead_k else problem.nhead_q:
         raise InputError(
@@ -73,6 +78,18 @@ def _check_combination(config: AttentionConfig, arguments: Mapping[str, Any]) ->
     for name in ("cu_seqlens_k", "block_table"):
         if name in given and config.vlayout == "c":
             raise InputError(f"{name} came with vlayout 'c'; packed and paged V need vlayout 'r'")
+
+
+def _check_dropout(config: AttentionConfig, arguments: Mapping[str, Any]) -> None:
+    for name in ("dropout_p", "dropout_seed"):
+        if name in arguments and not config.dropout:
+            raise InputError(f"{name} came, and the config has no dropout; expected dropout=True there")
+        if name not in arguments and config.dropout:
+            raise InputError(f"{name} is missing; a config with dropout needs dropout_p and dropout_seed")
+    if isinstance(arguments.get("dropout_p"), TensorSpec):
+        raise InputError("dropout_p is a tensor on the device; expected a number")
+    if isinstance(arguments.get("dropout_seed"), TensorSpec):
+        expect_tensor(arguments, "dropout_seed", (np.dtype(np.int64), np.dtype(np.uint64)))
 
 
 def _sizes(

@@ -69,6 +69,8 @@ class AttentionConfig(OpConfig):
     """How many keys after the mask's diagonal are seen. None is 0."""
     softcap: Softcap | None = None
     """Scaled scores become `softcap * tanh(score / softcap)`."""
+    dropout: bool = False
+    """Drop some of the softmax's weights, by the operands `dropout_p` and `dropout_seed`."""
     lse: bool = False
     """Also give each row's log-sum-exp."""
     score_mod: Mod | None = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from dispatcher.ops.common.attention.dropout import seed_of
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.attention.sequences import Lengths
 from dispatcher.ops.common.diagnosis import ignored
@@ -51,3 +52,14 @@ def of_the_scores(call: AttentionCall, inputs: Mapping[str, Any]) -> Iterator[Mi
     for field in ("softcap", "score_mod", "mask_mod"):
         if getattr(call.config, field) is not None:
             yield changed_config(call, f"{field} is ignored", **{field: None})
+
+
+def of_dropout(call: AttentionCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
+    if not call.config.dropout:
+        return
+    yield Mistake("dropout is ignored", inputs={"dropout_p": 0})
+    yield Mistake(
+        "dropout_p is taken for the share that is kept", inputs={"dropout_p": 1 - inputs["dropout_p"]}
+    )
+    yield Mistake("dropout_seed is ignored, and 0 is used", inputs={"dropout_seed": 0})
+    yield Mistake("dropout_seed is cut to 32 bits", inputs={"dropout_seed": seed_of(inputs) % 2**32})

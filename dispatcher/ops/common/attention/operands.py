@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.attention.arguments import FOLDABLE
+from dispatcher.ops.common.attention.dropout import add_dropout
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.interface import Interface
@@ -34,7 +35,7 @@ class Operands:
 
     def __init__(self, call: AttentionCall) -> None:
         self.config, self.problem, self.given = call.config, call.problem, call.arguments
-        self._computed = call.computed
+        self._call, self._computed = call, call.computed
         self.packed = "cu_seqlens_q" in self.given
         self.paged = "block_table" in self.given
         self.q, self.out = self.by_head(self.given["q"]), self.by_head(call.outputs["out"])
@@ -116,10 +117,13 @@ class Operands:
             "kBlockN": block_n,
             "kGroupedRows": grouped,
             "kPaged": self.paged,
+            "kDropout": config.dropout,
             "kColumnMajorV": self.column_major_v,
         }
         self.add_outputs(interface)
         self.add_sequences(interface)
+        if config.dropout:
+            add_dropout(interface, self._call)
         interface.add_tensors("const Element*", 4, q=self.q, k=self.k, v=self.v)
         as_read = {"q": self.q, "k": self.k, "v": self.v_as_read}
         interface.add("i32", **{f"{name}_aligned": x.has_aligned_rows() for name, x in as_read.items()})

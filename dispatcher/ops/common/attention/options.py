@@ -34,6 +34,7 @@ def options() -> Iterator[Option]:
     yield from _masks()
     yield from _scores()
     yield from _sequences()
+    yield from _dropout()
 
 
 def _masks() -> Iterator[Option]:
@@ -85,6 +86,15 @@ def _sequences() -> Iterator[Option]:
         _HEADS | _SQUARE,
         lambda given: {"problem": FmhaProblem(**_HEADS, **_SQUARE, hdim_q=64, hdim_v=64)},
     )
+
+
+def _dropout() -> Iterator[Option]:
+    dropout = {"dropout": True}
+    yield Option("dropout", dropout)
+    yield Option("dropout_p", dropout, {"dropout_p": 0.7})
+    yield Option("negative dropout_seed", dropout, {"dropout_seed": -3})
+    yield Option("dropout with lse", dropout | {"lse": True})
+    yield Option("dropout with cu_seqlens", dropout, _PACKED)
 
 
 def _ripples(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:

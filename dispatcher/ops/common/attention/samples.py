@@ -18,7 +18,7 @@ import numpy as np
 
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.sequences import key_range, starts
-from dispatcher.ops.common.attention.sizes import PASSED_ON, FmhaSizes, SampleShape
+from dispatcher.ops.common.attention.sizes import FmhaSizes, SampleShape
 from dispatcher.plugin import DATA_TYPES, Array, DType
 
 _LEVELS = 4096
@@ -58,8 +58,7 @@ def sample_inputs(
     else:
         inputs["k"] = dense(k, sizes.room, config.layout)
         inputs["v"] = dense(v, sizes.room, "bhds" if config.vlayout == "c" else config.layout)
-    passed_on = read.model_dump(include={*PASSED_ON}, exclude_none=True)
-    return inputs | sizes.index_tensors() | _modifiers(config, rng, sizes) | passed_on
+    return inputs | sizes.index_tensors() | _modifiers(config, rng, sizes) | read.numbers(config, rng)
 
 
 def uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:

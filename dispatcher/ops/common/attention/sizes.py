@@ -14,7 +14,7 @@ from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
 from dispatcher.ops.common.attention.sequences import Lengths
 from dispatcher.plugin import DATA_TYPES, Array, Extent, Sizes, TensorSpec
 
-PASSED_ON = ("scale", "num_splits", "max_seqlen_q", "max_seqlen_k")
+PASSED_ON = ("scale", "num_splits", "max_seqlen_q", "max_seqlen_k", "dropout_p", "dropout_seed")
 MAX_BATCH = 2**24
 """The lengths are drawn before the memory of the call can be estimated."""
 
@@ -59,6 +59,8 @@ class FmhaSizes(Sizes):
     alibi_slopes: bool | None = None
     sinks: bool | None = None
     scale: int | float | None = None
+    dropout_p: Annotated[int | float, Field(ge=0, le=1)] | None = None
+    dropout_seed: int | None = None
     num_splits: Annotated[int, Field(ge=1, le=2**16 - 1)] | None = None
     max_seqlen_q: Extent | None = None
     max_seqlen_k: Extent | None = None
@@ -145,7 +147,12 @@ class FmhaSizes(Sizes):
             dtype = {"bool": np.dtype(bool), "float32": DATA_TYPES["fp32"]}.get(shape.bias, config.dtype)
             tensors["bias"] = (*counts[:2], shape.seqlen_q, shape.room), dtype
         specs = {name: TensorSpec.dense(name, *tensor) for name, tensor in tensors.items()}
-        return specs | shape.index_tensors()
+        return specs | shape.index_tensors() | self.numbers(config, rng)
+
+    def numbers(self, config: AttentionConfig, rng: np.random.Generator) -> dict[str, Any]:
+        """The operands that are no tensors."""
+        dropout = {"dropout_p": 0.2, "dropout_seed": int(rng.integers(2**63))} if config.dropout else {}
+        return dropout | self.model_dump(include={*PASSED_ON}, exclude_none=True)
 
 
 def _offsets(lengths: Array) -> Array:

@@ -33,7 +33,7 @@ def expected_of(tensors: ReferenceInputs, sample: Sample | None) -> Iterator[Exp
             with np.errstate(all="ignore"):
                 scores = modified_scores(tensors, rows, keys, columns)
                 sinks = tensors.of_heads("sinks", rows) if "sinks" in call.arguments else None
-                out, rounding, lse = attend(scores, sinks, values, columns)
+                out, rounding, lse = attend(scores, sinks, values, columns, tensors.dropout(rows, columns))
             yield Expected("out", tensors.row_index(rows), *out, rounding=rounding)
             if call.config.lse:
                 yield Expected("lse", tensors.lse_index(rows), *lse, scale=1)

@@ -63,13 +63,22 @@ def _factor_out_dominant(scores: Array, errors: Array, total: Array) -> Array:
 
 
 def attend(
-    given: Scores, sinks: Array | None, values: Values, columns: slice
+    given: Scores, sinks: Array | None, values: Values, columns: slice, dropout: Array | float = 1.0
 ) -> tuple[Bounded, Rounding, Bounded]:
-    """The output of some rows, what rounding is likely to do to it, and their LSE."""
+    """The output of some rows, what rounding is likely to do to it, and their LSE.
+
+    `dropout` is a factor on each weight, in the numerator alone.
+    """
+
+    def kept(weights: Array) -> Array:
+        return weights[keys] * dropout if np.ndim(dropout) else weights[keys]
+
     scores, errors = given.values, given.errors
     keys = np.s_[..., : scores.shape[2]]
     visible = scores != -np.inf
     seen = np.count_nonzero(visible, axis=2, keepdims=True)
+    gain = np.max(dropout, initial=1)
+    largest = values.largest * gain
     rescales = np.minimum(seen, values.v.shape[1] // precision.MIN_TILE_KEYS + 1)
     if sinks is not None:  # A sink is one more key, whose value is zero.
         scores = np.concatenate([scores, sinks[..., None]], axis=2)
@@ -85,7 +94,7 @@ def attend(
 
     weights = np.exp(scores)
     total = np.where(empty, 1.0, weights.sum(axis=2, keepdims=True))
-    out, swing = (each / total for each in product_and_swing(weights[keys], values.v[:, columns]))
+    out, swing = (each / total for each in product_and_swing(kept(weights), values.v[:, columns]))
     lse = np.where(empty, -np.inf, given.shift + row_max + np.log(total))
 
     common = _factor_out_dominant(scores, errors, total)
@@ -100,39 +109,39 @@ def attend(
     lift = np.minimum(precision.ADDITION * np.abs(row_max), precision.LARGEST_LIFT)
     vanishes = scores - errors < np.log(floor) + lift
     small_keys, small = values.subnormals.among(columns)
-    flushed_values = highest[..., small_keys] @ np.abs(small)
-    flushed_sums = (seen + rescales) * precision.FLUSHED_SUM
+    flushed_values = kept(highest)[..., small_keys] @ np.abs(small)
+    flushed_sums = (seen + rescales) * precision.FLUSHED_SUM * gain
 
     # A score's real error is a small part of its bound. Up to P's own rounding, it is lost in that noise.
     beyond = moves - weights * (unit_roundoff(values.dtype) + rescales * precision.HARDWARE_EXP)
     np.maximum(beyond, 0, out=beyond)
-    certain = np.abs(weights[..., small_keys] @ small) + precision.ALIGNED_SUBNORMAL * flushed_values
+    certain = np.abs(kept(weights)[..., small_keys] @ small) + precision.ALIGNED_SUBNORMAL * flushed_values
     certain += flushed_sums + np.abs(out) * beyond.sum(axis=2, keepdims=True)
     np.add(beyond, highest, out=beyond, where=vanishes)
     if beyond.any():
-        certain += beyond[keys] @ values.magnitudes[:, columns]
+        certain += kept(beyond) @ values.magnitudes[:, columns]
     del beyond
     alike = np.maximum(ties(scores[keys], values.dtype), values.repeats[..., columns])
     weights /= total
     rounding = honest_rounding(
-        weights[keys], alike, values.squares[:, columns], out, swing, certain / least_total, values.dtype
+        kept(weights), alike, values.squares[:, columns], out, swing, certain / least_total, values.dtype
     )
 
     # No partial sum exceeds its positive or its negative terms: (sum(p |v|) + |sum(p v)|) / 2.
     moves += highest * np.where(vanishes, 1.0, unit_roundoff(values.dtype) + additions / 2)
-    error = moves[keys] @ values.magnitudes[:, columns] + flushed_values + flushed_sums
+    error = kept(moves) @ values.magnitudes[:, columns] + flushed_values + flushed_sums
     error = (error + np.abs(out) * moved) / least_total
     error += (np.abs(out) + error) * additions
     # Whatever the weights, the output is an average of values. A bound that says no more judges nothing.
-    any_average = np.abs(out) + values.largest * (1 + unit_roundoff(values.dtype) + 2 * additions)
+    any_average = np.abs(out) + largest * (1 + unit_roundoff(values.dtype) + 2 * additions)
     overflows = given.overflows | (np.abs(row_max) > precision.FLOAT32_MAX)
     unsure = overflows | given.in_doubt
-    sums_overflow = precision.LARGEST_WEIGHT * seen * values.largest > precision.FLOAT32_MAX
+    sums_overflow = precision.LARGEST_WEIGHT * seen * largest > precision.FLOAT32_MAX
     unbounded = unsure | sums_overflow | (~(error < any_average) & (values.largest > 0))
     bound = np.where(seen == 0, 0.0, rounding_bound(out, np.fmin(error, any_average), values.dtype))
     bound[unbounded] = np.inf
     if not values.finite:
-        out = values.with_specials(out, visible, columns)
+        out = values.with_specials(out, kept(visible) > 0, columns)
 
     lse_error = common + np.log1p(moved / total) + additions + precision.FEW_ROUNDINGS * np.abs(given.shift)
     lse_bound = np.where(empty, 0.0, rounding_bound(lse, lse_error, DATA_TYPES["fp32"]))

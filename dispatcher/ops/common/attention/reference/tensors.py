@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.dropout import factor_of, kept
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.attention.sequences import lengths_of
 from dispatcher.plugin import Array
@@ -97,6 +98,13 @@ class ReferenceInputs:
         b, h, i = (axis * (size > 1) for axis, size in zip(index, bias.shape, strict=False))
         picked: Array = bias[b, h, i, slice(None) if bias.shape[3] == 1 else columns]
         return picked
+
+    def dropout(self, rows: Rows, columns: slice) -> Array | float:
+        """The factor on each weight, which broadcasts to [heads, rows, columns]."""
+        if not self.call.config.dropout:
+            return 1.0
+        b, h, i = (index[..., None] for index in (rows.heads.b, rows.h, rows.i))
+        return kept(self.inputs, b, h, i, np.arange(columns.start, columns.stop)) * factor_of(self.inputs)
 
     def of_heads(self, name: str, rows: Rows) -> Array:
         """[heads, rows], from an operand with a value for each query head, or for each sequence's."""
