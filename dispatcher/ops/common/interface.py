@@ -37,11 +37,12 @@ class Interface:
             else:
                 self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
 
+    def kernel(self, file: str, entry: str, threads: int, shared: int, min_blocks: int = 1) -> Kernel:
+        constants = self.constants | ({"kSharedBytes": shared} if shared else {})
+        return Kernel(file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers)
+
     def launch(
         self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
     ) -> Launch:
-        constants = self.constants | ({"kSharedBytes": shared} if shared else {})
-        kernel = Kernel(
-            file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers
-        )
+        kernel = self.kernel(file, entry, threads, shared, min_blocks)
         return Launch(kernel, (blocks, 1, 1), self.arguments, early_start=True)

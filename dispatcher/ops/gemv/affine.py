@@ -9,17 +9,13 @@ from typing import Any
 import numpy as np
 
 from dispatcher.errors import InputError
+from dispatcher.ops.common.interface import Interface
 from dispatcher.plugin import Array, Call, DType, Scalar, TensorSpec, expect_tensor, expect_within
 
 AFFINE = {"weight_scale": 1, "weight_zero_point": 0, "input_scale": 1, "input_zero_point": 0}
 """With their defaults."""
 AFFINE_TYPES = ("number", "float32", "int32", "int8", "uint8")
 """The config's 16-bit type comes after these."""
-AFFINE_PARAMS = dict.fromkeys(AFFINE, "const void*") | {
-    "affine_numbers": "f64[4]",
-    "affine_strides": "i64[4]",
-    "affine_types": "i32[4]",
-}
 
 ZERO_POINT_LIMIT = 2**15
 """With it, 64 bits hold the sum of any row."""
@@ -57,14 +53,14 @@ def affine_values(inputs: Mapping[str, Any], name: str, chosen: Array) -> Array:
     return picked.astype(np.float64)
 
 
-def affine_arguments(call: Call[Any, Any]) -> dict[str, Any]:
-    """The values of `AFFINE_PARAMS`."""
+def add_affine(interface: Interface, call: Call[Any, Any]) -> None:
     tensors = {name: x if isinstance(x := call.arguments.get(name), TensorSpec) else None for name in AFFINE}
     kinds = [x.dtype.name if x else "number" for x in tensors.values()]
-    return tensors | {
-        "affine_numbers": call.computed(
-            lambda given: [0 if tensors[name] else given.get(name, usual) for name, usual in AFFINE.items()]
-        ),
-        "affine_strides": [x.strides[0] if x and x.size > 1 else 0 for x in tensors.values()],
-        "affine_types": [(*AFFINE_TYPES, kind).index(kind) for kind in kinds],
-    }
+    strides = [x.strides[0] if x and x.size > 1 else 0 for x in tensors.values()]
+    numbers = call.computed(
+        lambda given: [0 if tensors[name] else given.get(name, usual) for name, usual in AFFINE.items()]
+    )
+    interface.add("const void*", **tensors)
+    interface.add("f64[4]", affine_numbers=numbers)
+    interface.add("i64[4]", affine_strides=strides)
+    interface.add("i32[4]", affine_types=[(*AFFINE_TYPES, kind).index(kind) for kind in kinds])

@@ -6,52 +6,25 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import product, starmap
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dispatcher.errors import UnsupportedError
-from dispatcher.ops.gemv.affine import AFFINE_PARAMS, affine_arguments
+from dispatcher.ops.common.interface import Interface
+from dispatcher.ops.gemv.affine import add_affine
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
 from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning, Regime, tiles_per_unit
-from dispatcher.plugin import (
-    DATA_TYPES,
-    Architecture,
-    Constant,
-    Kernel,
-    Plan,
-    PlanBuilder,
-    TensorSpec,
-    Variant,
-    copy_kernel,
-)
+from dispatcher.plugin import Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant, copy_kernel
 
 VECTORS = (1, 2, 4, 8)
 """There is a kernel for each of these counts of vectors in one pass over the weights."""
 
-_PARAMS = {
-    "weight": "const kd::u8*",
-    "x": "const void*",
-    "y": "Element*",
-    "weight_stride": "i64",
-    "x_stride": "i64",
-    "y_strides": "i64[2]",
-    "rows": "i32",
-    "length": "i32",
-    "vectors": "i32",
-    "passes": "Divisor",
-    "weight_flip": "u32",
-}
-
-
-class _Design(NamedTuple):
-    kernel: Kernel
-    block_rows: int
-    arguments: dict[str, Any]
-    """Those that only this kernel has."""
+_Design: TypeAlias = tuple[Kernel, int]
+"""With the rows of a block."""
 
 
 class _Gemv(Variant[GemvConfig, GemvProblem]):
@@ -59,23 +32,23 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
     takes_scalars = True
 
     @abstractmethod
-    def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design: ...
+    def _design(self, interface: Interface, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
+        """Adds what only this kernel takes."""
 
     def kernels(self, call: GemvCall, arch: Architecture) -> Iterable[Kernel]:
         if self.refusal(call, arch) is not None:
             return ()
-        x_size, y_size = call.arguments["x"].dtype.itemsize, call.outputs["y"].dtype.itemsize
-        copies = [copy_kernel(x_size), copy_kernel(y_size, fill=True)]
-        if _needs_copy(call.arguments["weight"]):
+        weight, x = call.arguments["weight"], call.arguments["x"]
+        copies = [copy_kernel(x.dtype.itemsize), copy_kernel(call.outputs["y"].dtype.itemsize, fill=True)]
+        if _needs_copy(weight):
             copies.append(copy_kernel(1))
-        alignments = (True, False) if call.arguments["weight"].packing is None else (True,)
+        alignments = (True, False) if weight.packing is None else (True,)
         regimes = starmap(Regime, product(VECTORS, alignments, (0, *ONE_ROUND)))
-        own = [self._design(call, arch, regime).kernel for regime in regimes]
+        own = [self._design(_interface(call, weight, x, 1), call, arch, regime)[0] for regime in regimes]
         return {kernel.key: kernel for kernel in own + copies}.values()
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
-        problem, builder = call.problem, PlanBuilder()
-        y = call.outputs["y"].broadcast_to((problem.vectors, problem.rows))
+        problem, y, builder = call.problem, call.outputs["y"], PlanBuilder()
         if problem.length == 0:
             builder.fill(y, 0)
             return builder.build()
@@ -87,24 +60,12 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         passes = -(-problem.vectors // vectors)
         tiles = tiles_per_unit(arch, problem.rows, problem.length)
         regime = Regime(vectors, packed or weight.has_aligned_rows(), tiles)
-        kernel, block_rows, own = self._design(call, arch, regime)
+        interface = _interface(call, weight, x, passes)
+        kernel, block_rows = self._design(interface, call, arch, regime)
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
             raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")
-        arguments = {
-            "weight": weight,
-            "x": x,
-            "y": y,
-            "weight_stride": weight.strides[0],
-            "x_stride": x.strides[0],
-            "y_strides": y.strides,
-            "rows": problem.rows,
-            "length": x.shape[1],
-            "vectors": problem.vectors,
-            "passes": passes,
-            "weight_flip": _flip(weight),
-        }
-        builder.launch(kernel, blocks, arguments | own | affine_arguments(call), early_start=True)
+        builder.launch(kernel, blocks, interface.arguments, early_start=True)
         floats = arch.describe_products(x.dtype.name, keep_subnormals=True)
         return builder.build(
             packed=packed,
@@ -126,7 +87,7 @@ class MatrixGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return "x has 8 bits; it takes a floating-point x" if call.problem.integer else None
 
-    def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
+    def _design(self, interface: Interface, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
         format = FORMATS[call.config.weight_format]
         packed = call.arguments["weight"].packing is not None and format is not INT8
         key = {"x": call.config.data_type, "weight": "packed" if packed else "raw", "format": format.name}
@@ -140,16 +101,10 @@ class MatrixGemv(_Gemv):
         units = -(-call.problem.length // UNIT)
         # Short rows need fewer waves each, so a block takes more of them.
         split = min(1 << ((units - 1) // tuning.depth).bit_length(), tuning.waves)
-        own = {
-            "row_bytes": format.row_bytes(call.problem.length),
-            "units": units,
-            "split": split,
-            "log_split": split.bit_length() - 1,
-            "teams": tuning.waves // split,
-            "early_blocks": arch.units,
-        }
-        constants: dict[str, Constant] = {
-            "Element": DATA_TYPES[call.config.data_type],
+        teams = tuning.waves // split
+        interface.add("i32", row_bytes=format.row_bytes(call.problem.length), units=units, split=split)
+        interface.add("i32", log_split=split.bit_length() - 1, teams=teams, early_blocks=arch.units)
+        interface.constants |= {
             "kFormat": list(FORMATS).index(format.name),
             "kPacked": packed,
             "kVectors": regime.vectors,
@@ -159,16 +114,10 @@ class MatrixGemv(_Gemv):
             "kRawPitch": pitch,
             "kAlignedUnits": aligned_units,
         }
-        kernel = Kernel(
-            "gemv/matrix.cpp",
-            "gemv_matrix",
-            tuning.waves * arch.wave_size,
-            _PARAMS | AFFINE_PARAMS | dict.fromkeys(own, "i32"),
-            constants,
-            shared_bytes=tuning.waves * tuning.tiles * TILE_ROWS * row_shared,
-            min_blocks=tuning.min_blocks,
-        )
-        return _Design(kernel, own["teams"] * tuning.tiles * TILE_ROWS, own)
+        threads, wave_rows = tuning.waves * arch.wave_size, tuning.tiles * TILE_ROWS
+        shared = tuning.waves * wave_rows * row_shared
+        kernel = interface.kernel("gemv/matrix.cpp", "gemv_matrix", threads, shared, tuning.min_blocks)
+        return kernel, teams * wave_rows
 
 
 class DotGemv(_Gemv):
@@ -182,32 +131,38 @@ class DotGemv(_Gemv):
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
         return None if call.problem.integer else "x is floating-point; it takes an int8 or uint8 x"
 
-    def _design(self, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
+    def _design(self, interface: Interface, call: GemvCall, arch: Architecture, regime: Regime) -> _Design:
         tuning = self._tuning or DOT.choice(arch, vectors=regime.vectors)
         # Each sum has a total of 64 bits, and 32 bits from every wave.
         sums = (tuning.rows + 1) * (regime.vectors + 1)
-        own = {
-            "x_flip": _flip(call.arguments["x"]),
-            "symmetric": call.computed(_is_symmetric),
-            "aligned_pieces": call.problem.length // 16 if regime.aligned else 0,
-        }
-        constants: dict[str, Constant] = {
-            "Element": DATA_TYPES[call.config.data_type],
+        pieces = call.problem.length // 16 if regime.aligned else 0
+        interface.add("u32", x_flip=_flip(call.arguments["x"]))
+        interface.add("i32", symmetric=call.computed(_is_symmetric), aligned_pieces=pieces)
+        interface.constants |= {
             "kVectors": regime.vectors,
             "kRows": tuning.rows,
             "kDepth": tuning.depth,
             "kPrefetchBytes": tuning.prefetch_bytes,
         }
-        kernel = Kernel(
-            "gemv/dot.cpp",
-            "gemv_dot",
-            tuning.threads,
-            _PARAMS | AFFINE_PARAMS | dict.fromkeys(own, "i32") | {"x_flip": "u32"},
-            constants,
-            min_blocks=tuning.min_blocks,
-            shared_bytes=sums * (8 + 4 * tuning.threads // arch.wave_size),
-        )
-        return _Design(kernel, tuning.rows, own)
+        shared = sums * (8 + 4 * tuning.threads // arch.wave_size)
+        kernel = interface.kernel("gemv/dot.cpp", "gemv_dot", tuning.threads, shared, tuning.min_blocks)
+        return kernel, tuning.rows
+
+
+def _interface(call: GemvCall, weight: TensorSpec, x: TensorSpec, passes: int) -> Interface:
+    """What both kernels take."""
+    problem, y = call.problem, call.outputs["y"]
+    interface = Interface(constants={"Element": y.dtype})
+    interface.add("const kd::u8*", weight=weight)
+    interface.add("const void*", x=x)
+    interface.add("Element*", y=y)
+    interface.add("i64", weight_stride=weight.strides[0], x_stride=x.strides[0])
+    interface.add("i64[2]", y_strides=y.broadcast_to((problem.vectors, problem.rows)).strides)
+    interface.add("i32", rows=problem.rows, length=x.shape[-1], vectors=problem.vectors)
+    interface.add("Divisor", passes=passes)
+    interface.add("u32", weight_flip=_flip(weight))
+    add_affine(interface, call)
+    return interface
 
 
 def _flip(tensor: TensorSpec) -> int:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.problem import MAX_CHAIN, OUTPUT, ReduceCall, ReduceProblem
 from dispatcher.ops.reduce.program import RowProgram, program_of
@@ -15,8 +15,8 @@ from dispatcher.ops.reduce.views import merge_rows, pieces
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
-    Constant,
     Kernel,
+    Launch,
     Plan,
     PlanBuilder,
     TensorSpec,
@@ -41,9 +41,9 @@ class _RowShares:
     """A row has `slices` blocks, and in each `lanes` threads that share `packets` packets."""
 
     tile: RowTile
-    slices: int
-    lanes: int
-    packets: int
+    slices: int = 1
+    lanes: int = 1
+    packets: int = 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         return f"a row has {length} elements; the limit is {MAX_LENGTH}" if length > MAX_LENGTH else None
 
     def kernels(self, call: ReduceCall, arch: Architecture) -> Iterable[Kernel]:
-        kernels = [self._kernel(call, tile, arch) for tile in self._tiles(call, arch)]
+        views = _row_views(call, PlanBuilder())
+        splits = [_RowShares(tile) for tile in self._tiles(call, arch)]
+        kernels = [self._launch(call, arch, split, views, None, _EVERY_STAGE).kernel for split in splits]
         may_copy = len(call.problem.shape) - 1 > _AXES
         return [*kernels, copy_kernel(call.outputs[OUTPUT].dtype.itemsize)] if may_copy else kernels
 
@@ -74,26 +76,13 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         vectors = [call.arguments[name] for name in problem.vectors]
         along_rows = views if program.per_element else views[:-1]
         split = self._split(call, arch, [*along_rows, *vectors])
-        kernel = self._kernel(call, split.tile, arch)
         staged = split.tile.storage == "global" and split.slices > 1 and program.stages > 0
         max_rows = max(self.max_threads // (split.slices * split.lanes), 1)
         partials_shape = (min(problem.rows, max_rows), program.reductions, split.slices)
-        shared: dict[str, Any] = {
-            **{name: argument for name, (_, argument) in _scalars(call).items()},
-            "partials": builder.scratch(partials_shape, DATA_TYPES["fp32"]) if staged else None,
-            "partial_slices": split.slices,
-            "length": problem.length,
-            "slice_packets": split.packets,
-            "lanes_log2": split.lanes.bit_length() - 1,
-        }
-        for *tensors, output in pieces(views, max_rows):
-            arguments = shared | _view_arguments(tensors, vectors, output)
+        partials = builder.scratch(partials_shape, DATA_TYPES["fp32"]) if staged else None
+        for piece in pieces(views, max_rows):
             for stage in range(program.stages + 1) if staged else (_EVERY_STAGE,):
-                slices = 1 if stage == program.stages and not program.per_element else split.slices
-                blocks = _ceil_div(arguments["rows"] * split.lanes, kernel.threads) * slices
-                builder.launch(
-                    kernel, blocks, arguments | {"stage": stage, "slices": slices}, early_start=True
-                )
+                builder.add(self._launch(call, arch, split, piece, partials, stage))
         return builder.build(
             row_kept_in=split.tile.storage,
             blocks_per_row=split.slices,
@@ -139,21 +128,33 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         useful = min(_MIN_LANES, 1 << (packets.bit_length() - 1))
         return _RowShares(tile, 1, min(max(needed, useful), tile.threads), packets)
 
-    def _kernel(self, call: ReduceCall, tile: RowTile, arch: Architecture) -> Kernel:
-        program, problem = _program(call), call.problem
-        dtypes = [call.arguments[name].dtype for name in problem.tensors + problem.vectors]
-        counts = ("rows", "length", "slice_packets", "lanes_log2", "stage", "partial_slices")
-        own = {f"input{number}": f"const {cpp_type(dtype)}*" for number, dtype in enumerate(dtypes)}
-        own |= {name: kind for name, (kind, _) in _scalars(call).items()}
-        params = {
-            "output": "Element*",
-            "partials": "float*",
-            "strides": f"i64[{(program.operands + 1) * (_AXES + 1)}]",
-            **dict.fromkeys(("inner_rows", "middle_rows", "slices"), "Divisor"),
-            **dict.fromkeys(counts, "i32"),
-            **own,
-        }
-        constants: dict[str, Constant] = {
+    def _launch(
+        self,
+        call: ReduceCall,
+        arch: Architecture,
+        split: _RowShares,
+        views: Sequence[TensorSpec],
+        partials: TensorSpec | None,
+        stage: int,
+    ) -> Launch:
+        problem, program, tile, output = call.problem, _program(call), split.tile, views[-1]
+        inputs = [*views[:-1], *(call.arguments[name] for name in problem.vectors)]
+        strides = [
+            step for view in (*inputs, output) for step in (0,) * (_AXES + 1 - view.ndim) + view.strides
+        ]
+        *_, middle, inner = (1, 1, *output.shape[:-1])
+        rows, lanes_log2 = math.prod(output.shape[:-1]), split.lanes.bit_length() - 1
+        slices = 1 if stage == program.stages and not program.per_element else split.slices
+        interface = Interface()
+        interface.add("Element*", output=output)
+        interface.add("float*", partials=partials)
+        interface.add(f"i64[{len(strides)}]", strides=strides)
+        interface.add("Divisor", inner_rows=inner, middle_rows=middle, slices=slices)
+        interface.add("i32", rows=rows, length=problem.length, slice_packets=split.packets)
+        interface.add("i32", lanes_log2=lanes_log2, stage=stage, partial_slices=split.slices)
+        own = _add_operands(interface, call, inputs)
+        interface.headers = {"reduce/function.h": program.header(own)}
+        interface.constants = {
             "Element": DATA_TYPES[call.config.data_type],
             "kOperands": program.operands,
             "kTensors": program.tensors,
@@ -170,17 +171,10 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
             "kExchangeBytes": _exchange_bytes(tile, program, arch),
             "kAxes": _AXES,
         }
-        return Kernel(
-            "reduce/reduce.cpp",
-            "reduce_rows",
-            tile.threads,
-            params,
-            constants,
-            shared_bytes=_shared_bytes(tile, program, arch),
-            min_blocks=tile.min_blocks,
-            cluster=tile.cluster,
-            headers={"reduce/function.h": program.header(own)},
-        )
+        shared = _shared_bytes(tile, program, arch)
+        kernel = interface.kernel("reduce/reduce.cpp", "reduce_rows", tile.threads, shared, tile.min_blocks)
+        grid = (_ceil_div(rows * split.lanes, tile.threads) * slices, 1, 1)
+        return Launch(replace(kernel, cluster=tile.cluster), grid, interface.arguments, early_start=True)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -191,9 +185,15 @@ def _program(call: ReduceCall) -> RowProgram:
     return program_of(traced(call.config), call.problem.tensors, call.problem.vectors, call.problem.mixed)
 
 
-def _scalars(call: ReduceCall) -> dict[str, tuple[str, Any]]:
-    defaults, names = traced(call.config).defaults, call.problem.scalars
-    return {f"scalar{n}": call.scalar(name, "f32", defaults.get(name)) for n, name in enumerate(names)}
+def _add_operands(interface: Interface, call: ReduceCall, inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """The params that only this function has. Gives their types."""
+    defaults = traced(call.config).defaults
+    own = {f"input{n}": (f"const {cpp_type(view.dtype)}*", view) for n, view in enumerate(inputs)}
+    for number, name in enumerate(call.problem.scalars):
+        own[f"scalar{number}"] = call.scalar(name, "f32", defaults.get(name))
+    for name, (kind, value) in own.items():
+        interface.add(kind, **{name: value})
+    return {name: interface.params[name] for name in own}
 
 
 def _batch(tile: RowTile, program: RowProgram, mixed: int) -> int:
@@ -230,18 +230,3 @@ def _row_views(call: ReduceCall, builder: PlanBuilder) -> list[TensorSpec]:
         return views
     dense = [tensor if tensor.is_dense else builder.staged_input(tensor) for tensor in tensors]
     return merge_rows([*dense, output if output.is_dense else builder.staged_output(output)])
-
-
-def _view_arguments(
-    tensors: Sequence[TensorSpec], vectors: Sequence[TensorSpec], output: TensorSpec
-) -> dict[str, Any]:
-    *_, middle, inner = (1, 1, *output.shape[:-1])
-    views = (*tensors, *vectors, output)
-    return {
-        **{f"input{number}": view for number, view in enumerate(views[:-1])},
-        "output": output,
-        "strides": [step for view in views for step in (0,) * (_AXES + 1 - view.ndim) + view.strides],
-        "inner_rows": inner,
-        "middle_rows": middle,
-        "rows": math.prod(output.shape[:-1]),
-    }

@@ -64,8 +64,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         _, heads, chunks = self._shape(call, arch, chunk)
         items_per_token = chunks * -(-max(problem.heads.values()) // heads)
         for piece in _pieces(problem, self.max_items // items_per_token):
-            launch = self._launch(call, arch, chunk, *piece)
-            builder.launch(launch.kernel, launch.grid, launch.arguments, launch.early_start)
+            builder.add(self._launch(call, arch, chunk, *piece))
         access_bytes = chunk.run * DATA_TYPES[config.data_type].itemsize
         return builder.build(access_bytes=access_bytes, heads_per_thread=heads, angles=problem.angles)
 
