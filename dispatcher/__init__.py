@@ -3,32 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from dispatcher.errors import (
-    CompileError,
-    DispatcherError,
-    InconclusiveError,
-    InputError,
-    LaunchError,
-    MismatchError,
-    UnsupportedError,
-)
+from dispatcher import errors
+from dispatcher.errors import *  # noqa: F403
 from dispatcher.support.forks import delays_forks
 
 if TYPE_CHECKING:
-    from dispatcher.authoring import kernel
-    from dispatcher.core.call.dispatcher import Dispatcher, setup_dispatcher
-    from dispatcher.core.call.result import Result
-    from dispatcher.core.call.routing import Explanation
-    from dispatcher.core.check.verdict import Check
-    from dispatcher.core.plugins.registry import register_plugin
-    from dispatcher.core.tensors.packed import Packed
-    from dispatcher.ops.fmha import FmhaKernelConfig, FmhaProblem
-    from dispatcher.ops.fmha_bwd import FmhaBackwardConfig
-    from dispatcher.ops.gemv import GemvConfig
-    from dispatcher.ops.reduce import ReduceConfig
-    from dispatcher.ops.rope import RopeConfig
-    from dispatcher.tracing import fn
-    from dispatcher.validation import capture, validate
+    from dispatcher.authoring import kernel as kernel
+    from dispatcher.core.call.dispatcher import Dispatcher as Dispatcher
+    from dispatcher.core.call.dispatcher import setup_dispatcher as setup_dispatcher
+    from dispatcher.core.call.result import Result as Result
+    from dispatcher.core.call.routing import Explanation as Explanation
+    from dispatcher.core.check.verdict import Check as Check
+    from dispatcher.core.plugins.registry import register_plugin as register_plugin
+    from dispatcher.core.tensors.packed import Packed as Packed
+    from dispatcher.ops.fmha import FmhaKernelConfig as FmhaKernelConfig
+    from dispatcher.ops.fmha import FmhaProblem as FmhaProblem
+    from dispatcher.ops.fmha_bwd import FmhaBackwardConfig as FmhaBackwardConfig
+    from dispatcher.ops.gemv import GemvConfig as GemvConfig
+    from dispatcher.ops.reduce import ReduceConfig as ReduceConfig
+    from dispatcher.ops.rope import RopeConfig as RopeConfig
+    from dispatcher.tracing import fn as fn
+    from dispatcher.validation import capture as capture
+    from dispatcher.validation import validate as validate
 
 # Each name is imported on first use, so that importing the package is quick.
 _HOMES = {
@@ -51,32 +47,7 @@ _HOMES = {
     "validate": "validation",
 }
 
-__all__ = [
-    "Check",
-    "CompileError",
-    "Dispatcher",
-    "DispatcherError",
-    "Explanation",
-    "FmhaBackwardConfig",
-    "FmhaKernelConfig",
-    "FmhaProblem",
-    "GemvConfig",
-    "InconclusiveError",
-    "InputError",
-    "LaunchError",
-    "MismatchError",
-    "Packed",
-    "ReduceConfig",
-    "Result",
-    "RopeConfig",
-    "UnsupportedError",
-    "capture",
-    "fn",
-    "kernel",
-    "register_plugin",
-    "setup_dispatcher",
-    "validate",
-]
+__all__ = [*errors.__all__, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
