@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -28,12 +29,9 @@ def _library() -> tuple[Any, str]:
 def _build() -> str:
     """NVRTC does not tell its patch level; its wheel does."""
     for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"):
-        try:
-            version = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-        if version.startswith(f"{_library()[1]}."):
-            return version
+        with suppress(metadata.PackageNotFoundError):
+            if (version := metadata.version(name)).startswith(f"{_library()[1]}."):
+                return version
     return _library()[1]
 
 
@@ -41,23 +39,16 @@ class Nvrtc(Compiler):
     binary_suffix = ".cubin"
 
     def __init__(self, arch: Architecture) -> None:
-        self._nvrtc, _ = _library()
+        self.name, self._nvrtc = self.installed_name(), _library()[0]
         if arch.generation not in self._nvrtc.nvrtcGetSupportedArchs()[1]:
             raise UnsupportedError(f"{self.name} cannot compile for {arch.name}. {INSTALL_HINT}")
         target = arch.name + ("a" if "wgmma" in arch.features else "")
         self._options = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
+        self.identity = " ".join(["NVRTC", _build(), *self._options])
 
     @staticmethod
     def installed_name() -> str:
         return f"NVRTC {_library()[1]}"
-
-    @property
-    def name(self) -> str:
-        return self.installed_name()
-
-    @property
-    def identity(self) -> str:
-        return " ".join(["NVRTC", _build(), *self._options])
 
     def compile(self, source: Source) -> bytes:
         return self._run(source, [])[0]

@@ -36,22 +36,14 @@ class HostCompiler(Compiler):
         headers: Mapping[str, str],
         link_flags: tuple[str, ...] = (),
     ) -> None:
-        self._toolchain = toolchain
+        self.name, self._toolchain = toolchain.name, toolchain
         self._flags = (*_COMMON, *cpu_flags(), *flags)
         self._headers, self._link_flags = headers, link_flags
         digest = hashlib.sha256(repr(sorted(headers.items())).encode()).hexdigest()
         system = (sys.platform, platform.machine(), *platform.libc_ver())
-        self._identity = " ".join(
+        self.identity = " ".join(
             (toolchain.name, *toolchain.command[1:], *system, *self._flags, *link_flags, digest)
         )
-
-    @property
-    def name(self) -> str:
-        return self._toolchain.name
-
-    @property
-    def identity(self) -> str:
-        return self._identity
 
     def compile(self, source: Source) -> bytes:
         headers = {name: rewrite(text) for name, text in source.headers.items()} | dict(self._headers)

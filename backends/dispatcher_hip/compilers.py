@@ -59,21 +59,14 @@ class Hiprtc(Compiler):
         # in every release. The compiler behind it can list them.
         if arch.name not in comgr().architectures:
             raise UnavailableError(f"{_hiprtc_name()} does not know {arch.name}", "install a later ROCm")
-        self._arch = arch.name
+        self.name, self._arch = _hiprtc_name(), arch.name
         # Its own header would add global names, such as min and max, that no other compiler has. Without it,
         # ROCm 7 looks for clang's HIP headers instead, unless told not to.
         self._options = (f"--offload-arch={arch.name}", *_FLAGS, "--hiprtc-no-builtin-header", "-nogpuinc")
-
-    @property
-    def name(self) -> str:
-        return _hiprtc_name()
-
-    @property
-    def identity(self) -> str:
         # Not every build has its version in the file's name.
         files = (hiprtc_library().path, comgr().path)
         builds = (f"{path.name}:{path.stat().st_size if path.is_file() else 0}" for path in files)
-        return " ".join((*builds, *self._options))
+        self.identity = " ".join((*builds, *self._options))
 
     def compile(self, source: Source) -> bytes:
         return self._build(source)[0]
@@ -130,14 +123,8 @@ class Clang(Compiler):
             *("-x", "hip", f"--offload-arch={arch.name}", "--cuda-device-only", "--no-gpu-bundle-output"),
             *("-nogpulib", "-nogpuinc", "-nostdinc", "-fuse-cuid=none", *self._common, *_FLAGS),
         )
-
-    @property
-    def name(self) -> str:
-        return _clang_name()
-
-    @property
-    def identity(self) -> str:
-        return " ".join((self.name, *self._options))
+        self.name = _clang_name()
+        self.identity = " ".join((self.name, *self._options))
 
     def compile(self, source: Source) -> bytes:
         return self.inspect(source)[0]

@@ -36,17 +36,11 @@ class Resources:
 class Compiler(ABC):
     """Turns source into a binary for one architecture. It needs no device."""
 
+    name: str
+    """For people, such as `NVRTC 13.0`."""
+    identity: str
+    """Everything beside the source that decides the binary: version, flags, own headers."""
     binary_suffix: str = ".bin"
-
-    @property
-    @abstractmethod
-    def name(self) -> str:
-        """For people, such as `NVRTC 13.0`."""
-
-    @property
-    @abstractmethod
-    def identity(self) -> str:
-        """Everything beside the source that decides the binary: version, flags, own headers."""
 
     @abstractmethod
     def compile(self, source: Source) -> bytes:
