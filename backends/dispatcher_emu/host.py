@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
 
 from dispatcher.plugin import Source, compile_cached
 from dispatcher_emu.compiler import HostCompiler
-from dispatcher_emu.runtime import _load_library
+from dispatcher_emu.runtime import load_library
 from dispatcher_emu.toolchain import find_toolchain
 
 
@@ -19,7 +18,4 @@ def host_compiler_name() -> str:
 
 def host_library(source: Source, flags: Sequence[str]) -> ctypes.CDLL:
     """Compiles C++17 through the cache, and loads it. It may use the C library, but not the C++ one."""
-    binary = compile_cached(HostCompiler(find_toolchain(), tuple(flags), {}), source)
-    with suppress(OSError):  # Where this fails, the C library holds it.
-        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    return _load_library(binary, ctypes.RTLD_LOCAL)
+    return load_library(compile_cached(HostCompiler(find_toolchain(), tuple(flags), {}), source))

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import POINTER, c_bool, c_char_p, c_size_t, c_void_p
+from pathlib import Path
 
 from dispatcher.errors import CompileError, LaunchError
 from dispatcher.plugin import Kernel, compile_cached
@@ -21,9 +22,7 @@ class Runtime:
     """Each launch borrows a machine of its own, so threads share nothing and a fork finds no lock held."""
 
     def __init__(self, binary: bytes) -> None:
-        with suppress(OSError):  # Kernels link against nothing. Where this fails, the C library holds it.
-            ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-        self._library = library = _load_library(binary, ctypes.RTLD_GLOBAL)
+        self._library = library = load_library(binary, ctypes.RTLD_GLOBAL)
         library.kd_emu_create.restype = c_void_p
         library.kd_emu_launch.argtypes = (c_void_p, POINTER(Job), c_char_p, c_size_t, POINTER(Inspection))
         library.kd_emu_resume.argtypes = (c_void_p, c_bool)
@@ -66,6 +65,7 @@ class Runtime:
 
 
 _loaded: dict[str, Runtime] = {}
+_lock = threading.Lock()  # No child finds it held: a fork waits while the core loads kernels.
 
 
 def runtime() -> Runtime:
@@ -82,40 +82,27 @@ def load_kernel(kernel: Kernel, binary: bytes) -> int:
     """The address of the kernel's entry. It stays loaded for as long as the process lives."""
     runtime()
     try:
-        return ctypes.cast(_load_library(binary, ctypes.RTLD_LOCAL)[kernel.entry], c_void_p).value or 0
+        return ctypes.cast(load_library(binary)[kernel.entry], c_void_p).value or 0
     except AttributeError as error:
         raise CompileError(f"{kernel.file} has no KD_KERNEL({kernel.entry})") from error
 
 
-def _load_library(binary: bytes, mode: int) -> ctypes.CDLL:
+def load_library(binary: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    with suppress(OSError):  # The binary links against nothing. Where this fails, the C library holds it.
+        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
     try:
-        with tempfile.NamedTemporaryFile(prefix="dispatcher-emu-", suffix=".so") as file:
-            file.write(binary)
-            file.flush()
-            return ctypes.CDLL(file.name, mode)
-    except OSError as error:
-        if "undefined symbol" in str(error) or not hasattr(os, "memfd_create"):
-            raise LaunchError(f"the emulator cannot load a compiled kernel: {error}") from error
-    # The temporary folder is full or forbids execution.
-    try:
-        return _load_from_memory(binary, mode)
+        try:
+            with tempfile.NamedTemporaryFile(prefix="dispatcher-emu-", suffix=".so") as file:
+                file.write(binary)
+                file.flush()
+                return ctypes.CDLL(file.name, mode)
+        except OSError as error:
+            if "undefined symbol" in str(error) or not hasattr(os, "memfd_create"):
+                raise
+        # The temporary folder is full or forbids execution. The loader knows a library by its path, so this
+        # descriptor stays open, lest another take its number.
+        memory = Path(f"/proc/self/fd/{os.memfd_create('dispatcher-emu')}")
+        memory.write_bytes(binary)
+        return ctypes.CDLL(str(memory), mode)
     except OSError as error:
         raise LaunchError(f"the emulator cannot load a compiled kernel: {error}") from error
-
-
-def _load_from_memory(binary: bytes, mode: int) -> ctypes.CDLL:
-    # The loader knows a library by its path, so this descriptor stays open, lest another take its number.
-    handle = os.memfd_create("dispatcher-emu")
-    with os.fdopen(handle, "wb", closefd=False) as memory:
-        memory.write(binary)
-    return ctypes.CDLL(f"/proc/self/fd/{handle}", mode)
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
