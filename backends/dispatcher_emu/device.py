@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -25,6 +25,17 @@ _POISON = 0xFF
 _MAX_GRID_YZ = 65535
 
 _regions: ContextVar[Mapping[str, tuple[int, int]] | None] = ContextVar("regions", default=None)
+
+
+def check_launch(
+    entry: str, arch: Architecture, grid: Sequence[int], threads_x: int, *limits: tuple[str, int, int, int]
+) -> None:
+    """Refuses a grid that the hardware would, and a value outside its limit: name, value, least and most."""
+    most = (min(arch.max_threads_x // max(threads_x, 1), 2**31 - 1), _MAX_GRID_YZ, _MAX_GRID_YZ)
+    axes = ((f"grid {axis}", blocks, 1, high) for axis, blocks, high in zip("xyz", grid, most, strict=True))
+    for name, value, low, high in (*limits, *axes):
+        if not low <= value <= high:
+            raise LaunchError(f"kernel {entry}: {name} is {value}; {arch.name} takes {low} to {high}")
 
 
 class HostAllocation:
@@ -121,23 +132,14 @@ class EmulatedDevice(HostDevice):
         return reruns_failures()
 
     def _check_limits(self, launch: Launch) -> None:
-        """Refuses what the hardware would."""
         kernel = launch.kernel
-        max_x = min(self.arch.max_threads_x // max(kernel.threads, 1), 2**31 - 1)
         limits = (
             ("threads", kernel.threads, 1, MAX_THREADS),
             ("shared_bytes", kernel.shared_bytes, 0, self.arch.shared_per_block),
             ("cluster", kernel.cluster, 1, MAX_CLUSTER if "clusters" in self.arch.features else 1),
             ("the size of Params", kernel.layout.size, 0, MAX_PARAMS_BYTES),
-            ("grid x", launch.grid[0], 1, max_x),
-            ("grid y", launch.grid[1], 1, _MAX_GRID_YZ),
-            ("grid z", launch.grid[2], 1, _MAX_GRID_YZ),
         )
-        for name, value, low, high in limits:
-            if not low <= value <= high:
-                raise LaunchError(
-                    f"kernel {kernel.entry}: {name} is {value}; {self.target} takes {low} to {high}"
-                )
+        check_launch(kernel.entry, self.arch, launch.grid, kernel.threads, *limits)
         if launch.grid[0] % kernel.cluster:
             raise LaunchError(
                 f"kernel {kernel.entry}: grid x is no multiple of the cluster, {kernel.cluster}"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from dispatcher_emu import check_launch
 
 from dispatcher.errors import LaunchError, UnsupportedError
 from dispatcher_isa import runtime
@@ -62,7 +63,12 @@ class Executable:
         """
         code, arch = self._object, self._object.arch
         lds_bytes = code.lds_bytes + shared_bytes
-        self._check_limits(grid, block, lds_bytes)
+        threads = math.prod(block) * (min(block) > 0)
+        limits = (
+            ("the block's size", threads, 1, code.kernel[".max_flat_workgroup_size"]),
+            ("the size of LDS", lds_bytes, code.lds_bytes, arch.shared_per_block),
+        )
+        check_launch(code.entry, arch, grid, block[0], *limits)
         packet, arguments = (
             code.packet(grid, block, lds_bytes),
             code.arguments(params, grid, block, shared_bytes),
@@ -98,28 +104,3 @@ class Executable:
 
     def _name(self, step: int) -> str:
         return f"`{self._texts[step]}` at {self._offsets[step]:#x}"
-
-    def _check_limits(self, grid: Triple, block: Triple, lds_bytes: int) -> None:
-        """Refuses what the runtime would."""
-        code = self._object
-        limits = [
-            (
-                "the block's size",
-                math.prod(block) * (min(block) > 0),
-                1,
-                code.kernel[".max_flat_workgroup_size"],
-            ),
-            ("the size of LDS", lds_bytes, code.lds_bytes, code.arch.shared_per_block),
-        ]
-        for axis, blocks, threads in zip("xyz", grid, block, strict=True):
-            limits.append(
-                (
-                    f"grid {axis}",
-                    blocks,
-                    1,
-                    code.arch.max_threads_x // max(threads, 1) if axis == "x" else 65535,
-                )
-            )
-        for name, value, low, high in limits:
-            if not low <= value <= high:
-                raise LaunchError(f"kernel {code.entry}: {name} is {value}; it takes {low} to {high}")

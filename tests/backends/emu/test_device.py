@@ -51,7 +51,7 @@ def test_emulated_work_has_no_time():
     [
         ({"threads": 1025}, (1, 1, 1), "threads is 1025"),
         ({"threads": 0}, (1, 1, 1), "threads is 0"),
-        ({"shared_bytes": 65537}, (1, 1, 1), "shared_bytes is 65537; emu:gfx942 takes 0 to 65536"),
+        ({"shared_bytes": 65537}, (1, 1, 1), "shared_bytes is 65537; gfx942 takes 0 to 65536"),
         ({"cluster": 2}, (2, 1, 1), "cluster is 2"),
         ({"params": {"x": "i64[5000]"}}, (1, 1, 1), "Params is 40000"),
         ({}, (2**26, 1, 1), "grid x"),

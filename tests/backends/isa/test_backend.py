@@ -47,7 +47,7 @@ def test_a_code_object_runs_from_its_bytes_alone(isa, name):
 @pytest.mark.parametrize(
     ("grid", "block", "shared", "params", "message"),
     [
-        ((1, 1, 1), (129, 1, 1), 0, 16, "the block's size is 129; it takes 1 to 128"),
+        ((1, 1, 1), (129, 1, 1), 0, 16, "the block's size is 129; gfx942 takes 1 to 128"),
         ((1, 0, 1), (1, 1, 1), 0, 16, "grid y is 0"),
         ((1, 1, 1), (1, 1, 1), 2**16, 16, "the size of LDS is 66048"),
         ((1, 1, 1), (1, 1, 1), 0, 12, "takes 16 bytes of arguments or more; got 12"),
