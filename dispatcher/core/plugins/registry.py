@@ -41,6 +41,7 @@ class Registry:
         """The plugins from `register_plugin`, which another process would not find by itself."""
         self._plugins: dict[str, object] = {}
         self._variants: dict[str, Variant[Any, Any]] = {}
+        self._tables: dict[str, Any] = {"backend": self.backends, "op": self.ops, "variant": self._variants}
         self._providers: dict[str, str] = {}
         self._contested: dict[str, str] = {}
 
@@ -105,24 +106,15 @@ class Registry:
             self._remove(other)
         self._plugins[name] = plugin
         for label, offer in offers.items():
-            self._providers[label] = name
-            if isinstance(offer, Backend):
-                self.backends[offer.name] = offer
-            elif isinstance(offer, Op):
-                self.ops[offer.name] = offer
-            else:
-                self._variants[label] = offer
+            kind, _, offered = label.partition(" ")
+            self._providers[label], self._tables[kind][offered] = name, offer
 
     def _remove(self, name: str) -> None:
         plugin = self._plugins.pop(name)
         self.registered = [each for each in self.registered if each is not plugin]
         for label in [label for label, provider in self._providers.items() if provider == name]:
             kind, _, offered = label.partition(" ")
-            del self._providers[label]
-            if kind == "variant":
-                del self._variants[label]
-            else:
-                del (self.ops if kind == "op" else self.backends)[offered]
+            del self._providers[label], self._tables[kind][offered]
 
     def _require(self, kind: str, name: str, known: dict[str, Any]) -> None:
         if f"{kind} {name}" in self._contested:
