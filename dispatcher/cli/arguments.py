@@ -1,18 +1,15 @@
-"""An op's arguments from the command line: `NAME=VALUE` options and an input file."""
+"""What the commands read from their arguments: a config, and `NAME=VALUE` options."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from dispatcher.core.call.samples import read_sizes
 from dispatcher.core.config.documents import parse_document
 from dispatcher.core.config.loading import is_script, load_config
 from dispatcher.core.contract.config import OpConfig
-from dispatcher.core.plugins.registry import registry
-from dispatcher.core.tensors.files import TensorFile
 from dispatcher.errors import InputError
 
 _LOOSE_NUMBER = re.compile(r"[+-]?([0-9]+\.|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -51,18 +48,3 @@ def read_values(option: str, pairs: Sequence[str] | None) -> dict[str, Any]:
         except InputError:
             values[name] = float(text) if _LOOSE_NUMBER.fullmatch(text) else text
     return values
-
-
-def read_inputs(
-    config: OpConfig, path: Path, renamed: Mapping[str, str], given: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
-    """The file's tensors that are named like the op's arguments, and the names of the others."""
-    required, optional = registry().op(config.op).parameters(config)
-    file, inputs = TensorFile(path), {}
-    wanted = {name: renamed.get(name, name) for name in (*required, *optional) if name not in given}
-    hint = "--tensor {0}=NAME, or give a number with --set {0}=VALUE"
-    found = file.find(wanted, [*required, *renamed], hint)
-    for argument, name in found.items():
-        tensor = file.read(name)
-        inputs[argument] = tensor if tensor.ndim else tensor.item()
-    return inputs, [name for name in file.names if name not in found.values()]

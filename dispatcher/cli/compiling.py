@@ -49,11 +49,8 @@ def build_all(
         out.mkdir(parents=True, exist_ok=True)
         for job in jobs:
             _write_source(job.source, job.folder(out) / "source")
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # After an error, `map` cancels the rest.
         return list(pool.map(lambda job: _build(job, out), jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _compiler(arch: Architecture) -> Compiler:

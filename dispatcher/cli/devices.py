@@ -48,7 +48,6 @@ def _survey(name: str) -> dict[str, Any]:
 
 def _describe(device: Device) -> dict[str, Any]:
     from dispatcher.core.contract.backend import KernelDevice
-    from dispatcher.support.json_values import jsonable
 
     return {
         "target": device.target,
@@ -56,7 +55,7 @@ def _describe(device: Device) -> dict[str, Any]:
         "emulated": device.emulated,
         "arch": device.arch.name if isinstance(device, KernelDevice) else None,
         "memory_bytes": device.memory_bytes if isinstance(device, KernelDevice) else None,
-        "details": jsonable(device.details),
+        "details": dict(device.details),
     }
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dispatcher.cli.arguments import parse_sizes, read_inputs, read_pairs, read_values
+from dispatcher.cli.arguments import parse_sizes, read_pairs, read_values
 from dispatcher.cli.common import say
 from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.result import Result
 from dispatcher.core.call.samples import name_arguments, sample_inputs
 from dispatcher.core.contract.config import OpConfig
+from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import (
     choose_target,
     device_for,
@@ -22,6 +24,7 @@ from dispatcher.core.plugins.targets import (
     get_device,
     read_target,
 )
+from dispatcher.core.tensors.files import TensorFile
 from dispatcher.errors import InputError, MismatchError
 
 _LISTED_NAMES = 12
@@ -44,7 +47,8 @@ def random_arguments(
 ) -> dict[str, Any]:
     scalars, sizes = _scalars(config, operands), parse_sizes(config, size)
     _refuse_twice("--size", sizes, scalars)
-    return sample_inputs(config, sizes, seed, _emulators(targets)) | scalars
+    emulators = [device.target for device in map(device_for, targets) if emulates_kernels(device)]
+    return sample_inputs(config, sizes, seed, emulators) | scalars
 
 
 def file_arguments(
@@ -54,17 +58,19 @@ def file_arguments(
     scalars = _scalars(config, operands)
     renamed = name_arguments(config, "--tensor", read_pairs("--tensor", tensor))
     _refuse_twice("--tensor", renamed, scalars)
-    arguments, unused = read_inputs(config, path, renamed, scalars)
-    return arguments | scalars, unused
+    required, optional = registry().op(config.op).parameters(config)
+    file, arguments = TensorFile(path), {}
+    wanted = {name: renamed.get(name, name) for name in (*required, *optional) if name not in scalars}
+    hint = "--tensor {0}=NAME, or give a number with --set {0}=VALUE"
+    found = file.find(wanted, [*required, *renamed], hint)
+    for argument, name in found.items():
+        value = file.read(name)
+        arguments[argument] = value if value.ndim else value.item()
+    return arguments | scalars, [name for name in file.names if name not in found.values()]
 
 
 def _scalars(config: OpConfig, operands: Sequence[str] | None) -> dict[str, Any]:
     return name_arguments(config, "--set", read_values("--set", operands))
-
-
-def _emulators(targets: Sequence[str | None]) -> list[str]:
-    devices = [device_for(target) for target in targets]
-    return [device.target for device in devices if emulates_kernels(device)]
 
 
 def _refuse_twice(option: str, given: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
@@ -77,7 +83,7 @@ def run_each(
 ) -> Iterator[Result]:
     for dispatcher in dispatchers:
         # An op that works in place must not change the next target's inputs.
-        own = arguments if dispatcher is dispatchers[-1] else _copy(arguments)
+        own = arguments if dispatcher is dispatchers[-1] else deepcopy(arguments)
         try:
             yield dispatcher.run(**own, check=check, seed=seed)
         except MismatchError as error:
@@ -86,12 +92,6 @@ def run_each(
 
 def passed(result: Result) -> bool:
     return result.check is None or result.check.passed
-
-
-def _copy(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: np.copy(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
-    }
 
 
 def say_arguments(op: str, arguments: Mapping[str, Any], unused: Sequence[str]) -> None:

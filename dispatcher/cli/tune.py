@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -43,8 +42,7 @@ def command(
 def _to_json(report: BenchReport) -> dict[str, Any]:
     from dispatcher.tuning.search import rankings, winners
 
-    ranked = {key: [asdict(each) for each in standings] for key, standings in rankings(report).items()}
-    return report.to_json() | {"groups": ranked, "table": winners(report)}
+    return report.to_json() | {"groups": rankings(report), "table": winners(report)}
 
 
 def _show_ranking(report: BenchReport, key: str) -> None:
