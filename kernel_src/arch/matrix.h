@@ -20,22 +20,24 @@
 
 namespace kd {
 
-template <class T, int kSize>
-using MatrixBase = Either<kHasMatrixInstruction<T>, MatrixInstruction<T, kSize>, MatrixOfTerms<T, kSize>>;
+// Whether the instruction for T multiplies its subnormals too. As bf16 terms, those of f16 are normal.
+template <class T>
+inline constexpr bool kKeepsSubnormals =
+    kHasMatrixInstruction<T> && !(kSame<T, f16> && KD_HAS_MATRIX_FLUSHES_SUBNORMALS);
 
 // A lane's share of A is kPairs pairs of neighbours. Pair i is in row(pair_slot(i)), from pair_column(i) on.
 // B holds the same elements as its pair number pair_of_b(i).
-template <class T, int kSize>
-struct Matrix : MatrixBase<T, kSize> {
-  using Base = MatrixBase<T, kSize>;
+template <class T, int kSize, bool kNative = kHasMatrixInstruction<T>>
+struct Matrix : Either<kNative, MatrixInstruction<T, kSize>, MatrixOfTerms<T, kSize>> {
+  using Base = Either<kNative, MatrixInstruction<T, kSize>, MatrixOfTerms<T, kSize>>;
   using A = typename Base::A;
   using B = typename Base::B;
-  using Pair = Either<kHasMatrixInstruction<T>, u32, Vec<T, 2>>;
+  using Pair = Either<kNative, u32, Vec<T, 2>>;
   static constexpr int kPairs = sizeof(typename MatrixInstruction<bf16, kSize>::A) / sizeof(u32);
 
   static KD_DEVICE Pair pair_of(T low, T high) { return bit_cast<Pair>(Vec<T, 2>{{low, high}}); }
   static KD_DEVICE void set_pair(A& operand, int i, const Pair& pair) {
-    if constexpr (kHasMatrixInstruction<T>) {
+    if constexpr (kNative) {
       operand[i] = pair;
     } else {
       Base::set_terms(operand, i, pair);
@@ -44,9 +46,9 @@ struct Matrix : MatrixBase<T, kSize> {
 
   template <bool kIsB, bool kTransposed>
   static KD_DEVICE A load_operand(const T* tile, int stride) {
-    if constexpr (kHasMatrixInstruction<T> && !kTransposed) {
+    if constexpr (kNative && !kTransposed) {
       return kIsB ? Base::load_b(tile, stride) : Base::load_a(tile, stride);
-    } else if constexpr (kHasMatrixInstruction<T> && Base::kLoadsTransposed) {
+    } else if constexpr (kNative && Base::kLoadsTransposed) {
       return kIsB ? Base::load_b_transposed(tile, stride) : Base::load_a_transposed(tile, stride);
     } else {
       A operand;

@@ -53,7 +53,7 @@ struct MatrixOfTerms : MatrixInstruction<bf16, kSize> {
   static constexpr int kPadding = sizeof(T) == 1 ? 16 : Term::kPadding;
 
   static KD_DEVICE void set_terms(A& operand, int i, const Vec<T, 2>& pair) {
-    float low = pair[0], high = pair[1];
+    float low = read_scalar<float>(pair.values), high = read_scalar<float>(pair.values + 1);
     KD_UNROLL
     for (auto& term : operand.terms) term[i] = take_terms(low, high);
   }

@@ -41,12 +41,13 @@ struct PatchedSums {
   KD_DEVICE int first_column() const { return u32(wave) % kAcross * Patch::kColumns; }
 };
 
-template <int kStepsAtOnce = 0, int kRows, int kColumns, class A, class B>
-KD_DEVICE void multiply_add(PatchedSums<kRows, kColumns>& sums, const A& a, const B& b) {
+// Such sums leave few registers, so the operands are loaded step by step.
+template <bool kSubnormals = true, int kRows, int kColumns, class A, class B>
+KD_DEVICE void add_product(PatchedSums<kRows, kColumns>& sums, const A& a, const B& b) {
   using Patch = decltype(sums.own);
   if (!sums.has_patch()) return;
-  multiply_add<kStepsAtOnce>(sums.own, rows_of<Patch::kRows>(a, sums.first_row()),
-                             transposed(rows_of<Patch::kColumns>(transposed(b), sums.first_column())));
+  multiply_add<1, kSubnormals>(sums.own, rows_of<Patch::kRows>(a, sums.first_row()),
+                               transposed(rows_of<Patch::kColumns>(transposed(b), sums.first_column())));
 }
 
 // Rounds the sums into shared memory, as an operand of further products.

@@ -33,14 +33,16 @@ KD_DEVICE typename Unit::A fragment_of(const From& from, int m, int k) {
 }
 
 // Where registers are short, kStepsAtOnce limits the steps along K that AMD's compiler loads together.
-template <int kStepsAtOnce = 0, class Sums, class A, class B>
+// kSubnormals spends more instructions where one would read them as zero; `a` is then in shared memory.
+template <int kStepsAtOnce = 0, bool kSubnormals = false, class Sums, class A, class B>
 KD_DEVICE void multiply_add(Sums& sums, const A& a, const B& b) {
   check_product(sums, view(a), view(b));
   using Right = decltype(transposed(b));
   if constexpr (Right::Tile::kSwizzled) {
     multiply_on_warpgroup(sums, view(a), b);
   } else {
-    using Unit = Matrix<typename B::Element, Sums::Unit::kM>;
+    using T = typename B::Element;
+    using Unit = Matrix<T, Sums::Unit::kM, kSubnormals ? kKeepsSubnormals<T> : kHasMatrixInstruction<T>>;
     constexpr int kStrips = Sums::kRows / Unit::kM;
     KD_UNROLL
     for (int k = 0; k < B::kRows / Unit::kK; ++k) {

@@ -71,8 +71,8 @@ template <bool kOfBias = false>
 KD_DEVICE void find_gradients(const Problem& p, const Work& work, int first_key, const QueryTiles& queries,
                               const KeyTiles& keys, Scores& probabilities, Scores& gradients) {
   if (!probabilities.has_patch()) return;
-  multiply_add<1>(probabilities, queries.q, transposed(keys.k));
-  multiply_add<1>(gradients, queries.dout, transposed(keys.v));
+  add_product<false>(probabilities, queries.q, transposed(keys.k));  // As the forward pass has it.
+  add_product(gradients, queries.dout, transposed(keys.v));
 
   auto &scores = probabilities.own, &ds = gradients.own;
   const int patch = probabilities.first_row(), first_row = work.first_row + patch;

@@ -45,12 +45,14 @@ KD_KERNEL(attention_backward) {
     wait_copies<0>(), sync_block();
     if (kDeterministic && thread_id() == 0 && last_tile >= 0) end_turn(p.turns + last_tile, turn_of(keys));
     if (step.done()) break;
-    if (kStages == 2) start_loading(step.next(p), 1 - stage);
+    const bool late = (kOrder & 4) && wave >= kThreads / kWaveSize / 2;
+    if (kStages == 2 && !late) start_loading(step.next(p), 1 - stage);
 
     Scores probabilities(wave), gradients(wave);
     find_gradients(reloaded(p), step.work, keys.first_key, queries, shared.keys, probabilities, gradients);
     store(shared.probabilities, probabilities);
     store(shared.gradients, gradients);
+    if (kStages == 2 && late) start_loading(step.next(p), 1 - stage);
     const int tile = last_tile = row_tile(p, keys, step.work.head, step.work.first_row);
     if (kDeterministic && thread_id() == kThreads - 1 && !has_first_turn(p, keys, step.work))
       await_turn(p.turns + tile, turn_of(keys));
@@ -58,13 +60,13 @@ KD_KERNEL(attention_backward) {
 
     const auto add_dq = [&] {
       PatchedSums<kBlockM, kDimQ> dq(wave);
-      multiply_add<1>(dq, shared.gradients, shared.keys.k);
+      add_product(dq, shared.gradients, shared.keys.k);
       if (dq.has_patch()) dq_totals_of(p, tile).add(dq.own, dq.first_row(), dq.first_column());
     };
-    const bool early = kOrder == 1 || (kOrder == 2 && wave < kThreads / kWaveSize / 2);
+    const bool early = (kOrder & 3) == 1 || ((kOrder & 3) == 2 && wave < kThreads / kWaveSize / 2);
     if (early) add_dq();
-    multiply_add<1>(dv, transposed(shared.probabilities), queries.dout);
-    multiply_add<1>(dk, transposed(shared.gradients), queries.q);
+    add_product(dv, transposed(shared.probabilities), queries.dout);
+    add_product(dk, transposed(shared.gradients), queries.q);
     if (kStages == 1) sync_block(), start_loading(step.next(p), 0);
     if (!early) add_dq();
   }
