@@ -62,6 +62,17 @@ struct Accumulator {
   }
 };
 
+// Calls visit(row, column, the value of each) for Accumulators of one shape.
+template <class Visit, class Sums, class... Others>
+KD_DEVICE void for_each_place(Visit visit, Sums& sums, Others&... others) {
+  KD_UNROLL
+  for (int slot = 0; slot < Sums::kSlots; ++slot) {
+    KD_UNROLL
+    for (int i = 0; i < Sums::kPerRow; ++i)
+      visit(Sums::row(slot), Sums::first_column() + Sums::step(i), sums.at(slot, i), others.at(slot, i)...);
+  }
+}
+
 // The left operand of a product.
 template <class T, int kHeight, int kWidth, int kSize = 16>
 struct RegisterTile {

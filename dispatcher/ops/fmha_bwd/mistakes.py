@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.common.attention.mistakes import of_the_mask, of_the_scores
+from dispatcher.ops.common.attention.mistakes import of_dropout, of_the_mask, of_the_scores
 from dispatcher.ops.common.attention.sequences import lengths_of
 from dispatcher.ops.common.diagnosis import BATCH, COLUMN, HEAD, TOKEN, ignored
 from dispatcher.ops.fmha_bwd.problem import BackwardCall, forward_call
@@ -47,6 +47,7 @@ def mistakes(call: BackwardCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]
         "lse is read as if it were in base 2", inputs={"lse": inputs["lse"] * np.float32(math.log(2))}
     )
     yield from of_the_mask(forward, lengths_of(forward, inputs))
+    yield from of_dropout(forward, inputs)
     needed = {f"{name} is ignored" for name in call.config.differentiated}
     yield from (each for each in of_the_scores(forward, inputs) if each.description not in needed)
 

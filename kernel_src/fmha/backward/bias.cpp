@@ -35,7 +35,7 @@ KD_DEVICE void add_tile(const Params& p, const Work& work, int first_key, Scores
   commit_copies(), wait_copies<0>(), sync_block();
   Scores probabilities(total.wave), gradients(total.wave);
   find_gradients<true>(p, work, first_key, shared.queries, shared.keys, probabilities, gradients);
-  for_each_pair(total.own, gradients.own, [](float& sum, float term, int, int) { sum += term; });
+  for_each_place([](int, int, float& sum, float term) { sum += term; }, total.own, gradients.own);
   sync_block();
 }
 

@@ -1,15 +1,13 @@
 // The probabilities P and the gradients dS of one tile of scores, from tiles in shared memory.
 #pragma once
 
-#include "fmha/backward/score_mod_slope.h"
-#include "fmha/backward/work.h"
+#include "fmha/backward/arithmetic.h"
+#include "fmha/common/dropout.h"
 #include "fmha/common/tensors.h"
 #include "tile/copy.h"
 #include "tile/patches.h"
 
 namespace kd::fmha {
-
-KD_CONSTANT(kScoreMod, false);
 
 using Scores = PatchedSums<kBlockM, kBlockN>;
 
@@ -54,45 +52,37 @@ class QueryCopy {
   TileCopy<decltype(QueryTiles::dout), Source<kHeadV>> dout_;
 };
 
-// Calls visit(value of a, value of b, row, column).
-template <class Sums, class Visit>
-KD_DEVICE void for_each_pair(Sums& a, Sums& b, Visit visit) {
-  KD_UNROLL
-  for (int slot = 0; slot < Sums::kSlots; ++slot) {
-    KD_UNROLL
-    for (int i = 0; i < Sums::kPerRow; ++i)
-      visit(a.at(slot, i), b.at(slot, i), Sums::row(slot), Sums::first_column() + Sums::step(i));
-  }
-}
-
 // dS = P (dO V^T - delta), taken back through `score_mod` and the softcap as far as the scaled product Q K^T.
-// With kOfBias it stops where the bias is added. Both start as zeros.
+// With kOfBias it stops where the bias is added. Both start as zeros. Dropout leaves its factor out of P.
 template <bool kOfBias = false>
 KD_DEVICE void find_gradients(const Problem& p, const Work& work, int first_key, const QueryTiles& queries,
                               const KeyTiles& keys, Scores& probabilities, Scores& gradients) {
   if (!probabilities.has_patch()) return;
+  const int patch = probabilities.first_row(), first_row = work.first_row + patch;
+  first_key += probabilities.first_column();
+  const RandomElement mask = dropout_mask(p, work.batch, work.head).moved(first_row, first_key);
   add_product<false>(probabilities, queries.q, transposed(keys.k));  // As the forward pass has it.
   add_product(gradients, queries.dout, transposed(keys.v));
 
-  auto &scores = probabilities.own, &ds = gradients.own;
-  const int patch = probabilities.first_row(), first_row = work.first_row + patch;
-  first_key += probabilities.first_column();
-  const Statistics& rows = queries.statistics;
-  ds.map([&](float dp, int r, int) { return dp - rows.delta[patch + r]; });
-  const Range unmasked = keys_of_all_rows(p, work, first_row, scores.kRows);
+  Scores::Patch &scores = probabilities.own, slopes = {};
+  slopes.map([](float, int, int) { return 1.f; });
+  const Range unmasked = keys_of_all_rows(p, work, first_row, Scores::Patch::kRows);
   make_scores(p, work, first_row, first_key, unmasked, scores, [&](Stage stage) {
-    for_each_pair(scores, ds, [&](float score, float& gradient, int r, int c) {
-      if (kSoftcap && !kOfBias && stage == kAfterSoftcap) gradient *= fma(-score, score, 1.f);
-      if (kScoreMod && stage == kBeforeScoreMod)
-        gradient *= score_mod_slope(score, work.batch, work.head, first_row + r, first_key + c);
-    });
+    if (kOfBias && stage == kAfterSoftcap) return;
+    const auto chain = [&](int r, int c, float& slope, float score) {
+      slope = through(stage, slope, score, work, first_row + r, first_key + c);
+    };
+    for_each_place(chain, slopes, scores);
   });
-  for_each_pair(scores, ds, [&](float& score, float& gradient, int r, int) {
-    const float lse = rows.lse[patch + r];
-    const float exponent = kNaturalUnits ? (score - lse) * kLog2e : fma(score, p.to_exponent, -lse);
-    score = fast_exp2(min(exponent, rows.ceiling[patch + r]));
-    gradient = kScoreMod && score == 0.f ? 0.f : score * gradient;  // A hidden key's slope may be NaN.
-  });
+
+  const Statistics& rows = queries.statistics;
+  const auto differentiate = [&](int r, int c, float& score, float& dp, float slope) {
+    const float probability = probability_of(p, score, rows.lse[patch + r], rows.ceiling[patch + r]);
+    const bool kept = is_kept(p, mask.moved(r, c));
+    dp = weighted(fma(kept ? dp : 0.f, dropout_factor(p), -rows.delta[patch + r]) * slope, probability);
+    score = kept ? probability : 0.f;
+  };
+  for_each_place(differentiate, scores, gradients.own, slopes);
 }
 
 }  // namespace kd::fmha

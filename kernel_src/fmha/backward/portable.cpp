@@ -78,7 +78,7 @@ KD_KERNEL(attention_backward) {
                                 scale);
   if (dv.has_patch())
     store_keys<kHeadV, kWideDv>(end, keys, end.dv, end.dv_strides, dv.own, dv.first_row(), dv.first_column(),
-                                1.f);
+                                dropout_factor(end));
 }
 
 }  // namespace kd::fmha

@@ -41,7 +41,21 @@ def test_blocks_add_their_products_up(any_target, size):
     a, b = rng.integers(-3, 4, (BLOCKS, 16, 32)), rng.integers(-3, 4, (32, 48))
     out, totals = np.zeros((2, 48, 32), np.float32)
     turn = np.zeros(1, np.int32)
-    options = {"threads": 4 * arch_of(any_target).wave_size, "grid": BLOCKS, "shared": 8192, "includes": INCLUDES}
-    run(any_target, SQUARE, **options, a=a.astype("f2"), b=(b * size).astype("f2"), totals=totals, turn=turn, out=out)
+    options = {
+        "threads": 4 * arch_of(any_target).wave_size,
+        "grid": BLOCKS,
+        "shared": 8192,
+        "includes": INCLUDES,
+    }
+    run(
+        any_target,
+        SQUARE,
+        **options,
+        a=a.astype("f2"),
+        b=(b * size).astype("f2"),
+        totals=totals,
+        turn=turn,
+        out=out,
+    )
     np.testing.assert_allclose(out / size, ((a @ b).mT @ a).sum(axis=0), rtol=0, atol=0.1)
     assert turn[0] == BLOCKS

@@ -1,4 +1,4 @@
-"""Backward calls that the tests share. Those of one config share their kernels, which take long to compile."""
+"""Backward calls that the tests share, so that they share kernels too, which take long to compile."""
 
 import numpy as np
 

@@ -20,7 +20,11 @@ def gradients(config, inputs, dtype="float64"):
         x, of_keys = given[name], name in "kv"
         if packed:
             return x[slice(*inputs["cu_seqlens_k" if of_keys else "cu_seqlens_q"][b : b + 2])].transpose(0, 1)
-        x = x[b].mT if name == "v" and config.vlayout == "c" else x[b].transpose(0, int(config.layout == "bshd"))
+        x = (
+            x[b].mT
+            if name == "v" and config.vlayout == "c"
+            else x[b].transpose(0, int(config.layout == "bshd"))
+        )
         return x[:, : inputs["seqlens_k"][b]] if of_keys and "seqlens_k" in inputs else x
 
     for b in range(len(inputs["cu_seqlens_q"]) - 1 if packed else len(inputs["q"])):
@@ -59,5 +63,7 @@ def _attention(config, given, b, q, k, v):
     scores = torch.cat([scores.masked_fill(~visible, -torch.inf), sink], 2)
     weights = scores.softmax(2)[..., :-1]
     if config.dropout:
-        weights = weights * torch.tensor(kept(given, b, h.numpy(), i.numpy(), j.numpy())) / (1 - given["dropout_p"])
+        weights = (
+            weights * torch.tensor(kept(given, b, h.numpy(), i.numpy(), j.numpy())) / (1 - given["dropout_p"])
+        )
     return weights @ v, scores.logsumexp(2)

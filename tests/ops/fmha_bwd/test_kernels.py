@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 from dispatcher_emu import sanitize
 
-from dispatcher import MismatchError
-from dispatcher.core.call.request import Request
-from dispatcher.plugin import get_architecture
 from tests.ops.fmha_bwd import oracle
-from tests.ops.fmha_bwd.calls import BIASED, EVERYTHING, HEADS, ONE_HEAD, OPERANDS, PACKED, PLAIN, changed, gaussian, prepared
+from tests.ops.fmha_bwd.calls import (
+    EVERYTHING,
+    HEADS,
+    ONE_HEAD,
+    OPERANDS,
+    PACKED,
+    PLAIN,
+    changed,
+    gaussian,
+    prepared,
+)
 from tests.support import on_target, planted, to_host
 
 SHAPES = [
@@ -47,13 +54,27 @@ def test_every_option_at_once(any_target):
 @pytest.mark.parametrize("hdims", [(1, 33), (128, 128), (192, 128)], ids=str)
 @pytest.mark.parametrize("name", ["sm_86", "sm_90", "gfx942", "gfx1100"])
 def test_head_sizes(name, hdims, data_type):
-    fields = {"hdim_q": hdims[0], "hdim_v": hdims[1], "data_type": data_type, "mask": "causal", "vlayout": "c"}
+    fields = {
+        "hdim_q": hdims[0],
+        "hdim_v": hdims[1],
+        "data_type": data_type,
+        "mask": "causal",
+        "vlayout": "c",
+    }
     op, inputs = prepared(fields, ONE_HEAD, f"emu:{name}")
     assert op.run(check="full", **inputs).check.passed
 
 
 @pytest.mark.parametrize(
-    "fields", [PLAIN, *(pytest.param({"hdim_q": 64, "data_type": name}, marks=pytest.mark.sweep) for name in ("fp16", "fp32"))], ids=str
+    "fields",
+    [
+        PLAIN,
+        *(
+            pytest.param({"hdim_q": 64, "data_type": name}, marks=pytest.mark.sweep)
+            for name in ("fp16", "fp32")
+        ),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("mask", ["no", "causal"])
 def test_errors_are_at_most_twice_those_of_plain_attention(fields, mask, target):
@@ -96,13 +117,16 @@ def test_spare_tokens_get_zeros(target):
 def test_a_wrong_offset_gives_nan(name, offsets, target, monkeypatch):
     op, inputs = prepared(PLAIN, {"seqlens_q": [70, 9], "seqlens_k": [70, 9]}, target)
     monkeypatch.setattr(op.op, "check_values", lambda *_: None)
+    monkeypatch.setattr(op.op, "work_of_values", lambda call, _: op.op.work(call))
     for gradient in hot(op, inputs | {name: np.array(offsets, np.int32)}, target):
         assert np.isnan(gradient).all()
 
 
 def test_a_gradient_of_one_broadcast_number(target):
     op, inputs = prepared(PLAIN, HEADS, target)
-    assert op.run(**inputs | {"dout": np.broadcast_to(np.ones((), op.config.dtype), inputs["o"].shape)}).check.passed
+    assert op.run(
+        **inputs | {"dout": np.broadcast_to(np.ones((), op.config.dtype), inputs["o"].shape)}
+    ).check.passed
 
 
 @pytest.mark.sweep
@@ -124,7 +148,9 @@ def test_scratch_memory_is_linear_in_the_length():
 
 @pytest.mark.parametrize("mask", ["no", "causal"])
 def test_deterministic_runs_give_the_same_bits(mask, gpu_target):
-    op, inputs = prepared(PLAIN | {"mask": mask, "deterministic": True}, HEADS | {"seqlen_q": 1100}, gpu_target)
+    op, inputs = prepared(
+        PLAIN | {"mask": mask, "deterministic": True}, HEADS | {"seqlen_q": 1100}, gpu_target
+    )
     runs = [hot(op, inputs, gpu_target) for _ in range(8)]
     assert len({b"".join(each.tobytes() for each in run) for run in runs}) == 1
     assert op.verify(runs[0], **inputs).passed
@@ -156,7 +182,10 @@ def test_a_planted_fault_is_caught(name, file, old, new):
     variant = planted("fmha_bwd/mfma", f"fmha/backward/{file}", old, new)
     op, inputs = prepared(EVERYTHING, OPERANDS | PACKED, "emu:gfx942", variant)
     at = [f"d{each}" for each in op.config.differentiated].index(name)
-    outputs = [exact.astype(inputs[each].dtype) for exact, each in zip(op.reference(**inputs), op.config.differentiated, strict=True)]
+    outputs = [
+        exact.astype(inputs[each].dtype)
+        for exact, each in zip(op.reference(**inputs), op.config.differentiated, strict=True)
+    ]
     outputs[at] = op(**inputs)[at]
     verdict = op.verify(outputs, **inputs)
     assert verdict.failures and verdict.worst_output == name

@@ -5,7 +5,18 @@ import pytest
 
 from dispatcher import InputError
 from tests.ops.fmha_bwd import oracle
-from tests.ops.fmha_bwd.calls import BIASED, EVERYTHING, HEADS, ONE_HEAD, OPERANDS, PACKED, PLAIN, changed, gaussian, prepared
+from tests.ops.fmha_bwd.calls import (
+    BIASED,
+    EVERYTHING,
+    HEADS,
+    ONE_HEAD,
+    OPERANDS,
+    PACKED,
+    PLAIN,
+    changed,
+    gaussian,
+    prepared,
+)
 
 SMALL = HEADS | {"seqlen_q": 37, "seqlen_k": 50}
 GRADIENTS = ("dq", "dk", "dv", "dbias", "dsinks")
@@ -44,8 +55,9 @@ def test_a_broadcast_bias_sums_its_gradient(shape, check):
 
 @pytest.mark.parametrize("check", ["full", "sample"])
 @pytest.mark.parametrize("name", GRADIENTS)
-def test_a_small_gain_or_one_nan_in_any_gradient_fails(name, check):
+def test_a_small_gain_or_one_nan_in_any_gradient_fails(name, check, monkeypatch):
     op, inputs = prepared(EVERYTHING, OPERANDS | {"seqlens_q": [70, 3], "seqlens_k": [90, 5], "nhead_q": 2})
+    monkeypatch.setattr(op.op, "mistakes", lambda *_: ())  # Trying them would take most of the time.
     right, at = rounded(op, inputs), GRADIENTS.index(name)
     assert op.verify(right, check=check, seed=0, **inputs).passed
     holed = right[at].copy()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.dropout import factor_of
 from dispatcher.ops.common.attention.reference.selection import BLOCK_ELEMENTS, gather, live_heads
 from dispatcher.ops.common.attention.reference.tensors import Heads, Rows
 from dispatcher.ops.common.attention.sequences import key_range
@@ -36,7 +37,9 @@ def expected_of_keys(tensors: BackwardInputs, sample: Sample | None) -> Iterator
             terms = keys.terms(seeing, columns, Inexact(*(each[:, part] for each in delta)))
             dk, dv = (_index(tensors, name, heads.b, heads.h, np.r_[columns]) for name in ("dk", "dv"))
             yield q.weighted("dk", dk, terms.of_product.transposed(), part, tensors.scale, terms.cancelled.mT)
-            yield dout.weighted("dv", dv, terms.p.transposed(), part, 1, np.zeros((1, 1, 1)))
+            yield dout.weighted(
+                "dv", dv, terms.p.transposed(), part, factor_of(tensors.inputs), np.zeros((1, 1, 1))
+            )
     yield from _unused_keys(tensors)
 
 

@@ -44,6 +44,7 @@ class Terms:
     """As [heads, rows, columns]."""
 
     p: Inexact
+    """After dropout, but without its factor."""
     of_bias: Inexact
     """The gradient of the score as it is where the bias is added."""
     of_product: Inexact
@@ -116,9 +117,11 @@ class HeadKeys:
 
         dp, dp_error = self.v.products(tensors.of_rows("dout", rows), 1, columns)
         delta = delta or tensors.delta(rows)
-        centred = Inexact(dp - delta.value, dp_error + delta.error)
+        dropout = tensors.dropout(rows, columns)
+        centred = Inexact(dropout * dp - delta.value, dropout * dp_error + delta.error)
         gradient = of_bias = p.times(centred)
         for stage, slope in reversed(slopes.items()):
             gradient = gradient.times(Inexact(*(np.where(hidden, 0.0, each) for each in slope)))
             of_bias = gradient if stage == "before score_mod" else of_bias
-        return Terms(p, of_bias, gradient, p.value * centred.error)
+        kept = p if np.ndim(dropout) == 0 else Inexact(*(np.where(dropout, each, 0.0) for each in p))
+        return Terms(kept, of_bias, gradient, p.value * centred.error)
