@@ -58,11 +58,9 @@ def file_arguments(
     scalars = _scalars(config, operands)
     renamed = name_arguments(config, "--tensor", read_pairs("--tensor", tensor))
     _refuse_twice("--tensor", renamed, scalars)
-    required, optional = registry().op(config.op).parameters(config)
     file, arguments = TensorFile(path), {}
-    wanted = {name: renamed.get(name, name) for name in (*required, *optional) if name not in scalars}
     hint = "--tensor {0}=NAME, or give a number with --set {0}=VALUE"
-    found = file.find(wanted, [*required, *renamed], hint)
+    found = file.find(*registry().op(config.op).parameters(config), renamed, scalars, hint)
     for argument, name in found.items():
         value = file.read(name)
         arguments[argument] = value if value.ndim else value.item()

@@ -89,8 +89,8 @@ def trials(option: Option, backgrounds: Sequence[Option], device: Device) -> Ite
             sizes = {**background.sizes, **option.sizes}
             inputs = dispatcher.op.sample_inputs(dispatcher.config, np.random.default_rng(0), **sizes)
             inputs = {name: x for name, x in {**inputs, **option.operands(inputs)}.items() if x is not None}
-            call = Request(dispatcher.op, dispatcher.config, (), inputs, None).call
-            dispatcher.op.check_values(call, inputs)
+            request = Request(dispatcher.op, dispatcher.config, (), inputs, None)
+            request.checked_inputs()
         except (InputError, ValidationError):
             continue
-        yield Trial(dispatcher, inputs, call, background)
+        yield Trial(dispatcher, inputs, request.call, background)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.call.request import HostInputs, Request
+from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import is_empty
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.contract.config import OpConfig
@@ -64,7 +64,7 @@ class Case:
     def check(self) -> None:
         """Raises `InputError` unless it is a valid call with something to compute."""
         request = self.request()
-        self._op.check_values(request.call, HostInputs(request))
+        request.checked_inputs()
         if is_empty(request.call):
             raise InputError("the outputs are empty")
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from dispatcher.core.call.dispatcher import Dispatcher
 from dispatcher.core.call.limits import refuse_host_excess
-from dispatcher.core.call.request import HostInputs, Request, Tensors
+from dispatcher.core.call.request import Request, Tensors
 from dispatcher.core.call.samples import name_arguments
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.config import OpConfig
@@ -114,9 +114,7 @@ class Inputs:
 
     def check(self, config: OpConfig) -> None:
         """Raises `InputError` unless they are a valid call."""
-        op = registry().op(config.op)
-        request = Request(op, config, (), self.arguments(), None)
-        op.check_values(request.call, HostInputs(request))
+        Request(registry().op(config.op), config, (), self.arguments(), None).checked_inputs()
 
     def laid_out(self, config: OpConfig, target: str) -> dict[str, Any]:
         """Fresh tensors that lie on the device as the originals did, with `out` if that was given."""
@@ -161,8 +159,7 @@ def read_inputs(config: OpConfig, given: object, folder: Path, swept: Mapping[st
     if path is not None:
         file = TensorFile(path := (folder / path).absolute())
         renamed = {name: value for name, value in named.items() if isinstance(value, str)}
-        wanted = [name for name in (*required, *optional) if name in renamed or name not in named]
-        found = file.find({name: renamed.get(name, name) for name in wanted}, [*required, *renamed], _RENAME)
+        found = file.find(required, optional, renamed, named.keys() - renamed, _RENAME)
         stored = _layouts(file)
         values = named | {name: _read(file, key, stored.get(key)) for name, key in found.items()}
         layouts = {name: stored[key] for name, key in found.items() if key in stored}

@@ -126,8 +126,7 @@ def prepare(packed_case: bytes, path: Path, mode: str, emulators: list[str]) -> 
     op = registry().op(case.config.op)
     inputs = case.arguments(emulators)
     request = Request(op, case.config, (), inputs, None)
-    call, on_host = request.call, HostInputs(request)
-    op.check_values(call, on_host)
+    call, on_host = request.call, request.checked_inputs()
     if mode == "auto":
         mode = "full" if op.work(call).reference_seconds <= _FULL_SECONDS else "sample"
     # Seeded by the case, so that every machine checks the same rows.

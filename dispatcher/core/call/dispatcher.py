@@ -101,7 +101,7 @@ class Dispatcher:
             with delays_forks():
                 request = self._request(tensors, operands, out)
                 device = self._device(request) if binding is None else binding.device
-                inputs = self._checked_inputs(request) if request.from_host else None
+                inputs = request.checked_inputs() if request.from_host else None
                 if emulates_kernels(device):
                     refuse_hours(self._work(request.call, inputs), device.target)
                 binding = binding or self._bind(request, device)
@@ -126,7 +126,7 @@ class Dispatcher:
             raise UnsupportedError(
                 "run() waits for the device, so it cannot be captured; call the dispatcher itself"
             )
-        inputs = self._checked_inputs(request)
+        inputs = request.checked_inputs()
         work = self._work(call, inputs)
         if emulates_kernels(device):
             refuse_hours(work, device.target)
@@ -260,15 +260,8 @@ class Dispatcher:
             operands = self.op.sample_inputs(self.config, np.random.default_rng(0))
         return self._request(tensors, operands, out)
 
-    def _checked_inputs(self, request: Request) -> HostInputs:
-        inputs = HostInputs(request)
-        for name in request.layouts.keys() & request.call.scalars:
-            self.op.scalars(self.config)[name].check(name, inputs[name].item())
-        self.op.check_values(request.call, inputs)
-        return inputs
-
     def _for_reference(self, request: Request) -> tuple[HostInputs, Work]:
-        inputs = self._checked_inputs(request)
+        inputs = request.checked_inputs()
         work = self._work(request.call, inputs)
         refuse_reference_excess(work)
         return inputs, work

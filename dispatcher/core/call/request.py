@@ -147,6 +147,14 @@ class Request(Tensors):
         self.resident = {name for name, layout in self.layouts.items() if layout.place != HOST}
         self.from_host = self.lead not in self.resident
 
+    def checked_inputs(self) -> HostInputs:
+        """Raises the other `InputError`s, which do need the data."""
+        inputs = HostInputs(self)
+        for name in self.layouts.keys() & self.call.scalars:
+            self.op.scalars(self.call.config)[name].check(name, inputs[name].item())
+        self.op.check_values(self.call, inputs)
+        return inputs
+
     def label(self, buffer: str) -> str:
         """What the caller knows a buffer as."""
         return _label(self.written.get(buffer, buffer))

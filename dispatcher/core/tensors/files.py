@@ -16,6 +16,8 @@ from dispatcher.core.contract.dtypes import DATA_TYPES, Array
 from dispatcher.errors import InputError
 from dispatcher.support.spelling import fold
 
+Names = Collection[str]
+
 EXPECTED = "expected a .safetensors or .npz file"
 _LISTED_NAMES = 40
 _NO_PICKLES = "pickles are never loaded, since they can run code. Save it with safetensors or numpy.savez"
@@ -53,20 +55,23 @@ class TensorFile:
             raise InputError(f"{path} is a PyTorch pickle; {_NO_PICKLES}")
         self.names = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
 
-    def find(self, wanted: Mapping[str, str], needed: Collection[str], hint: str) -> dict[str, str]:
-        """For each argument, the file's spelling of the name that is `wanted`, if the file has it.
+    def find(
+        self, required: Names, optional: Names, renamed: Mapping[str, str], given: Names, hint: str
+    ) -> dict[str, str]:
+        """For each argument that is not `given`, the file's spelling of its name, if the file has it.
 
         `hint` says how to name another tensor, and has a field for the argument.
         """
         found = {}
-        for argument, name in wanted.items():
+        for argument in (each for each in (*required, *optional) if each not in given):
+            name = renamed.get(argument, argument)
             spelt = [name] if name in self.names else [own for own in self.names if fold(own) == fold(name)]
             fix = f"Name a tensor with {hint.format(argument)}."
             if len(spelt) > 1:
                 raise InputError(f"{self.path} has {' and '.join(map(repr, spelt))}. {fix}")
             if spelt:
                 found[argument] = spelt[0]
-            elif argument in needed:
+            elif argument in required or argument in renamed:
                 listed = ", ".join(self.names[:_LISTED_NAMES]) or "no tensors"
                 if len(self.names) > _LISTED_NAMES:
                     listed += f" and {len(self.names) - _LISTED_NAMES} more"
