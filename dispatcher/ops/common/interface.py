@@ -38,11 +38,12 @@ class Interface:
                 self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
 
     def kernel(self, file: str, entry: str, threads: int, shared: int, min_blocks: int = 1) -> Kernel:
-        constants = self.constants | ({"kSharedBytes": shared} if shared else {})
-        return Kernel(file, entry, threads, self.params, constants, shared, min_blocks, headers=self.headers)
+        """For one that does not read `kSharedBytes`: NVRTC warns of an unused constant."""
+        return Kernel(file, entry, threads, self.params, self.constants, shared, min_blocks, 1, self.headers)
 
     def launch(
         self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
     ) -> Launch:
-        kernel = self.kernel(file, entry, threads, shared, min_blocks)
+        constants = self.constants | ({"kSharedBytes": shared} if shared else {})
+        kernel = Kernel(file, entry, threads, self.params, constants, shared, min_blocks, 1, self.headers)
         return Launch(kernel, (blocks, 1, 1), self.arguments, early_start=True)
