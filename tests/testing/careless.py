@@ -17,17 +17,22 @@ from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.plugin import DATA_TYPES, Backend, BackendStatus, LibraryDevice
 from dispatcher.testing.trials import choices
 
-OPS = ("fmha", "rope", "gemv", "reduce")
+ATTENTION = ("fmha", "fmha_bwd")
+OPS = (*ATTENTION, "rope", "gemv", "reduce")
 HARMLESS = {
     # Hints and checks, which change no result.
-    *("fmha-problem", "fmha-max_seqlen_q", "fmha-max_seqlen_k", "fmha-num_splits"),
+    *(f"{op}-{name}" for op in ATTENTION for name in ("problem", "max_seqlen_q", "max_seqlen_k")),
+    *("fmha-num_splits", "fmha_bwd-lse=False as True", "fmha_bwd-lse=True as False"),
+    # Only runs that are compared with each other can tell.
+    *("fmha_bwd-deterministic=False as True", "fmha_bwd-deterministic=True as False"),
     # "causal" is for equal lengths alone, where it is both of the other diagonals.
-    *(f"fmha-mask=causal as {other}" for other in ("top_left", "bottom_right")),
-    *(f"fmha-mask={other} as causal" for other in ("no", "top_left", "bottom_right")),
+    *(f"{op}-mask=causal as {other}" for op in ATTENTION for other in ("top_left", "bottom_right")),
+    *(f"{op}-mask={other} as causal" for op in ATTENTION for other in ("no", "top_left", "bottom_right")),
     # A wider type is no less right.
     *(f"{op}-data_type={kind} as fp32" for op in OPS for kind in ("fp16", "bf16")),
     # The library decides which outputs it takes, and where they go.
     *("fmha-lse=False as True", "rope-inplace"),
+    *("fmha_bwd-bias_grad=False as True", "fmha_bwd-sinks_grad=False as True"),
 }
 
 
@@ -64,7 +69,7 @@ def _take_value_as(field, other, job):
                 inputs[name] = x.astype(DATA_TYPES[other]).astype(x.dtype)
         return
     if field == "layout":
-        for name in inputs.keys() & {"q", "k", "v"} - ({"v"} if config.get("vlayout") == "c" else set()):
+        for name in inputs.keys() & {"q", "k", "o", "dout", *["v"] * (config.get("vlayout") != "c")}:
             if inputs[name].ndim == 4 and (name == "q" or "block_table" not in inputs):
                 inputs[name] = _resized(inputs[name], config[field], other)
     elif field == "vlayout" and not inputs.keys() & {"cu_seqlens_q", "block_table"}:
@@ -94,6 +99,8 @@ def _reset(field, default, job):
         config[field] = config["hdim_q"]
         axis = 2 if config["vlayout"] == "c" else -1
         inputs["v"] = inputs["v"].take(range(config[field]), axis, mode="wrap")
+        for name in inputs.keys() & {"o", "dout"}:
+            inputs[name] = inputs[name].take(range(config[field]), -1, mode="wrap")
     elif field == "hdim":
         config["base"] **= config[field] / default
     elif field == "function":
@@ -116,6 +123,8 @@ def _drop(name, required, job):
         inputs[name] = np.full_like(inputs[name], name != "bias")
     else:
         del inputs[name]
+        if job.config.get(f"{name}_grad"):
+            job.config[f"{name}_grad"] = False
 
 
 def _first_only(name, job):
@@ -203,6 +212,7 @@ def _finer_neglects():
 def _neglects_of_strides():
     tensors = {
         "fmha": "q k v bias alibi_slopes sinks seqlens_k cu_seqlens_q cu_seqlens_k block_table",
+        "fmha_bwd": "dout q k v o lse dlse bias sinks cu_seqlens_q cu_seqlens_k",
         "rope": "q k positions inv_freq cos sin",
         "gemv": "weight x weight_scale weight_zero_point input_scale input_zero_point",
         "reduce": "x weight bias",
@@ -235,7 +245,7 @@ class CarelessDevice(LibraryDevice):
                 job.inputs.pop("problem", None)
                 self.neglect.apply(job)
             answers = setup_dispatcher(job.config).reference(**job.inputs)
-            answers = [*answers] if isinstance(answers, tuple) else [answers, np.zeros(1)]
+            answers = [*(answers if isinstance(answers, tuple) else [answers]), np.zeros(1), np.zeros(1)]
             pairs = zip(call.outputs.items(), answers, strict=False)
             return {name: np.resize(x, spec.shape).astype(spec.dtype) for (name, spec), x in pairs}, 1.0
 
