@@ -1,3 +1,4 @@
 // An example for editors. The file that takes its place is generated from the config's Python functions.
 #define score_mod(score, ...) (score)
+#define score_mod_slope(...) 1.f
 #define mask_mod(...) true

@@ -38,6 +38,11 @@ CASES = {
         HEADS | {"bias": "float32", "alibi_slopes": True, "seqlens_k": True},
     ),
     "boolean bias": (FMHA | {"lse": False}, HEADS | {"bias": "bool"}),
+    "gradients": (FMHA | {"op": "fmha_bwd", "mask": "top_left"}, HEADS | {"seqlens_k": True}),
+    "modified gradients": (
+        FMHA | MODS | WINDOW | {"op": "fmha_bwd", "mask": "bottom_right", "dropout": True},
+        HEADS | {"packed": True, "dlse": True, "bias": "float32"},
+    ),
     **{name: ({"op": "gemv", "weight_format": name}, {"n": 9, "k": 512, "m": 2}) for name in FORMATS},
     "one vector": ({"op": "gemv", "data_type": "fp32"}, {"n": 9, "weight_type": "uint8", "x_type": "float"}),
     "rope": ({"op": "rope", "data_type": "fp32", "hdim": 40, "rotary_dim": 36}, {"seqlen": 5}),

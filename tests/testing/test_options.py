@@ -78,7 +78,12 @@ def test_every_option_is_a_small_call_at_every_typical_size(name):
             assert work.bytes < 2**22, (option.name, sizes)
 
 
-@pytest.mark.parametrize("name", HARMFUL)
+def cases(names):
+    """The gradients' reference is slow, and most of their options are the forward pass's."""
+    return [pytest.param(name, marks=[pytest.mark.sweep] * name.startswith("fmha_bwd")) for name in names]
+
+
+@pytest.mark.parametrize("name", cases(HARMFUL))
 def test_a_backend_that_ignores_one_option_fails(name):
     neglect = NEGLECTS[name]
     device = BACKEND.add(neglect)
@@ -137,7 +142,9 @@ def quick_calls():
     return [(case.config, sample_inputs(case.config, case.sizes, case.seed)) for case in Suite("quick")]
 
 
-@pytest.mark.parametrize("name", [name for name in NEGLECTS if not any(x in name for x in BEYOND_A_FILE)])
+@pytest.mark.parametrize(
+    "name", cases(name for name in NEGLECTS if not any(x in name for x in BEYOND_A_FILE))
+)
 def test_the_quick_suite_covers_each_option(name):
     neglect = NEGLECTS[name]
     calls = [

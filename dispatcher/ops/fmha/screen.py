@@ -1,84 +1,17 @@
-"""Attention's screen. It lays out the tensors by itself, since the variants' way is what it checks."""
+"""Attention's screen."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from dispatcher.ops.common.attention.dropout import add_dropout
-from dispatcher.ops.common.attention.mods import mask_function, score_function
-from dispatcher.ops.common.screening import ScreenInterface, distances_of
-from dispatcher.ops.fmha.config import FmhaKernelConfig
+from dispatcher.ops.common.attention.screen import attention_interface
+from dispatcher.ops.common.screening import distances_of
 from dispatcher.ops.fmha.problem import FmhaCall
-from dispatcher.plugin import Plan, Screen, TensorSpec
-
-_TEAM, _RUN = 8, 8
-_ALL_KEYS = 2**32
+from dispatcher.plugin import Plan, Screen
 
 
 def screen(call: FmhaCall) -> Screen:
-    config, problem, given = call.config, call.problem, call.arguments
-    packed, paged = "cu_seqlens_q" in given, "block_table" in given
-    q_axes = "shd" if packed else config.layout
-    k_axes = "bshd" if paged else q_axes
-    tensors = {
-        "q": _as_bhsd(given["q"], q_axes),
-        "k": _as_bhsd(given["k"], k_axes),
-        "v": _as_bhsd(given["v"], "bhds" if config.vlayout == "c" else k_axes),
-    }
     distances = {"out": distances_of("out", call.outputs["out"].shape[:-1])}
-    lse = call.outputs.get("lse")
-    if lse is not None:
-        distances["lse"] = distances_of("lse", lse.shape)
-    bias, slopes = given.get("bias"), given.get("alibi_slopes")
-
-    interface = ScreenInterface(distances["out"], _TEAM, config.dtype)
-    interface.headers["screen/mods.h"] = _mods(config)
-    interface.constants |= {
-        "kHeadQ": config.hdim_q,
-        "kHeadV": config.hdim_v,
-        "kRun": _RUN if all(x.has_aligned_rows() and not x.shape[3] % _RUN for x in tensors.values()) else 1,
-        "kBias": 0 if bias is None else 1 + (bias.dtype == bool),
-        "kSoftcap": config.softcap is not None,
-        "kDropout": config.dropout,
-    }
-    for name, tensor in (tensors | {"out": _as_bhsd(call.outputs["out"], q_axes)}).items():
-        interface.read(name, tensor, 4)
-    interface.read("lse", lse and _as_bhsd(lse, "hs" if packed else "bhs"), 4)
+    if "lse" in call.outputs:
+        distances["lse"] = distances_of("lse", call.outputs["lse"].shape)
+    interface = attention_interface(call, distances["out"])
     interface.add("float*", lse_distances=distances.get("lse"))
-    interface.read("bias", bias and bias.broadcast_to((1,) * (4 - bias.ndim) + bias.shape), 4)
-    interface.read("slopes", slopes and slopes.broadcast_to((problem.batch, problem.nhead_q)), 2)
-    interface.read("sinks", given.get("sinks"), 1)
-    lengths = {name: given.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k")}
-    interface.add_tensors("const kd::i32*", 1, **lengths)
-    interface.add_tensor("const kd::i32*", "block_table", given.get("block_table"), 2)
-
-    batch, heads, tokens, _ = tensors["q"].shape
-    interface.add("i32", batch=batch, heads=heads, tokens=tokens, group=heads // problem.nhead_k)
-    interface.add("i32", sequences=problem.batch, keys=problem.seqlen_k, page_size=tensors["k"].shape[2])
-    interface.add(
-        "i64[3]", row_steps=[step or 1 for step in _as_bhsd(distances["out"], q_axes[:-1]).strides[:3]]
-    )
-    interface.add("i32", top_left=config.mask == "top_left")
-    interface.add("i64", before=_ALL_KEYS if config.window_left is None else config.window_left)
-    interface.add("i64", after=_ALL_KEYS if config.mask == "no" else config.window_right or 0)
-    interface.add("f32", scale=given.get("scale", problem.scale), softcap=config.softcap or 0)
-    add_dropout(interface, call)
     return Screen(Plan((interface.screen("attention.cpp", "screen_attention"),)), distances)
-
-
-def _as_bhsd(tensor: TensorSpec, axes: str) -> TensorSpec:
-    """An axis that the tensor lacks gets one element."""
-    known = dict(zip(axes, zip(tensor.shape, tensor.strides, strict=True), strict=True))
-    shape, strides = zip(*(known.get(axis, (1, 0)) for axis in "bhsd"), strict=True)
-    return replace(tensor, shape=shape, strides=strides)
-
-
-def _mods(config: FmhaKernelConfig) -> str:
-    score, mask = score_function(config), mask_function(config)
-    return "\n".join(
-        [
-            score.cpp("score_mod") if score else "#define score_mod(score, ...) (score)",
-            mask.cpp("mask_mod") if mask else "#define mask_mod(...) true",
-            "",
-        ]
-    )

@@ -22,7 +22,7 @@ from dispatcher.ops.fmha_bwd.problem import (
     infer_problem,
 )
 from dispatcher.ops.fmha_bwd.sizes import BackwardSizes
-from dispatcher.plugin import Axis, Expected, Mistake, Op, Output, Sample, Scalar, Work
+from dispatcher.plugin import Architecture, Axis, Expected, Mistake, Op, Output, Sample, Scalar, Screen, Work
 
 
 class FmhaBackwardOp(Op[FmhaBackwardConfig, BackwardProblem]):
@@ -67,6 +67,11 @@ class FmhaBackwardOp(Op[FmhaBackwardConfig, BackwardProblem]):
         from dispatcher.ops.fmha_bwd.mistakes import mistakes
 
         return mistakes(call, inputs)
+
+    def screen(self, call: BackwardCall, arch: Architecture) -> Screen | None:
+        from dispatcher.ops.fmha_bwd.screen import screen
+
+        return screen(call)
 
     def sample_inputs(
         self, config: FmhaBackwardConfig, rng: np.random.Generator, **sizes: Any

@@ -61,14 +61,15 @@ def _all_keys(tensors: BackwardInputs) -> Iterator[tuple[Heads, list[slice]]]:
 
 
 def _sampled_keys(tensors: BackwardInputs, sample: Sample) -> Iterator[tuple[Heads, list[slice]]]:
-    """A random run of every head, and the suspects. A few heads give both ends and an edge of tiles too."""
+    """The suspects, both ends and a tile's edge in a few heads, and with no screen a run of every head."""
     live, suspects, rng = live_heads(tensors), _suspects(tensors, sample), sample.rng
     thorough = {*live[[0, -1, int(rng.integers(live.size))]].tolist()} if live.size else set()
     for number in sorted(thorough | (suspects.keys() & set(live.tolist()))):
         (heads,) = gather(tensors, np.array([number]), np.inf)
         edges = [0, heads.seqlen_k - RUN, 128 - RUN // 2] if number in thorough else []
         yield heads, runs_at([*edges, *suspects[number], rng.integers(heads.seqlen_k + 1)], heads.seqlen_k)
-    for heads in gather(tensors, np.setdiff1d(live, [*thorough, *suspects]), np.inf):
+    others = live[:0] if sample.screened else np.setdiff1d(live, [*thorough, *suspects])
+    for heads in gather(tensors, others, np.inf):
         yield heads, runs_at([rng.integers(max(heads.seqlen_k, 1))], heads.seqlen_k, RUN // 4)
 
 
