@@ -66,12 +66,12 @@ struct OnlineSoftmax {
     update_with([](int) { return kMaxLag; }, scale, scores, output...);
   }
 
-  // The same, with the probabilities as `to_operand` leaves them. It needs more registers, but spares the
-  // search for the maxima: it takes the old ones, and starts again only where a sum shows that one was too
-  // low.
-  template <class Operand, class Output, class ToOperand>
+  // The same, with the probabilities as an operand, which `modify` may change once they are summed. It needs
+  // more registers, but spares the search for the maxima: it takes the old ones, and starts again only where
+  // a sum shows that one was too low.
+  template <class Operand, class Output, class Modify>
   KD_DEVICE void update_speculatively(float scale, Scores& scores, Operand& probabilities, Output& output,
-                                      ToOperand to_operand) {
+                                      Modify modify) {
     Scores guessed = scores;
     float added[kSlots] = {};
     // A row that has seen no score yet has no maximum, and can take only masked ones.
@@ -84,11 +84,13 @@ struct OnlineSoftmax {
       added[slot] = exponentiate(scale, guessed, slot, max(maximum[slot], -0x1.fffffep127f));
       outgrown |= too_large(slot);
     }
-    probabilities = to_operand(guessed);
+    modify(guessed);
+    probabilities = convert<typename Operand::Element>(guessed);
     if (wave_any(outgrown)) {
       update_with([&](int slot) { return row_max(too_large(slot)) > 0.f ? 0.f : infinity(); }, scale, scores,
                   output);
-      probabilities = to_operand(scores);
+      modify(scores);
+      probabilities = convert<typename Operand::Element>(scores);
       return;
     }
     KD_UNROLL

@@ -1,4 +1,4 @@
-"""Attention's rows, all in bf16."""
+"""Attention's rows, in bf16 unless they say otherwise."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from dispatcher import FmhaKernelConfig
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
 from dispatcher.ops.fmha import tuning
-from dispatcher.ops.fmha.variants.candidates import HOPPER_CANDIDATES, PORTABLE_CANDIDATES
+from dispatcher.ops.fmha.variants.candidates import FLOAT32_CANDIDATES, HOPPER_CANDIDATES, PORTABLE_CANDIDATES
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from dispatcher.plugin import Architecture
@@ -31,6 +31,8 @@ class Shape:
     causal: bool = False
     decode: bool = False
     bias: bool = False
+    dropout: bool = False
+    data_type: str = "bf16"
 
     @property
     def name(self) -> str:
@@ -39,17 +41,19 @@ class Shape:
 
     def ours(self, **options: Any) -> Ours:
         mask = "causal" if self.causal else "no"
-        return Ours(FmhaKernelConfig(data_type="bf16", hdim_q=self.hdim, mask=mask, **options))
+        options |= {"data_type": self.data_type, "dropout": self.dropout}
+        return Ours(FmhaKernelConfig(hdim_q=self.hdim, mask=mask, **options))
 
     def inputs(self) -> Arguments:
         def draw(heads: int, length: int) -> Any:
-            return torch.randn(self.batch, heads, length, self.hdim, dtype=torch.bfloat16)
+            dtype = torch.float32 if self.data_type == "fp32" else torch.bfloat16
+            return torch.randn(self.batch, heads, length, self.hdim, dtype=dtype)
 
         q = draw(self.heads, 1 if self.decode else self.keys)
         inputs = {"q": q, "k": draw(self.kv_heads, self.keys), "v": draw(self.kv_heads, self.keys)}
         if self.bias:
             inputs["bias"] = torch.randn(self.heads, self.keys, self.keys, dtype=torch.bfloat16)
-        return inputs
+        return inputs | ({"dropout_p": _DROPOUT, "dropout_seed": 1} if self.dropout else {})
 
     def row(self, group: str, peers: Sequence[Peer | Ours], ours: Ours | None = None) -> Row:
         row = Row(group, self.name, ours or self.ours(), self.inputs, peers)
@@ -65,10 +69,16 @@ class Shape:
     def flash(self) -> Peer:
         return Peer("FlashAttention-2", partial(self._forced, SDPBackend.FLASH_ATTENTION))
 
-    def _forced(self, backend: Any, q: Any, k: Any, v: Any) -> Any:
+    def efficient(self) -> Peer:
+        return Peer("PyTorch, efficient", partial(self._forced, SDPBackend.EFFICIENT_ATTENTION))
+
+    def _forced(
+        self, backend: Any, q: Any, k: Any, v: Any, dropout_p: float = 0, dropout_seed: int = 0
+    ) -> Any:
+        """PyTorch draws a mask of its own."""
         with sdpa_kernel(backend):
             grouped = self.heads != self.kv_heads
-            return scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=grouped)
+            return scaled_dot_product_attention(q, k, v, None, dropout_p, self.causal, enable_gqa=grouped)
 
 
 def _both(*sizes: int) -> list[Shape]:
@@ -110,11 +120,19 @@ UNALIGNED_DECODE = [ODD_DECODE[0], ODD_DECODE[2]]
 PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
 SMALL, ODD_SMALL = Shape(2, 8, 8, 128), Shape(3, 6, 2, 150, 64, causal=True)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
+TRAINING = [
+    *_both(4, 16, 16, 4096, 128),
+    Shape(4, 32, 32, 4096, 64, causal=True),
+    Shape(4, 8, 8, 4096, 256, causal=True),
+]
+DROPOUT = [replace(shape, dropout=True) for shape in TRAINING]
+FLOAT32 = [replace(shape, data_type="fp32") for shape in TRAINING]
 _LENGTHS = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
 TUNING = {
     "prefill": ("dense", _LENGTHS),
     "causal": ("dense", [replace(shape, causal=True) for shape in _LENGTHS]),
     "bias": ("dense", [Shape(4, 16, 16, 2048, bias=True)]),
+    "dropout": ("dense", DROPOUT[:2]),
     "decode": ("dense", [*DECODE[:2], *ODD_DECODE[:2]]),
     "paged_decode": ("paged", DECODE[:2]),
     "column_decode": ("column", COLUMN_V_DECODE),
@@ -122,6 +140,7 @@ TUNING = {
 """For each case of the tile tables, how K and V are stored, and the workloads."""
 
 _PAGE = 16
+_DROPOUT = 0.1
 _SOFTCAP = 50.0
 _WINDOW = 1024
 
@@ -148,6 +167,8 @@ def rows() -> Iterator[Row]:
         peer = "ours, row-major" if group.startswith("column") else "ours, dense"
         for shape in shapes:
             yield shape.row(group, [replace(shape.ours(), name=peer)], _stored_as(storage, shape))
+    yield from (shape.row("dropout", [shape.cudnn(), shape.flash()]) for shape in DROPOUT)
+    yield from (shape.row("float32", [shape.efficient()]) for shape in FLOAT32)
     yield from _modified_rows()
     default = Peer("PyTorch", lambda q, k, v: scaled_dot_product_attention(q, k, v))
     yield Row("host", SMALL.name, SMALL.ours(), SMALL.inputs, [default], clock="host")
@@ -164,6 +185,11 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
         if others := candidates.choices(arch, case=case, hdim=hdim):
             force = partial(_forced, variant, "decode" if case.endswith("decode") else "prefill")
             yield Sweep.of(table, arch, others, force, _tuning_rows(case, hdim), case=case, hdim=hdim)
+    force = partial(_forced, partial(PortableVariant, arch.matrix), "prefill")
+    for hdim in tuning.SIZE_CLASSES:
+        if others := FLOAT32_CANDIDATES.choices(arch, hdim=hdim):
+            workloads = [replace(shape, hdim=hdim).row("float32", []) for shape in FLOAT32[:2]]
+            yield Sweep.of(tuning.FLOAT32, arch, others, force, workloads, case="prefill", hdim=hdim)
 
 
 def _forced(variant: Any, shape: str, tile: Any) -> Any:

@@ -29,14 +29,14 @@ class PortableTile:
     prefetch: int = 0
     """Tiles of keys that a block asks the L2 cache for while the launch ahead is ending."""
 
-    def shared_bytes(self, arch: Architecture, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
+    def shared_bytes(self, arch: Architecture, operands: Operands) -> int:
         """The size of `Shared` in portable.cpp."""
-        padding = 4 if arch.matrix == "mfma" else 8
-        dim_q, dim_v = padded(hdim_q), padded(hdim_v)
-        by_key = arch.matrix == "mma" and not column_major_v
+        config, padding = operands.config, 4 if arch.matrix == "mfma" else 8
+        dim_q, dim_v, size = padded(config.hdim_q), padded(config.hdim_v), config.dtype.itemsize
+        by_key = (arch.matrix == "mma" or size == 4) and not operands.column_major_v
         values = self.keys * (dim_v + padding) if by_key else dim_v * (self.keys + padding)
         queries = 0 if self.queries_in_registers else self.rows * (dim_q + padding)
-        return 2 * (self.stages * (self.keys * (dim_q + padding) + values) + queries)
+        return size * (self.stages * (self.keys * (dim_q + padding) + values) + queries)
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class HopperTile:
 
 TileT = TypeVar("TileT", PortableTile, HopperTile)
 
-# The cases "causal" and "bias" are prefill under a mask and with a bias. Decoding holds Q in registers: no
-# room for an hdim of 256.
+# The cases "causal", "bias" and "dropout" are prefill with those. Decoding holds Q in registers: no room for
+# an hdim of 256.
 HOPPER = Table("fmha.hopper", HopperTile, """
     case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
     prefill,causal  64    | 192   128   4       2             no                    0
@@ -72,6 +72,9 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     bias            64    | 128   128   4       2             no                    0
     bias            128   | 128   80    3       1             no                    0
     bias            256   | 128   32    4       1             no                    0
+    dropout         64    | 128   128   4       2             no                    0
+    dropout         128   | 128   128   3       1             no                    0
+    dropout         256   | 128   48    3       1             no                    0
     decode          64    | 64    128   2       2             yes                   4
     decode          128   | 64    64    2       2             yes                   4
     paged_decode    64    | 64    128   3       2             yes                   1
@@ -115,16 +118,32 @@ PORTABLE = Table("fmha.portable", PortableTile, """
     wmma   *       256   | 64    16    4      1       no                    1       16      0
 """)  # fmt: skip
 
+# A float32 operand takes twice the shared memory and three times the registers.
+FLOAT32 = Table("fmha.float32", PortableTile, """
+    arch  case    hdim    | rows  keys  waves  queries_in_registers  blocks
+    mma   decode  64,128  | 64    32    4      no                    1
+    mma   *       64      | 128   32    4      no                    2
+    mma   *       64      | 128   32    4      no                    1
+    mma   *       128     | 128   32    4      no                    2
+    mma   *       128     | 128   16    8      no                    1
+    mma   *       256     | 128   32    8      no                    1
+    mma   *       256     | 64    16    4      no                    1
+    mma   *       256     | 32    16    2      no                    1
+    mfma  *       64,128  | 64    32    4      yes                   1
+    mfma  *       256     | 64    16    4      yes                   1
+    wmma  *       64,128  | 64    16    4      no                    1
+    wmma  *       256     | 16    16    1      no                    1
+""")  # fmt: skip
+
 SIZE_CLASSES = (64, 128, 256)
 _KEYS_WITH_BIAS = 64
 
 
 def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> PortableTile:
-    config = operands.config
-    tiles = PORTABLE.choices(arch, case=_case(operands, shape), hdim=_size_class(operands))
-    sizes = (config.hdim_q, config.hdim_v, operands.column_major_v)
+    table = FLOAT32 if operands.config.data_type == "fp32" else PORTABLE
+    tiles = table.choices(arch, case=_case(operands, shape), hdim=_size_class(operands))
     room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
-    fitting = (tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, *sizes) + kept) <= room)
+    fitting = (tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, operands) + kept) <= room)
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 
@@ -141,6 +160,8 @@ def _case(operands: Operands, shape: Shape) -> str:
         return "decode"
     if "bias" in operands.given:
         return "bias"
+    if operands.config.dropout:
+        return "dropout"
     return "prefill" if operands.config.mask == "no" else "causal"
 
 

@@ -35,7 +35,8 @@ class Consumer {
     pass_turn();
     finish_scores<0>();
     softmax.update(p.to_exponent, scores);
-    probabilities = weights_of(scores);
+    drop_from(scores);
+    probabilities = convert<Element>(scores);
 
     while (true) {
       output = {};
@@ -46,7 +47,7 @@ class Consumer {
         finish_scores<1>();
         finish_output(tiles - 2);
         softmax.update_speculatively(p.to_exponent, scores, probabilities, output,
-                                     [&](Scores& powers) { return weights_of(powers); });
+                                     [&](Scores& powers) { drop_from(powers); });
       }
 
       const Work ended = job.work;
@@ -61,8 +62,9 @@ class Consumer {
       pass_turn();
       finish_scores<1>();
       softmax.update(p.to_exponent, scores);
+      drop_from(scores);
       finish_output(tiles - 2);
-      probabilities = weights_of(scores);
+      probabilities = convert<Element>(scores);
       finish_job(ended, ended_softmax);
       sync_wave();  // Else the compiler takes the loop for divergent, and uses no scalar registers.
     }
@@ -123,9 +125,8 @@ class Consumer {
   }
 
   // This and the next are for the last tile whose scores are finished.
-  KD_DEVICE auto weights_of(Scores& powers) const {
+  KD_DEVICE void drop_from(Scores& powers) const {
     drop(p, job.work, job.work.first_row + wave_row, job.first_key + key_step(p), powers);
-    return convert<Element>(powers);
   }
 
   KD_DEVICE void start_output() {

@@ -19,8 +19,9 @@ using Scores = Accumulator<kWaveRows, kBlockN, kMatrixSize>;
 using Output = Accumulator<kWaveRows, kDimV, kMatrixSize>;
 
 // The second product wants consecutive keys in a lane. Column-major V has them; row-major V is transposed by
-// the load from shared memory where the hardware can, else on its way there.
-using ValueLayout = Either<Matrix<Element, kMatrixSize>::kLoadsTransposed, RowMajor, ColumnMajor>;
+// the load from shared memory where the hardware can or a value fills a word, else on its way there.
+constexpr bool kLoadsTransposed = Matrix<Element, kMatrixSize>::kLoadsTransposed || sizeof(Element) == 4;
+using ValueLayout = Either<kLoadsTransposed, RowMajor, ColumnMajor>;
 using ValuesByKey = SharedTile<Element, kBlockN, kDimV, ValueLayout>;
 
 struct Shared {

@@ -106,6 +106,16 @@ def test_attention(arch, hdim, kind):
         assert moves == ({"v_permlanex16_b32"} if arch.name == "gfx1100" else set())
 
 
+@pytest.mark.sweep
+@five
+@pytest.mark.parametrize("hdim", [64, 128])
+@pytest.mark.parametrize("fields", [{"dropout": True, "data_type": "bf16"}, {"data_type": "fp32"}], ids=str)
+def test_attention_for_training(arch, hdim, fields):
+    for kernel in kernels_of(arch, {"op": "fmha", "hdim_q": hdim, "mask": "causal", "lse": True, **fields}):
+        if kernel.entry == "attention":
+            assert has_wide_loads(build(arch, kernel))
+
+
 @pytest.mark.one_in(2)
 @both_compilers
 def test_a_barrier_waits_for_writes_where_a_fence_alone_would_not(kind):

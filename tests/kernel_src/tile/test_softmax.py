@@ -16,8 +16,7 @@ ONLINE = """
     scores.map([&](float, int row, int column) { return p.x[(row * 5 + tile) * 32 + column]; });
     if (p.speculates) {
       RegisterTile<f16, 16, 32> probabilities;
-      softmax.update_speculatively(kLog2e, scores, probabilities, total,
-                                   [](auto& powers) { return convert<f16>(powers); });
+      softmax.update_speculatively(kLog2e, scores, probabilities, total, [](Scores&) {});
     } else {
       softmax.update(kLog2e, scores, total);
       for (int slot = 0; slot < Scores::kSlots; ++slot)

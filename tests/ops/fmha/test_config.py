@@ -15,7 +15,7 @@ from tests.ops.fmha.features import relative_tanh
         ({"hdim_q": 0}, "hdim_q"),
         ({"hdim_q": True}, "hdim_q"),
         ({"hdim_v": 257}, "hdim_v"),
-        ({"data_type": "fp32"}, "data_type"),
+        ({"data_type": "fp8"}, "data_type"),
         ({"vlayout": "x"}, "vlayout"),
         ({"layout": "sbhd"}, "layout"),
         ({"mask": "sliding"}, "mask"),

@@ -104,12 +104,14 @@ def test_column_major_v_is_copied_only_for_prefill_at_odd_lengths(seqlen_q, keys
     assert {launch.kernel.key for launch in plan.launches} <= {kernel.key for kernel in fmha.kernels(HOPPER)}
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name.startswith("sm_")])
+@pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("vlayout", ["r", "c"])
 def test_every_tile_fits_in_shared_memory(name, vlayout):
     for hdim in (1, 64, 96, 128, 192, 256):
-        for kernel in setup_dispatcher(FmhaKernelConfig(hdim_q=hdim, vlayout=vlayout)).kernels(name):
-            assert kernel.shared_bytes <= ARCHITECTURES[name].shared_per_block
+        for fields in ({}, {"dropout": True}, {"data_type": "fp32"}):
+            config = FmhaKernelConfig(hdim_q=hdim, vlayout=vlayout, **fields)
+            for kernel in setup_dispatcher(config).kernels(name):
+                assert kernel.shared_bytes <= ARCHITECTURES[name].shared_per_block
 
 
 @pytest.mark.one_in(6, start=1)

@@ -54,7 +54,7 @@ Mod: TypeAlias = SkipJsonSchema[
 
 
 class AttentionConfig(OpConfig):
-    data_type: Literal["fp16", "bf16"] = "fp16"
+    data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
     hdim_q: HeadSize = DEFAULT_HEAD_SIZE
     hdim_v: HeadSize = Field(default=cast(int, None), validate_default=True)
     """Defaults to `hdim_q`."""

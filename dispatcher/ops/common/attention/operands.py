@@ -141,7 +141,9 @@ class Operands:
     def _add_schedule(self, interface: Interface, block_m: int, grouped: bool) -> None:
         heads = max((self.k if grouped else self.q).shape[1], 1)
         all_heads, tiles = max(heads * self.q.shape[0], 1), max(self.tile_count(block_m, grouped), 1)
-        head_bytes = self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * 2
+        head_bytes = (
+            self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * self.config.dtype.itemsize
+        )
         # With no mask all tiles take as long, and the fewest heads at a time use the cache best.
         kv_heads = 1 if self.config.mask == "no" else max(_SECTION_BYTES // max(head_bytes, 1), 1)
         self.add_sections(
@@ -180,7 +182,7 @@ class Operands:
             "Bias": np.dtype(bool) if bias is None else bias.dtype,
             "kHasBias": bias is not None,
             "kSoftcap": config.softcap is not None,
-            "kWideSoftcap": (config.softcap or 0) > _WIDE_SOFTCAP,
+            "kWideSoftcap": (config.softcap or 0) > (0 if config.data_type == "fp32" else _WIDE_SOFTCAP),
             "kAlibi": slopes is not None,
             "kNaturalUnits": natural,
         }

@@ -28,6 +28,7 @@ TYPICAL_SIZES = (
 
 def options() -> Iterator[Option]:
     yield wide_bf16("v")
+    yield Option("data_type=fp32", {"data_type": "fp32"})
     for size in (64, 72, 128):
         yield Option(f"hdim_q={size}", {"hdim_q": size, "hdim_v": size})
     yield Option("hdim_v", {"hdim_v": 32})

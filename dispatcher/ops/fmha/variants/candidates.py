@@ -17,6 +17,11 @@ HOPPER_CANDIDATES = Table("fmha.hopper", HopperTile, """
     bias            128   | 128   96    3       1             no                    0
     bias            256   | 128   48    2       1             no                    0
     bias            256   | 128   64    2       1             no                    0
+    dropout         64    | 192   128   4       2             no                    0
+    dropout         64    | 192   96    4       2             no                    0
+    dropout         128   | 128   128   3       1             yes                   0
+    dropout         128   | 192   64    4       2             no                    0
+    dropout         256   | 128   64    2       1             no                    0
     decode          64    | 64    128   2       2             yes                   0
     decode          64    | 64    128   4       2             yes                   2
     decode          64    | 64    192   2       2             yes                   2
@@ -49,4 +54,13 @@ PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """
     mma   decode          128   | 64    64    4      2       yes                   2       16      3
     mma   decode          256   | 64    32    4      2       yes                   2       16      4
     mma   decode          256   | 64    128   4      1       no                    1       16      2
+""")  # fmt: skip
+
+FLOAT32_CANDIDATES = Table("fmha.float32", PortableTile, """
+    arch  hdim  | rows  keys  waves  queries_in_registers  blocks
+    mma   64    | 128   64    4      no                    2
+    mma   64    | 128   32    4      yes                   2
+    mma   128   | 256   32    8      no                    1
+    mma   128   | 128   64    8      no                    1
+    mma   256   | 128   16    8      no                    1
 """)  # fmt: skip

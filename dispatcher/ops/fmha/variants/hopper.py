@@ -47,7 +47,7 @@ class HopperVariant(TiledVariant[HopperTile]):
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
         if not {"wgmma", "tma"} <= arch.features:
             return f"it needs a Hopper GPU (sm_90), and this is {arch.name}"
-        return None
+        return "it takes fp16 and bf16, not fp32" if operands.config.data_type == "fp32" else None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
         return hopper_tile(operands, arch, shape)

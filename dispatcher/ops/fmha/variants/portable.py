@@ -41,7 +41,6 @@ class PortableVariant(TiledVariant[PortableTile]):
         split: Split,
         builder: PlanBuilder,
     ) -> Launch:
-        config = operands.config
         interface = operands.interface(arch, tile.rows, tile.keys, grouped=True)
         split.add_to(interface, operands)
         prefetch = tile.prefetch if "tma" in arch.features else 0
@@ -55,7 +54,7 @@ class PortableVariant(TiledVariant[PortableTile]):
         }
         interface.add("i32", resident_blocks=arch.units * tile.blocks)
         blocks = operands.item_count(tile.rows, grouped=True) * split.count
-        shared = tile.shared_bytes(arch, config.hdim_q, config.hdim_v, operands.column_major_v)
+        shared = tile.shared_bytes(arch, operands)
         return interface.launch(
             "fmha/forward/portable.cpp", "attention", blocks, tile.waves * arch.wave_size, shared, tile.blocks
         )

@@ -23,7 +23,7 @@ def choose_splits(operands: Operands, arch: Architecture, tile: PortableTile | H
     problem, rows = operands.problem, operands.typical_queries * operands.group
     items = max(problem.batch * problem.nhead_k * -(-rows // tile.rows), 1)
     tiles, slots = -(-operands.typical_keys // tile.keys), arch.units * tile.blocks
-    tile_bytes = 2 * tile.keys * (problem.hdim_q + problem.hdim_v)
+    tile_bytes = operands.config.dtype.itemsize * tile.keys * (problem.hdim_q + problem.hdim_v)
     part_bytes = 2 * 4 * min(rows, tile.rows) * problem.hdim_v
 
     def time(splits: int) -> float:

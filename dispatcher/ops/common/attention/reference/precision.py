@@ -17,11 +17,12 @@ FEW_ROUNDINGS = 2.0**-21
 HARDWARE_EXP = 2.0**-22
 """Relative, for the instruction that gives the factor of a rescale."""
 POLYNOMIAL_EXP = 1e-4
-"""Relative, for a weight."""
+"""Relative, for a weight that is then rounded to 16 bits."""
 TANH = 2.0**-20
 """Absolute."""
 LARGEST_PLAIN_CAP = 4096
-"""Above it that error would drown small scores, so there the tanh must be relatively accurate near zero."""
+"""Above it that error would drown small scores, so there the tanh must be relatively accurate near zero.
+In float32 it always must."""
 MIN_TILE_KEYS = 16
 """A kernel rescales at most once for so many keys."""
 LARGEST_WEIGHT = 256
@@ -31,6 +32,11 @@ LARGEST_LIFT = 4
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MAX_LOG_SUM = 32
 """The logarithm of a sum of 2^31 weights of 256 is below this."""
+
+
+def exp_error(dtype: DType) -> float:
+    """Relative, for a weight."""
+    return FEW_ROUNDINGS if dtype == np.float32 else POLYNOMIAL_EXP
 
 
 def smallest_normal(dtype: DType) -> float:

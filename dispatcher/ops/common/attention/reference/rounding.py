@@ -7,6 +7,8 @@ grow in number where the worst case, u * sum(p |v|), does not. Keys that round a
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from dispatcher.plugin import Array, DType, Rounding, unit_roundoff
@@ -21,6 +23,8 @@ _WITHIN_STRETCH = 2.0**-20
 """Of sum(p |v|): the losses that `product_and_swing` does not see, and those of aligning the products."""
 _DEPTH = 32
 """A key that scores so far below the maximum does not count."""
+SCORE_NOISE, SCORE_DRIFT = 1 / 16, 1 / 32
+"""The shares of its bound that a score's error takes: as a standard deviation, and leaning one way."""
 
 
 def repeats(v: Array) -> Array:
@@ -83,3 +87,14 @@ def honest_rounding(
     drift += u * np.maximum(size - 3 * spread, 0)
     shared = u * np.minimum(2.5 * np.sqrt(few), 1) * size
     return Rounding(dtype, u * np.sqrt((1 + 2 * few) / 3) * spread, drift, shared)
+
+
+def with_score_noise(
+    model: Rounding, below: Array, above: Array, alike: Array, squares: Array, out: Array
+) -> Rounding:
+    """Adds the deviations of the softmax's weights, as they stand `below` and `above` the fraction's bar."""
+    gain = np.abs(out) * np.sqrt(
+        (np.square(below).sum(axis=2) + np.vecdot(np.square(above), alike))[..., None]
+    )
+    noise = np.sqrt((np.square(above) * alike) @ squares) + gain
+    return replace(model, noise=np.hypot(model.noise, noise), shared=model.shared + gain)

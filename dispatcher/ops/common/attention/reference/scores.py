@@ -34,6 +34,8 @@ class Scores:
     """[heads, rows, 1]: float32 may not hold one of the row's scores."""
     in_doubt: Array | bool
     """Likewise: `mask_mod` is too close to call for one of them."""
+    modded: bool
+    """By `score_mod`, where one rounding may use up most of the error."""
 
 
 class Keys:
@@ -58,6 +60,9 @@ class Keys:
             aligned = precision.ALIGNED_SUBNORMAL * magnitudes @ np.abs(small).mT
             errors[..., keys] += abs(scale) * (np.abs(q @ small.mT) + aligned)
         errors += abs(scale) * q.shape[2] * precision.FLUSHED_SUM
+        if self.dtype == np.float32:  # As a sum of bf16 terms, a value may lose those that are subnormal.
+            sizes = magnitudes.sum(axis=2, keepdims=True) + self.magnitudes[:, None, columns].sum(axis=3)
+            errors += abs(scale) * precision.FLUSHED_SUM * sizes
         room = precision.FLOAT32_MAX / max(1, 2 * abs(scale))  # The change to base 2 is one more factor.
         if not magnitudes.sum(axis=2).max(initial=0) * self.largest < room:
             errors[magnitudes @ self.magnitudes[:, columns].mT > room] = np.inf
@@ -84,7 +89,8 @@ def modified_scores(
 
     if config.softcap is not None:
         scores = config.softcap * np.tanh(scores / config.softcap)
-        reach = np.minimum(precision.LARGEST_PLAIN_CAP + 8 * np.abs(scores), config.softcap)
+        plain = 0 if config.data_type == "fp32" else precision.LARGEST_PLAIN_CAP
+        reach = np.minimum(plain + 8 * np.abs(scores), config.softcap)
         np.fmin(errors, 2 * config.softcap, out=errors, where=errors != np.inf)
         errors += precision.TANH * reach
         watch("after softcap", scores, errors)
@@ -115,7 +121,7 @@ def modified_scores(
     np.copyto(scores, -np.inf, where=~visible)
     overflows = ((scores != -np.inf) & (errors == np.inf)).any(axis=2, keepdims=True)
     shift = 0.0 if absorbed is None else _factor_out_bias(scores, errors, absorbed)
-    return Scores(scores, errors, shift, overflows, in_doubt)
+    return Scores(scores, errors, shift, overflows, in_doubt, score_mod is not None)
 
 
 def _factor_out_bias(scores: Array, errors: Array, absorbed: Array) -> Array:

@@ -15,7 +15,14 @@ from typing import TypeAlias
 import numpy as np
 
 from dispatcher.ops.common.attention.reference import precision
-from dispatcher.ops.common.attention.reference.rounding import honest_rounding, repeats, ties
+from dispatcher.ops.common.attention.reference.rounding import (
+    SCORE_DRIFT,
+    SCORE_NOISE,
+    honest_rounding,
+    repeats,
+    ties,
+    with_score_noise,
+)
 from dispatcher.ops.common.attention.reference.scores import Scores
 from dispatcher.ops.common.partial_sums import product_and_swing
 from dispatcher.plugin import DATA_TYPES, Array, DType, Rounding, rounding_bound, unit_roundoff
@@ -77,6 +84,7 @@ def attend(
     keys = np.s_[..., : scores.shape[2]]
     visible = scores != -np.inf
     seen = np.count_nonzero(visible, axis=2, keepdims=True)
+    float32 = values.dtype == np.float32
     gain = np.max(dropout, initial=1)
     largest = values.largest * gain
     rescales = np.minimum(seen, values.v.shape[1] // precision.MIN_TILE_KEYS + 1)
@@ -89,7 +97,7 @@ def attend(
     row_max[empty] = 0
     scores -= row_max
     errors += precision.FEW_ROUNDINGS * (2 * np.abs(row_max) + precision.MAX_LOG_SUM - scores)
-    errors += precision.POLYNOMIAL_EXP + rescales * precision.HARDWARE_EXP
+    errors += precision.exp_error(values.dtype) + rescales * precision.HARDWARE_EXP
     np.copyto(errors, 0.0, where=scores == -np.inf)
 
     weights = np.exp(scores)
@@ -106,6 +114,7 @@ def attend(
 
     # A weight may vanish if it is subnormal as P. Only its rounding lifts the running maximum too high.
     floor = precision.smallest_normal(values.dtype) * highest.max(axis=2, keepdims=True, initial=0)
+    floor /= unit_roundoff(values.dtype) if float32 else 1  # Or lose the bf16 terms that are subnormal.
     lift = np.minimum(precision.ADDITION * np.abs(row_max), precision.LARGEST_LIFT)
     vanishes = scores - errors < np.log(floor) + lift
     small_keys, small = values.subnormals.among(columns)
@@ -115,6 +124,10 @@ def attend(
     # A score's real error is a small part of its bound. Up to P's own rounding, it is lost in that noise.
     beyond = moves - weights * (unit_roundoff(values.dtype) + rescales * precision.HARDWARE_EXP)
     np.maximum(beyond, 0, out=beyond)
+    scatter = None
+    if float32 and not given.modded:  # Here the scores' errors are the noise.
+        scatter = SCORE_NOISE * beyond / least_total
+        beyond *= SCORE_DRIFT
     certain = np.abs(kept(weights)[..., small_keys] @ small) + precision.ALIGNED_SUBNORMAL * flushed_values
     certain += flushed_sums + np.abs(out) * beyond.sum(axis=2, keepdims=True)
     np.add(beyond, highest, out=beyond, where=vanishes)
@@ -126,6 +139,8 @@ def attend(
     rounding = honest_rounding(
         kept(weights), alike, values.squares[:, columns], out, swing, certain / least_total, values.dtype
     )
+    if scatter is not None:
+        rounding = with_score_noise(rounding, scatter, kept(scatter), alike, values.squares[:, columns], out)
 
     # No partial sum exceeds its positive or its negative terms: (sum(p |v|) + |sum(p v)|) / 2.
     moves += highest * np.where(vanishes, 1.0, unit_roundoff(values.dtype) + additions / 2)
