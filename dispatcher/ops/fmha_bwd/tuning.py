@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.operands import padded
+from dispatcher.ops.fmha_bwd.problem import BackwardCall
 from dispatcher.plugin import Architecture
 from dispatcher.tuning.table import Table
 
@@ -31,33 +32,45 @@ class PortableTile:
         return self.keys * row + self.rows * (self.stages * (row + 12) + 2 * size * (self.keys + padding))
 
 
-# Of alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and shared
-# memory alone.
+# `mods` counts the steps that change the scores, which take registers; a user's `score_mod` counts twice. Of
+# alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and shared memory.
 PORTABLE = Table("fmha_bwd.portable", PortableTile, """
-    arch   hdim  | rows  keys  waves  stages  blocks
-    mma    64    | 128   128   8      2       1
-    mma    64    | 64    128   8      2       1
-    mma    64    | 32    64    8      1       1
-    mma    128   | 64    128   8      2       1
-    mma    128   | 64    128   8      1       1
-    mma    128   | 64    64    8      1       1
-    mma    128   | 16    64    8      1       1
-    mma    256   | 64    64    8      2       1
-    mma    256   | 64    64    8      1       1
-    mma    256   | 32    32    8      1       1
-    mma    256   | 16    16    8      1       1
-    mfma   64    | 64    64    4      1       1
-    mfma   64    | 32    32    4      1       1
-    mfma   128   | 32    64    4      1       1
-    mfma   128   | 16    32    4      1       1
-    mfma   256   | 16    32    4      1       1
-    mfma   256   | 16    16    4      1       1
-    wmma   64    | 64    64    8      1       1
-    wmma   64    | 32    32    8      1       1
-    wmma   128   | 32    64    8      1       1
-    wmma   128   | 16    32    8      1       1
-    wmma   256   | 16    32    8      1       1
-    wmma   256   | 16    16    8      1       1
+    arch  hdim  mods  | rows  keys  waves  stages  blocks
+    mma   64    0     | 128   128   8      2       1
+    mma   64    0     | 64    128   8      2       1
+    mma   64    0     | 64    128   8      1       1
+    mma   64    *     | 64    128   8      2       1
+    mma   64    *     | 64    128   8      1       1
+    mma   128   0,1   | 64    128   8      2       1
+    mma   128   0,1   | 64    128   8      1       1
+    mma   128   0,1   | 64    64    8      1       1
+    mma   128   *     | 64    64    8      2       1
+    mma   128   *     | 64    64    8      1       1
+    mma   256   *     | 64    64    8      2       1
+    mma   256   *     | 64    64    8      1       1
+    mma   256   *     | 32    32    8      1       1
+    mfma  64    *     | 64    64    4      1       1
+    mfma  128   *     | 32    64    4      1       1
+    mfma  256   *     | 16    32    4      1       1
+    wmma  64    *     | 64    64    8      1       1
+    wmma  128   *     | 32    64    8      1       1
+    wmma  256   *     | 16    32    8      1       1
+""")  # fmt: skip
+
+FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
+    arch  hdim  | rows  keys  waves  stages
+    mma   64    | 64    64    8      2
+    mma   64    | 32    64    8      1
+    mma   128   | 32    64    8      2
+    mma   128   | 32    32    8      1
+    mma   256   | 32    32    8      1
+    mma   256   | 16    16    8      1
+    mfma  64    | 32    32    4      1
+    mfma  128   | 16    32    4      1
+    mfma  256   | 16    16    4      1
+    wmma  64    | 32    32    8      1
+    wmma  128   | 16    32    8      1
+    wmma  256   | 16    16    8      1
 """)  # fmt: skip
 
 
@@ -65,6 +78,10 @@ def size_class(config: AttentionConfig) -> int:
     return next(size for size in SIZE_CLASSES if size >= max(config.hdim_q, config.hdim_v))
 
 
-def portable_tile(config: AttentionConfig, arch: Architecture) -> PortableTile | None:
-    tiles = PORTABLE.choices(arch, hdim=size_class(config))
+def portable_tile(call: BackwardCall, arch: Architecture) -> PortableTile | None:
+    config = call.config
+    mods = len({"bias", "alibi_slopes"} & call.arguments.keys()) + 2 * bool(config.score_mod)
+    mods += bool(config.softcap) + bool(config.mask_mod)
+    table = FLOAT32 if config.dtype.itemsize == 4 else PORTABLE
+    tiles = table.choices(arch, hdim=size_class(config), mods=mods)
     return next((tile for tile in tiles if tile.shared_bytes(config, arch) <= arch.shared_per_block), None)

@@ -59,7 +59,8 @@ KD_DEVICE void find_gradients(const Problem& p, const Work& work, int first_key,
                               const KeyTiles& keys, Scores& probabilities, Scores& gradients) {
   if (!probabilities.has_patch()) return;
   const int patch = probabilities.first_row(), first_row = work.first_row + patch;
-  first_key += probabilities.first_column();
+  // Unless pinned, all that follows from each key is hoisted out of the loop, which has no registers for it.
+  first_key = pinned(first_key + probabilities.first_column());
   const RandomElement mask = dropout_mask(p, work.batch, work.head).moved(first_row, first_key);
   add_product<false>(probabilities, queries.q, transposed(keys.k));  // As the forward pass has it.
   add_product(gradients, queries.dout, transposed(keys.v));

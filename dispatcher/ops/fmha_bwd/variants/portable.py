@@ -21,12 +21,12 @@ class PortableVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
     def refusal(self, call: BackwardCall, arch: Architecture) -> str | None:
         if arch.matrix != self.name:
             return f"{arch.name} has {arch.matrix} instructions, not {self.name}"
-        if portable_tile(call.config, arch) is None:
+        if portable_tile(call, arch) is None:
             return f"{call.config.data_type} tiles of these head sizes do not fit {arch.name}'s shared memory"
         return size_refusal(call)
 
     def plan(self, call: BackwardCall, arch: Architecture) -> Plan:
-        tile = self._forced or portable_tile(call.config, arch)
+        tile = self._forced or portable_tile(call, arch)
         assert tile
         backward = BackwardPass(call, arch, tile.rows)
         interface = backward.interface(tile.keys, tile.blocks)
