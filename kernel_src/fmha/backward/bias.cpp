@@ -62,7 +62,7 @@ KD_KERNEL(attention_backward_bias) {
     for (int head = heads.begin; head < heads.end; ++head) {
       for (int row = rows.begin; row < rows.end; row += kBlockM) {
         for (int key = keys.begin; key < keys.end; key += kBlockN)
-          add_tile(reloaded(p), {sequence, head, pinned(row), 0}, key, total);
+          add_tile(reloaded(p), {sequence, head, row, 0}, key, total);
       }
     }
   }

@@ -19,13 +19,20 @@ HARD = {
     "nearly flat scores": lambda q, k, v, dout: {"q": q / 300, "k": k + 4, "dout": dout + 1},
     "sharp scores": lambda q, k, v, dout: {"q": 12 * q},
     "a gradient of ones": lambda q, k, v, dout: {"dout": 0 * dout + 1},
-    "a gradient in one row": lambda q, k, v, dout: {"dout": dout * (np.arange(dout.shape[2]) == 200)[:, None]},
+    "a gradient in one row": lambda q, k, v, dout: {
+        "dout": dout * (np.arange(dout.shape[2]) == 200)[:, None]
+    },
     "a tiny gradient": lambda q, k, v, dout: {"dout": dout / 256},
     "a large gradient": lambda q, k, v, dout: {"dout": dout * 256},
     "large means": lambda q, k, v, dout: {"q": q + 1, "k": k + 3, "v": v + 3, "dout": dout + 1},
     "three tokens in turn": lambda **given: {name: repeated(x, 3) for name, x in given.items()},
     "two runs of one token": lambda **given: {name: in_two_runs(x) for name, x in given.items()},
-    "two values": lambda q, k, v, dout: {"q": q / 1000, "k": k + 8, "v": in_two_runs(v), "dout": repeated(dout, 1)},
+    "two values": lambda q, k, v, dout: {
+        "q": q / 1000,
+        "k": k + 8,
+        "v": in_two_runs(v),
+        "dout": repeated(dout, 1),
+    },
     "small integers": lambda **given: {name: np.rint(x / 2) for name, x in given.items()},
 }
 FP16 = pytest.param({"hdim_q": 64}, marks=pytest.mark.sweep, id="fp16")

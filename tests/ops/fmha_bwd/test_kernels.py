@@ -36,6 +36,12 @@ def hot(op, inputs, target):
     return to_host(op(**{name: on_target(x, target) for name, x in inputs.items()}))
 
 
+def errors_over_plain(op, inputs, gradients):
+    exact, plain = (oracle.gradients(op.config, inputs, dtype) for dtype in ("float64", op.config.dtype.name))
+    triples = zip(gradients, plain, exact, strict=True)
+    return [np.abs(ours - right).max() / np.abs(theirs - right).max() for ours, theirs, right in triples]
+
+
 @pytest.mark.parametrize(("fields", "sizes"), SHAPES, ids=str)
 def test_shapes_and_masks(fields, sizes, target):
     op, inputs = prepared(PLAIN | fields, sizes, target)
@@ -80,9 +86,7 @@ def test_head_sizes(name, hdims, data_type):
 def test_errors_are_at_most_twice_those_of_plain_attention(fields, mask, target):
     op, inputs = prepared(fields | {"mask": mask}, {"batch": 1, "nhead_q": 4, "seqlen_q": 200}, target)
     inputs = gaussian(op, inputs)
-    exact, plain = (oracle.gradients(op.config, inputs, dtype) for dtype in ("float64", op.config.dtype.name))
-    for ours, theirs, right in zip(hot(op, inputs, target), plain, exact, strict=True):
-        assert np.abs(ours - right).max() <= 2 * np.abs(theirs - right).max()
+    assert max(errors_over_plain(op, inputs, hot(op, inputs, target))) <= 2
 
 
 def test_rows_that_see_no_key_give_zeros(target):
@@ -189,3 +193,11 @@ def test_a_planted_fault_is_caught(name, file, old, new):
     outputs[at] = op(**inputs)[at]
     verdict = op.verify(outputs, **inputs)
     assert verdict.failures and verdict.worst_output == name
+
+
+def test_a_real_layer_is_as_accurate_as_in_plain_attention(layer12, target):
+    op, inputs = prepared(
+        PLAIN | {"mask": "causal"}, {"batch": 1, "nhead_q": 9, "nhead_k": 3, "seqlen_q": 150}, target
+    )
+    inputs = changed(op, inputs, **{name: layer12[name] for name in "qkv"})
+    assert max(errors_over_plain(op, inputs, op.run(**inputs).output)) <= 2

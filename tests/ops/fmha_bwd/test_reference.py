@@ -97,3 +97,13 @@ def test_a_wrong_argument_is_named(change, message):
     op, inputs = prepared(BIASED, SMALL)
     with pytest.raises(InputError, match=message):
         op.run(**inputs | change(inputs))
+
+
+def test_tf32_does_not_pass_for_float32():
+    op, inputs = prepared({"hdim_q": 64, "data_type": "fp32"}, ONE_HEAD | {"seqlen_q": 500})
+    inputs = gaussian(op, inputs)
+    cut = {name: inputs[name].astype(np.float16).astype(np.float32) for name in ("q", "k", "v", "dout")}
+    right, coarse = rounded(op, inputs), rounded(op, inputs | cut)
+    assert op.verify(right, **inputs).passed
+    for at in range(3):
+        assert op.verify([*right[:at], coarse[at], *right[at + 1 :]], **inputs).failures

@@ -38,7 +38,7 @@ def _expected_of_queries(tensors: BackwardInputs, sample: Sample | None) -> Iter
         sample = replace(sample, suspects={"out": sample.suspects.get("dq", np.zeros(0))})
     for heads, blocks in all_rows(tensors) if sample is None else sampled_rows(tensors, sample):
         keys = HeadKeys(tensors, heads)
-        k = Factors(keys.k.k, config.dtype)
+        k = Factors(keys.k.k, config)
         k.largest += 0 * keys.v.largest  # A hidden value that is not finite spoils dQ too.
         for rows in blocks:
             first, end = key_range(config, rows.i, heads.seqlen_q, heads.seqlen_k)

@@ -25,9 +25,7 @@ def expected_of_keys(tensors: BackwardInputs, sample: Sample | None) -> Iterator
     for heads, blocks in _all_keys(tensors) if sample is None else _sampled_keys(tensors, sample):
         i, member = np.divmod(np.arange(heads.seqlen_q * tensors.group)[None], tensors.group)
         rows, keys = Rows(heads, heads.h * tensors.group + member, i), HeadKeys(tensors, heads)
-        q, dout = (
-            Factors(each, config.dtype) for each in (tensors.queries(rows), tensors.of_rows("dout", rows))
-        )
+        q, dout = (Factors(each, config) for each in (tensors.queries(rows), tensors.of_rows("dout", rows)))
         delta = tensors.delta(rows)
         first, end = key_range(config, i[0], heads.seqlen_q, heads.seqlen_k)
         for columns in blocks:

@@ -6,21 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.reference import precision
-from dispatcher.ops.common.attention.reference.rounding import honest_rounding, repeats, ties
+from dispatcher.ops.common.attention.reference.rounding import SCORE_NOISE, honest_rounding, repeats, ties
 from dispatcher.ops.common.partial_sums import product_and_swing
 from dispatcher.ops.fmha_bwd.reference.terms import Inexact
 from dispatcher.plugin import Array, DType, Expected, Rounding, element_type, rounding_bound
 
 _CANCELLED = 4
 """An error within so many times what cancellation leaves is small, whatever the size of the gradient."""
+_LEANING = 1 / 4
+"""The share of its bound that a weight's error may have in common with its row, as that of delta has."""
 
 
 class Factors:
     """K, Q or dO as [heads, terms, D], and what the bound needs of it."""
 
-    def __init__(self, tensor: Array, dtype: DType) -> None:
-        self.dtype, self.values, self.magnitudes = dtype, tensor, np.abs(tensor)
+    def __init__(self, tensor: Array, config: AttentionConfig) -> None:
+        self.dtype = dtype = config.dtype
+        self.scatters = config.data_type == "fp32" and config.score_mod is None
+        self.values, self.magnitudes = tensor, np.abs(tensor)
         self.squares, self.repeats = np.square(tensor), repeats(tensor)
         self.largest = self.magnitudes.max(axis=(1, 2), keepdims=True, initial=0)
         self.subnormals = precision.Subnormals(tensor, self.magnitudes, dtype)
@@ -47,12 +52,19 @@ class Factors:
         certain = np.where(lost, highest, aligned)
         small_terms, small = self.subnormals.among(part)
         flushed = highest[..., small_terms] @ np.abs(small) + (count + 8) * precision.FLUSHED_SUM
+        if self.dtype == np.float32:  # As a sum of bf16 terms, a value may lose those that are subnormal.
+            certain += np.where(highest > 0, precision.FLUSHED_SUM, 0.0)
+            flushed += precision.FLUSHED_SUM * highest.sum(axis=2, keepdims=True)
         moves = certain + weights.error + u * (shares + weights.error)
         moves += np.expm1((count + 8) * precision.ADDITION) * highest
         worst = abs(scale) * (moves @ self.magnitudes[:, part] + flushed)
 
         # As in the forward pass, a weight's own error is lost in the noise of its rounding, up to that size.
-        certain += np.maximum(weights.error - u * shares, 0)
+        # In float32 it is the noise itself.
+        beyond = np.maximum(weights.error - u * shares, 0)
+        if self.scatters:
+            shares, beyond = np.hypot(shares, beyond * (SCORE_NOISE * np.sqrt(3) / u)), _LEANING * beyond
+        certain += beyond
         drift = certain @ self.magnitudes[:, part] + flushed
         depths = np.log(shares / shares.max(axis=2, keepdims=True, initial=kind.smallest_normal))
         alike = np.maximum(ties(np.nan_to_num(depths, nan=-np.inf), self.dtype), self.repeats[..., part])

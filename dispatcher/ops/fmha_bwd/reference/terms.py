@@ -110,7 +110,9 @@ class HeadKeys:
         ceiling = np.where(lse <= _TIED_LSE, -np.log(np.maximum(end - first, 1)), 0.0)
         low, exact, high = (np.exp(np.minimum(exponent + by, ceiling)) for by in (-spread, 0, spread))
         error = (
-            np.maximum(high - exact, exact - low) + precision.POLYNOMIAL_EXP * high + precision.FLUSHED_SUM
+            np.maximum(high - exact, exact - low)
+            + precision.exp_error(config.dtype) * high
+            + precision.FLUSHED_SUM
         )
         p = Inexact(np.where(hidden, 0.0, exact), np.where(hidden, 0.0, error))
         np.copyto(p.error, np.inf, where=scores.in_doubt)

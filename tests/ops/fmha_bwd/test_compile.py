@@ -1,0 +1,26 @@
+"""No backward kernel spills up to head size 128."""
+
+import pytest
+
+from dispatcher.plugin import get_architecture
+from tests.backends.hip.toolchains import FIVE
+from tests.ops.fmha_bwd.calls import EVERYTHING, OPERANDS, prepared
+from tests.support import compile_cleanly
+
+KINDS = {
+    "plain": ({"data_type": "bf16"}, {}),
+    "everything": (EVERYTHING | {"score_mod": None, "mask_mod": None}, OPERANDS),
+    "float32": ({"data_type": "fp32"}, {}),
+}
+
+
+@pytest.mark.one_in(48, start=33)
+@pytest.mark.parametrize("name", [*FIVE, "sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize("hdim", [64, 128])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_spills(kind, hdim, name):
+    fields, sizes = KINDS[kind]
+    op, inputs = prepared(fields | {"hdim_q": hdim, "hdim_v": hdim}, sizes | {"seqlen_q": 8}, f"emu:{name}")
+    arch = get_architecture(name)
+    for kernel in op.kernels(arch, **inputs):
+        compile_cleanly(kernel, arch)
