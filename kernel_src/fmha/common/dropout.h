@@ -13,7 +13,7 @@ KD_DEVICE float dropout_factor(const Problem& p) { return kDropout ? dropout_par
 KD_DEVICE RandomElement dropout_mask(const Problem& p, int batch, int head) {
   if constexpr (!kDropout) return {};
   const WithDropout& own = dropout_params(p);
-  const u64 seed = own.seed_tensor ? *in_global(own.seed_tensor) : own.seed;
+  const u64 seed = own.seed + (own.seed_tensor ? *in_global(own.seed_tensor) : 0);
   return random_matrix(seed, u64(batch) << 32 | u32(head));
 }
 

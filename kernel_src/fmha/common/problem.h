@@ -25,7 +25,7 @@ KD_TYPE(Bias, u8);  // A boolean one, or else the type of its terms.
 // See dropout.h. Only a kernel with dropout has these params.
 struct WithDropout : Sequences {
   const u64* seed_tensor;  // Null where the seed is a number.
-  u64 seed;
+  u64 seed;                // 0 where it is a tensor.
   u32 dropout_threshold;
   float dropout_factor;
 };
