@@ -75,7 +75,10 @@ def _run(trial: Trial, form: str, device: Device) -> None:
     """Passes if the outputs are right, and nothing else of the caller's was written."""
     inputs, outputs = dict(trial.inputs), trial.call.outputs
     for name in trial.call.scalars if form == SCALARS else ():
-        inputs[name] = np.array(inputs[name], np.int32 if isinstance(inputs[name], int) else np.float32)
+        scalar = trial.dispatcher.op.scalars(trial.call.config)[name]
+        integer = np.int64 if scalar.integer and scalar.high > 2**31 else np.int32
+        if not scalar.host_only:
+            inputs[name] = np.array(inputs[name], integer if isinstance(inputs[name], int) else np.float32)
     held = {
         name: _Held(awkward_view(value) if form == STRIDED else value.copy(), device)
         for name, value in inputs.items()

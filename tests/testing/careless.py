@@ -84,6 +84,9 @@ def _take_value_as(field, other, job):
         vectors = {"weight": 1.0, "bias": 0.0} | inputs
         wanted = {"rmsnorm": ("weight",), "layernorm": ("weight", "bias")}.get(other, ())
         job.inputs = {name: vectors[name] for name in ("x", *wanted)}
+    elif field == "dropout":
+        job.inputs = {name: x for name, x in inputs.items() if not name.startswith("dropout_")}
+        job.inputs |= {"dropout_p": 0.1, "dropout_seed": 0} if other else {}
     elif field == "mask" and other == "no":
         config.update(window_left=None, window_right=None)
     elif field == "vlayout":
@@ -115,6 +118,8 @@ def _drop(name, required, job):
         inputs[name] = np.linspace(0, inputs[name][-1], len(inputs[name])).astype(np.int32)
     elif name == "block_table":
         inputs[name] = np.arange(inputs[name].size, dtype=np.int32).reshape(inputs[name].shape)
+    elif name.startswith("dropout_"):
+        inputs[name] = 0
     elif name in ("cos", "sin"):
         del inputs["cos"], inputs["sin"]
     elif name == "seqlens_k" and "block_table" in inputs:

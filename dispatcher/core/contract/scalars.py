@@ -31,6 +31,8 @@ class Scalar:
     """It may be a tensor with axes instead, which the op checks."""
     typed: bool = False
     """It may be a bool too, and a plan may differ between a float, an int and a bool."""
+    host_only: bool = False
+    """A tensor on the device is an error."""
 
     @property
     def kinds(self) -> tuple[type, ...]:
@@ -38,6 +40,8 @@ class Scalar:
 
     def check(self, name: str, value: Any) -> None:
         """For one of Python's numbers, or a `TensorSpec`."""
+        if isinstance(value, TensorSpec) and self.host_only:
+            raise InputError(f"{name} is {describe(value)}; expected a number, or a host tensor of no axes")
         if isinstance(value, TensorSpec):
             floats = () if self.integer else ("float16", "bfloat16", "float32", "float64")
             valid = self.or_axes if value.shape else value.dtype.kind in "iu" or value.dtype.name in floats

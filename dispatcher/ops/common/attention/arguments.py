@@ -22,7 +22,7 @@ FOLDABLE = (1e-6, 1e6)
 """Beyond this range, dividing ALiBi's slopes by a scale or folding it into the exponent could overflow."""
 SCALARS = {
     "scale": Scalar(steps=FOLDABLE),
-    "dropout_p": Scalar(0, 1),
+    "dropout_p": Scalar(0, 1, host_only=True),
     "dropout_seed": Scalar(-(2**63), 2**64 - 1, integer=True),
 }
 INDEX = np.dtype(np.int32)
@@ -86,8 +86,6 @@ def _check_dropout(config: AttentionConfig, arguments: Mapping[str, Any]) -> Non
             raise InputError(f"{name} came, and the config has no dropout; expected dropout=True there")
         if name not in arguments and config.dropout:
             raise InputError(f"{name} is missing; a config with dropout needs dropout_p and dropout_seed")
-    if isinstance(arguments.get("dropout_p"), TensorSpec):
-        raise InputError("dropout_p is a tensor on the device; expected a number")
     if isinstance(arguments.get("dropout_seed"), TensorSpec):
         expect_tensor(arguments, "dropout_seed", (np.dtype(np.int64), np.dtype(np.uint64)))
 
