@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import shutil
@@ -22,6 +23,7 @@ def serve() -> None:
     parent = _parent()
     os.set_inheritable(parent.fileno(), False)  # A child that held it open would hide a crash.
     threading.Thread(target=_watch_parent, args=(int(sys.argv[2]), sys.argv[3]), daemon=True).start()
+    gc.disable()  # The first call is `setup`, whose imports make much to search and no garbage.
     while True:
         try:
             request = parent.recv_bytes()
@@ -32,6 +34,9 @@ def serve() -> None:
         except Exception as error:
             answer = "raised", _portable(error)
         parent.send(answer)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
 
 
 def tell(news: object) -> None:

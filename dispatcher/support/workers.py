@@ -80,16 +80,17 @@ class Worker:
         self._group = group
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._closed = self._is_starting = False
 
     def call(self, timeout: float, function: Callable[..., T], *arguments: Any, listen: Any = None) -> T:
         """`function(*arguments)` in the process. What it raises there is raised here.
 
         `listen` gets what the function `tell`s on the way, and gives the timeout from then on.
         """
-        if self._process is None:
-            self._start()
-            self._exchange(self._group.setup, _START_SECONDS, None)
+        self.start()
+        if self._is_starting:
+            self._is_starting = False
+            self._exchange(None, _START_SECONDS, None)
         result: T = self._exchange(partial(function, *arguments), timeout, listen)
         return result
 
@@ -116,7 +117,10 @@ class Worker:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Has the process start and run `setup`, unless it has, and does not wait for that."""
+        if self._process is not None:
+            return
         with self._lock:
             if self._closed:
                 raise WorkerLostError("the work was stopped")
@@ -138,11 +142,17 @@ class Worker:
             finally:
                 theirs.close()
                 os.close(watched)
+        self._is_starting = True
+        with suppress(OSError):  # The first call tells why it died.
+            self._connection.send(self._group.setup)
 
-    def _exchange(self, job: Callable[[], object], timeout: float, listen: Any) -> Any:
-        request, log_start = pickle.dumps(job), os.fstat(self._log.fileno()).st_size
+    def _exchange(self, job: Callable[[], object] | None, timeout: float, listen: Any) -> Any:
+        """With no `job`, takes the answer to `setup`."""
+        request = pickle.dumps(job)
+        log_start = 0 if job is None else os.fstat(self._log.fileno()).st_size
         try:
-            self._connection.send_bytes(request)
+            if job is not None:
+                self._connection.send_bytes(request)
             while self._connection.poll(min(timeout, 1e6)):  # It takes milliseconds as a C int.
                 kind, value = self._connection.recv()
                 if kind == "returned":

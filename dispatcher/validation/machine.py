@@ -66,7 +66,8 @@ class Offer:
 class Machine:
     """A GPU has one worker, so it runs one case at a time. References and emulators share the others."""
 
-    def __init__(self, settings: Settings, cores: int | None = None) -> None:
+    def __init__(self, settings: Settings, cores: int | None = None, cases: int = 0) -> None:
+        """Workers for so many `cases` start side by side, and the others when they are needed."""
         self._settings = settings
         cores = usable_cores() if cores is None else cores
         self.notes: list[str] = []
@@ -75,12 +76,16 @@ class Machine:
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(cores // count, 1)))}
         self._workers = Workers(environment, partial(register_packed, settings.plugins), _OVERDUE)
         self._host = self._workers.pool(count)
+        self._first_workers = self._workers.members[::-1][:cases]
+        self._turns = itertools.count()
         self._devices: dict[str, queue.LifoQueue[Worker]] = {}
         self._targets: dict[str, queue.SimpleQueue[DeviceRecord]] = {}
         self._emulated: dict[str, DeviceRecord] = {}
 
     def open(self, targets: Sequence[str], spread: bool = False) -> Offer:
         """Finds the targets, or the default ones. With `spread`, a bare backend stands for all its GPUs."""
+        for worker in self._first_workers:
+            worker.start()
         with borrowed(self._host) as worker:
             found = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
             seen = itertools.chain(*found.devices.values())
@@ -115,7 +120,9 @@ class Machine:
                 status = "invalid" if isinstance(error, InputError) else _status(error)
                 return [Findings(outcomes={target: Outcome(target, status, message) for target in targets})]
             found = Findings(reference.digest, reference.positions)
-            for target in targets:
+            # Cases that run at once begin with different targets, and so share what each has compiled.
+            turn = next(self._turns) % len(targets)
+            for target in (*targets[turn:], *targets[:turn]):
                 with self._device(target) as (device, worker):
                     found.devices[device.key] = device
                     found.outcomes[target], values = self._execute(worker, case, target, device, reference)

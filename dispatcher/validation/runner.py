@@ -101,7 +101,7 @@ def validate(
     start = time.monotonic()
     with ExitStack() as stack:
         site: Machine | Fleet = stack.enter_context(
-            closing(Machine(settings) if ray is None else Fleet(ray, settings))
+            closing(Machine(settings, cases=len(loaded)) if ray is None else Fleet(ray, settings))
         )
         offer = site.open(list(dict.fromkeys(map(read_target, named))))
         for error in offer.missing.values():
@@ -201,7 +201,8 @@ def _record(
         else:
             message = "its node made other inputs than another node; install the same release on both"
             outcomes |= {target: Outcome(target, "error", message) for target in findings.outcomes}
-    devices = {key: device for findings in found for key, device in findings.devices.items()}
+    known = {key: device for findings in found for key, device in findings.devices.items()}
+    devices = {it.device: known[it.device] for it in outcomes.values() if it.device in known}
     for target, outcome in outcomes.items():
         if outcome.status in FAULTS:
             command = command_for(suite.arguments(case), outcome, devices, options)
