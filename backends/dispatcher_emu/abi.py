@@ -33,7 +33,7 @@ class Job(Structure):
 
 
 class Region(Structure):
-    _fields_ = (("first", c_size_t), ("end", c_size_t), ("name", c_char_p))
+    _fields_ = (("first", c_size_t), ("end", c_size_t), ("name", c_char_p), ("poison", c_int32))
 
 
 class BankRule(Structure):

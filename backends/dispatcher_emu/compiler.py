@@ -61,20 +61,22 @@ def instrumenting_compiler(toolchain: Toolchain) -> HostCompiler:
     their lines are those of the source."""
     hooks = [f"__asan_{kind}{size}_noabort" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
     hooks += ["__asan_handle_no_return", "__ubsan_handle_type_mismatch_v1", "__ubsan_handle_out_of_bounds"]
-    hooks += ["__asan_before_dynamic_init", "__asan_after_dynamic_init"]
+    hooks += ["__asan_before_dynamic_init", "__asan_after_dynamic_init", "__ubsan_handle_missing_return"]
     settings = ["asan-instrumentation-with-call-threshold=0", "asan-stack=0", "asan-globals=0"]
     if toolchain.is_clang:
         hooks += ["memcpy", "memmove", "memset"]
         checks = "kernel-address,alignment,array-bounds"
         # Hidden from the driver, which knows these checks only with its own handlers.
-        inner = [f"-fsanitize={checks}", f"-fsanitize-recover={checks}", "-fstrict-flex-arrays=3"]
+        inner = [f"-fsanitize={checks},return", f"-fsanitize-recover={checks}", "-fstrict-flex-arrays=3"]
         flags = ["-fno-sanitize=undefined", "-gline-tables-only"]
         flags += [word for flag in inner for word in ("-Xclang", flag)]
         flags += [word for flag in (*settings, "asan-opt-same-temp=0") for word in ("-mllvm", f"-{flag}")]
     else:
-        flags = ["-fsanitize=kernel-address,alignment,bounds-strict", "-g1"]
+        flags = ["-fsanitize=kernel-address,alignment,bounds-strict,return", "-g1"]
         flags += [f"--param={setting}" for setting in settings]
     flags += ["-O0", "-fno-omit-frame-pointer"]
+    if toolchain.is_clang or " 11." not in toolchain.name:
+        flags += ["-ftrivial-auto-var-init=pattern"]  # Or a sum with no first value would often start at 0.
     wraps = tuple(f"-Wl,--wrap={hook}" for hook in hooks)
     return HostCompiler(toolchain, (*_KERNEL, *flags), _read("emu/*.h"), wraps)
 

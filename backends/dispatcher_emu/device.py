@@ -124,8 +124,8 @@ class EmulatedDevice(HostDevice):
             return super().encode_tensor_map(tensor_map, ptr)
         return encode_tensor_map(tensor_map, ptr)
 
-    def sanitizing(self) -> AbstractContextManager[None]:
-        return sanitize_own_launches()
+    def sanitizing(self, poisons: Mapping[str, int]) -> AbstractContextManager[None]:
+        return sanitize_own_launches(poisons)
 
     @property
     def reruns_failures(self) -> bool:

@@ -12,7 +12,14 @@ from dispatcher_emu.banks import WIDTHS, bank_rule
 from dispatcher_emu.compiler import instrumenting_compiler
 from dispatcher_emu.debug_info import DebugInfo
 from dispatcher_emu.runtime import load_kernel, runtime
-from dispatcher_emu.sanitizer import HAS_SANITIZER, Location, SanitizerError, SharedAccess, record_launch
+from dispatcher_emu.sanitizer import (
+    HAS_SANITIZER,
+    Location,
+    SanitizerError,
+    SharedAccess,
+    poison_of,
+    record_launch,
+)
 from dispatcher_emu.toolchain import Toolchain, find_toolchain
 
 
@@ -33,7 +40,7 @@ class _InstrumentedKernel:
     def run(self, plain: Job, params: bytes, spans: Mapping[str, tuple[int, int]] | None) -> None:
         job = Job.from_buffer_copy(plain)
         job.kernel = self._address
-        regions = [Region(*span, name.encode()) for name, span in (spans or {}).items()]
+        regions = [Region(*span, name.encode(), poison_of(name)) for name, span in (spans or {}).items()]
         inspection = Inspection.from_buffer_copy(self._blank)
         inspection.regions = (Region * len(regions))(*regions)
         inspection.region_count = -1 if spans is None else len(regions)

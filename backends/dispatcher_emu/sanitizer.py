@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -104,7 +104,8 @@ class SanitizerReport:
 
 
 _open_reports: list[SanitizerReport] = []
-_is_asked_for = ContextVar("is_asked_for", default=False)
+_poisons: ContextVar[Mapping[str, int] | None] = ContextVar("poisons", default=None)
+"""Set while a thread has its own launches sanitized."""
 
 
 @contextmanager
@@ -127,20 +128,24 @@ def sanitize() -> Iterator[SanitizerReport]:
 
 
 @contextmanager
-def sanitize_own_launches() -> Iterator[None]:
+def sanitize_own_launches(poisons: Mapping[str, int]) -> Iterator[None]:
     """Those of this thread, on a system that has the sanitizer."""
-    token = _is_asked_for.set(HAS_SANITIZER)
+    token = _poisons.set(poisons if HAS_SANITIZER else None)
     try:
         yield
     finally:
-        _is_asked_for.reset(token)
+        _poisons.reset(token)
+
+
+def poison_of(buffer: str) -> int:
+    return (_poisons.get() or {}).get(buffer, -1)
 
 
 def is_sanitizing() -> bool:
     value = os.environ.get(_VARIABLE, "").strip()
     if value not in ("", "0", "1"):
         raise InputError(f"{_VARIABLE} is {value!r}; expected 0 or 1")
-    return value == "1" or bool(_open_reports) or _is_asked_for.get()
+    return value == "1" or bool(_open_reports) or _poisons.get() is not None
 
 
 def reruns_failures() -> bool:

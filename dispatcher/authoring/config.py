@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -71,7 +72,21 @@ class KernelConfig(OpConfig):
 
 def evaluate(label: str, option: Any, known: Mapping[str, Any]) -> Any:
     """An option's value. A function gets those of `known` that it names."""
-    return option(**wanted(label, option, known)) if callable(option) else option
+    if not callable(option):
+        return option
+    arguments = wanted(label, option, known)
+    try:
+        return option(**arguments)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise raised_by(f"the function for {label}", error) from error
+
+
+def raised_by(name: str, error: Exception) -> InputError:
+    """For a user's function that the handler's own frame has called."""
+    frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+    return InputError(f"{frame.filename}:{frame.lineno}: {name} raised {error!r}")
 
 
 def wanted(label: str, function: Callable[..., Any], known: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from dispatcher import Dispatcher, register_plugin, setup_dispatcher
 from dispatcher.authoring.config import Definition, Extent, KernelConfig, counts, wanted
 from dispatcher.authoring.op import KernelOp
 from dispatcher.authoring.signature import parse_signature
-from dispatcher.authoring.source import KernelSource
+from dispatcher.authoring.source import KernelSource, bare_name
 from dispatcher.authoring.tiled import check_tiled
 from dispatcher.authoring.variant import Source
 from dispatcher.errors import InputError
@@ -53,6 +54,17 @@ def kernel(
     The decorated function is its reference, in NumPy. `signature` is a gufunc's, and names the sizes. The
     kernel takes the inputs, the outputs and the sizes, in that order. docs/kernel.md has the options.
     """
+    _expect("constants", constants, Mapping | None, "a dict")
+    _expect("out_sizes", out_sizes, Mapping | None, "a dict")
+    _expect("sample_sizes", sample_sizes, Mapping | list | tuple, "a dict, or a list of them")
+    _expect("zero_outputs", zero_outputs, bool, "True or False")
+    _expect("flops", flops, Real | Callable, "a number, or a function of sizes")
+    _expect("bound", bound, Callable | None, "a function of the inputs")
+    _expect("sample_inputs", sample_inputs, Callable | None, "a function of rng and sizes")
+    for label, names in {"constants": constants, "out_sizes": out_sizes}.items():
+        for key in names or ():
+            if not (isinstance(key, str) and key.isascii() and key.isidentifier()):
+                raise InputError(f"{label} has the key {key!r}; expected a C++ name")
     input_axes, output_axes = parse_signature(signature)
     fixed = {name: _constant(name, value) for name, value in (constants or {}).items()}
     named = [axis for axes in input_axes for axis in axes if isinstance(axis, str)]
@@ -67,7 +79,8 @@ def kernel(
     folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs
 
     def decorate(reference: Callable[..., Any]) -> Dispatcher:
-        name = reference.__name__
+        _expect("the reference", reference, Callable, "a function")
+        name = getattr(reference, "__name__", None) or bare_name(function or "")
         parameters = [word + "_" * (word in _RESERVED) for word in inspect.signature(reference).parameters]
         if len(parameters) != len(input_axes):
             raise InputError(f"{name} has {len(parameters)} parameters; its signature has {len(input_axes)}")
@@ -110,6 +123,11 @@ def kernel(
     return decorate
 
 
+def _expect(label: str, value: Any, kind: Any, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{label} is {value!r:.60}; expected {expected}")
+
+
 def _words(arguments: Sequence[str]) -> tuple[str, ...]:
     words = re.findall(r"\w+", arguments) if isinstance(arguments, str) else arguments
     return tuple(word + "_" * (word in _RESERVED) for word in words)
@@ -135,8 +153,6 @@ def _dtype(label: str, value: Any) -> DType:
 
 
 def _constant(name: str, value: Any) -> Constant:
-    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-        raise InputError(f"constants has the key {name!r}; expected a C++ name")
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, int | float) else _dtype(f"the constant {name}", value)
 
@@ -184,8 +200,6 @@ def _check_functions(own: Definition) -> None:
             wanted(name, option, {**given, **own.out_sizes})
         elif name != "flops":
             counts(name, option, given)
-    if not (own.bound is None or callable(own.bound)):
-        raise InputError(f"bound is {own.bound!r:.60}; expected a function of the inputs")
 
 
 @hookimpl

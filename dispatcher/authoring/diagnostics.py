@@ -11,7 +11,7 @@ from dispatcher.errors import CompileError, InputError
 
 _ERROR = re.compile(r".*?[:(]\d+[:)].*\berror\b", re.IGNORECASE)
 _INCLUDED_FROM = re.compile(r"(In file included|\s+) from .*:\d+[,:]$")
-_WRAPPER = re.compile(r"(\S*/)?cuda/(entry\.cpp|arguments\.h|user\.h)")
+_WRAPPER = re.compile(r"(\S*/)?(cuda/entry\.cpp|cuda/arguments\.h|kd_user\.h)")
 
 
 class ArgumentError(InputError, CompileError):

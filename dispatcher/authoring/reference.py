@@ -7,7 +7,6 @@ inputs move at random. The *depth* is how many inputs make one output, and so ho
 from __future__ import annotations
 
 import math
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import FunctionType
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.authoring.config import Definition
+from dispatcher.authoring.config import Definition, raised_by
 from dispatcher.errors import InputError
 from dispatcher.plugin import Array, DType, Expected, TensorSpec, is_float, rounding_bound, unit_roundoff
 
@@ -35,18 +34,20 @@ def expected_outputs(
     own: Definition, inputs: Mapping[str, Any], outputs: Mapping[str, TensorSpec]
 ) -> Iterator[Expected]:
     given = [inputs[name] for name in own.inputs]
-    values = _evaluate(own.reference, given, outputs, _widened)
-    floats = [is_float(spec.dtype) for spec in outputs.values()]
+    answers = _answers(own.reference, given, outputs, _widened)
+    values = list(map(_exact, answers))
     errors: Sequence[Array | float] = [0.0] * len(outputs)
     if own.bound is not None:
-        errors = _evaluate(own.bound, given, outputs, _widened, broadcast=True)
+        errors = list(map(_exact, _answers(own.bound, given, outputs, _widened, broadcast=True)))
         if any(np.any(np.less(error, 0)) for error in errors):
             raise InputError(f"the bound of {own.name} is negative; expected the largest absolute error")
-    elif any(floats):
+    elif any(is_float(spec.dtype) for spec in outputs.values()):
         errors = _estimate(own.reference, given, outputs, values)
-    for (name, spec), value, error, rounds in zip(outputs.items(), values, errors, floats, strict=True):
-        if rounds:
+    for (name, spec), answer, value, error in zip(outputs.items(), answers, values, errors, strict=True):
+        if rounds := is_float(spec.dtype):
             value = value.astype(np.float64, copy=False)
+            if is_float(answer.dtype) and answer.itemsize < 8:  # The function has rounded too.
+                error = rounding_bound(value, error, answer.dtype)
             bound = np.nan_to_num(rounding_bound(value, error, spec.dtype), nan=0, posinf=np.inf)
         else:
             bound = np.broadcast_to(error if own.bound else 0.0, spec.shape)
@@ -71,9 +72,9 @@ def _estimate(
     shaky = _with_moved_angles(reference)
     with np.errstate(all="ignore"):
         for _ in range(_TRIALS):
-            trial = _evaluate(shaky, given, outputs, lambda value: _moved(rng, _widened(value)))
+            trial = _answers(shaky, given, outputs, lambda value: _moved(rng, _widened(value)))
             for reach, value, moved in zip(reaches, values, trial, strict=True):
-                np.fmax(reach, np.abs(np.subtract(moved, value, dtype=np.float64)) / _STEP, out=reach)
+                np.fmax(reach, _distance(moved, value) / _STEP, out=reach)
         depths = _depths(reference, given, outputs, values)
         read = [value.dtype for value in given if isinstance(value, np.ndarray) and is_float(value.dtype)]
         return [
@@ -120,9 +121,14 @@ def _depths(
             wide.flat[places] += 2.0**-20 * (1 + np.abs(wide.flat[places]))
         return wide
 
-    pairs = zip(_evaluate(reference, given, outputs, nudged), values, strict=True)
-    followers = [np.count_nonzero(np.abs(np.subtract(new, old, dtype=np.float64)) > 0) for new, old in pairs]
+    pairs = zip(_answers(reference, given, outputs, nudged), values, strict=True)
+    followers = [np.count_nonzero(_distance(new, old) > 0) for new, old in pairs]
     return [count * largest.size / max(value.size, 1) for count, value in zip(followers, values, strict=True)]
+
+
+def _distance(answer: Array, value: Array) -> Array:
+    distance: Array = np.abs(answer.astype(np.float64, copy=False) - value)
+    return distance
 
 
 def _moved(rng: np.random.Generator, value: Any) -> Any:
@@ -158,7 +164,7 @@ def _with_moved_angles(function: Callable[..., Any]) -> Callable[..., Any]:
     return shaky
 
 
-def _evaluate(
+def _answers(
     function: Callable[..., Any],
     given: list[Any],
     outputs: Mapping[str, TensorSpec],
@@ -173,25 +179,32 @@ def _evaluate(
     except MemoryError:
         raise
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
-        raise InputError(f"{frame.filename}:{frame.lineno}: {name} raised {error!r}") from error
+        raise raised_by(name, error) from error
     parts = answer if len(outputs) > 1 and isinstance(answer, tuple | list) else (answer,)
     if len(parts) != len(outputs):
         raise InputError(f"{name} returns {len(parts)} results; its signature has {len(outputs)}")
     arrays = []
     for part, (output, spec) in zip(parts, outputs.items(), strict=True):
-        array = np.asarray(part)
+        array = np.asarray(None)
+        with suppress(ValueError):  # It is ragged.
+            array = np.asarray(part)
         if array.dtype.kind not in "biu" and not is_float(array.dtype):
             raise InputError(f"{name} returns {part!r:.60} for {output}; expected real numbers")
-        if array.shape != spec.shape and not (broadcast and not array.shape):
+        with suppress(ValueError):
+            array = np.broadcast_to(array, spec.shape) if broadcast else array
+        if array.shape != spec.shape:
             raise InputError(f"{name} returns the shape {array.shape} for {output}; expected {spec.shape}")
-        arrays.append(array if array.dtype in (np.int64, np.uint64, np.float64) else array.astype(np.float64))
+        arrays.append(array)
     return arrays
+
+
+def _exact(answer: Array) -> Array:
+    return answer if answer.dtype in (np.int64, np.uint64) else answer.astype(np.float64, copy=False)
 
 
 def _widened(value: Any) -> Any:
     """A copy, which the function may change."""
     if not isinstance(value, np.ndarray):
         return value
-    wide = np.float64 if is_float(value.dtype) else np.uint64 if value.dtype == np.uint64 else np.int64
-    return value.astype(wide, order="C")
+    whole = value.dtype if value.dtype in (bool, np.uint64) else np.int64
+    return value.astype(np.float64 if is_float(value.dtype) else whole, order="C")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,16 @@ from dispatcher.authoring.op import KernelCall, Problem
 from dispatcher.authoring.tiled import as_tiled_input, matrix_argument
 from dispatcher.authoring.wrapper import argument, wrap
 from dispatcher.errors import InputError
-from dispatcher.plugin import Architecture, DType, Plan, PlanBuilder, TensorSpec, Variant
+from dispatcher.plugin import (
+    Architecture,
+    DType,
+    Plan,
+    PlanBuilder,
+    TensorSpec,
+    Variant,
+    element_type,
+    is_float,
+)
 
 _MAX_THREADS = 1024
 
@@ -78,10 +87,20 @@ def _is_as_allocated(tensor: TensorSpec) -> bool:
 
 
 def _number(name: str, declared: DType | None, numbers: Mapping[str, Any]) -> Any:
-    """The compiler knows a number's range to 32 bits. A narrower parameter would stop the kernel itself."""
+    """The compiler knows no more of a number than which integer types of 32 or 64 bits hold it."""
     value = numbers[name]
-    if declared is not None and declared.kind in "iub" and declared.itemsize < 4:
-        low, high = (0, 1) if declared.kind == "b" else (np.iinfo(declared).min, np.iinfo(declared).max)
-        if not low <= value <= high:
-            raise InputError(f"{name} is {value}, which does not fit its parameter's type, {declared}")
+    low, high = _range(declared)
+    if not low <= value <= high and not math.isinf(value):
+        raise InputError(f"{name} is {value}, which does not fit its parameter's type, {declared}")
     return value
+
+
+@cache
+def _range(dtype: DType | None) -> tuple[float, float]:
+    if dtype is not None and is_float(dtype):
+        kind = element_type(dtype)
+        largest = kind.largest * (1 + kind.unit_roundoff / 2)  # As 3.4028235e38 is, which rounds down.
+        return -largest, largest
+    if dtype is None or dtype.itemsize >= 4:
+        return -math.inf, math.inf
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -18,8 +18,10 @@ from dispatcher.authoring.source import Unit, bare_name
 from dispatcher.errors import CompileError, DispatcherError, InputError
 from dispatcher.plugin import Architecture, Constant, Kernel, Scalar, Source, TensorSpec, cpp_type
 
-# Under cuda/, so that the sanitizer leaves its lines out of a stack.
-_FILE, _INCLUDER = "cuda/entry.cpp", "cuda/user.h"
+_FILE = "cuda/entry.cpp"
+"""Under cuda/, so that the sanitizer leaves its lines out of a stack."""
+_INCLUDER = "kd_user.h"
+"""Outside it, where a header of ours would pass for the user's file of the same name."""
 # The global names of every translation unit.
 _OUR_NAMES = ("Params", "kThreads", "kMinBlocks", "kSharedBytes")
 # The types that a template deduces, where they are not those of arch/.
@@ -40,7 +42,7 @@ using kd_Params = Params;
 #include "cuda/cuda.h"
 #include "cuda/arguments.h"
 {types}
-#include "cuda/user.h"
+#include "kd_user.h"
 
 #if defined(__clang__)
 #pragma clang diagnostic ignored "-Wbraced-scalar-init"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import queue
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -142,35 +144,23 @@ class Machine:
         self, worker: Worker, case: bytes, target: str, device: DeviceRecord, reference: jobs.Reference
     ) -> tuple[Outcome, dict[str, PackedVector] | None]:
         timeout = self._settings.timeout
+        deadline = time.monotonic() + timeout
         try:
             outcome, values = worker.call(timeout, jobs.execute, case, target, device, reference, timeout)
         except DispatcherError as error:
             status, message, variant = _status(error), str(error), None
             has_launched = isinstance(error, LaunchError) and status != "timeout"
         else:
-            return self._sanitized(worker, case, device, outcome) if outcome.diagnosis else outcome, values
+            return _sanitized(
+                worker, case, device, outcome, deadline
+            ) if outcome.diagnosis else outcome, values
         if status == "error":
             worker.stop()  # A fault sticks to a GPU's context, and would fail later cases.
         if status != "unsupported" and device.arch:
             with suppress(DispatcherError):
                 variant = worker.call(timeout, jobs.variant_of, case, device)
         outcome = Outcome(target, status, message, device.key, variant)
-        return self._sanitized(worker, case, device, outcome) if has_launched else outcome, None
-
-    def _sanitized(self, worker: Worker, case: bytes, device: DeviceRecord, outcome: Outcome) -> Outcome:
-        """In a call of its own, so that a crash or a hang there leaves the outcome as it is."""
-        if not (device.emulated and device.arch):
-            return outcome
-        try:
-            found = worker.call(self._settings.timeout, jobs.sanitize, case, device)
-        except DispatcherError as error:
-            found = f"could not run: {error}"
-        if found is None or found == outcome.message:
-            return outcome
-        if outcome.diagnosis is None:
-            return replace(outcome, message=f"{outcome.message}\n{Diagnosis(sanitizer=found)}")
-        diagnosis = replace(outcome.diagnosis, sanitizer=found)
-        return replace(outcome, message=f"{outcome.verdict}\n{diagnosis}", diagnosis=diagnosis)
+        return _sanitized(worker, case, device, outcome, deadline) if has_launched else outcome, None
 
     @contextmanager
     def _device(self, target: str) -> Iterator[tuple[DeviceRecord, Worker]]:
@@ -183,6 +173,24 @@ class Machine:
                 borrowed(self._devices[device.target]) as worker,
             ):
                 yield device, worker
+
+
+def _sanitized(
+    worker: Worker, case: bytes, device: DeviceRecord, outcome: Outcome, deadline: float
+) -> Outcome:
+    """In a call of its own, so that a crash or a hang there leaves the outcome as it is."""
+    if not (device.emulated and device.arch):
+        return outcome
+    try:
+        found = worker.call(max(math.ceil(deadline - time.monotonic()), 1), jobs.sanitize, case, device)
+    except DispatcherError as error:
+        found = f"could not run: {error}"
+    if found is None or found == outcome.message:
+        return outcome
+    if outcome.diagnosis is None:
+        return replace(outcome, message=f"{outcome.message}\n{Diagnosis(sanitizer=found)}")
+    diagnosis = replace(outcome.diagnosis, sanitizer=found)
+    return replace(outcome, message=f"{outcome.verdict}\n{diagnosis}", diagnosis=diagnosis)
 
 
 def _status(error: DispatcherError) -> Status:

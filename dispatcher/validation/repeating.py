@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from dispatcher.core.plugins.registry import registry
 from dispatcher.support.json_values import jsonable
@@ -42,6 +43,8 @@ class Shrinker:
     seconds: float
     """For one fault."""
     options: Sequence[str]
+    file: Path | None
+    """The suite's."""
 
     def shrunk(self, case: Case, fault: Outcome, devices: Mapping[str, DeviceRecord]) -> Outcome:
         """The outcome with its `smallest`. That has the same status by the same variant, on that target."""
@@ -68,6 +71,10 @@ class Shrinker:
             self.site.notes.append(f"Shrinking {subject} was stopped after {self.seconds:g} s, the timeout.")
         text = replace(least, variant=None).as_suite()
         command = command_for([text] if text else None, fault, devices, self.options)
+        if least.config.op == "kernel" and self.file is not None:
+            where = f"{self.file.absolute()}:{registry().op('kernel').title(least.config)}"
+            words = [*(f"--size={name}={size}" for name, size in least.sizes.items()), f"--seed={least.seed}"]
+            command = shlex.join(["dispatcher", "run", where, *words, f"--target={fault.target}"])
         message = messages.get(least.key, fault.verdict)
         smallest = Smallest(shown(set_fields(least.config)), jsonable(least.sizes), message, command)
         return replace(fault, smallest=smallest)

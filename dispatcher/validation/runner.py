@@ -119,7 +119,7 @@ def validate(
             record = _record(case, report.targets, found, loaded, options)
             if not shrink:
                 return record
-            shrinker = Shrinker(site, plugins, settings.timeout, options)
+            shrinker = Shrinker(site, plugins, settings.timeout, options, loaded.path)
             outcomes = tuple(shrinker.shrunk(case, each, record.devices) for each in record.case.outcomes)
             return replace(record, case=replace(record.case, outcomes=outcomes))
 

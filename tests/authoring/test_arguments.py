@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from dispatcher_emu import SanitizerError
+from dispatcher_emu.toolchain import find_toolchain
 
 from dispatcher import InputError, MismatchError
 from tests.authoring.helpers import X, probe, targets
@@ -61,6 +63,7 @@ def test_constants_reach_the_preprocessor_and_are_never_overridden():
         ((2.0, X.reshape(2, -1)), r"x has shape \(2, 64\); expected \[n\]"),
         ((2.0, [1.0]), r"x is list \[1.0\]; expected a tensor"),
         ((X, X), "a is a float32 tensor of shape .*; expected a number"),
+        ((1e39, X), r"a is 1e\+39, which does not fit its parameter's type, float32"),
         ((2**64, X), "expected an integer of at most 64 bits"),
     ],
 )
@@ -82,6 +85,11 @@ def test_a_wrong_call_is_an_error(arguments, problem):
         ({"arguments": ("x", "out", "m")}, "arguments has 'm'"),
         ({"out_dtype": float}, "expected a dtype such as np.float32"),
         ({"constants": {"A; int b": 1}}, r"expected a C\+\+ name"),
+        ({"out_sizes": {'m"': 1}}, r"expected a C\+\+ name"),
+        ({"constants": ["A"]}, "constants is .*; expected a dict"),
+        ({"zero_outputs": "no"}, "expected True or False"),
+        ({"sample_sizes": 3}, "sample_sizes is 3"),
+        ({"grid": lambda n: n // 0}, r"test_arguments.py:\d+: the function for grid raised ZeroDivision"),
         ({"function": "probe(); //"}, "function is"),
         ({"in_place": "y"}, "in_place has 'y'"),
         ({"sample_sizes": {"m": 1}}, "probe has no size 'm'"),
@@ -112,6 +120,37 @@ def test_views_and_a_kernel_that_works_in_place(target):
     y = np.ones(256, np.float32)
     assert add.run(X[::-1], y[::2]).check
     np.testing.assert_array_equal(y.reshape(-1, 2).T, [X[::-1] + 1, np.ones(128)])
+
+
+def one_line(body, kind="float", top="", **options):
+    head = f"__global__ void probe(const float* x, {kind}* out, int n)"
+    return probe(f"{top}\n{head} {{ int i = threadIdx.x; {body}; }}", **options)
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype"), [("atomicMax(out + i, i)", "int32"), ("out[i] = fmaxf(out[i], x[i])", "float32")]
+)
+def test_a_kernel_cannot_pass_by_what_its_output_held(body, dtype):
+    with pytest.raises(SanitizerError, match=r"(?s)of the output out, .*zero_outputs=True.*probe\.cu:2"):
+        one_line(body, dtype[:-2], out_dtype=dtype).run(X)
+    assert one_line(body, dtype[:-2], out_dtype=dtype, zero_outputs=True).run(X).check
+
+
+def test_a_kernel_may_read_what_it_has_written():
+    assert one_line("out[i] = -1; atomicAdd(out + i, i + 1)", "int", out_dtype="int32").run(X).check
+
+
+def test_an_unwritten_bool_is_not_true():
+    with pytest.raises(MismatchError, match="unwritten"):
+        one_line("if (!i) out[i] = false", "bool", out_dtype=bool, reference=lambda x: x > 0).run(X)
+
+
+def test_a_kernel_cannot_pass_by_what_a_register_held():
+    with pytest.raises(SanitizerError, match=r"no value to return\n  at probe\.cu:1"):
+        one_line("out[i] = same(x[i])", top="__device__ float same(float x) { x * 1; }").run(X)
+    if " 11." not in find_toolchain().name:
+        with pytest.raises(MismatchError):
+            one_line("float sum; sum += x[i]; out[i] = sum").run(X)
 
 
 def test_a_kernel_cannot_pass_by_changing_its_input():

@@ -83,13 +83,33 @@ def test_a_few_steps_in_16_bits_pass(signature, function, shapes, dtype):
     inputs = [normal(rng, shape).astype(dtype) for shape in shapes]
     output = function(*inputs).astype(dtype)
     assert judge(signature, function, output, *inputs)
-    assert not judge(signature, function, (output * 1.03).astype(dtype), *inputs)
+    assert not judge(signature, function, (output.astype(float) * 1.015).astype(dtype), *inputs)
 
 
 def test_a_sum_kept_in_16_bits_fails():
     x = normal(np.random.default_rng(0), (20, 2000)).astype(np.float16)
     assert judge("(m,n)->(m)", one_by_one, one_by_one(x.astype(np.float32)).astype(np.float16), x)
     assert not judge("(m,n)->(m)", one_by_one, one_by_one(x), x)
+
+
+def test_a_reference_may_round_its_own_result():
+    def rounded(x):
+        return (1.7 * x).astype(np.float16)
+
+    x = normal(np.random.default_rng(0), 200_000).astype(np.float32)
+    assert (rounded(x) != rounded(x.astype(float))).any()
+    assert judge("(n)->(n)", rounded, rounded(x), x, out_dtype="fp16")
+    assert not judge("(n)->(n)", rounded, rounded(1.002 * x), x, out_dtype="fp16")
+
+
+def test_a_mask_reaches_the_reference_as_one():
+    x = np.arange(8, dtype=np.float32)
+    assert judge("(n),(n)->(n)", lambda x, mask: np.where(~mask, x, 0), x * (x < 4), x, x >= 4)
+
+
+def test_a_bound_for_each_row():
+    x, options = np.float32([[1, 2], [100, 200]]), {"bound": lambda x: x[:, :1] / 10}
+    assert judge("(m,n)->(m,n)", lambda x: x, x + 1, x, **options).failures == 2
 
 
 def test_float64_is_held_to_float64():
@@ -131,6 +151,7 @@ def test_the_verdict_calls_it_an_estimate_unless_a_bound_is_given():
     [
         (lambda x: x[1:], r"probe returns the shape \(7,\) for out; expected \(8,\)"),
         (lambda x: None, "probe returns None for out; expected real numbers"),
+        (lambda x: [x, x[1:]], "probe returns .* for out; expected real numbers"),
         (lambda x: x.sum(1), "probe raised AxisError"),
     ],
 )

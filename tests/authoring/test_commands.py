@@ -1,6 +1,7 @@
 """The commands, on a Python file with kernels."""
 
 import json
+import shlex
 import sys
 
 import pytest
@@ -62,6 +63,15 @@ def test_validate_reports_each_kernel_with_its_line(cli, script):  # noqa: F811
     race = outcomes["count (n=1000)"]
     assert "race" in race["message"] and "mine.cu:7: if (threadIdx.x == 0) *out +=" in race["message"]
     assert f"{script} '--case=count (n=1000)'" in race["command"]
+
+
+def test_the_smallest_case_has_a_command(cli, script):  # noqa: F811
+    script.with_suffix(".cu").write_text(SOURCE.replace("x[i] + x[i]", "i == 70 ? x[i] : x[i] + x[i]"))
+    report = validate(script, "emu:gfx942", cases="twice (N=1000)", shrink=True, workers=1)
+    smallest = report.cases[0].outcomes[0].smallest
+    assert smallest.sizes == {"n": 71} and "where:" not in smallest.message  # A trial is not diagnosed.
+    again = cli(*shlex.split(smallest.command)[1:])
+    assert again.exit_code == 1 and smallest.message in " ".join(again.stdout.split())
 
 
 def test_run_and_compile_take_one_kernel(cli, script):  # noqa: F811

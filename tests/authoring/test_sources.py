@@ -148,3 +148,9 @@ def test_a_macro_may_make_the_kernel():
     UNARY(be, same)
     int main() { probe<<<1, 1>>>(0, 0, 0); }"""
     np.testing.assert_array_equal(probe(source)(X), X)
+
+
+def test_a_file_may_have_the_name_of_one_of_ours(tmp_path):
+    path = tmp_path / "half.h"
+    path.write_text("__global__ void probe(const float* x, float* out, int n) { out[threadIdx.x] = 1; }")
+    np.testing.assert_array_equal(probe(path)(X), np.ones(128))

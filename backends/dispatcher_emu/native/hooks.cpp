@@ -73,6 +73,11 @@ KD_EXPORT void __wrap___ubsan_handle_type_mismatch_v1(const TypeMismatch* mismat
   check_alignment(*running, KD_CALLER, address, size_t(1) << mismatch->log2_alignment);
 }
 
+KD_EXPORT void __wrap___ubsan_handle_missing_return(const SourceLocation*) {
+  Machine& m = *running;
+  report(m, kUnwritten, m.lane->id, site_of(m, KD_CALLER), 0, "leaves a function with no value to return");
+}
+
 KD_EXPORT void __wrap___ubsan_handle_out_of_bounds(const BadIndex* bad, intptr_t index) {
   Machine& m = *running;
   // Bit 0 of an integer's info is its signedness, and the rest is log2 of its bits.

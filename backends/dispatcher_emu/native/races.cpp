@@ -1,5 +1,5 @@
-// Races, and unwritten reads in shared memory. Two accesses to a byte race if one writes, they are not both
-// atomic, and nothing orders them, whatever order the emulator happened to run them in.
+// Races, and reads of unwritten memory. Two accesses to a byte race if one writes, they are not both atomic,
+// and nothing orders them, whatever order the emulator happened to run them in.
 #include <stdio.h>
 #include <string.h>
 
@@ -102,7 +102,21 @@ void require_fence(Machine& m, Access own, Access other, const char* shared) {
          verb_of(m, other));
 }
 
+// No poison can show this by the result: a maximum or a minimum drops it.
+void check_output_read(Machine& m, Access own, const char* address) {
+  const Inspection& inspection = *m.sanitizer->report;
+  for (int i = 0; i < inspection.region_count; ++i) {
+    const Region& region = inspection.regions[i];
+    const size_t offset = uintptr_t(address) - region.first;
+    if (offset >= region.end - region.first || uint8_t(*address) != region.poison) continue;
+    report(m, kUnwritten, m.lane->id, own.site, 0,
+           "%s byte %zu of the output %s, which nothing has written yet; zero_outputs=True clears it first",
+           verb_of(m, own), offset, region.name);
+  }
+}
+
 void check_read(Machine& m, Access own, const Shadow& byte, const char* address) {
+  if (!byte.write.time && byte.reads[1].kind != Access::kAtomic) check_output_read(m, own, address);
   if (!byte.write.time && is_shared(m, address)) {
     const auto [offset, name] = place_of(m, address);
     report(m, kUnwritten, m.lane->id, own.site, 0,

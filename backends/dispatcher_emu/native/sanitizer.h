@@ -23,6 +23,7 @@ enum Fault : int32_t {
 struct Region {
   uintptr_t first, end;
   const char* name;
+  int32_t poison = -1;  // Of an output whose old values mean nothing: each byte until it is written.
 };
 
 // Only lanes in one phase of an instruction can conflict.

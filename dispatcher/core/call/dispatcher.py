@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from dispatcher.core.call.numbers import NumberSlot, take_numbers
 from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
 from dispatcher.core.call.result import Result, one_or_tuple
 from dispatcher.core.call.routing import Explanation, Router, is_empty
-from dispatcher.core.call.sanitizing import run_again, sanitizer_finding
+from dispatcher.core.call.sanitizing import first_run, run_again, sanitizer_finding
 from dispatcher.core.call.screening import screen_distances, screening_gpu
 from dispatcher.core.check.compare import check_outputs, expect_mode, judge
 from dispatcher.core.check.diagnosis.diagnose import diagnosed
@@ -137,7 +137,7 @@ class Dispatcher:
         for name in written:
             if name in inputs and check != "off":
                 inputs[name] = inputs[name].copy()  # The reference needs its old values.
-        with device.sanitizing() if self.op.untrusted and isinstance(device, KernelDevice) else nullcontext():
+        with first_run(self.op, call, device):
             produced, time_ms = binding.execute(
                 list(request.values), list(request.pointers), request.owners, measure=True
             )

@@ -6,8 +6,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from dispatcher.core.call.binding import Binding
 from dispatcher.core.call.limits import refuse_device_excess
 from dispatcher.core.call.request import Request
@@ -161,7 +159,7 @@ class KernelBinding(Binding):
         for name, spec in fresh.items():
             ptr = addresses[self._slots[name]]
             if self._device.dlpack_device == HOST:
-                array_at(ptr, spec)[...] = np.frombuffer(poison(spec.dtype), spec.dtype)[0]
+                array_at(ptr, spec).view(f"u{spec.dtype.itemsize}")[...] = int.from_bytes(poison(spec.dtype))
             else:
                 builder = PlanBuilder()
                 builder.fill(spec, poison(spec.dtype))

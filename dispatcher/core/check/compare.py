@@ -132,6 +132,7 @@ class _Tally:
     def add(self, part: Expected) -> None:
         output = self._outputs[part.output]
         got = np.asarray(output[part.index])
+        got = got.view(np.uint8) if got.dtype == bool else got  # Or poison would count as true.
         if not got.size:
             return
         error, ratio = error_ratio(got, part)

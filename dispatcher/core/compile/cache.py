@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 2**30
 """Above this size the entries that were used longest ago go."""
 _SLACK = 2**-9
+"""A look at every entry may take longer than compiling. It comes about once for so much of `MAX_BYTES`."""
 
 _ENTRY, _PARTIAL = ".kernel", ".partial"
 _KEY_PATTERN = "[0-9a-f]" * 64
@@ -81,7 +82,6 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
         binary = make()
         try:
             _write(path, binary)
-            # A look at every entry may take longer than compiling did, so it comes about once in so many bytes.
             if int(key[:4], 16) / 2**16 < len(binary) / (MAX_BYTES * _SLACK):
                 _evict()
         except OSError as error:

@@ -151,8 +151,11 @@ class KernelDevice(Device):
         """On an emulated device, surrounds a plan's launches: the first and end address of each buffer."""
         return nullcontext()
 
-    def sanitizing(self) -> AbstractContextManager[None]:
-        """On an emulated device, surrounds launches that are to be searched for races and stray accesses."""
+    def sanitizing(self, poisons: Mapping[str, int]) -> AbstractContextManager[None]:
+        """On an emulated device, surrounds launches that are to be searched for races and stray accesses.
+
+        `poisons` has the buffers that must be written before they are read, with the byte that fills each.
+        """
         return nullcontext()
 
     @property
