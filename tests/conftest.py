@@ -81,6 +81,7 @@ def no_workers(monkeypatch):
         return pickle.loads(pickle.dumps(function(*arguments)))
 
     monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(Worker, "start", lambda worker: None)
 
 
 @pytest.fixture(scope="session")

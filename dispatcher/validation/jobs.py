@@ -71,15 +71,18 @@ class Probed:
     """For each GPU that should have been a target and cannot be, why."""
 
 
-def probe(targets: list[str], spread: bool) -> Probed:
-    """Without targets, every GPU. With `spread`, a bare backend stands for all its GPUs."""
+def probe(targets: list[str], spread: bool, untrusted: bool = False) -> Probed:
+    """Without targets, every GPU. With `spread`, a bare backend stands for all its GPUs.
+
+    An `untrusted` kernel gets the emulators beside them: a card shows no race, and only its own wave size.
+    """
     found = Probed(notes=[f"The plugin {f.plugin!r} is not loaded: {f.cause}" for f in registry().failures])
     if not targets:
         gpus = find_gpus()
         gpus.refuse_unusable("name the target 'emu'")
         found.left_out = [*gpus.unusable, *gpus.failures]
         names = [gpu.target.partition(":")[0] if spread else gpu.target for gpu in gpus.devices]
-        targets = list(dict.fromkeys(names or EMULATED_PAIR))
+        targets = [*dict.fromkeys(names), *(EMULATED_PAIR if untrusted or not names else ())]
     for target in targets:
         try:
             backend, name = parse_target(target)
@@ -170,6 +173,9 @@ def execute(
         check = dispatcher.verify(tuple(outputs.values()), **inputs, check="sample", seed=case.seed)
     if check.inconclusive:
         cause = str(check).removeprefix("inconclusive: ")
+        return Outcome(target, "inconclusive", cause, device.key, result.variant), None
+    if check.passed and not any((output == output).any() for output in outputs.values()):
+        cause = "the reference is all NaN on these inputs, as the output of a kernel that writes nothing is"
         return Outcome(target, "inconclusive", cause, device.key, result.variant), None
     outcome = Outcome(
         target,

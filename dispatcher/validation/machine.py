@@ -40,6 +40,8 @@ class Settings:
     check: str
     timeout: float
     workers: int | None
+    untrusted: bool = False
+    """Whether the suite has a user's own kernel."""
 
 
 @dataclass
@@ -89,7 +91,7 @@ class Machine:
         for worker in self._first_workers:
             worker.start()
         with borrowed(self._host) as worker:
-            found = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread)
+            found = worker.call(_PROBE_SECONDS, jobs.probe, list(targets), spread, self._settings.untrusted)
             seen = itertools.chain(*found.devices.values())
             if any(device.arch and not device.emulated for device in seen):
                 worker.stop()  # It may hold a context on each GPU.
@@ -151,16 +153,14 @@ class Machine:
             status, message, variant = _status(error), str(error), None
             has_launched = isinstance(error, LaunchError) and status != "timeout"
         else:
-            return _sanitized(
-                worker, case, device, outcome, deadline
-            ) if outcome.diagnosis else outcome, values
+            return _rerun(worker, case, device, outcome, deadline) if outcome.diagnosis else outcome, values
         if status == "error":
             worker.stop()  # A fault sticks to a GPU's context, and would fail later cases.
         if status != "unsupported" and device.arch:
             with suppress(DispatcherError):
                 variant = worker.call(timeout, jobs.variant_of, case, device)
         outcome = Outcome(target, status, message, device.key, variant)
-        return _sanitized(worker, case, device, outcome, deadline) if has_launched else outcome, None
+        return _rerun(worker, case, device, outcome, deadline) if has_launched else outcome, None
 
     @contextmanager
     def _device(self, target: str) -> Iterator[tuple[DeviceRecord, Worker]]:
@@ -175,10 +175,8 @@ class Machine:
                 yield device, worker
 
 
-def _sanitized(
-    worker: Worker, case: bytes, device: DeviceRecord, outcome: Outcome, deadline: float
-) -> Outcome:
-    """In a call of its own, so that a crash or a hang there leaves the outcome as it is."""
+def _rerun(worker: Worker, case: bytes, device: DeviceRecord, outcome: Outcome, deadline: float) -> Outcome:
+    """Under the sanitizer, in a call of its own, so that a crash or a hang there costs no outcome."""
     if not (device.emulated and device.arch):
         return outcome
     try:

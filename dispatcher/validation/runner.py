@@ -64,6 +64,7 @@ def validate(
         suite: A shipped suite's name, a path, a dict with a file's fields, a config, or a list of cases.
             By default `"quick"`, or with `random` every op.
         targets: By default the suite's, else `DISPATCHER_TARGET`, else every GPU, else two emulated ones.
+            A `@kernel` gets those beside the GPUs.
         cases: Names or shell patterns of the cases to run.
         seed: Replaces the suite's seeds.
         variant: Forces it in every case.
@@ -93,7 +94,8 @@ def validate(
     given = _names("targets", targets)
     named = given or loaded.targets or _names("DISPATCHER_TARGET", choose_target())
     plugins = list(registry().registered)
-    settings = Settings(pack(plugins, plugins), mode, timeout or loaded.timeout or DEFAULT_TIMEOUT, workers)
+    limit = timeout or loaded.timeout or DEFAULT_TIMEOUT
+    settings = Settings(pack(plugins, plugins), mode, limit, workers, loaded.untrusted)
     options = [] if seed is None else [f"--seed={seed}"]
     options += [] if mode == "auto" else [f"--check={mode}"]
     options += [] if timeout is None and loaded.timeout is None else [f"--timeout={settings.timeout:g}"]

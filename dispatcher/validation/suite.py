@@ -111,7 +111,9 @@ class Suite:
                 f"{self._title} has more cases than the limit of {MAX_CASES:,}; shorten its sweeps"
             )
         homes: dict[str, str | None] = {}
+        self.untrusted = False
         for case in self._expand():
+            self.untrusted |= registry().op(case.config.op).untrusted
             if case.name in homes:
                 raise InputError(f"{self._title}: two cases are named {case.name!r}; give each its own name")
             homes[case.name] = case.config.target

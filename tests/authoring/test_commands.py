@@ -8,7 +8,10 @@ import pytest
 
 from dispatcher import validate
 from dispatcher.bench.measure import Measurement
+from dispatcher.core.plugins.gpus import Gpus
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.hardware.architectures import get_architecture
+from dispatcher.validation import jobs
 from dispatcher.validation.drawing import RandomSuite
 from tests.authoring.helpers import EXAMPLES
 from tests.bench.fakes import MACHINE, FakeGpu, FakeRequest
@@ -63,6 +66,12 @@ def test_validate_reports_each_kernel_with_its_line(cli, script):  # noqa: F811
     race = outcomes["count (n=1000)"]
     assert "race" in race["message"] and "mine.cu:7: if (threadIdx.x == 0) *out +=" in race["message"]
     assert f"{script} '--case=count (n=1000)'" in race["command"]
+
+
+def test_a_gpu_does_not_take_the_place_of_the_emulators(script, no_workers, monkeypatch):
+    monkeypatch.delenv("DISPATCHER_TARGET", raising=False)
+    monkeypatch.setattr(jobs, "find_gpus", lambda: Gpus([get_device("emu:sm_90")]))
+    assert validate(script, cases="twice (N=1000)").targets == ["emu:sm_90", "emu:gfx942", "emu:sm_80"]
 
 
 def test_the_smallest_case_has_a_command(cli, script):  # noqa: F811

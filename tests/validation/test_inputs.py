@@ -130,3 +130,14 @@ def test_no_report_replaces_a_file_of_inputs(tmp_path):
     save_file({"x": X}, path := tmp_path / "x.safetensors")
     with pytest.raises(InputError, match="the input"):
         validate(scale_suite(inputs=path), "lab:good", save=path)
+
+
+def test_inputs_that_give_only_nan_prove_nothing(no_workers):
+    for x, status in ((np.where(X, X, np.nan), "passed"), (X * np.nan, "inconclusive")):
+        assert validate(scale_suite(inputs={"x": x}), "lab:good").counts == {status: 1}
+
+
+def test_an_entry_that_is_not_of_numbers_is_named(tmp_path):
+    np.savez(tmp_path / "q.npz", **QKV, bias=None)
+    with pytest.raises(InputError, match="not of numbers in 'bias'"):
+        Suite([{"config": FMHA, "inputs": tmp_path / "q.npz"}])

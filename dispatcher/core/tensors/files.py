@@ -80,7 +80,7 @@ class TensorFile:
 
     def read(self, name: str) -> Array:
         """The tensor, in this machine's byte order."""
-        with self._reading():
+        with self._reading(f" in {name!r}"):
             array = self._from_npz(name) if self._is_npz else self._from_safetensors(name)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
@@ -102,7 +102,7 @@ class TensorFile:
             return np.fromfile(file, DATA_TYPES["fp8"], end - begin, offset=begin).reshape(entry["shape"])
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reading(self, where: str = "") -> Iterator[None]:
         try:
             yield
         except InputError:
@@ -110,4 +110,4 @@ class TensorFile:
         except (OSError, MemoryError) as error:
             raise InputError(f"cannot read {self.path}: {getattr(error, 'strerror', '') or error}") from None
         except Exception as error:  # zipfile, zlib, NumPy and safetensors each have errors of their own.
-            raise InputError(f"{self.path} is cut short, damaged or not of numbers: {error}") from None
+            raise InputError(f"{self.path} is cut short, damaged or not of numbers{where}: {error}") from None
