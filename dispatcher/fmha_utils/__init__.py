@@ -12,7 +12,12 @@ from dispatcher.fmha_utils.building import (
 )
 from dispatcher.fmha_utils.config import FmhaKernelConfig, FmhaKernelSpec, spec_to_config
 from dispatcher.fmha_utils.hardware import detect_gpu_arch
-from dispatcher.fmha_utils.reference import FmhaValidator, cpu_attention_fwd
+from dispatcher.fmha_utils.reference import (
+    FmhaValidator,
+    cpu_attention_bwd,
+    cpu_attention_fwd,
+    cpu_attention_fwd_with_intermediates,
+)
 from dispatcher.fmha_utils.runner import FmhaResult, FmhaRunner
 from dispatcher.ops.fmha import FmhaProblem
 
@@ -25,7 +30,9 @@ __all__ = [
     "FmhaRunner",
     "FmhaSetupResult",
     "FmhaValidator",
+    "cpu_attention_bwd",
     "cpu_attention_fwd",
+    "cpu_attention_fwd_with_intermediates",
     "detect_gpu_arch",
     "setup_fmha_dispatcher",
     "setup_multiple_fmha_dispatchers",

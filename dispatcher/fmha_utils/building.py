@@ -19,7 +19,7 @@ from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, translate
 from dispatcher.fmha_utils.runner import FAILURES, FmhaRunner, reason
-from dispatcher.ops import fmha
+from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.plugin import Architecture, KernelDevice, compile_cached
 from dispatcher.support.files import Kind, whole_file
 
@@ -77,7 +77,7 @@ def setup_multiple_fmha_dispatchers(
             progress_callback("compile", len(results), len(configs))
 
     # Configs that differ only in their tuning fields share one build.
-    users: dict[tuple[fmha.FmhaKernelConfig, Architecture | None], list[int]] = defaultdict(list)
+    users: dict[tuple[AttentionConfig, Architecture | None], list[int]] = defaultdict(list)
     for index, config in enumerate(configs):
         try:
             if max_workers is not None and not (isinstance(max_workers, int) and max_workers >= 0):
@@ -114,7 +114,7 @@ class FmhaRegistry:
         return setup_multiple_fmha_dispatchers(self._configs, verbose=verbose, max_workers=max_workers)
 
 
-def _resolve(config: object) -> tuple[fmha.FmhaKernelConfig, Architecture | None]:
+def _resolve(config: object) -> tuple[AttentionConfig, Architecture | None]:
     """The architecture is None where the target runs whole ops, and so has nothing to compile."""
     if not isinstance(config, FmhaKernelConfig):
         kind = f"{type(config).__module__}.{type(config).__name__}"
@@ -124,7 +124,7 @@ def _resolve(config: object) -> tuple[fmha.FmhaKernelConfig, Architecture | None
     return native, device.arch if isinstance(device, KernelDevice) else None
 
 
-def _build(config: fmha.FmhaKernelConfig, arch: Architecture | None) -> _Build:
+def _build(config: AttentionConfig, arch: Architecture | None) -> _Build:
     """Fills the compile cache. It touches no GPU, so it may run in a forked process."""
     start, binaries = time.perf_counter(), {}
     if arch is not None:
@@ -137,7 +137,7 @@ def _build(config: fmha.FmhaKernelConfig, arch: Architecture | None) -> _Build:
 
 
 def _conclude(
-    config: FmhaKernelConfig, native: fmha.FmhaKernelConfig, future: Future[_Build], output_dir: Folder | None
+    config: FmhaKernelConfig, native: AttentionConfig, future: Future[_Build], output_dir: Folder | None
 ) -> FmhaSetupResult:
     try:
         build, folder = future.result(), cache_dir()
@@ -149,5 +149,5 @@ def _conclude(
                     written.write(binary)
     except (*FAILURES, OSError) as error:
         return FmhaSetupResult(False, config, error=reason(error))
-    runner = FmhaRunner(config, native, len(build.binaries), str(folder))
+    runner = FmhaRunner(config, native.target, len(build.binaries), str(folder))
     return FmhaSetupResult(True, config, runner, str(folder), "", build.seconds)

@@ -9,22 +9,32 @@ from typing import Any
 from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.fmha_utils.hardware import detect_gpu_arch, target_for
 from dispatcher.ops import fmha
+from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.fmha_bwd import FmhaBackwardConfig
 
 MASKS = ("no", "top_left", "bottom_right")
-FAMILIES = ("fwd", "fwd_splitkv")
+BACKWARD = ("bwd", "bwd_dot_do_o", "bwd_dq_dk_dv", "bwd_convert_dq")
+"""Each stage stands for the whole pass."""
+FAMILIES = ("fwd", "fwd_splitkv", *BACKWARD)
 
 _MASK_SYNONYMS = {0: "no", "no_mask": "no", 1: "top_left", "causal": "top_left", 2: "bottom_right"}
-_FLAGS = ("lse", "dropout", "logits", "paged_kv", "sink")
-_SIGNATURE = ("family", "data_type", "mode", "vlayout", "hdim_q", "hdim_v", "mask", "bias", "qscale", "rope")
+_FLAGS = ("lse", "dropout", "logits", "paged_kv", "sink", "deterministic", "dbias")
+_SIGNATURE = (
+    "family", "data_type", "mode", "vlayout", "hdim_q", "hdim_v", "mask", "bias", "qscale", "rope",
+    "dropout_variant",
+)  # fmt: skip
 # For each field, the values that can run, and what is missing for any other.
 _SUPPORT: dict[str, tuple[tuple[object, ...], str]] = {
-    "family": (FAMILIES, "there is no backward pass, and no kernel that writes to a KV cache"),
-    "data_type": (("fp16", "bf16"), "attention has no fp8, fp32 or other kernel"),
+    "family": (FAMILIES, "there is no such kernel"),
+    "data_type": (("fp16", "bf16", "fp32"), "attention has no fp8 or other kernel"),
     "mode": (("batch", "group"), "there is no such mode"),
     "bias": (("no", "bias", "alibi"), "there is no such bias"),
     "qscale": (("no",), "attention has no quantized kernel"),
     "rope": (("none",), "RoPE is an op of its own, dispatcher.RopeConfig"),
-    "dropout": ((False,), "attention has no dropout"),
+    "dropout_variant": (
+        ("", "no", "dropout_wg16", "dropout_wg32", "p"),
+        "no kernel stores its random values",
+    ),
 }
 
 
@@ -60,7 +70,7 @@ class FmhaKernelConfig:
     paged_kv: bool = False
     sink: bool = False
 
-    # The rest tunes Composable Kernel's kernels. It is kept, and steers nothing here.
+    # These tune Composable Kernel's kernels. They are kept, and steer nothing here.
     tile_m0: int = 128
     tile_n0: int = 128
     tile_k0: int = 32
@@ -92,11 +102,23 @@ class FmhaKernelConfig:
     pipeline: str = "qr_async"
     block_per_cu: int = -1
     num_wave_groups: int = 1
+    tile_bwd6: int = 0
+    tile_bwd7: int = 0
+    tile_bwd8: int = 0
+    tile_tag: str = ""
+    use_trload: bool = False
+
+    # These do steer the backward pass.
+    deterministic: bool = False
+    dbias: bool = False
+    dropout_variant: str = ""
 
     @property
     def tile(self) -> tuple[int, ...]:
-        """The `tile_*` fields, in order."""
-        return (self.tile_m0, self.tile_n0, self.tile_k0, self.tile_n1, self.tile_k1, self.tile_k0max)
+        """The `tile_*` sizes, in order; the last three only where the backward pass has them."""
+        usual = (self.tile_m0, self.tile_n0, self.tile_k0, self.tile_n1, self.tile_k1, self.tile_k0max)
+        longer = self.family == "bwd_dq_dk_dv" and self.tile_bwd6
+        return (*usual, self.tile_bwd6, self.tile_bwd7, self.tile_bwd8) if longer else usual
 
     @property
     def wave(self) -> tuple[int, ...]:
@@ -119,6 +141,7 @@ class FmhaKernelConfig:
         sizes = f"h{self.hdim_q}" + (f"x{self.hdim_v}" if self.hdim_v != self.hdim_q else "")
         tuning = {"t": self.tile, "w": self.warp[:3], "pad": map(int, self.padding)}
         defaults = {"mask": "no", "bias": "no", "qscale": "no", "rope": "none", "block_per_cu": -1}
+        defaults |= {"dropout_variant": "", "tile_tag": "", "use_trload": False}
         parts = [
             *("fmha", self.family, self.data_type, self.mode, sizes, f"v{self.vlayout}", self.pipeline),
             *(label + "x".join(map(str, values)) for label, values in tuning.items()),
@@ -138,11 +161,11 @@ class FmhaKernelConfig:
             {
                 "arch": self.gfx_arch,
                 "signature": {name: getattr(self, name) for name in (*_SIGNATURE, *_FLAGS)},
-                "algorithm": {name: getattr(self, name) for name in algorithm},
+                "algorithm": {name: getattr(self, name) for name in (*algorithm, "use_trload")},
             }
         )
 
-    def as_dispatcher_config(self) -> fmha.FmhaKernelConfig:
+    def as_dispatcher_config(self) -> AttentionConfig:
         """The library's own config, which is how `setup_dispatcher` takes this one."""
         if self.logits:
             raise UnsupportedError(
@@ -160,7 +183,7 @@ class FmhaKernelConfig:
         return tuple(getattr(self, f"{prefix}_{axis}{stage}") for stage in range(3) for axis in "mnk")
 
 
-def translate(config: FmhaKernelConfig) -> fmha.FmhaKernelConfig:
+def translate(config: FmhaKernelConfig, target: str | None = None) -> AttentionConfig:
     """Leaves out the features whose data arrives with each run."""
     for name, (allowed, lack) in _SUPPORT.items():
         if (value := getattr(config, name)) not in allowed:
@@ -168,8 +191,12 @@ def translate(config: FmhaKernelConfig) -> fmha.FmhaKernelConfig:
                 f"{name} is {value!r}, and {lack}; expected {' or '.join(map(repr, allowed))}"
             )
     fields = {name: getattr(config, name) for name in ("data_type", "hdim_q", "hdim_v", "vlayout", "lse")}
-    fields |= {"mask": mask_name("mask", config.mask), "target": target_for(config.gfx_arch)}
-    return fmha.FmhaKernelConfig.model_validate(fields)
+    fields |= {"mask": mask_name("mask", config.mask), "target": target or target_for(config.gfx_arch)}
+    fields["dropout"] = config.dropout or config.dropout_variant not in ("", "no")
+    if config.family not in BACKWARD:
+        return fmha.FmhaKernelConfig.model_validate(fields)
+    fields |= {"deterministic": config.deterministic, "bias_grad": config.dbias}
+    return FmhaBackwardConfig.model_validate(fields)
 
 
 @dataclass

@@ -10,15 +10,19 @@ from pydantic import ValidationError
 
 from dispatcher import Check, Dispatcher, Result, setup_dispatcher
 from dispatcher.core.contract.lenient import summary
-from dispatcher.errors import DispatcherError, InputError, MismatchError, UnsupportedError
-from dispatcher.fmha_utils.config import FmhaKernelConfig, mask_name
+from dispatcher.errors import DispatcherError, InputError, MismatchError
+from dispatcher.fmha_utils.config import FmhaKernelConfig, mask_name, translate
 from dispatcher.ops import fmha
 from dispatcher.ops.common.attention.arguments import OPTIONAL
+from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.plugin import Array, DType, is_float, nearest
 
 FAILURES = (DispatcherError, ValidationError)
 
 _OPERANDS = tuple(name for name in OPTIONAL if name != "problem")
+_DROPOUT = {"dropout_p": 0.2, "dropout_seed": 1}
+"""What Composable Kernel's runner always takes."""
+_FLOAT32 = np.dtype(np.float32)
 _WINDOW = ("window_left", "window_right")
 _BIASES = {0: "no", 1: "bias", 2: "alibi"}
 
@@ -32,27 +36,27 @@ class FmhaResult:
     """On an emulator, `time_ms` and `tflops` are NaN."""
 
     success: bool
-    output: Array | None = None
+    output: Array | tuple[Array, ...] | None = None
     time_ms: float = 0.0
     tflops: float = 0.0
     error: str = ""
     lse: Array | None = None
     check: Check | None = None
     """The library's verdict on the output."""
+    dbias: Array | None = None
 
 
 class FmhaRunner:
     """What a successful set-up gives."""
 
     def __init__(
-        self, config: FmhaKernelConfig, native: fmha.FmhaKernelConfig, kernel_count: int, library_path: str
+        self, config: FmhaKernelConfig, target: str | None, kernel_count: int, library_path: str
     ) -> None:
         self.kernel_count = kernel_count
         self.library_path = library_path
-        self.target = native.target
+        self.target = target
         self._config = replace(config)
-        self._native = native
-        self._dispatchers: dict[fmha.FmhaKernelConfig, Dispatcher] = {}
+        self._dispatchers: dict[AttentionConfig, Dispatcher] = {}
 
     def run(
         self,
@@ -69,24 +73,67 @@ class FmhaRunner:
         **options: Any,
     ) -> FmhaResult:
         """Casts Q, K and V to the config's type, runs and checks. docs/fmha-utils.md lists the options."""
+        flags = {"lse": has_lse, "dropout": has_dropout, "logits": has_logits, "sink": has_sink}
+        return self._run("fwd", {"Q": Q, "K": K, "V": V}, prob, mask_type, bias_type, flags, options)
+
+    def run_bwd(
+        self,
+        Q: Array,
+        K: Array,
+        V: Array,
+        out: Array,
+        LSE: Array,
+        dO: Array,
+        prob: fmha.FmhaProblem,
+        data_type: str | None = None,
+        mask_type: int | str | None = None,
+        bias_type: int | None = None,
+        has_dropout: int = 0,
+        has_dbias: int = 0,
+        is_deterministic: int = 0,
+        is_group_mode: int | None = None,
+        is_store_randval: int = 0,
+        tile_n0: int = 128,
+        **options: Any,
+    ) -> FmhaResult:
+        """As `run`, and the output is (dQ, dK, dV). `tile_n0` is a tuning field, and steers nothing."""
+        tensors = {"dO": dO, "Q": Q, "K": K, "V": V, "out": out, "LSE": LSE}
+        flags = {"dropout": has_dropout, "dbias": has_dbias, "deterministic": is_deterministic}
+        options |= {
+            "data_type": data_type,
+            "is_group_mode": is_group_mode,
+            "is_store_randval": is_store_randval,
+        }
+        return self._run("bwd", tensors, prob, mask_type, bias_type, flags, options)
+
+    def _run(
+        self,
+        family: str,
+        tensors: dict[str, Array],
+        prob: fmha.FmhaProblem,
+        mask_type: int | str | None,
+        bias_type: int | None,
+        flags: dict[str, Any],
+        options: dict[str, Any],
+    ) -> FmhaResult:
         config = self._config
         try:
-            if has_dropout:
-                raise UnsupportedError("has_dropout is set, and attention has no dropout")
             asked = replace(
                 config,
+                family=family,
                 mask=_agreed("mask", mask_name("mask", config.mask), _mask_of(mask_type)),
                 bias=_agreed("bias", config.bias, _bias_of(bias_type)),
-                lse=bool(config.lse or has_lse),
-                logits=bool(config.logits or has_logits),
-                sink=bool(config.sink or has_sink),
             )
+            vars(asked).update({name: True for name, flag in flags.items() if flag})
             fields, operands = _read_options(asked, options)
-            native = fmha.FmhaKernelConfig.model_validate(dict(self._native) | fields)
+            native = translate(asked, self.target).model_copy(update=fields)
             if native not in self._dispatchers:
                 self._dispatchers[native] = setup_dispatcher(native)
-            tensors = [_cast(name, array, native.dtype) for name, array in zip("QKV", (Q, K, V), strict=True)]
-            return _report(self._dispatchers[native].run(*tensors, prob, **operands), "")
+            cast = [
+                _cast(name, x, _FLOAT32 if name == "LSE" else native.dtype) for name, x in tensors.items()
+            ]
+            operands = (_DROPOUT if native.dropout else {}) | operands
+            return _report(self._dispatchers[native].run(*cast, problem=prob, **operands), "")
         except MismatchError as error:
             return _report(error.result, str(error))
         except FAILURES as error:
@@ -122,9 +169,10 @@ def _read_options(asked: FmhaKernelConfig, options: dict[str, Any]) -> tuple[dic
         "data_type": (asked.data_type,),
         "is_v_rowmajor": (int(asked.vlayout == "r"),),
         "is_group_mode": (int(asked.mode == "group"),),
-        "api_family": ("fwd", "splitkv"),
+        "api_family": ("fwd", "splitkv") if asked.family == "fwd" else ("bwd",),
         "perm": (1,),
         "has_skip": (0,),
+        "is_store_randval": (0,),
     }
     known = (*settled, *_WINDOW, "logits_soft_cap", *_OPERANDS)
     given = {name: value for name, value in options.items() if value is not None}
@@ -147,7 +195,7 @@ def _read_options(asked: FmhaKernelConfig, options: dict[str, Any]) -> tuple[dic
     for name, (needed, feature) in needs.items():
         if needed and name not in given:
             raise InputError(f"{feature} is asked for, and its data is missing; expected the argument {name}")
-    fields = {"mask": asked.mask, "lse": asked.lse, "softcap": given.get("logits_soft_cap")}
+    fields = {"softcap": given.get("logits_soft_cap")}
     fields |= {name: given[name] for name in _WINDOW if not np.array_equal(given.get(name, -1), -1)}
     return fields, {name: given[name] for name in _OPERANDS if name in given}
 
@@ -164,5 +212,7 @@ def _cast(name: str, array: Array, dtype: DType) -> Array:
 
 
 def _report(result: Result, error: str) -> FmhaResult:
-    output = result.output if result.output.dtype == np.float16 else result.output.astype(np.float32)
-    return FmhaResult(not error, output, result.time_ms, result.tflops, error, result.lse, result.check)
+    found = {name: x if x.dtype == np.float16 else x.astype(_FLOAT32) for name, x in result.outputs.items()}
+    output = found["out"] if "out" in found else (found["dq"], found["dk"], found["dv"])
+    lse, dbias = found.get("lse"), found.get("dbias")
+    return FmhaResult(not error, output, result.time_ms, result.tflops, error, lse, result.check, dbias)

@@ -17,7 +17,9 @@ from dispatcher.fmha_utils import (
     FmhaProblem,
     FmhaRegistry,
     FmhaValidator,
+    cpu_attention_bwd,
     cpu_attention_fwd,
+    cpu_attention_fwd_with_intermediates,
     detect_gpu_arch,
     hardware,
     runner,
@@ -25,6 +27,7 @@ from dispatcher.fmha_utils import (
     setup_multiple_fmha_dispatchers,
     spec_to_config,
 )
+from dispatcher.ops.common.attention.dropout import kept
 from tests.support import planted
 
 PROBLEM = FmhaProblem(batch=1, nhead_q=4, nhead_k=2, seqlen_q=70, seqlen_k=88, hdim_q=64, hdim_v=64)
@@ -97,7 +100,7 @@ def test_features_get_their_data_from_run():
         ({"mask": "bottom_right"}, {"mask_type": 0}, "mask_type means 'no'"),
         ({}, {"mask_type": 3}, "mask_type is 3; expected 0"),
         ({}, {"window_left": 5}, "mask is 'no'"),
-        ({}, {"has_dropout": 1}, "no dropout"),
+        ({}, {"dropout_p": 0.1}, "the config has no dropout"),
         ({}, {"bias_type": 1}, "expected the argument bias"),
         ({}, {"bias_type": 7}, "bias_type is 7"),
         ({"bias": "alibi"}, {}, "expected the argument alibi_slopes"),
@@ -121,6 +124,38 @@ def test_what_cannot_be_honoured_is_returned(fields, changes, message):
     assert not result.success and result.output is None and message in result.error
 
 
+def test_float32():
+    result = runner_of(data_type="fp32").run(Q, K, V, PROBLEM)
+    assert FmhaValidator(1e-5, 1e-6).check(result.output, cpu_attention_fwd(Q, K, V, PROBLEM.scale))[0]
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("family", ["bwd_dq_dk_dv", "bwd_dot_do_o"])
+def test_a_backward_config(family):
+    out, weights = cpu_attention_fwd_with_intermediates(Q, K, V, PROBLEM.scale)
+    lse, dout = runner_of().run(Q, K, V, PROBLEM).lse, Q[:, ::-1]
+    backward = runner_of(family=family, tile_bwd6=32, dropout_variant="no")
+    result = backward.run_bwd(Q, K, V, out, lse, dout, PROBLEM, "fp16", tile_n0=64)
+    assert result.success and result.check.passed, result.error
+    exact = cpu_attention_bwd(Q, K, V, out, dout, weights, PROBLEM.scale)
+    assert all(FmhaValidator().check(*pair)[0] for pair in zip(result.output, exact, strict=True))
+    for changes, message in (({"is_store_randval": True}, "is_store_randval"), ({"has_dbias": 1}, "bias")):
+        assert message in backward.run_bwd(Q, K, V, out, lse, dout, PROBLEM, **changes).error
+
+
+def test_both_passes_drop_the_same_weights():
+    both, bias = runner_of(dropout=True, mask="bottom_right"), np.zeros((70, 88), np.float32)
+    forward = both.run(Q, K, V, PROBLEM)
+    b, h, i, j = np.indices((1, 4, 70, 88), sparse=True)
+    weights = cpu_attention_fwd_with_intermediates(Q, K, V, PROBLEM.scale)[1] * (j <= i + 18)
+    weights *= kept({"dropout_p": 0.2, "dropout_seed": 1}, b, h, i, j) / weights.sum(3, keepdims=True) / 0.8
+    assert FmhaValidator().check(forward.output, weights @ V.repeat(2, axis=1))[0]
+    assert not np.array_equal(both.run(Q, K, V, PROBLEM, dropout_seed=2).output, forward.output)
+    result = both.run_bwd(Q, K, V, forward.output, forward.lse, Q, PROBLEM, has_dbias=True, bias=bias)
+    assert FmhaValidator().check(result.output[2], (weights.mT @ Q).reshape(1, 2, 2, 88, 64).sum(2))[0]
+    assert result.dbias.shape == bias.shape
+
+
 def test_a_cap_of_zero_is_no_cap():
     assert runner_of().run(Q, K, V, PROBLEM, logits_soft_cap=0.0).success
     assert "data is missing" in runner_of().run(Q, K, V, PROBLEM, has_logits=1, logits_soft_cap=0.0).error
@@ -141,8 +176,8 @@ def test_the_check_runs_under_every_run(monkeypatch):
     ("fields", "message"),
     [
         ({"data_type": "fp8bf16"}, "no fp8"),
-        ({"dropout": True}, "no dropout"),
-        ({"family": "bwd_dq_dk_dv"}, "no backward pass"),
+        ({"dropout_variant": "dropout_wg16_storerandval"}, "no kernel stores its random values"),
+        ({"family": "fwd_appendkv"}, "family is 'fwd_appendkv'"),
         ({"qscale": "pertensor"}, "qscale is 'pertensor'"),
         ({"rope": "inter"}, "RopeConfig"),
         ({"mask": "generic"}, "mask is 'generic'"),
@@ -156,7 +191,7 @@ def test_what_is_lacking_fails_at_set_up(fields, message):
 
 
 def test_many_configs_keep_their_order(tmp_path, capsys):
-    configs = [config(tile_m0=64), config(dropout=True), config(), "fp16"]
+    configs = [config(tile_m0=64), config(rope="inter"), config(), "fp16"]
     progress = []
     setups = setup_multiple_fmha_dispatchers(
         configs, tmp_path, verbose=True, progress_callback=lambda *step: progress.append(step)
@@ -208,7 +243,11 @@ def test_tuning_fields_are_kept():
 def test_setup_dispatcher_takes_this_config():
     expected = NativeConfig(hdim_q=64, mask="top_left", lse=True, target="emu:gfx942")
     assert setup_dispatcher(config(mask="causal")).config == expected
-    for lacking in ({"dropout": True}, {"logits": True}, {"bias": "alibi"}, {"bias": "bias"}, {"sink": True}):
+    backward = setup_dispatcher(
+        config(family="bwd_dq_dk_dv", dropout_variant="dropout_wg16", dbias=True)
+    ).config
+    assert (backward.op, backward.dropout, backward.bias_grad) == ("fmha_bwd", True, True)
+    for lacking in ({"logits": True}, {"bias": "alibi"}, {"bias": "bias"}, {"sink": True}):
         with pytest.raises(UnsupportedError):
             setup_dispatcher(config(**lacking))
 
@@ -250,6 +289,20 @@ def test_cpu_attention_agrees_with_the_reference(mask, keys):
     out = cpu_attention_fwd(q, k, v, 0.2, mask)
     assert out.dtype == np.float32
     np.testing.assert_allclose(out, native.reference(q, k, v, scale=0.2), atol=1e-6)
+
+
+def test_the_cpu_helpers_agree_with_autograd():
+    torch = pytest.importorskip("torch")
+    v, dout = V[..., :8], Q[:, ::-1, :, :8].copy()
+    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (Q, K, v)]
+    theirs = torch.nn.functional.scaled_dot_product_attention(*tensors, scale=0.2, enable_gqa=True)
+    theirs.backward(torch.tensor(dout, dtype=torch.float64))
+    out, weights = cpu_attention_fwd_with_intermediates(Q, K, v, 0.2)
+    ours = out, *cpu_attention_bwd(Q, K, v, out, dout, weights, 0.2)
+    for own, exact in zip(ours, [theirs.detach(), *(x.grad for x in tensors)], strict=True):
+        np.testing.assert_allclose(own, exact.numpy().astype(np.float32), atol=1e-5, strict=True)
+    with pytest.raises(InputError, match=r"P has shape \(1, 4, 88, 70\)"):
+        cpu_attention_bwd(Q, K, v, out, dout, weights.mT, 0.2)
 
 
 def test_cpu_attention_names_wrong_shapes():

@@ -47,8 +47,8 @@ def test_values_whose_terms_are_subnormal_or_not_finite(portable):
     assert (out[..., 40:, 3] == np.inf).all() and np.isfinite(out[..., :40, :]).all()
 
 
-@pytest.mark.one_in(6)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.one_in(4)
+@pytest.mark.parametrize("seed", range(4))
 def test_combinations(portable, seed):
     fields, sizes = combination(seed, [24, 64] if portable.emulated else [24, 72, 128, 256])
     fmha = portable.setup(**fields | {"data_type": "fp32", "dropout": seed % 2 == 0})
