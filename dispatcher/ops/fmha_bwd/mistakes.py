@@ -46,6 +46,8 @@ def mistakes(call: BackwardCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]
     yield Mistake(
         "lse is read as if it were in base 2", inputs={"lse": inputs["lse"] * np.float32(math.log(2))}
     )
+    if forward.problem.nhead_q > forward.problem.nhead_k:
+        yield Mistake("dk and dv take only the first query head of each group", expected=_of_first_heads)
     yield from of_the_mask(forward, lengths_of(forward, inputs))
     yield from of_dropout(forward, inputs)
     needed = {f"{name} is ignored" for name in call.config.differentiated}
@@ -62,3 +64,16 @@ def _scaled(
     for part in expected(call, inputs, sample):
         scaled = replace(part, value=part.value * factor, bound=part.bound * abs(factor), rounding=None)
         yield scaled if part.output in outputs else part
+
+
+def _of_first_heads(
+    call: BackwardCall, inputs: Mapping[str, Any], sample: Sample | None
+) -> Iterator[Expected]:
+    sizes, dout = call.problem.sizes, inputs["dout"]
+    first = np.arange(sizes.nhead_q)[:, None] % (sizes.nhead_q // sizes.nhead_k) == 0
+    silenced = {"dout": dout * (first[..., None] if axes(call)["dq"][-3] == HEAD else first)}
+    silenced |= {"dlse": inputs["dlse"] * first} if "dlse" in inputs else {}
+    for given, of_keys in ((inputs, False), ({**inputs, **silenced}, True)):
+        yield from (
+            part for part in expected(call, given, sample) if (part.output in ("dk", "dv")) == of_keys
+        )

@@ -61,7 +61,7 @@ FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
     arch  hdim  | rows  keys  waves  stages
     mma   64    | 64    64    8      2
     mma   64    | 32    64    8      1
-    mma   128   | 32    64    8      2
+    mma   128   | 64    32    8      1
     mma   128   | 32    32    8      1
     mma   256   | 32    32    8      1
     mma   256   | 16    16    8      1

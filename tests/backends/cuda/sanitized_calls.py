@@ -32,6 +32,7 @@ GROUPS = {
         (CAUSAL | {"vlayout": "c"}, DECODE),
     ],
     "mma": [*ATTENTION, (FMHA | {"hdim_q": 35}, RAGGED)],
+    "backward": [({"op": "fmha_bwd", "mask": "bottom_right", "deterministic": True}, PACKED)],
     "rope": [
         ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
         for style in ("half", "interleaved")

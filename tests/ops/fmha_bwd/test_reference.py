@@ -107,3 +107,10 @@ def test_tf32_does_not_pass_for_float32():
     assert op.verify(right, **inputs).passed
     for at in range(3):
         assert op.verify([*right[:at], coarse[at], *right[at + 1 :]], **inputs).failures
+
+
+def test_a_group_that_is_not_summed_is_named():
+    op, inputs = prepared(PLAIN, SMALL)
+    _, dk, dv = rounded(op, inputs | {"dout": inputs["dout"] * (np.arange(4) % 2 == 0)[:, None, None]})
+    verdict = op.verify([rounded(op, inputs)[0], dk, dv], **inputs)
+    assert "only the first query head of each group" in str(verdict.diagnosis)
