@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dispatcher.ops.fmha import FmhaProblem as FmhaProblem
     from dispatcher.ops.fmha_bwd import FmhaBackwardConfig as FmhaBackwardConfig
     from dispatcher.ops.gemv import GemvConfig as GemvConfig
+    from dispatcher.ops.reduce import ReduceBackwardConfig as ReduceBackwardConfig
     from dispatcher.ops.reduce import ReduceConfig as ReduceConfig
     from dispatcher.ops.rope import RopeConfig as RopeConfig
     from dispatcher.tracing import fn as fn
@@ -36,6 +37,7 @@ _HOMES = {
     "FmhaProblem": "ops.fmha",
     "GemvConfig": "ops.gemv",
     "Packed": "core.tensors.packed",
+    "ReduceBackwardConfig": "ops.reduce",
     "ReduceConfig": "ops.reduce",
     "Result": "core.call.result",
     "RopeConfig": "ops.rope",

@@ -34,6 +34,7 @@ from dispatcher.core.contract.expect import (
     expect_tensor,
     expect_within,
 )
+from dispatcher.core.contract.gradient import Gradient
 from dispatcher.core.contract.hookspecs import API_VERSION, hookimpl
 from dispatcher.core.contract.kernel import Constant, Kernel, Source
 from dispatcher.core.contract.mistake import Axis, Mistake
@@ -54,10 +55,10 @@ from dispatcher.support.spelling import nearest
 __all__ = [
     "API_VERSION", "ARCHITECTURES", "DATA_TYPES", "KERNEL_DIR", "REAL_TYPES", "Allocation", "Architecture",
     "Array", "Axis", "Backend", "BackendStatus", "Call", "Compiler", "Constant", "DType", "DerivedVariant",
-    "Device", "Expected", "Extent", "Kernel", "KernelDevice", "Launch", "Launcher", "LibraryDevice",
-    "Mistake", "Op", "OpConfig", "Option", "Output", "Plan", "PlanBuilder", "Resources", "Rounding", "Sample",
-    "Scalar", "Screen", "Sizes", "Source", "Symbolic", "TensorMap", "TensorSpec", "Variant", "Work",
-    "architecture_of_device", "compile_cached", "copy_kernel", "cpp_type", "element_type", "expect_choice",
-    "expect_integer", "expect_number", "expect_sizes", "expect_tensor", "expect_within", "get_architecture",
-    "hookimpl", "is_float", "keep_alive", "nearest", "rounding_bound", "unit_roundoff",
+    "Device", "Expected", "Extent", "Gradient", "Kernel", "KernelDevice", "Launch", "Launcher",
+    "LibraryDevice", "Mistake", "Op", "OpConfig", "Option", "Output", "Plan", "PlanBuilder", "Resources",
+    "Rounding", "Sample", "Scalar", "Screen", "Sizes", "Source", "Symbolic", "TensorMap", "TensorSpec",
+    "Variant", "Work", "architecture_of_device", "compile_cached", "copy_kernel", "cpp_type", "element_type",
+    "expect_choice", "expect_integer", "expect_number", "expect_sizes", "expect_tensor", "expect_within",
+    "get_architecture", "hookimpl", "is_float", "keep_alive", "nearest", "rounding_bound", "unit_roundoff",
 ]  # fmt: skip

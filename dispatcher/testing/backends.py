@@ -43,6 +43,7 @@ class BackendConformance:
         {"op": "rope", "data_type": "bf16", "hdim": 64},
         {"op": "gemv", "data_type": "fp16", "weight_format": "q4_0"},
         {"op": "reduce", "data_type": "fp32", "function": "softmax"},
+        {"op": "reduce_bwd", "data_type": "fp32", "function": "softmax"},
     )
     """What is run on sample inputs, and what options are added to. A subclass may name others."""
 

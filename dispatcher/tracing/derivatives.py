@@ -6,11 +6,15 @@ Where a function has a corner, the choice is PyTorch's: `abs` has the slope 0 at
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from dispatcher.tracing import fn
-from dispatcher.tracing.graph import Graph
+from dispatcher.tracing.graph import Graph, Untraceable
 from dispatcher.tracing.intervals import FLOAT_MAX
+from dispatcher.tracing.reductions import stand_ins, tried
 from dispatcher.tracing.values import Traced, constant
 
 
@@ -86,7 +90,7 @@ def gradients(
 ) -> list[Traced]:
     """The gradient of each of `inputs`, where `seed` is that of `root`. It adds nodes to the graph.
 
-    `varying` are the nodes that vary along the row. Another node's gradient is summed over the row.
+    `varying` are the parameters that vary along the row. Another's gradient is summed over the row.
     """
     order, moved = graph.needed([root]), set(inputs)
     for index in order:
@@ -95,23 +99,70 @@ def gradients(
     flows = {root: _Flow(seed)} if root in moved else {}
     for index in reversed(order):
         if index in flows and graph.nodes[index].args:
-            for arg, flow in _flows_into(graph, index, flows[index], moved, varying):
+            for arg, flow in _flows_into(_at(graph, index), flows[index], moved, varying):
                 flows[arg] = flows[arg].plus(flow) if arg in flows else flow
     return [flows[index].settled() if index in flows else constant(graph, 0.0) for index in inputs]
 
 
+def _at(graph: Graph, index: int) -> Traced:
+    return Traced(graph, graph.nodes[index])
+
+
 def _flows_into(
-    graph: Graph, index: int, flow: _Flow, moved: Collection[int], varying: Collection[int]
+    y: Traced, flow: _Flow, moved: Collection[int], varying: Collection[int]
 ) -> Iterator[tuple[int, _Flow]]:
-    y = Traced(graph, graph.nodes[index])
-    args = [Traced(graph, graph.nodes[arg]) for arg in y.node.args]
+    args = [_at(y.graph, arg) for arg in y.node.args]
     for position, arg in enumerate(args):
         if arg.index not in moved:
             continue
         value, taken = _RULES[y.node.op][position](flow.value, y, *args), _taken(y, args, position)
         if flow.taken is not None:
             taken = flow.taken if taken is None else flow.taken & taken
-        if index in varying and arg.index not in varying:
-            yield arg.index, _Flow(fn.sum(_Flow(value, taken).settled()))
-        else:
-            yield arg.index, _Flow(value, taken)
+        onward = _Flow(value, taken)
+        if varying and arg.index not in (along := y.graph.varying(varying)) and y.index in along:
+            terms = onward.settled()
+            varies = terms.index in y.graph.varying(varying)
+            onward = _Flow(fn.sum(terms) if varies else terms * fn.size(y))
+        yield arg.index, onward
+
+
+def _combined(g: Traced, y: Traced, x: Traced, identity: Traced, result: Traced) -> Any:
+    """For an associative f with the total y, dy/dx = f_a(x, y) / f_b(x, y), which needs no other element.
+
+    Where f_b is 0, x swallows all others, as 0 does in a product. It then counts only if it is alone in that.
+    """
+    graph, partials = y.graph, y.graph.partials(y.index)
+    slopes = [each.index for each in gradients(graph, result.index, constant(graph, 1.0), partials)]
+    _expect_smooth(graph, partials, identity.node.number, [result.index, *slopes])
+
+    def slopes_at(other: Traced) -> list[Traced]:
+        given = {index: index for index in stand_ins(graph)} | {
+            partials[0]: x.index,
+            partials[1]: other.index,
+        }
+        return [_at(graph, index) for index in graph.copy(graph, slopes, given)]
+
+    by_x, by_total = slopes_at(y)
+    swallows = by_total == 0
+    others = Traced(graph, replace(y.node, args=(fn.where(swallows, identity, x).index, *y.node.args[1:])))
+    alone = fn.where(fn.sum(swallows) == 1, slopes_at(others)[0], 0.0)
+    return g * fn.where(swallows, alone, by_x / by_total)
+
+
+def _expect_smooth(graph: Graph, partials: Sequence[int], identity: float, roots: Sequence[int]) -> None:
+    """`roots` are a combining function and its two slopes, which a few numbers put to the test."""
+    a, b = np.array([0.25, 0.625, 0.375]), np.array([0.75, 0.125, identity])
+    combined, *slopes = tried(graph, roots, dict(zip(partials, (a, b), strict=True)))
+    if not all(np.broadcast_to(slope, 3)[:2].all() for slope in slopes):
+        raise Untraceable("fn.reduce's combining function chooses between its values; use fn.max or fn.min")
+    if not np.isclose(np.broadcast_to(combined, 3)[2], a[2]):
+        raise Untraceable("fn.reduce's identity changes what it is combined with; give a neutral one")
+
+
+def _captured(*_: Traced) -> NoReturn:
+    raise Untraceable(
+        "fn.reduce's combining function uses a value that needs a gradient; apply that outside fn.reduce"
+    )
+
+
+_RULES["reduce"] = (_combined, _captured, _captured)

@@ -34,8 +34,9 @@ class ElementFunction:
     @cached_property
     def derivative(self) -> ElementFunction:
         """By its first parameter, as a function of the same parameters."""
-        graph = self._graph.extensible()
-        (slope,) = gradients(graph, self._root, constant(graph, 1.0), [0])
+        graph = Graph(limited=False)
+        *_, root = graph.copy(self._graph, [*range(len(self.parameters)), self._root])
+        (slope,) = gradients(graph, root, constant(graph, 1.0), [0])
         return replace(self, _graph=graph, _root=slope.index)
 
     def cpp(self, name: str) -> str:
@@ -65,7 +66,7 @@ class ElementFunction:
                 exact = kind == "int" or not np.any(error)
                 arrays.append(array)
                 inputs.append(Interval.point(array) if exact else Interval(array - error, array + error))
-            result, interval, _ = estimate(self._graph, self._root, arrays, inputs)
+            ((result, interval, _),) = estimate(self._graph, [self._root], arrays, inputs)
             if self._graph.nodes[self._root].kind == "bool":
                 bound = numeric.floats(interval.low != interval.high)
             else:
@@ -80,4 +81,5 @@ def trace_element_function(
     result: Literal["float", "bool"],
 ) -> ElementFunction:
     """Traces a function that takes `parameters` in order, by any names. Raises `InputError` if it cannot."""
-    return ElementFunction(function, dict(parameters), *trace(function, parameters, result))
+    graph, (root,) = trace(function, parameters, result)
+    return ElementFunction(function, dict(parameters), graph, root)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 Kind: TypeAlias = Literal["float", "int", "bool"]
@@ -47,24 +47,18 @@ REDUCTIONS = frozenset({"reduce", "sum", "max_of", "min_of"})
 class Graph:
     """Nodes in an order in which they can be computed. Equal nodes are kept once."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_row: bool = False, limited: bool = True) -> None:
+        """The limits are for what users write, and not for its derivatives."""
         self.nodes: list[Node] = []
         self.combining = False
         """Whether a combining function is being traced."""
-        self.has_row = False
+        self.has_row = has_row
         self._indices: dict[Node, int] = {}
         self._operations = 0
-        self._limited = True
+        self._limited = limited
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.nodes == other.nodes
-
-    def extensible(self) -> Graph:
-        """A copy to which derivatives can be added. The limits are for what users write."""
-        copied = Graph()
-        copied.nodes, copied._indices = list(self.nodes), dict(self._indices)
-        copied.has_row, copied._limited = self.has_row, False
-        return copied
 
     def add(self, node: Node) -> int:
         self._operations += node.op != "constant"
@@ -80,6 +74,16 @@ class Graph:
             self.nodes.append(node)
         return self._indices[node]
 
+    def copy(self, source: Graph, roots: Sequence[int], given: Mapping[int, int] | None = None) -> list[int]:
+        """Adds what `roots` need of `source`, with `given` nodes in place of some. Gives the new roots."""
+        found = dict(given or {})
+        custom = [i for i in source.needed(roots, found) if source.nodes[i].op == "reduce"]
+        for index in source.needed([*roots, *(p for i in custom for p in source.partials(i))], found):
+            node = source.nodes[index]
+            data = {"partial": len(self.nodes), "reduce": found.get(node.data)}.get(node.op, node.data)
+            found[index] = self.add(replace(node, args=tuple(found[arg] for arg in node.args), data=data))
+        return [found[root] for root in roots]
+
     def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
         """What must be computed for `roots`, in order, given the `known` nodes."""
         found: set[int] = set()
@@ -90,6 +94,14 @@ class Graph:
                 found.add(index)
                 pending += self.nodes[index].args
         return sorted(found)
+
+    def varying(self, inputs: Iterable[int]) -> set[int]:
+        """The nodes that vary along the row if these parameters do."""
+        found = set(inputs)
+        for index, node in enumerate(self.nodes):
+            if node.op not in REDUCTIONS and node.op != "size" and found.intersection(node.args):
+                found.add(index)
+        return found
 
     def combining_nodes(self, roots: Iterable[int], known: Container[int] = ()) -> set[int]:
         """Those of the needed nodes that have a value only within a combining function."""

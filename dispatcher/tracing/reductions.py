@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,16 +65,20 @@ def custom(x: Traced, combine: Callable[[Any, Any], Any], identity: Any) -> Trac
     if op and sorted(result.node.args) == [a.index, b.index]:
         total = _record(op, x)
         return total if identity == numeric.IDENTITIES[op] else select(size(x) == 0, float(identity), total)
-    known = stand_ins(graph) | dict.fromkeys((a.index, b.index), np.float64(identity))
-    with np.errstate(all="ignore"):
-        (both,) = graph.compute([result.index], known, lambda i, found: _step(graph.nodes[i], found))
+    (both,) = tried(graph, [result.index], dict.fromkeys((a.index, b.index), np.float64(identity)))
     if np.isnan(both):  # As in a log-sum-exp, of which a masked row has many such pairs.
         result = select((a == identity) & (b == identity), float(identity), result)
     return _record("reduce", x, constant(graph, float(identity)), result, data=first)
 
 
-def _step(node: Node, found: Mapping[int, Any]) -> Any:
-    return numeric.step(node, [found[arg] for arg in node.args])
+def tried(graph: Graph, roots: Sequence[int], partials: Mapping[int, Any]) -> list[Any]:
+    """The values of a combining function's nodes, with stand-ins for what it captures."""
+
+    def step(index: int, found: Mapping[int, Any]) -> Any:
+        return numeric.step(graph.nodes[index], [found[arg] for arg in graph.nodes[index].args])
+
+    with np.errstate(all="ignore"):
+        return graph.compute(roots, {**stand_ins(graph), **partials}, step)
 
 
 def stand_ins(graph: Graph) -> dict[int, Any]:

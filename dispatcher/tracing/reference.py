@@ -27,21 +27,24 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    graph: Graph, root: int, values: Sequence[Any], inputs: Sequence[Interval], depth: int = 0
-) -> Estimate:
+    graph: Graph, roots: Sequence[int], values: Sequence[Any], inputs: Sequence[Interval], depth: int = 0
+) -> list[Estimate]:
     """`inputs` hold the parameters' `values` and a kernel's. See `RowFunction.evaluate` for `depth`."""
     with np.errstate(all="ignore"):
-        decisions = _decide(graph, root, inputs, depth)
-        interval, unstable = _enclose(graph, root, dict(enumerate(inputs)) | decisions, depth)
-        value = _compute(graph, root, dict(enumerate(values)), decisions)
-        if decisions and graph.nodes[root].kind == "float":
-            # The branch that float32 takes may be undefined in float64, as the root of a tiny difference.
-            undefined = ~np.isfinite(value) & (interval.low != interval.high)
-            if undefined.any():
-                value = np.where(undefined, _compute(graph, root, dict(enumerate(values)), {}), value)
+        decisions = _decide(graph, roots, inputs, depth)
+        enclosures, unstable = _enclose(graph, roots, dict(enumerate(inputs)) | decisions, depth)
         for decision in decisions.values():
             unstable = unstable | _in_row(decision.low != decision.high)
-    return Estimate(value, interval, unstable)
+        known, estimates = dict(enumerate(values)), []
+        results = _compute(graph, roots, known, decisions)
+        for root, value, interval in zip(roots, results, enclosures, strict=True):
+            if decisions and graph.nodes[root].kind == "float":
+                # The branch that float32 takes may be undefined in float64, as the root of a tiny difference.
+                undefined = ~np.isfinite(value) & (interval.low != interval.high)
+                if undefined.any():
+                    value = np.where(undefined, _compute(graph, [root], known, {})[0], value)
+            estimates.append(Estimate(value, interval, unstable))
+    return estimates
 
 
 def _step(graph: Graph, index: int, found: Mapping[int, Interval], depth: int, single: bool) -> Interval:
@@ -51,12 +54,14 @@ def _step(graph: Graph, index: int, found: Mapping[int, Interval], depth: int, s
     return intervals.step(node, [found[arg] for arg in node.args], single)
 
 
-def _decide(graph: Graph, root: int, inputs: Sequence[Interval], depth: int) -> dict[int, Interval]:
+def _decide(
+    graph: Graph, roots: Sequence[int], inputs: Sequence[Interval], depth: int
+) -> dict[int, Interval]:
     """The comparisons of floats. Most of float32 arithmetic has one right result, so few are in doubt."""
-    nodes, inner = graph.nodes, graph.combining_nodes([root])
+    nodes, inner = graph.nodes, graph.combining_nodes(roots)
     comparisons = [
         index
-        for index in graph.needed([root])
+        for index in graph.needed(roots)
         if nodes[index].op in ("lt", "le", "eq")
         and nodes[nodes[index].args[0]].kind == "float"
         and index not in inner
@@ -70,7 +75,9 @@ def _decide(graph: Graph, root: int, inputs: Sequence[Interval], depth: int) -> 
     return dict(zip(comparisons, found, strict=True))
 
 
-def _enclose(graph: Graph, root: int, known: Mapping[int, Interval], depth: int) -> tuple[Interval, Any]:
+def _enclose(
+    graph: Graph, roots: Sequence[int], known: Mapping[int, Interval], depth: int
+) -> tuple[list[Interval], Any]:
     unstable: Any = False
 
     def rule(index: int, found: Mapping[int, Interval]) -> Interval:
@@ -81,23 +88,25 @@ def _enclose(graph: Graph, root: int, known: Mapping[int, Interval], depth: int)
             unstable = unstable | _in_row(most > 2 * least)
         return _step(graph, index, found, depth, False)
 
-    return graph.compute([root], known, rule)[0], unstable
+    return graph.compute(roots, known, rule), unstable
 
 
-def _compute(graph: Graph, root: int, known: Mapping[int, Any], decisions: Mapping[int, Interval]) -> Any:
+def _compute(
+    graph: Graph, roots: Sequence[int], known: Mapping[int, Any], decisions: Mapping[int, Interval]
+) -> list[Any]:
     def rule(index: int, found: Mapping[int, Any]) -> Any:
         node = graph.nodes[index]
         if node.op == "reduce":
             left, right = graph.partials(index)
             return numeric.fold(
                 found[node.args[0]],
-                lambda a, b: _compute(graph, node.args[2], {**found, left: a, right: b}, decisions),
+                lambda a, b: _compute(graph, node.args[2:], {**found, left: a, right: b}, decisions)[0],
                 graph.nodes[node.args[1]].number,
             )
         value = numeric.step(node, [found[arg] for arg in node.args])
         return value & decisions[index].high | decisions[index].low if index in decisions else value
 
-    return graph.compute([root], known, rule)[0]
+    return graph.compute(roots, known, rule)
 
 
 def _in_row(condition: Any) -> Any:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dispatcher.errors import InputError
 from dispatcher.plugin import REAL_TYPES
 from dispatcher.tracing import numeric, row_bounds
-from dispatcher.tracing.graph import REDUCTIONS, Graph
+from dispatcher.tracing.derivatives import gradients
+from dispatcher.tracing.graph import REDUCTIONS, Graph, Node, Untraceable
 from dispatcher.tracing.intervals import Interval, with_nearest
 from dispatcher.tracing.reference import estimate
-from dispatcher.tracing.trace import refusal, trace
+from dispatcher.tracing.trace import name_of, refusal, trace
+from dispatcher.tracing.values import Traced
 
 MAX_PARAMETERS = 16
 _NEGLIGIBLE = 2.0**-100
@@ -30,44 +33,66 @@ class RowFunction:
     parameters: tuple[str, ...]
     defaults: Mapping[str, float]
     graph: Graph
-    root: int
+    roots: tuple[int, ...]
+    """The nodes of its results."""
 
     def __hash__(self) -> int:
-        return hash((self.parameters, self.root))
+        return hash((self.parameters, self.roots))
 
     def varying(self, tensors: Collection[str]) -> frozenset[int]:
         """The nodes that vary along the row if the parameters `tensors` do. Raises `InputError`."""
-        found = {index for index, name in enumerate(self.parameters) if name in tensors}
-        for index in self.graph.needed([self.root]):
+        found = self.graph.varying(map(self.parameters.index, tensors))
+        for index in self.graph.needed(self.roots):
             node = self.graph.nodes[index]
             if node.op not in REDUCTIONS and node.op != "size":
-                if found.intersection(node.args):
-                    found.add(index)
-            elif node.args[0] not in found:
+                continue
+            if node.args[0] not in found:
                 reason = "this value is the same along the row; reduce or measure one that varies, such as "
                 raise refusal(self.function, node.place, reason + self.parameters[0])
-            elif found.intersection(node.args[1:]):
+            if found.intersection(node.args[1:]):
                 reason = "the combining function uses a value that varies along the row; move that into "
                 raise refusal(self.function, node.place, reason + "fn.reduce's first argument")
         return frozenset(found)
 
+    def gradients(self, seed: str, wanted: Sequence[str], tensors: Collection[str]) -> RowFunction:
+        """The function that gives one row's share in the gradient of each `wanted` parameter.
+
+        Its further parameter `seed` is the gradient of the one result, as a tensor: where that result is the
+        same along the row, so is `seed`. `tensors` vary along the row. Raises `InputError`.
+        """
+        graph = Graph(limited=False, has_row=True)
+        # Parameters are a graph's first nodes.
+        *_, incoming = (Traced(graph, Node("input", "float", data=name)) for name in (*self.parameters, seed))
+        (root,) = graph.copy(self.graph, self.roots)
+        varying = [*map(self.parameters.index, tensors), incoming.index]
+        try:
+            found = gradients(
+                graph, root, incoming, [self.parameters.index(name) for name in wanted], varying
+            )
+        except Untraceable as error:
+            raise InputError(f"cannot differentiate {name_of(self.function)}: {error}") from None
+        roots = tuple(each.index for each in found)
+        return RowFunction(self.function, (*self.parameters, seed), self.defaults, graph, roots)
+
     def evaluate(
         self, arguments: Mapping[str, Any], depth: int
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
-        """The result in float64, how far the float32 C++ may be from it, and where that may not be finite.
+    ) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]]:
+        """Each result in float64, how far the float32 C++ may be from it, and where that may not be finite.
 
         Arguments are floats, or arrays that float32 holds exactly. On its way into the result of a reduction,
         no element may pass through more than `depth` operations.
         """
         values = [numeric.floats(arguments[name]) for name in self.parameters]
         inputs = [Interval.point(v) if v.ndim else with_nearest(Interval.point(v)) for v in values]
-        value, interval, unstable = estimate(self.graph, self.root, values, inputs, depth)
-        with np.errstate(all="ignore"):
-            error = interval.radius(value)
-        if np.any(unstable):
-            # Such an error is no rounding. Where it leaves no digit, a bound would only seem to be a check.
-            error = np.where(unstable & (error > np.maximum(np.abs(value) / 2, _NEGLIGIBLE)), np.inf, error)
-        return value, error, ~(np.isfinite(interval.low) & np.isfinite(interval.high))
+        for value, interval, unstable in estimate(self.graph, self.roots, values, inputs, depth):
+            with np.errstate(all="ignore"):
+                error = interval.radius(value)
+            if np.any(unstable):
+                # Such an error is no rounding. Where it leaves no digit, a bound would only seem a check.
+                error = np.where(
+                    unstable & (error > np.maximum(np.abs(value) / 2, _NEGLIGIBLE)), np.inf, error
+                )
+            yield value, error, ~(np.isfinite(interval.low) & np.isfinite(interval.high))
 
 
 def trace_row_function(function: Callable[..., Any]) -> RowFunction:
@@ -90,8 +115,8 @@ def trace_row_function(function: Callable[..., Any]) -> RowFunction:
                     function, "", f"{name} defaults to {default!r:.60}; give it a number, or nothing"
                 )
             defaults[name] = float(default)
-    graph, root = trace(function, dict.fromkeys(parameters, "float"), "float", has_row=True)
-    for index in graph.needed([root]):
+    graph, roots = trace(function, dict.fromkeys(parameters, "float"), "float", has_row=True)
+    for index in graph.needed(roots):
         if graph.nodes[index].op == "reduce" and (law := row_bounds.broken_law(graph, index)):
             raise refusal(function, graph.nodes[index].place, law)
-    return RowFunction(function, tuple(parameters), defaults, graph, root)
+    return RowFunction(function, tuple(parameters), defaults, graph, roots)

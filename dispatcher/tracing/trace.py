@@ -51,13 +51,17 @@ def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
 
 def trace(
     function: Callable[..., Any], parameters: Mapping[str, Kind], result: Kind, has_row: bool = False
-) -> tuple[Graph, int]:
-    """The function's graph, whose first nodes are its parameters, and its result. Raises `InputError`."""
-    graph = Graph()
-    graph.has_row = has_row
+) -> tuple[Graph, tuple[int, ...]]:
+    """The function's graph, whose first nodes are its parameters, and its results. Raises `InputError`.
+
+    A function of a row may return a tuple.
+    """
+    graph = Graph(has_row)
     try:
         inputs = {name: Traced(graph, Node("input", kind, data=name)) for name, kind in parameters.items()}
-        return graph, _result(graph, _call(function, inputs), result).index
+        returned = _call(function, inputs)
+        values = returned if has_row and isinstance(returned, tuple) and returned else (returned,)
+        return graph, tuple(_result(graph, value, result).index for value in values)
     except Exception as error:
         place = user_line(traceback.extract_tb(error.__traceback__))
         if isinstance(error, Untraceable):

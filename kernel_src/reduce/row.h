@@ -95,6 +95,14 @@ class Row {
     if (row_ < p.rows && slice_ == 0 && lane() == 0) *output_.start = from_float<Element>(value);
   }
 
+  // For an output whose rows have room for N floats.
+  template <int N>
+  KD_DEVICE void write_floats(const float (&values)[N]) {
+    if (row_ >= p.rows || slice_ != 0 || lane() != 0) return;
+    KD_UNROLL
+    for (int i = 0; i < N; ++i) reinterpret_cast<float*>(output_.start)[i] = values[i];
+  }
+
  private:
   using Operands = float[kWidth][kOperands];
 

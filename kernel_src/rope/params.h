@@ -8,9 +8,10 @@ namespace kd::rope {
 KD_TYPE(Element, bf16);
 KD_TYPE(Word, u32);             // One element, or two 16-bit ones.
 KD_CONSTANT(kHalfSplit, true);  // Else the members of a pair are neighbours.
-KD_CONSTANT(kRun, 8);           // The elements of one access. 1 serves any strides.
-KD_CONSTANT(kRuns, 2);          // The accesses of a chunk.
-KD_CONSTANT(kHeads, 2);         // Of one thread.
+KD_CONSTANT(kInverse, false);
+KD_CONSTANT(kRun, 8);    // The elements of one access. 1 serves any strides.
+KD_CONSTANT(kRuns, 2);   // The accesses of a chunk.
+KD_CONSTANT(kHeads, 2);  // Of one thread.
 KD_CONSTANT(kFromTables, false);
 KD_TYPE(Table, float);
 KD_CONSTANT(kFromFrequencies, false);

@@ -81,7 +81,7 @@ KD_DEVICE void turn(Run (&runs)[kRuns], const Rotation (&rotations)[kPairs]) {
   for (int pair = 0; pair < kPairs; ++pair) {
     const int first = kHalfSplit ? pair : 2 * pair, second = first + (kHalfSplit ? kPairs : 1);
     const float x = values[first], y = values[second];
-    const Rotation r = rotations[pair];
+    const Rotation r = {rotations[pair].cos, kInverse ? -rotations[pair].sin : rotations[pair].sin};
     values[first] = fma(x, r.cos, -(y * r.sin));
     values[second] = fma(y, r.cos, x * r.sin);
   }

@@ -4,6 +4,7 @@
 namespace kd::screen {
 
 KD_CONSTANT(kTokenAxis, 1);
+KD_CONSTANT(kInverse, false);
 KD_CONSTANT(kInterleaved, false);
 KD_TYPE(XType, f16);
 KD_TYPE(OutType, f16);
@@ -71,7 +72,8 @@ KD_DEVICE float rope_distance(const Params& p, i64 row) {
   for (int pair = member(); pair < p.pairs; pair += kTeam) {
     const int first = kInterleaved ? 2 * pair : pair, second = first + (kInterleaved ? 1 : p.pairs);
     const float x = input(first), y = input(second);
-    const Turn turn = turn_of(p, position, pair);
+    Turn turn = turn_of(p, position, pair);
+    if (kInverse) turn.sin = -turn.sin;
     hold(first, x * turn.cos - y * turn.sin, (abs(x) + abs(y)) * turn.doubt);
     hold(second, y * turn.cos + x * turn.sin, (abs(x) + abs(y)) * turn.doubt);
   }

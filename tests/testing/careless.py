@@ -18,7 +18,7 @@ from dispatcher.plugin import DATA_TYPES, Backend, BackendStatus, LibraryDevice
 from dispatcher.testing.trials import choices
 
 ATTENTION = ("fmha", "fmha_bwd")
-OPS = (*ATTENTION, "rope", "gemv", "reduce")
+OPS = (*ATTENTION, "rope", "gemv", "reduce", "reduce_bwd")
 HARMLESS = {
     # Hints and checks, which change no result.
     *(f"{op}-{name}" for op in ATTENTION for name in ("problem", "max_seqlen_q", "max_seqlen_k")),
@@ -28,6 +28,7 @@ HARMLESS = {
     # "causal" is for equal lengths alone, where it is both of the other diagonals.
     *(f"{op}-mask=causal as {other}" for op in ATTENTION for other in ("top_left", "bottom_right")),
     *(f"{op}-mask={other} as causal" for op in ATTENTION for other in ("no", "top_left", "bottom_right")),
+    "reduce_bwd-bias",  # No gradient depends on it.
     # A wider type is no less right.
     *(f"{op}-data_type={kind} as fp32" for op in OPS for kind in ("fp16", "bf16")),
     # The library decides which outputs it takes, and where they go.
@@ -83,7 +84,8 @@ def _take_value_as(field, other, job):
     elif field == "function":
         vectors = {"weight": 1.0, "bias": 0.0} | inputs
         wanted = {"rmsnorm": ("weight",), "layernorm": ("weight", "bias")}.get(other, ())
-        job.inputs = {name: vectors[name] for name in ("x", *wanted)}
+        job.inputs = {name: vectors[name] for name in ("grad_output", "x", *wanted) if name in vectors}
+        config.pop("wanted", None)
     elif field == "dropout":
         job.inputs = {name: x for name, x in inputs.items() if not name.startswith("dropout_")}
         job.inputs |= {"dropout_p": 0.1, "dropout_seed": 0} if other else {}
@@ -250,7 +252,7 @@ class CarelessDevice(LibraryDevice):
                 job.inputs.pop("problem", None)
                 self.neglect.apply(job)
             answers = setup_dispatcher(job.config).reference(**job.inputs)
-            answers = [*(answers if isinstance(answers, tuple) else [answers]), np.zeros(1), np.zeros(1)]
+            answers = [*(answers if isinstance(answers, tuple) else [answers]), *[np.zeros(1)] * 3]
             pairs = zip(call.outputs.items(), answers, strict=False)
             return {name: np.resize(x, spec.shape).astype(spec.dtype) for (name, spec), x in pairs}, 1.0
 

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from dispatcher import InputError, fn
+from dispatcher import InputError, ReduceConfig, fn
 from dispatcher.tracing import trace_element_function
 from dispatcher.tracing.graph import MAX_OPERATIONS, MAX_REDUCTIONS
 from dispatcher.tracing.row import trace_row_function
@@ -44,7 +44,7 @@ OF_A_ROW = [
     (lambda x: fn.sum(x, axis=-1), "unexpected keyword argument 'axis'"),
     (lambda x: x + fn.sum(1.0), "a number is no row"),
     (lambda x: x > 0, "returns a condition"),
-    (lambda x: (x, x), "return one value"),
+    (lambda x: [x, x], "return one value"),
     (lambda x: None, "returns None"),
     (lambda x, *more: x, "name each parameter"),
     (lambda x, w=TABLE: x, "give it a number"),
@@ -85,6 +85,16 @@ def test_the_error_names_the_line_and_the_remedy(trace, function, advice):
     place, _, reason = str(caught.value).partition("`: ")
     assert f"test_refusals.py:{function.__code__.co_firstlineno}, `(lambda" in place
     assert advice in reason
+
+
+def test_a_graph_has_several_results_and_a_config_takes_one():
+    def moments(x):
+        return fn.mean(x), x - fn.mean(x)
+
+    mean, centred = trace_row_function(moments).evaluate({"x": np.array([1.0, 2.0, 6.0])}, depth=3)
+    assert (mean[0].tolist(), centred[0].tolist()) == ([3], [-2, -1, 3])
+    with pytest.raises(ValueError, match="return one value"):
+        ReduceConfig(function=moments)
 
 
 def test_the_advice_lists_all_of_fn():

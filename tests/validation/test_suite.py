@@ -182,7 +182,14 @@ def test_a_fuzzed_case_is_read_or_refused(entry):
 
 @pytest.mark.parametrize("name", ["quick", "thorough"])
 def test_a_shipped_suite_has_every_op(name):
-    assert {case.config.op for case in Suite(name)} == {"fmha", "fmha_bwd", "rope", "gemv", "reduce"}
+    assert {case.config.op for case in Suite(name)} == {
+        "fmha",
+        "fmha_bwd",
+        "rope",
+        "gemv",
+        "reduce",
+        "reduce_bwd",
+    }
 
 
 def test_the_default_suite_passes_as_both_vendors():

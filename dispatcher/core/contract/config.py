@@ -10,6 +10,7 @@ from pydantic import PrivateAttr
 from dispatcher.core.contract.lenient import LenientModel
 
 T = TypeVar("T")
+ConfigT = TypeVar("ConfigT", bound="OpConfig")
 _TRACES = "dispatcher.traces"
 
 
@@ -38,6 +39,10 @@ class OpConfig(LenientModel):
             self._traces = self._traces | {field: known}  # A shallow copy shares the old dict.
         traced: T = known[1]
         return traced
+
+    def _related(self, config_type: type[ConfigT], fields: Mapping[str, Any]) -> ConfigT:
+        """Another op's config, in which this one's functions keep their traces."""
+        return config_type.model_validate(fields, context={_TRACES: self._traces})
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         # With no memo, a callable object would get one copy in its field and another beside its trace.

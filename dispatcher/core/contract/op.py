@@ -11,6 +11,7 @@ import numpy as np
 
 from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.dtypes import Array, DType, cpp_type
+from dispatcher.core.contract.gradient import Gradient
 from dispatcher.core.contract.kernel import Kernel
 from dispatcher.core.contract.mistake import Axis, Mistake
 from dispatcher.core.contract.option import Option
@@ -145,6 +146,8 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     """Outputs that a `Result` offers under their own name, and leaves out of `output`."""
     typical_sizes: Sequence[Mapping[str, Any]] = ({},)
     """The sizes that `options` are tried on: one for each kind of call that a backend may serve alone."""
+    autocast_operands: tuple[str, ...] = ()
+    """Optional arguments that `torch.autocast` casts, as it does the required ones with the most axes."""
     untrusted: bool = False
     """`run` then turns the emulator's sanitizer on, and checks against a copy of the inputs."""
 
@@ -256,6 +259,16 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         `given` names the arguments that are neither None nor False. `torch.compile` traces this method.
         """
         return ()
+
+    def gradient(
+        self, config: ConfigT, given: Collection[str], wanted: Collection[str], deterministic: bool
+    ) -> Gradient | None:
+        """How to get the gradients of the `wanted` arguments, of a call with the `given` ones.
+
+        A wanted one that the answer does not give is an error for the caller. With `deterministic`, every
+        run must give the same bits.
+        """
+        return None
 
     def pack(self, config: ConfigT, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
         """A weight rearranged for the kernels, and its tag, which is then its `TensorSpec.packing`.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, SCALARS, infer_problem
 from dispatcher.ops.common.attention.options import TYPICAL_SIZES, options
 from dispatcher.ops.common.attention.problem import FmhaProblem
@@ -20,6 +21,7 @@ from dispatcher.plugin import (
     Architecture,
     Axis,
     Expected,
+    Gradient,
     Mistake,
     Op,
     Output,
@@ -64,6 +66,24 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
             rows = tuple(shape[axes.index(axis)] for axis in ("ht" if packed else "bhs"))
             outputs["lse"] = Output(rows, DATA_TYPES["fp32"])
         return outputs
+
+    def gradient(
+        self, config: FmhaKernelConfig, given: Collection[str], wanted: Collection[str], deterministic: bool
+    ) -> Gradient:
+        if "block_table" in given:
+            raise InputError(
+                f"{next(iter(wanted))} requires a gradient, which a call with a paged cache does not give; "
+                "detach it, or call under torch.no_grad()"
+            )
+        further = {f"{name}_grad": name in wanted for name in ("bias", "sinks")}
+        return Gradient(
+            {**dict(config), "op": "fmha_bwd", "deterministic": deterministic, **further},
+            incoming=("dout", "dlse") if config.lse else ("dout",),
+            arguments=set(given) - {"num_splits"},
+            gives=(*REQUIRED, *(name for name in ("bias", "sinks") if name in wanted)),
+            outputs=("o", "lse"),
+            forward=config.model_copy(update={"lse": True}),
+        )
 
     def work(self, call: FmhaCall) -> Work:
         return count_work(call, even_lengths(call))

@@ -10,15 +10,14 @@ from pydantic import field_serializer, field_validator, model_validator
 from dispatcher.ops.reduce.presets import PRESETS
 from dispatcher.plugin import OpConfig
 from dispatcher.tracing.row import RowFunction, trace_row_function
-from dispatcher.tracing.trace import name_of
+from dispatcher.tracing.trace import name_of, refusal
 
 _RESERVED = ("out", "check", "seed")
 
 
-class ReduceConfig(OpConfig):
-    """Applies a function of one row to every row of a tensor. A row is the last axis."""
+class RowConfig(OpConfig):
+    """What both passes take."""
 
-    op: Literal["reduce"] = "reduce"
     data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
     function: Literal["softmax", "log_softmax", "rmsnorm", "layernorm"] | Callable[..., Any]
     """A preset, or a Python function written with operators and `dispatcher.fn`. It is traced here, once."""
@@ -40,7 +39,13 @@ class ReduceConfig(OpConfig):
         return self
 
 
-def traced(config: ReduceConfig) -> RowFunction:
+class ReduceConfig(RowConfig):
+    """Applies a function of one row to every row of a tensor. A row is the last axis."""
+
+    op: Literal["reduce"] = "reduce"
+
+
+def traced(config: RowConfig) -> RowFunction:
     """The config's function as it was when the config was made."""
     function = PRESETS[config.function] if isinstance(config.function, str) else config.function
     return config._traced("function", function, _trace_function)
@@ -48,6 +53,8 @@ def traced(config: ReduceConfig) -> RowFunction:
 
 def _trace_function(function: Callable[..., Any]) -> RowFunction:
     row_function = trace_row_function(function)
+    if len(row_function.roots) > 1:
+        raise refusal(function, "", "it returns several values; return one value")
     for name in row_function.parameters:
         if name in _RESERVED:
             raise ValueError(f"{name_of(function)} has a parameter {name!r}, as run() has; rename it")

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from dispatcher.ops.reduce import mistakes, reference, samples, screen
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.options import TYPICAL_SIZES, options
-from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, ReduceCall, ReduceProblem, infer_problem
+from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, SEED, ReduceCall, ReduceProblem, infer_problem
 from dispatcher.ops.reduce.sizes import sizes_type
-from dispatcher.plugin import DATA_TYPES, Op, Output, Scalar, Work
+from dispatcher.plugin import DATA_TYPES, Gradient, Op, Output, Scalar, Work
 from dispatcher.tracing.row import RowFunction
 
 
@@ -35,15 +35,21 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         return dict.fromkeys(traced(config).parameters[1:], SCALAR)
 
     def outputs(self, config: ReduceConfig, problem: ReduceProblem) -> Mapping[str, Output]:
-        shape = problem.shape if problem.per_element else problem.shape[:-1]
-        return {OUTPUT: Output(shape, DATA_TYPES[config.data_type])}
+        return {OUTPUT: Output(problem.output_shape, DATA_TYPES[config.data_type])}
+
+    def gradient(
+        self, config: ReduceConfig, given: Collection[str], wanted: Collection[str], deterministic: bool
+    ) -> Gradient:
+        names = tuple(wanted)
+        backward = {"op": "reduce_bwd", "data_type": config.data_type, "function": config.function}
+        return Gradient(backward | {"wanted": names}, incoming=(SEED,), arguments=given, gives=names)
 
     def work(self, call: ReduceCall) -> Work:
         problem, function = call.problem, traced(call.config)
         operands = problem.tensors + problem.vectors
         nbytes = sum(call.arguments[name].nbytes for name in operands) + call.outputs[OUTPUT].nbytes
         graph, varying = function.graph, function.varying(operands)
-        nodes = [graph.nodes[index] for index in graph.needed([function.root])]
+        nodes = [graph.nodes[index] for index in graph.needed(function.roots)]
         operations = sum(node.op != "size" and not varying.isdisjoint(node.args) for node in nodes)
         combining = sum(len(graph.needed(node.args[2:])) for node in nodes if node.op == "reduce")
         elements = problem.rows * problem.length
@@ -54,8 +60,8 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
 
 def _most_held(function: RowFunction, varying: Collection[int]) -> int:
     """How many whole rows are alive at once, where each is dropped after its last use."""
-    held, most = {function.root}, 1
-    for index in reversed(function.graph.needed([function.root])):
+    held, most = set(function.roots), 1
+    for index in reversed(function.graph.needed(function.roots)):
         held.update(arg for arg in function.graph.nodes[index].args if arg in varying)
         most = max(most, len(held))
         if index >= len(function.parameters):

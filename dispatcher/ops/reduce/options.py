@@ -29,6 +29,14 @@ def options() -> Iterator[Option]:
         )
 
 
+def backward_options() -> Iterator[Option]:
+    yield wide_bf16("x")
+    yield Option("a Python function", {"function": _shrunk})
+    yield Option("one value for each row", {"function": _spread})
+    yield Option("wanted", {"function": "layernorm", "wanted": ("bias", "x")})
+    yield Option("eps", {"function": "rmsnorm"}, {"eps": 0.5})
+
+
 def _shrunk(x: Any, weight: Any, factor: float = 0.5) -> Any:
     return (x - factor * fn.max(x)) * weight
 

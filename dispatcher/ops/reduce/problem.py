@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from dispatcher.errors import InputError
-from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.plugin import DATA_TYPES, Call, Scalar, TensorSpec, expect_tensor
+from dispatcher.ops.reduce.config import ReduceConfig, RowConfig, traced
+from dispatcher.plugin import DATA_TYPES, Call, DType, Scalar, TensorSpec, expect_tensor
 
 OUTPUT = "out"
+SEED = "grad_output"
+"""The backward pass's name for the gradient of the output."""
 SCALAR = Scalar(infinite=True, or_axes=True)
 _VECTOR_DTYPES = [DATA_TYPES[name] for name in ("fp16", "bf16", "fp32")]
 
@@ -30,6 +32,9 @@ class ReduceProblem:
     scalars: tuple[str, ...]
     per_element: bool
     """Whether the result varies along the row. If not, there is one value for each row."""
+    vector_dtypes: tuple[DType, ...]
+    as_floats: bool = False
+    """For the backward pass: each row has several values, in float32 from its element of the output on."""
 
     @property
     def length(self) -> int:
@@ -39,11 +44,15 @@ class ReduceProblem:
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
 
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.shape if self.per_element else self.shape[:-1]
+
 
 ReduceCall: TypeAlias = Call[ReduceConfig, ReduceProblem]
 
 
-def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
+def infer_problem(config: RowConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
     function, dtype = traced(config), DATA_TYPES[config.data_type]
     row, *others = function.parameters
     shape = expect_tensor(arguments, row, dtype).shape
@@ -70,5 +79,8 @@ def infer_problem(config: ReduceConfig, arguments: Mapping[str, Any]) -> ReduceP
                 f"a tensor of {row}'s shape {shape}, or a scalar"
             )
     vectors += mixed
-    per_element = function.root in function.varying(tensors + vectors)
-    return ReduceProblem(shape, tuple(tensors), tuple(vectors), len(mixed), tuple(scalars), per_element)
+    per_element = function.roots[0] in function.varying(tensors + vectors)
+    dtypes = tuple(arguments[name].dtype for name in vectors)
+    return ReduceProblem(
+        shape, tuple(tensors), tuple(vectors), len(mixed), tuple(scalars), per_element, dtypes
+    )

@@ -44,18 +44,22 @@ class RowProgram:
 
 @lru_cache(maxsize=256)
 def program_of(
-    function: RowFunction, tensors: tuple[str, ...], vectors: tuple[str, ...], mixed: int
+    function: RowFunction, tensors: tuple[str, ...], vectors: tuple[str, ...], mixed: int, as_floats: bool
 ) -> RowProgram:
     """The kernel's operands are the tensors and then the vectors. Its scalars keep the function's order.
 
-    The last `mixed` vectors have another dtype than the row.
+    The last `mixed` vectors have another dtype than the row. With `as_floats`, the results are the same along
+    the row, and are stored side by side in float32.
     """
-    return _Writer(function, tensors, vectors).program(mixed)
+    return _Writer(function, tensors, vectors, as_floats).program(mixed)
 
 
 class _Writer:
-    def __init__(self, function: RowFunction, tensors: Sequence[str], vectors: Sequence[str]) -> None:
-        self._graph, self._root, self._tensors = function.graph, function.root, len(tensors)
+    def __init__(
+        self, function: RowFunction, tensors: Sequence[str], vectors: Sequence[str], as_floats: bool
+    ) -> None:
+        self._graph, self._roots, self._tensors = function.graph, function.roots, len(tensors)
+        self._as_floats = as_floats
         self._operands = [function.parameters.index(name) for name in (*tensors, *vectors)]
         self._varying = function.varying((*tensors, *vectors))
         self._scalars = [index for index in range(len(function.parameters)) if index not in self._operands]
@@ -105,13 +109,13 @@ class _Writer:
             operands=len(self._operands),
             stages=len(stages),
             reductions=first,
-            per_element=self._root in self._varying,
+            per_element=self._roots[0] in self._varying,
         )
 
     def _stages(self) -> list[list[int]]:
         stages: list[list[int]] = []
         ready: dict[int, int] = {}  # How many stages must run before each node is known.
-        for index in self._graph.needed([self._root], self._names):
+        for index in self._graph.needed(self._roots, self._names):
             node = self._graph.nodes[index]
             ready[index] = max((ready.get(arg, 0) for arg in node.args), default=0)
             if node.op in REDUCTIONS:
@@ -175,8 +179,11 @@ class _Writer:
         return [*lines, f"return {no_a} ? b : {no_b} ? a : {result};"]
 
     def _write(self) -> None:
-        lines, (result,), reads = self._element_body([self._root])
-        if self._root in self._varying:
+        lines, results, reads = self._element_body(self._roots)
+        result = results[0]
+        if self._as_floats:
+            self._lines.append(f"row.write_floats({{{', '.join(results)}}});")
+        elif self._roots[0] in self._varying:
             self._lines += cpp.closure("result", "const float* v", [*lines, f"return {result};"])
             self._lines.append(f"row.template write_elements<{reads}>(result);")
         else:

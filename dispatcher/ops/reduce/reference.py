@@ -11,7 +11,7 @@ from dispatcher.ops.reduce.config import traced
 from dispatcher.ops.reduce.problem import MAX_CHAIN, OUTPUT, ReduceCall, ReduceProblem
 from dispatcher.plugin import DATA_TYPES, Array, Expected, Sample, rounding_bound
 
-_PART_ELEMENTS = 2**15
+PART_ELEMENTS = 2**15
 _SAMPLE_ELEMENTS = 2**21
 
 # A packet's own elements, then the trees over a wave, a block or cluster, and the partial results.
@@ -24,15 +24,15 @@ def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None)
         return
     shared = {name: inputs[name].astype(np.float64) for name in problem.vectors}
     shared |= {name: float(inputs.get(name, function.defaults.get(name))) for name in problem.scalars}
-    depth = _depth(problem.length)
+    depth = depth_of(problem.length)
     rows = range(problem.rows) if sample is None else _sampled_rows(problem, sample)
-    step = max(_PART_ELEMENTS // max(problem.length, 1), 1)
+    step = max(PART_ELEMENTS // max(problem.length, 1), 1)
     for first in range(0, len(rows), step):
         chosen = np.asarray(rows[first : first + step])
         index = np.unravel_index(chosen, problem.shape[:-1]) if len(problem.shape) > 1 else ()
         tensors = {name: inputs[name][index] for name in problem.tensors}
         shape = tensors[problem.tensors[0]].shape
-        parts = function.evaluate(shared | tensors, depth)
+        (parts,) = function.evaluate(shared | tensors, depth)
         if problem.per_element:
             value, error, may_overflow = (np.broadcast_to(part, shape) for part in parts)
         else:
@@ -43,7 +43,7 @@ def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None)
         yield Expected(OUTPUT, index, value, bound, may_overflow)
 
 
-def _depth(length: int) -> int:
+def depth_of(length: int) -> int:
     """The most roundings between an element and its row's total.
 
     A thread combines a chain of packets, and for the longest rows a chain of partial results too.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.reduce.config import ReduceConfig, traced
+from dispatcher.ops.reduce.config import RowConfig, traced
 from dispatcher.ops.reduce.sizes import sample_scalar, sizes_type
 from dispatcher.plugin import DATA_TYPES, Array
 
 
-def sample_inputs(config: ReduceConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
+def sample_inputs(config: RowConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
     """A parameter is a scalar if it has a default, is annotated `float` or `int`, or has a usual name.
 
     The others are vectors.

@@ -60,7 +60,7 @@ def _statements(function: RowFunction, inputs: Mapping[int, str], per_element: b
         body, names = writer.statements([root], {**known, **given})
         lines.extend(cpp.closure(name, parameters, [*body, f"return float({names[root]});"]))
 
-    for index in graph.needed([function.root], known):
+    for index in graph.needed(function.roots, known):
         node = graph.nodes[index]
         if node.op not in REDUCTIONS:
             continue
@@ -76,5 +76,5 @@ def _statements(function: RowFunction, inputs: Mapping[int, str], per_element: b
             f"const float total{index} = row.fold(term{index}, combine{index}, {cpp.literal(empty)});"
         )
         known[index] = f"total{index}"
-    define("result", "int j", function.root, {})
+    define("result", "int j", function.roots[0], {})
     return [*lines, "return row.distance(p, result);" if per_element else "return result(0);"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from dispatcher.ops.reduce.config import ReduceConfig, traced
+from dispatcher.ops.reduce.config import RowConfig, traced
 from dispatcher.plugin import DATA_TYPES, Extent, Sizes, TensorSpec
 from dispatcher.tracing.row import RowFunction
 
@@ -21,7 +21,7 @@ class ReduceSizes(Sizes):
     rows: Extent = 19
     length: Extent = 1000
 
-    def outline(self, config: ReduceConfig, rng: np.random.Generator) -> dict[str, Any]:
+    def outline(self, config: RowConfig, rng: np.random.Generator) -> dict[str, Any]:
         function, dtype = traced(config), DATA_TYPES[config.data_type]
         (row, *others), length = function.parameters, max(self.length, _DRAWS_PER_ROW)
         outline: dict[str, Any] = {row: TensorSpec.dense(row, (self.rows, length), dtype)}
@@ -36,7 +36,7 @@ class NormSizes(ReduceSizes):
     """The usual one is too small to show in the output."""
 
 
-def sizes_type(config: ReduceConfig) -> type[ReduceSizes]:
+def sizes_type(config: RowConfig) -> type[ReduceSizes]:
     return NormSizes if "eps" in traced(config).parameters[1:] else ReduceSizes
 
 

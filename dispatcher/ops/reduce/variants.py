@@ -182,7 +182,8 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def _program(call: ReduceCall) -> RowProgram:
-    return program_of(traced(call.config), call.problem.tensors, call.problem.vectors, call.problem.mixed)
+    problem = call.problem
+    return program_of(traced(call.config), problem.tensors, problem.vectors, problem.mixed, problem.as_floats)
 
 
 def _add_operands(interface: Interface, call: ReduceCall, inputs: Sequence[TensorSpec]) -> dict[str, str]:

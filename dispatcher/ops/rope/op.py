@@ -18,7 +18,7 @@ from dispatcher.ops.rope.problem import (
     shape_of,
 )
 from dispatcher.ops.rope.sizes import RopeSizes
-from dispatcher.plugin import DATA_TYPES, Op, Output, Work
+from dispatcher.plugin import DATA_TYPES, Gradient, Op, Output, Work
 
 
 class RopeOp(Op[RopeConfig, RopeProblem]):
@@ -32,6 +32,7 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
     sample_inputs = staticmethod(samples.sample_inputs)
     options = staticmethod(options)
     typical_sizes = TYPICAL_SIZES
+    autocast_operands = ("k",)
 
     def parameters(self, config: RopeConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ("q",), ("k", "positions", "inv_freq", "cos", "sin", "inplace")
@@ -48,6 +49,13 @@ class RopeOp(Op[RopeConfig, RopeProblem]):
 
     def overwrites(self, config: RopeConfig, given: Collection[str]) -> tuple[str, ...]:
         return tuple(name for name in ("q", "k") if name in given and "inplace" in given)
+
+    def gradient(
+        self, config: RopeConfig, given: Collection[str], wanted: Collection[str], deterministic: bool
+    ) -> Gradient:
+        turned = tuple(name for name in ("q", "k") if name in given)
+        backward = config.model_copy(update={"inverse": not config.inverse})
+        return Gradient(backward, incoming=turned, arguments=set(given) - set(turned), gives=turned)
 
     def work(self, call: RopeCall) -> Work:
         config, problem = call.config, call.problem

@@ -29,7 +29,8 @@ def expected(call: RopeCall, inputs: Mapping[str, Any], sample: Sample | None) -
         positions = tokens
         if "positions" in call.arguments:
             positions = np.broadcast_to(inputs["positions"], (problem.batch, problem.seqlen))[batches, tokens]
-        angles = rotations(config, inputs, positions)
+        cos, sin, slack = rotations(config, inputs, positions)
+        angles = cos, -sin if config.inverse else sin, slack
         # With either layout, NumPy gives this index the shape [tokens, heads, hdim].
         index = (batches, tokens) if config.layout == "bshd" else (batches, slice(None), tokens)
         for name, tensor in tensors.items():

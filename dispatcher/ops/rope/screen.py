@@ -20,6 +20,7 @@ def screen(call: RopeCall, arch: Architecture) -> Screen:
         interface = ScreenInterface(distances[output], _TEAM, DATA_TYPES[config.data_type])
         interface.constants |= {
             "kTokenAxis": config.layout.index("s"),
+            "kInverse": config.inverse,
             "kInterleaved": config.style == "interleaved",
         }
         interface.read("x", given[name], 4)

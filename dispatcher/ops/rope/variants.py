@@ -89,6 +89,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
             "Element": element,
             "Word": np.dtype(np.uint32) if element.itemsize == 2 and chunk.run > 1 else element,
             "kHalfSplit": config.style == "half",
+            "kInverse": config.inverse,
             "kRun": chunk.run,
             "kRuns": chunk.runs,
             "kHeads": heads_per_thread,

@@ -47,7 +47,8 @@ GROUPS = {
         ({"op": "reduce", "function": function}, {"rows": rows, "length": length})
         for function in ("softmax", "layernorm")
         for rows, length in ((7, 33), (7, 4097), (3, 20000), (70, 50257), (2, 600000))
-    ],
+    ]
+    + [({"op": "reduce_bwd", "function": "rmsnorm"}, {"rows": 37, "length": 333})],
 }
 
 

@@ -1,0 +1,1 @@
+"""The gradients of a row function, from its traced graph."""
