@@ -1,4 +1,4 @@
-"""The ops as PyTorch custom ops: for `torch.compile`, `torch.export` and CUDA graphs. Forward only."""
+"""The ops as PyTorch custom ops: for autograd, `torch.compile`, `torch.export` and CUDA graphs."""
 
 from importlib.util import find_spec
 

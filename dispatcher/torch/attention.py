@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-import os
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-from dispatcher import Dispatcher, FmhaKernelConfig
-from dispatcher.core.plugins.targets import expect_target
 from dispatcher.errors import InputError, UnsupportedError
-from dispatcher.support.forks import delays_forks
+from dispatcher.torch.autograd import needs_gradient
 from dispatcher.torch.custom_op import define, is_plain_eager, refuse_opaque
+from dispatcher.torch.fmha import DATA_TYPES, attend, attention_for, target_of
 
-DATA_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_AUTOCAST_TYPES = (*DATA_TYPES, torch.float32)
 _FLAGS = (bool, torch.SymBool)
-_MAX_HEAD_SIZE = 256
 
 
 def scaled_dot_product_attention(
@@ -31,12 +25,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, forward only, in float16 and bfloat16.
+    """`torch.nn.functional.scaled_dot_product_attention`, in float16, bfloat16 and float32.
 
     As there, `is_causal` lets query i see keys j <= i, whatever the lengths.
     """
-    if dropout_p:
-        raise UnsupportedError(f"dropout_p is {dropout_p}; expected 0, because the kernels are for inference")
     if not (
         isinstance(query, torch.Tensor) and isinstance(key, torch.Tensor) and isinstance(value, torch.Tensor)
     ):
@@ -56,6 +48,8 @@ def scaled_dot_product_attention(
         mask, attn_mask = _causal_mask(attn_mask, query, key), None
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    if dropout_p or (torch.is_grad_enabled() and needs_gradient((query, key, value, attn_mask))):
+        return _train(query, key, value, attn_mask, mask, scale, enable_gqa, dropout_p)
     if is_plain_eager(query):
         return _attend(query, key, value, attn_mask, mask, scale, enable_gqa)
     refuse_opaque({"query": query, "key": key, "value": value, "attn_mask": attn_mask})
@@ -81,38 +75,14 @@ def autocast(query: Any, key: Any, value: Any, bias: Any) -> tuple[Any, Any, Any
         return query, key, value, bias
     dtype = torch.get_autocast_dtype(device)
     query, key, value, bias = [
-        x.to(dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x for x in (query, key, value, bias)
+        x.to(dtype) if x is not None and x.dtype in DATA_TYPES else x for x in (query, key, value, bias)
     ]
     return query, key, value, bias
 
 
-@lru_cache(maxsize=256)
-@delays_forks()
-def attention_for(
-    dtype: Any, hdim_q: int, hdim_v: int, mask: str, target: str = "", **options: Any
-) -> Dispatcher:
-    """The dispatcher for tensors of [batch, heads, length, head size]. `target` is from `target_of`."""
-    if dtype not in DATA_TYPES:
-        raise InputError(
-            f"query has dtype {dtype}; expected float16 or bfloat16. Cast it, or use torch.autocast"
-        )
-    for name, size in (("query", hdim_q), ("value", hdim_v)):
-        if not 1 <= size <= _MAX_HEAD_SIZE:
-            raise UnsupportedError(f"{name} has head size {size}; expected 1 to {_MAX_HEAD_SIZE}")
-    fields = {"data_type": DATA_TYPES[dtype], "hdim_q": hdim_q, "hdim_v": hdim_v, "mask": mask}
-    chosen = expect_target(target, "DISPATCHER_TARGET") if target else None
-    return Dispatcher(FmhaKernelConfig(**fields, **options), chosen, None)
-
-
-def target_of(query: Any) -> str:
-    """Callers set nothing up here, so `DISPATCHER_TARGET` counts as it is at each call on CPU tensors."""
-    return "" if query.is_cuda else os.environ.get("DISPATCHER_TARGET", "").strip()
-
-
 def _attend(query: Any, key: Any, value: Any, bias: Any, mask: str, scale: float | None, gqa: bool) -> Any:
     q, k, v = query.shape, key.shape, value.shape
-    usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
-    if not (usual and (q[1] == k[1] or (gqa and q[1] > k[1]))):
+    if not _is_usual(q, k, v, gqa):
         return _attend_broadcast(query, key, value, bias, mask, scale, gqa)
     fmha = attention_for(query.dtype, q[3], v[3], mask, target_of(query))
     out = _token_major_output(query, (*q[:3], v[3])) if _is_token_major(query) else None
@@ -121,35 +91,57 @@ def _attend(query: Any, key: Any, value: Any, bias: Any, mask: str, scale: float
     return fmha(query, key, value, out=out, bias=bias, scale=scale)
 
 
+def _is_usual(q: Any, k: Any, v: Any, gqa: bool) -> bool:
+    """Whether tensors of these shapes suit the kernels as they are."""
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return bool(q[1] == k[1] or (gqa and q[1] > k[1]))
+
+
 def _attend_broadcast(
     query: Any, key: Any, value: Any, bias: Any, mask: str, scale: float | None, gqa: bool
 ) -> Any:
-    """Any number of leading axes, folded into batch and heads."""
-    refuse_opaque({"query": query, "key": key, "value": value, "attn_mask": bias})
     output = _empty_output(query, key, value, bias, mask, scale, gqa)
-    *batch, heads, length, _ = output[None].shape
+    query, key, value, bias = _folded(query, key, value, bias, output.shape)
+    fmha = attention_for(query.dtype, query.shape[-1], value.shape[-1], mask, target_of(query))
+    fmha(query, key, value, bias=bias, scale=scale, out=output.view(*query.shape[:3], value.shape[-1]))
+    return output
+
+
+def _train(
+    query: Any, key: Any, value: Any, bias: Any, mask: str, scale: Any, gqa: bool, dropout_p: float = 0.0
+) -> Any:
+    """With gradients or dropout."""
+    shape = None
+    if not _is_usual(query.shape, key.shape, value.shape, gqa):
+        shape = _output_shape(query, key, value, gqa)
+        query, key, value, bias = _folded(query, key, value, bias, shape)
+    layout, axis = ("bshd", 1) if _is_token_major(query) else ("bhsd", 2)
+    tensors = {name: x.transpose(axis, 2) for name, x in (("q", query), ("k", key), ("v", value))}
+    (output,) = attend(tensors | {"bias": bias}, layout, mask, scale=scale, dropout_p=dropout_p)
+    return output.transpose(axis, 2) if shape is None else output.transpose(axis, 2).view(shape)
+
+
+def _folded(query: Any, key: Any, value: Any, bias: Any, output: tuple[int, ...]) -> tuple[Any, ...]:
+    """Any number of leading axes, folded into batch and heads. `output` is the result's shape."""
+    refuse_opaque({"query": query, "key": key, "value": value, "attn_mask": bias})
+    *batch, heads, length, _ = (1, *output)
 
     def folded(tensor: Any, count: int, rows: int, columns: int) -> Any:
         return tensor.expand(*batch, count, rows, columns).reshape(math.prod(batch), count, rows, columns)
 
     # K and V may differ in their head counts, and the kernels take one.
-    kv_heads = math.lcm(*[x.shape[-3] if x.ndim > 2 else 1 for x in (key, value)])
+    counts = [x.shape[-3] if x.ndim > 2 else 1 for x in (key, value)]
+    kv_heads = counts[0] if counts[0] == counts[1] else math.lcm(*counts)
     key, value = [
         x.repeat_interleave(kv_heads // x.shape[-3], -3) if x.ndim > 2 and 1 < x.shape[-3] < kv_heads else x
         for x in (key, value)
     ]
     if bias is not None:
-        _check_mask(bias, (*output.shape[:-1], key.shape[-2]))
+        _check_mask(bias, (*output[:-1], key.shape[-2]))
         bias = folded(bias, *(1, 1, 1, *bias.shape)[-3:])
-    attention_for(query.dtype, query.shape[-1], value.shape[-1], mask, target_of(query))(
-        folded(query, heads, length, query.shape[-1]),
-        folded(key, kv_heads, *key.shape[-2:]),
-        folded(value, kv_heads, *value.shape[-2:]),
-        bias=bias,
-        scale=scale,
-        out=output.view(math.prod(batch), heads, length, value.shape[-1]),
-    )
-    return output
+    key, value = [folded(x, kv_heads, *x.shape[-2:]) for x in (key, value)]
+    return folded(query, heads, length, query.shape[-1]), key, value, bias
 
 
 def _check_mask(bias: Any, scores: tuple[int, ...]) -> None:
@@ -159,6 +151,13 @@ def _check_mask(bias: Any, scores: tuple[int, ...]) -> None:
 
 
 def _empty_output(query: Any, key: Any, value: Any, _bias: Any, _mask: str, _scale: Any, gqa: bool) -> Any:
+    shape = _output_shape(query, key, value, gqa)
+    if len(shape) == 4 and _is_token_major(query):
+        return _token_major_output(query, shape)
+    return query.new_empty(shape)
+
+
+def _output_shape(query: Any, key: Any, value: Any, gqa: bool) -> tuple[int, ...]:
     least = 3 if gqa else 2
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.ndim < least:
@@ -177,10 +176,7 @@ def _empty_output(query: Any, key: Any, value: Any, _bias: Any, _mask: str, _sca
         raise InputError(
             f"query, key and value have shapes {shapes}, whose leading axes differ{hint}"
         ) from None
-    shape = (*leading, query.shape[-2], value.shape[-1])
-    if len(shape) == 4 and _is_token_major(query):
-        return _token_major_output(query, shape)
-    return query.new_empty(shape)
+    return (*leading, query.shape[-2], value.shape[-1])
 
 
 def _is_token_major(query: Any) -> bool:
@@ -199,4 +195,5 @@ _OP = define(
     "float? scale, bool enable_gqa) -> Tensor",
     _attend,
     _empty_output,
+    _train,
 )

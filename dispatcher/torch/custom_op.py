@@ -1,12 +1,12 @@
-"""Registers forward-only custom ops, and says when a call may go around PyTorch's dispatcher.
+"""Registers custom ops, and says when a call may go around PyTorch's dispatcher.
 
 `torch.library.custom_op` would cost each call about half as much again, import the compiler on the first, and
-refuse a gradient only in the backward pass.
+refuse a missing gradient only in the backward pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from dispatcher.core.tensors.torch_tensors import redefines, subclass_refusal, tracing_test
 from dispatcher.errors import InputError
+from dispatcher.torch.autograd import needs_gradient
 
 _LIBRARY = torch.library.Library("dispatcher", "FRAGMENT")
 # Under torch.compile a module's buffer is of the last type.
@@ -22,45 +23,50 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
 _is_traced = tracing_test(torch)
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """`torch.ops.dispatcher.<name>`. `fake` makes outputs with the shapes and strides that `real` gives."""
+def define(
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    differentiable: Callable[..., Any],
+) -> Any:
+    """`torch.ops.dispatcher.<name>`. `fake` makes outputs with the shapes and strides that `real` gives.
+
+    `differentiable` takes the calls in which a tensor requires a gradient.
+    """
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     op = getattr(torch.ops.dispatcher, name).default
-    parameters = [argument.name for argument in op._schema.arguments]
 
-    def forward_only(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            _refuse_gradients(name, zip(parameters, arguments, strict=False))
+    def autograd(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(name, _listed(arguments))
+        if torch.is_grad_enabled() and needs_gradient(_listed(arguments)):
+            return differentiable(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return op(*arguments)
 
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, forward_only, "Autograd")
+    _LIBRARY.impl(name, autograd, "Autograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op
 
 
 def define_composite(schema: str, body: Callable[..., Any]) -> Any:
-    """An overload, `name.overload(...)`, that Dynamo records whole, and that its backend traces into."""
+    """An op that Dynamo records whole, and that its backend traces into."""
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, body, "CompositeImplicitAutograd")
     return attrgetter(name)(torch.ops.dispatcher)
 
 
-def _refuse_gradients(op: str, arguments: Iterable[tuple[str, Any]]) -> None:
-    for name, value in arguments:
-        if isinstance(value, list):
-            _refuse_gradients(op, (("an input", item) for item in value))
-        elif isinstance(value, torch.Tensor):
-            if value.requires_grad and torch.is_grad_enabled():
-                raise InputError(
-                    f"{name} requires a gradient, and {op} is forward only; "
-                    "call under torch.no_grad(), or detach it"
-                )
-            if forward_ad.unpack_dual(value).tangent is not None:
-                raise InputError(f"{name} carries a forward-mode gradient, which {op} cannot pass on")
+def _listed(arguments: Iterable[Any]) -> Iterator[Any]:
+    for value in arguments:
+        yield from value if isinstance(value, list) else (value,)
+
+
+def _refuse_tangents(op: str, values: Iterable[Any]) -> None:
+    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
+        raise InputError(f"an input carries a forward-mode gradient, which {op} cannot pass on")
 
 
 def refuse_opaque(arguments: Mapping[str, Any]) -> None:

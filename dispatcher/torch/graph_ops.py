@@ -7,17 +7,25 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from dispatcher import Packed
+from dispatcher import Dispatcher, Packed
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
 from dispatcher.errors import UnsupportedError
 from dispatcher.plugin import Output, Symbolic, TensorSpec
-from dispatcher.torch.custom_op import define, define_composite
-from dispatcher.torch.graph_values import SIGNATURE, dispatcher_of, floats_in_tensors, unflattened
+from dispatcher.torch.autograd import differentiated, needs_gradient, no_gradient
+from dispatcher.torch.custom_op import define, define_composite, is_plain_eager
+from dispatcher.torch.graph_values import (
+    SIGNATURE,
+    dispatcher_of,
+    flattened,
+    floats_in_tensors,
+    key_of,
+    unflattened,
+)
 
 FRESH = "-"
 """Among the names of the overwritten arguments, stands for an output that overwrites none."""
@@ -30,8 +38,9 @@ class GraphOp:
     A CUDA graph would replay the value that it saw first on the host, so there a scalar moves to the device.
     """
 
-    def __init__(self, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-        self.op = define(schema, real, fake)
+    def __init__(self, schema: str, *bodies: Callable[..., Any]) -> None:
+        """`bodies` are those of `define`."""
+        self.op = define(schema, *bodies)
         twin = schema.replace("(", ".symbolic(", 1).replace("float[]", "Scalar[]")
         self._twin = define_composite(twin, self._with_open_scalars)
 
@@ -52,7 +61,7 @@ class GraphOp:
         if inductor.triton.cudagraphs:
             homes = [tensor.device for tensor in (*tensors, *written.values()) if not tensor.is_cpu]
             tensors = [tensor.to(homes[0]) if homes and not tensor.ndim else tensor for tensor in tensors]
-        elif any(isinstance(value, torch.SymFloat) for value in floats):
+        elif any(isinstance(value, torch.SymFloat) for value in floats) and not needs_gradient(tensors):
             flat = floats_in_tensors(names, tensors, integers, floats)
             if _unread_outputs(config, written | unflattened(*flat, traced=True)) is not None:
                 return self.op(*leading, config, *flat)
@@ -67,18 +76,45 @@ def custom_ops(op: str) -> tuple[GraphOp, GraphOp]:
 
 @cache
 def _define_pair(name: str) -> tuple[GraphOp, GraphOp]:
-    functional = GraphOp(f"{name}({SIGNATURE}) -> Tensor[]", _run, _fake)
+    functional = GraphOp(f"{name}({SIGNATURE}) -> Tensor[]", _run, _fake, _differentiable)
     schema = f"{name}_(Tensor(a!)[] outputs, str overwritten, {SIGNATURE}) -> ()"
-    return functional, GraphOp(schema, _run_in_place, _fake_in_place)
+    return functional, GraphOp(schema, _run_in_place, _fake_in_place, _refuse_in_place)
 
 
-def _call(config: str, arguments: Mapping[str, Any]) -> list[Any]:
-    outputs = dispatcher_of(config)(**arguments)
+def call(dispatcher: Dispatcher, arguments: Mapping[str, Any], deterministic: bool = False) -> list[Any]:
+    """A call that overwrites nothing, for autograd and for any tracer but Dynamo. No argument is None."""
+    if needs_gradient(arguments.values()):
+        return differentiated(_launch, dispatcher, arguments, deterministic)
+    return _launch(dispatcher, arguments)
+
+
+def draw_seed(like: Any) -> Any:
+    """From PyTorch's generator, on the device, so that checkpointing repeats it and a replay renews it."""
+    return torch.randint(2**63 - 1, (), device=like.device)
+
+
+def _launch(dispatcher: Dispatcher, arguments: Mapping[str, Any]) -> list[Any]:
+    if is_plain_eager(next(value for value in arguments.values() if isinstance(value, torch.Tensor))):
+        return _call(dispatcher, arguments)
+    functional, _ = custom_ops(dispatcher.config.op)
+    return list(functional(key_of(dispatcher), *flattened(arguments)))
+
+
+def _differentiable(config: str, *flat: Any) -> list[Any]:
+    return differentiated(_launch, dispatcher_of(config), unflattened(*flat), deterministic=False)
+
+
+def _refuse_in_place(*_: Any) -> NoReturn:
+    raise no_gradient("an input", "a call in place")
+
+
+def _call(dispatcher: Dispatcher, arguments: Mapping[str, Any]) -> list[Any]:
+    outputs = dispatcher(**arguments)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
 def _run(config: str, *flat: Any) -> list[Any]:
-    return _call(config, unflattened(*flat))
+    return _call(dispatcher_of(config), unflattened(*flat))
 
 
 def _fake(config: str, *flat: Any) -> list[Any]:
@@ -89,7 +125,7 @@ def _fake(config: str, *flat: Any) -> list[Any]:
 
 
 def _run_in_place(outputs: Sequence[Any], overwritten: str, config: str, *flat: Any) -> None:
-    results = _call(config, _overwritten(outputs, overwritten) | unflattened(*flat))
+    results = _call(dispatcher_of(config), _overwritten(outputs, overwritten) | unflattened(*flat))
     for output, result in zip(outputs, results, strict=True):
         if result is not output:
             output.copy_(result)
@@ -161,7 +197,10 @@ def _real(value: Any) -> Any:
 
 
 FRESH_OUTPUTS = GraphOp(
-    f"_fresh_outputs({SIGNATURE}) -> Tensor[]", _fresh_outputs, partial(_fresh_outputs, traced=True)
+    f"_fresh_outputs({SIGNATURE}) -> Tensor[]",
+    _fresh_outputs,
+    partial(_fresh_outputs, traced=True),
+    _refuse_in_place,
 )
 """Unwritten tensors for the outputs that overwrite no argument."""
 

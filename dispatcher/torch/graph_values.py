@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from uuid import uuid4
 
@@ -28,7 +29,17 @@ torch.serialization.add_safe_globals([Packed])
 
 def register_dispatcher(config: OpConfig, target: str | None, variant: str | None) -> str:
     """The key of a dispatcher. It is JSON where it can be, so that an exported graph runs in any process."""
-    dispatcher = setup_dispatcher(config, target, variant)
+    return _register(setup_dispatcher(config, target, variant), target, variant)
+
+
+@lru_cache(maxsize=1024)
+def key_of(dispatcher: Dispatcher) -> str:
+    """For one that no `Operator` holds."""
+    return _register(dispatcher, dispatcher._target, dispatcher._router.asked)
+
+
+def _register(dispatcher: Dispatcher, target: str | None, variant: object) -> str:
+    config = dispatcher.config
     key = f"{config.op} with a function or another value that JSON cannot hold, {uuid4().hex}"
     if not any(callable(value) for _, value in config):
         arguments = {"target": target, "variant": variant, "origin": dispatcher._target}

@@ -1,4 +1,4 @@
-"""Any config as a callable that PyTorch can trace."""
+"""Any config as a callable that PyTorch can trace and differentiate."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ from typing import Any
 
 import torch
 
-from dispatcher import Dispatcher, Packed
+from dispatcher import Dispatcher, FmhaKernelConfig, Packed
 from dispatcher.core.call.request import by_name
 from dispatcher.core.config.loading import load_config
 from dispatcher.errors import InputError
+from dispatcher.torch.autograd import needs_gradient
 from dispatcher.torch.custom_op import is_plain_eager, refuse_opaque
-from dispatcher.torch.graph_ops import FRESH, FRESH_OUTPUTS, custom_ops
+from dispatcher.torch.graph_ops import FRESH, FRESH_OUTPUTS, call, custom_ops, draw_seed
 from dispatcher.torch.graph_values import dispatcher_of, flattened, register_dispatcher
+
+_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_is_autocast, _has_gradients = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
 
 
 class Operator:
-    """A dispatcher's hot path that `torch.compile` can trace, as `torch.ops.dispatcher.<op>`.
+    """A dispatcher's hot path for autograd and `torch.compile`, as `torch.ops.dispatcher.<op>`.
 
     Takes the arguments of `setup_dispatcher`. Make it outside the compiled function, and call it inside.
     """
@@ -30,6 +34,8 @@ class Operator:
         self._key = register_dispatcher(loaded, target, variant)
         self._dispatcher = dispatcher_of(self._key)
         self._parameters = (self._dispatcher.op.title(loaded), *self._dispatcher.op.parameters(loaded))
+        self._dtype = _HALF_TYPES.get(getattr(loaded, "data_type", ""))
+        self._draws_seed = isinstance(loaded, FmhaKernelConfig) and loaded.dropout
         self._functional, self._in_place = custom_ops(loaded.op)
 
     @property
@@ -39,11 +45,14 @@ class Operator:
 
     def __call__(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Any:
         """Like the dispatcher's hot path."""
-        for value in (*tensors, *operands.values()):
+        values = (*tensors, *operands.values())
+        for value in values:
             if isinstance(value, torch.Tensor):
-                if is_plain_eager(value):
-                    return self._dispatcher(*tensors, out=out, **operands)
-                return self._traced(tensors, operands, out)
+                if not is_plain_eager(value):
+                    return self._recorded(tensors, operands, out, value, is_eager=False)
+                if self._draws_seed or _is_autocast() or (_has_gradients() and needs_gradient(values)):
+                    return self._recorded(tensors, operands, out, value, is_eager=True)
+                return self._dispatcher(*tensors, out=out, **operands)
         raise InputError("no argument is a PyTorch tensor; for other kinds use setup_dispatcher")
 
     def pack(self, weight: Any) -> Packed:
@@ -60,13 +69,23 @@ class Operator:
     def __repr__(self) -> str:
         return f"Operator({self._dispatcher.config!r})"
 
-    def _traced(self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any) -> Any:
+    def _recorded(
+        self, tensors: Sequence[Any], operands: Mapping[str, Any], out: Any, first: Any, is_eager: bool
+    ) -> Any:
         named = by_name(*self._parameters, tensors, operands)
         arguments = {name: value for name, value in named.items() if value is not None}
         refuse_opaque(arguments)
         given = [name for name, value in arguments.items() if value is not False]
         overwritten = self._dispatcher.op.overwrites(self._dispatcher.config, given)
         if not any(overwritten):
+            arguments |= self._autocast(arguments, "cuda" if first.is_cuda else "cpu")
+        if self._draws_seed and "dropout_seed" not in arguments:
+            arguments["dropout_seed"] = draw_seed(first)
+        if is_eager and not needs_gradient(arguments.values()):
+            return self._dispatcher(out=out, **arguments)
+        if is_eager:
+            outputs = call(self._dispatcher, arguments)
+        elif not any(overwritten):
             outputs = self._functional(self._key, *flattened(arguments))
         elif out is None:
             outputs = self._overwrite(overwritten, arguments)
@@ -75,6 +94,19 @@ class Operator:
         if out is not None:
             outputs = _copied(outputs, out if isinstance(out, (tuple, list)) else [out])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _autocast(self, arguments: Mapping[str, Any], device: str) -> dict[str, Any]:
+        """The float32 inputs in the config's dtype, where `torch.autocast` is on for just that one."""
+        if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) != self._dtype:
+            return {}
+        names = (*self._parameters[1], *self._dispatcher.op.autocast_operands)
+        tensors = {name: arguments[name] for name in names if isinstance(arguments.get(name), torch.Tensor)}
+        rank = max([tensor.ndim for tensor in tensors.values()], default=0)
+        return {
+            name: tensor.to(self._dtype)
+            for name, tensor in tensors.items()
+            if tensor.dtype == torch.float32 and tensor.ndim == rank
+        }
 
     def _overwrite(self, overwritten: Sequence[str | None], arguments: Mapping[str, Any]) -> list[Any]:
         """A custom op that mutates cannot return a list, so it is handed its other outputs too."""

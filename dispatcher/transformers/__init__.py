@@ -1,4 +1,4 @@
-"""Our kernels inside transformers' models, for inference."""
+"""Our kernels inside transformers' models."""
 
 from importlib.util import find_spec
 

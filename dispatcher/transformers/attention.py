@@ -11,8 +11,10 @@ from transformers.utils.output_capturing import _active_collector
 
 from dispatcher.core.check.compare import expect_mode
 from dispatcher.errors import MismatchError, UnsupportedError
-from dispatcher.torch.attention import DATA_TYPES, attention_for, autocast, target_of
+from dispatcher.torch.attention import autocast
+from dispatcher.torch.autograd import needs_gradient
 from dispatcher.torch.custom_op import define, is_plain_eager
+from dispatcher.torch.fmha import DATA_TYPES, attend, attention_for, target_of
 from dispatcher.transformers.families import NAME, eager_keywords, means_is_causal
 from dispatcher.transformers.guards import NO_WEIGHTS, watch_models
 from dispatcher.transformers.lazy import plain, recipe_of
@@ -56,14 +58,19 @@ def _attention(
     **options: Any,
 ) -> tuple[Any, None]:
     """From [batch, heads, length, head size] to [batch, length, heads, head size]."""
-    _refuse_options(module, dropout, options)
+    _refuse_options(module, options)
     offsets = offsets_of(module, options, query.device)
     form = recipe_of(attention_mask)
     mask, window, bias = "no", None, None
     if attention_mask is None:
         if _is_causal(module, is_causal):
             mask, window = "bottom_right", sliding_window - 1 if sliding_window else None
-    elif form is not None and (form.queries, form.keys) == (query.shape[2], key.shape[2]):
+    elif (
+        form is not None
+        and (form.queries, form.keys) == (query.shape[2], key.shape[2])
+        and form.agrees_with(options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k"))
+    ):
+        offsets = offsets if form.offsets is None else (form.offsets.to(query.device),) * 2
         mask, window, bias = "bottom_right", form.window_left, form.visible_keys
         if form.used_keys < form.keys:
             key, value = key[:, :, : form.used_keys], value[:, :, : form.used_keys]
@@ -86,6 +93,8 @@ def _attention(
 
     layer = "" if _check == "off" else f"layer {getattr(module, 'layer_idx', '?')} ({type(module).__name__})"
     call = _attend if is_plain_eager(query) else _OP
+    if dropout or (torch.is_grad_enabled() and needs_gradient((query, key, value, bias, s_aux))):
+        call = partial(_train, dropout_p=dropout)
     return call(query, key, value, bias, s_aux, mask, window, softcap, scaling, _check, layer, *offsets), None
 
 
@@ -99,9 +108,7 @@ def _is_causal(module: Any, keyword: bool | None) -> bool:
     return bool(getattr(module, "is_causal", False) if keyword is None else keyword)
 
 
-def _refuse_options(module: Any, dropout: float, options: dict[str, Any]) -> None:
-    if dropout:
-        raise UnsupportedError(f"attention dropout is {dropout}; expected 0, so call model.eval()")
+def _refuse_options(module: Any, options: dict[str, Any]) -> None:
     # A model that was switched through its config has no guard, and may keep the keyword to itself.
     collected = () if torch.compiler.is_compiling() else _active_collector.get() or ()
     if options.get("output_attentions") or any(name.endswith("attentions") for name in collected):
@@ -175,6 +182,43 @@ def _attend(
     return output if sound is None else output.masked_fill_(~sound, torch.nan)
 
 
+def _train(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    sinks: Any,
+    mask: str,
+    window_left: int | None,
+    softcap: float | None,
+    scale: float | None,
+    check: str,
+    layer: str,
+    offsets_q: Any = None,
+    offsets_k: Any = None,
+    dropout_p: float = 0.0,
+) -> Any:
+    """`_attend` with gradients or dropout."""
+    if check != "off":
+        raise UnsupportedError(
+            f"{layer} is training, and check={check!r} is for inference; "
+            "call register() with no check, or use model.eval() under torch.no_grad()"
+        )
+    tensors = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
+    shape, sound = (*tensors["q"].shape[:3], value.shape[3]), None
+    if offsets_q is not None and bias is None:
+        tensors = {name: tensor.flatten(0, 1) for name, tensor in tensors.items()}
+        tensors |= {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
+    elif offsets_q is not None:
+        visible, sound = same_sequence(offsets_q, offsets_k, query.shape[0], query.shape[2])
+        bias = _combined(visible, bias)
+    tensors |= {"bias": bias, "sinks": sinks}
+    (output,) = attend(
+        tensors, "bshd", mask, window=(window_left, None), softcap=softcap, scale=scale, dropout_p=dropout_p
+    )
+    return output.view(shape) if sound is None else output.masked_fill(~sound, torch.nan)
+
+
 def _empty_output(query: Any, _key: Any, value: Any, *_: Any) -> Any:
     batch, heads, length, _ = query.shape
     return query.new_empty((batch, length, heads, value.shape[3]))
@@ -186,4 +230,5 @@ _OP = define(
     "Tensor? offsets_k=None) -> Tensor",
     _attend,
     _empty_output,
+    _train,
 )

@@ -19,7 +19,7 @@ from transformers.models.qwen3 import modeling_qwen3
 from dispatcher import ReduceConfig, RopeConfig
 from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.torch import Operator
-from dispatcher.torch.attention import DATA_TYPES
+from dispatcher.torch.fmha import DATA_TYPES
 from dispatcher.transformers.lazy import LazyTensor, can_be_lazy, recipe_of
 
 # Each of these has a `<Name>RMSNorm` and a `<Name>RotaryEmbedding` that compute just what Llama's do.
@@ -31,7 +31,6 @@ _FAMILIES = {
 }
 # Fixed frequencies, and no factor on the cosines.
 _ROPE_TYPES = ("default", "linear", "llama3")
-_DATA_TYPES = {**DATA_TYPES, torch.float32: "fp32"}
 
 
 def _is_redefined(module: Any) -> bool:
@@ -110,9 +109,7 @@ def patch_model(model: Any) -> Any:
     if rope_type not in _ROPE_TYPES:
         raise UnsupportedError(f"model has rope_type {rope_type!r}; expected one of {', '.join(_ROPE_TYPES)}")
 
-    norms = {
-        name: Operator(ReduceConfig(data_type=name, function="rmsnorm")) for name in _DATA_TYPES.values()
-    }
+    norms = {name: Operator(ReduceConfig(data_type=name, function="rmsnorm")) for name in DATA_TYPES.values()}
     for module in filter(_is_original, model.modules()):
         patched = _PATCHED[type(module)]
         if issubclass(patched, _RMSNorm):
@@ -139,9 +136,9 @@ def _is_original(module: Any) -> bool:
 
 
 def _data_type(dtype: Any) -> str:
-    if dtype not in _DATA_TYPES:
+    if dtype not in DATA_TYPES:
         raise InputError(f"model has dtype {dtype}; expected float16, bfloat16 or float32")
-    return _DATA_TYPES[dtype]
+    return DATA_TYPES[dtype]
 
 
 @cache

@@ -122,7 +122,7 @@ def same_sequence(offsets_q: Any, offsets_k: Any, batch: int, length: int) -> tu
     # In a batch of several rows, offsets that end early may have left the padding out of their count.
     ends_well = offsets_q[-1] <= length if batch == 1 else offsets_q[-1] == batch * length
     sound = (offsets_q[0] == 0) & (offsets_q.diff() >= 0).all() & (offsets_q == offsets_k).all() & ends_well
-    if sound.is_cpu and not sound:
+    if sound.is_cpu and not torch.compiler.is_compiling() and not sound:
         raise InputError(
             f"cu_seq_lens_q is {offsets_q.tolist()!r:.60} and cu_seq_lens_k {offsets_k.tolist()!r:.60}; "
             f"expected the same offsets, which rise from 0 to the {batch * length} tokens"

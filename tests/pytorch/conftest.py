@@ -9,7 +9,7 @@ torch.set_num_threads(1)  # The tensors are small, and tests run side by side.
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     """Nothing compiled, no dispatcher kept from another target, and CPU tensors on the emulator."""
-    from dispatcher.torch.attention import attention_for
+    from dispatcher.torch.fmha import attention_for
 
     monkeypatch.setenv("DISPATCHER_TARGET", "emu:gfx942")
     attention_for.cache_clear()

@@ -160,9 +160,9 @@ Q, K = normal((2, 4, 9, D), (2, 2, 9, D))
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [
-        ((Q, Q, Q), {"dropout_p": 0.1}, UnsupportedError, "dropout_p is 0.1"),
+        ((Q, Q, Q), {"dropout_p": -0.1}, InputError, "dropout_p is -0.1"),
         ((Q, Q, Q), {"is_causal": "no"}, InputError, "are 'no' and False; expected two bools"),
-        ((Q.float(),) * 3, {}, InputError, "query has dtype torch.float32"),
+        ((Q.double(),) * 3, {}, InputError, "query has dtype torch.float64"),
         ((Q, Q.half(), Q), {}, InputError, "k has dtype float16"),
         ((Q, K, K), {}, InputError, "enable_gqa=True"),
         ((Q, Q[:, :3], Q[:, :3]), {"enable_gqa": True}, InputError, "4 heads and k has 3"),
@@ -189,10 +189,9 @@ def test_no_gradient_goes_missing(index, leading):
     with forward_ad.dual_level(), pytest.raises(InputError, match="forward-mode gradient"):
         ours(*[forward_ad.make_dual(x, x) if i == index else x for i, x in enumerate(tensors)])
     tensors[index].requires_grad_()
-    with pytest.raises(InputError, match="requires a gradient"):
-        ours(*tensors)
-    with pytest.raises(Exception, match="requires a gradient"):
-        torch.compile(ours, fullgraph=True, backend="aot_eager")(*tensors)
+    for function in (ours, torch.ops.dispatcher.scaled_dot_product_attention):
+        options = () if function is ours else ("no", None, False)
+        assert function(*tensors, *options).requires_grad
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert torch.equal(ours(*tensors), expected)

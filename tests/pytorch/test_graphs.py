@@ -285,12 +285,11 @@ def test_out():
     assert_same(out, rope(q))
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-def test_no_gradient_goes_missing(inplace):
+def test_no_gradient_goes_missing_in_place():
     rope, q = Operator(ROPE), normal(2, 9, 4, 64).requires_grad_()
 
     def turn(q):
-        return rope(q * 1, inplace=inplace)
+        return rope(q * 1, inplace=True)
 
     with pytest.raises(InputError, match="requires a gradient"):
         turn(q)

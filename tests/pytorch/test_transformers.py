@@ -198,18 +198,11 @@ def test_patching_leaves_weights_and_other_models_alone():
 
 
 def test_refusals():
-    model, tokens = (
-        on_our_kernels(random_model("llama", attention_dropout=0.1), False),
-        torch.ones(1, 4).long(),
-    )
+    model, tokens = (on_our_kernels(random_model("llama"), False), torch.ones(1, 4).long())
     with pytest.raises(UnsupportedError, match="attention weights"):
         model(tokens, output_attentions=True)
-    with torch.enable_grad(), pytest.raises(InputError, match="requires a gradient"):
-        model(tokens)
-    with pytest.raises(UnsupportedError, match=r"model.eval\(\)"):
-        model.train()(tokens)
-    with pytest.raises(InputError, match="float32"):
-        model.eval().float()(tokens)
+    with pytest.raises(InputError, match="float64"):
+        model.double()(tokens)
     with pytest.raises(InputError, match="check"):
         register(check="ful")
     with pytest.raises(UnsupportedError, match="gemma2"):

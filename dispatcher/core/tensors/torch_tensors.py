@@ -98,8 +98,8 @@ class TorchFramework(Framework):
             raise InputError(f"{name} {_TRACED}")
         if needs_grad:
             raise InputError(
-                f"{name} requires a gradient, and the ops are forward only; "
-                "call under torch.no_grad(), or detach it"
+                f"{name} requires a gradient, which a dispatcher does not record; "
+                "use dispatcher.torch.Operator, call under torch.no_grad(), or detach it"
             )
         if negated:
             raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from dispatcher import ReduceBackwardConfig, fn
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
     Call,
     Expected,
     Extent,
+    Gradient,
     Kernel,
     Op,
     OpConfig,
@@ -82,6 +84,15 @@ class Swiglu(Op[SwigluConfig, Shape]):
         # The exponent's rounding grows with the gate, and a tiny sigmoid may be flushed to zero.
         error = abs(value) * (abs(gate) + 8) * 2.0**-22 + (abs(gate) + 1) * abs(up) * 2.0**-126
         yield Expected("output", index, value, rounding_bound(value, error, call.outputs["output"].dtype))
+
+    def gradient(
+        self, config: SwigluConfig, given: Collection[str], wanted: Collection[str], deterministic: bool
+    ) -> Gradient:
+        # Any op will do. This one differentiates a Python function, so it takes no kernel of ours.
+        backward = ReduceBackwardConfig(
+            data_type=config.data_type, function=lambda gate, up: gate * fn.sigmoid(gate) * up
+        )
+        return Gradient(backward, incoming=["grad_output"], arguments=given, gives=["gate", "up"])
 
     def sizes_type(self, config: SwigluConfig) -> type[SwigluSizes]:
         return SwigluSizes
