@@ -30,7 +30,7 @@ def survey(request: BenchRequest) -> Survey:
     for index, row in enumerate(rows):
         if any(isinstance(peer, Peer) and peer.compiled for peer in row.peers):
             found.compiled_peers.append(index)
-        if row.ours.pack and not request.tune:
+        if isinstance(row.ours, Ours) and row.ours.pack and not request.tune:
             if row.ours.config in packed_configs:
                 continue  # Packing costs more than a kernel that is then compiled late.
             packed_configs.append(row.ours.config)

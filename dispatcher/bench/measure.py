@@ -25,7 +25,7 @@ from dispatcher.bench.calls import InputSets, on_host, peer_call, planned, tenso
 from dispatcher.bench.compiling import compile_seconds, kernel_device
 from dispatcher.bench.gpu import Gpu, Replay
 from dispatcher.bench.results import BenchMachine, RowResult, Timing, reason
-from dispatcher.bench.row import Arguments, Ours, Peer, Row
+from dispatcher.bench.row import Arguments, DropIn, Ours, Peer, Row
 from dispatcher.core.contract.dtypes import element_type
 from dispatcher.core.tensors.torch_tensors import numpy_dtype
 from dispatcher.errors import UnsupportedError
@@ -75,6 +75,8 @@ class Measurement:
             self._time(_alive(runners), seconds)
         self._watch(None, False)
         self._check([runner for runner in _alive(runners) if runner.dispatcher])
+        if isinstance(row.ours, DropIn) and runners[0].timing.problem is None:
+            _compare(runners[0], runners[1], row.ours.tolerance)
         return result
 
     @contextmanager
@@ -111,7 +113,7 @@ class Measurement:
             return
         if self._row.clock == "host":
             runner.calls = _HOST_CALLS
-        else:
+        elif self._row.captured:
             total = (L2_MULTIPLE if self._row.flops else STREAMING_L2_MULTIPLE) * gpu.l2_bytes
             count = min(math.ceil(total / tensor_bytes(runner.unpacked)), _MAX_SETS)
             sets += [
@@ -124,7 +126,7 @@ class Measurement:
             for index in range(runner.calls):
                 outputs[index % len(sets)] = call(**sets[index % len(sets)])
 
-        runner.replay = work if self._row.clock == "host" else gpu.capture(work)
+        runner.replay = gpu.capture(work) if self._row.captured and self._row.clock != "host" else work
         runner.replay()
         self._await(runner)
         if runner.dispatcher:
@@ -202,11 +204,29 @@ class Measurement:
 def blank_result(row: Row, problems: Mapping[str, str]) -> RowResult:
     timings = [
         Timing(
-            each.name, isinstance(each, Ours), getattr(each, "rival", True), problem=problems.get(each.name)
+            each.name,
+            isinstance(each, Ours | DropIn),
+            getattr(each, "rival", True),
+            problem=problems.get(each.name),
         )
         for each in row.contenders
     ]
     return RowResult(row.group, row.name, row.clock, row.flops, row.bytes, timings)
+
+
+def _compare(ours: _Runner, peer: _Runner, tolerance: float) -> None:
+    if peer.timing.problem is not None:
+        ours.timing.microseconds, ours.timing.problem = None, f"not checked: {peer.timing.name} did not run"
+        return
+    pairs = zip(tensors_of(ours.outputs[0]), tensors_of(peer.outputs[0]), strict=True)
+    error = torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max().item()
+    if error <= tolerance:
+        ours.timing.error_over_bound = error / tolerance
+    else:
+        ours.timing.microseconds, ours.timing.problem = (
+            None,
+            f"differs from {peer.timing.name} by {error:.0%}",
+        )
 
 
 def _alive(runners: list[_Runner]) -> list[_Runner]:

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from dispatcher.bench.row import Row, Sweep
+from dispatcher.bench.row import Ours, Row, Sweep
 from dispatcher.core.config.loading import is_script
 from dispatcher.errors import InputError
 from dispatcher.plugin import Architecture, nearest
@@ -86,6 +86,7 @@ class BenchRequest:
 
 
 def _sweep_row(sweep: Sweep, row: Row) -> Row:
+    assert isinstance(row.ours, Ours)
     names = sorted(sweep.candidates, key=lambda name: name != sweep.current)
     first, *others = (replace(row.ours, name=name, variant=sweep.candidates[name]) for name in names)
     return replace(row, group=sweep.key, ours=first, peers=[*others, *row.peers])

@@ -59,13 +59,21 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class DropIn(Peer):
+    """Our kernels inside another library. It has no reference, so the first peer's outputs stand for one."""
+
+    tolerance: float = 0.1
+    """For each output, on the norm of the difference over that of the peer's."""
+
+
+@dataclass(frozen=True)
 class Row:
     """One workload. Its ratio is the time of the fastest peer over ours."""
 
     group: str
     """Rows of one group share a table and a geometric mean."""
     name: str
-    ours: Ours
+    ours: Ours | DropIn
     inputs: Callable[[], Arguments]
     """Our arguments by name. PyTorch is seeded and its default device set, so plain `torch.randn` will do."""
     peers: Sequence[Peer | Ours] = ()
@@ -75,6 +83,8 @@ class Row:
     """For a row that memory bounds, read plus written: it is shown in GB/s, against the streaming ceiling."""
     clock: Clock = "device"
     """`host` times what a call costs the CPU, and `compile` the compiler on the call's kernels."""
+    captured: bool = True
+    """False: the calls are made as they are, in no graph, and on one set of inputs that exceeds the L2."""
 
     @property
     def contenders(self) -> tuple[Peer | Ours, ...]:
