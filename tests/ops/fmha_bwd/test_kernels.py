@@ -126,8 +126,9 @@ def test_a_wrong_offset_gives_nan(name, offsets, target, monkeypatch):
         assert np.isnan(gradient).all()
 
 
-def test_a_gradient_of_one_broadcast_number(target):
-    op, inputs = prepared(PLAIN, HEADS, target)
+@pytest.mark.parametrize("sizes", [HEADS, PACKED], ids=["dense", "packed"])
+def test_a_gradient_of_one_broadcast_number(sizes, target):
+    op, inputs = prepared(PLAIN, sizes, target)
     assert op.run(
         **inputs | {"dout": np.broadcast_to(np.ones((), op.config.dtype), inputs["o"].shape)}
     ).check.passed

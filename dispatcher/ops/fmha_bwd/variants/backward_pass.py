@@ -37,7 +37,7 @@ class BackwardPass:
         self.operands = operands = Operands(forward_call(call))
         operands.column_major_v = False
         self.dout, operands.q, operands.out = (
-            tensor if tensor.has_aligned_rows() else self.builder.staged_input(tensor, aligned_rows=True)
+            self.aligned(tensor)
             for tensor in (operands.by_head(call.arguments["dout"]), operands.q, operands.out)
         )
         self.dq, self.dk = (operands.by_head(call.outputs[name]) for name in ("dq", "dk"))
@@ -53,6 +53,12 @@ class BackwardPass:
         self.statistics = self.builder.scratch((tiles, 3, rows), _FLOAT32)
         self.dq_totals = self.builder.scratch((tiles, rows * padded(sizes.hdim_q)), _FLOAT32)
         self.turns = self.builder.scratch((tiles,), _INT32)
+
+    def aligned(self, tensor: TensorSpec) -> TensorSpec:
+        """The tensor, or a copy with aligned rows. Packed sequences need a stride of 0 along the batch."""
+        if tensor.has_aligned_rows():
+            return tensor
+        return self.builder.staged_input(tensor, aligned_rows=True).broadcast_to(tensor.shape)
 
     def item_count(self, keys: int) -> int:
         """Of the main launch, with tiles of so many keys: see `find_keys`."""
