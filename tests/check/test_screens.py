@@ -38,6 +38,7 @@ CASES = {
         HEADS | {"bias": "float32", "alibi_slopes": True, "seqlens_k": True},
     ),
     "boolean bias": (FMHA | {"lse": False}, HEADS | {"bias": "bool"}),
+    "float32 with dropout": (FMHA | {"data_type": "fp32", "dropout": True}, HEADS | {"packed": True}),
     "gradients": (FMHA | {"op": "fmha_bwd", "mask": "top_left"}, HEADS | {"seqlens_k": True}),
     "modified gradients": (
         FMHA | MODS | WINDOW | {"op": "fmha_bwd", "mask": "bottom_right", "dropout": True},

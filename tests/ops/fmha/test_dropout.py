@@ -7,7 +7,7 @@ import pytest
 
 from dispatcher import InputError
 from dispatcher.ops.common.attention.dropout import kept
-from tests.ops.fmha.inputs import on_cpu, same_bits, sample
+from tests.ops.fmha.inputs import CHARACTERS, on_cpu, same_bits, sample, with_character
 from tests.support import on_target, to_host
 
 DROPOUT = {"dropout": True, "mask": "bottom_right"}
@@ -76,9 +76,10 @@ def test_a_kernel_draws_that_mask(engine, queries, num_splits):
 
 
 @pytest.mark.parametrize("sizes", [{"packed": True, "sinks": True}, {"dropout_p": 0.97}], ids=str)
-def test_with_other_operands(engine, sizes):
+def test_no_kind_of_input_is_rejected(engine, sizes):
     fmha = engine.setup(**DROPOUT)
-    engine.run(fmha, sample(fmha.config, batch=3, **sizes))
+    inputs = sample(fmha.config, nhead_q=2, nhead_k=1, **sizes)
+    engine.run_each(fmha, [with_character(fmha.config, inputs, character) for character in CHARACTERS])
 
 
 def test_the_ends_of_the_range_and_the_lse(engine):

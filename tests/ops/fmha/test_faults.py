@@ -58,6 +58,14 @@ FAULTS = [
         "valid = is_real",
         "valid = to.row.token != 77 && is_real",
     ),
+    *fault(
+        "a mask for each KV head",
+        [MMA],
+        "fmha/common/dropout.h",
+        "row.head)",
+        "work.head)",
+        {"dropout": True},
+    ),
     *fault("LSE in base 2", [MMA], "tile/softmax.h", "fast_log2(sum), kLn2", "fast_log2(sum), 1.f"),
     *fault(
         "parts weigh the same",
