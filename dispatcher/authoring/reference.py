@@ -16,7 +16,7 @@ import numpy as np
 
 from dispatcher.authoring.config import Definition, raised_by
 from dispatcher.errors import InputError
-from dispatcher.plugin import Array, DType, Expected, TensorSpec, is_float, rounding_bound, unit_roundoff
+from dispatcher.plugin import Array, Expected, TensorSpec, is_float, rounding_bound, unit_roundoff
 
 _TRIALS = 3
 _STEP = 2.0**-40
@@ -27,6 +27,20 @@ _JUMP = 2.0**26
 """No float32 kernel has a digit left where the reach is so much more than the values."""
 _DEEPEST = 2**16
 """No kernel adds more than about so many terms one after another."""
+_LONG_ROW, _SMALLEST_ROW = 32, 2.0**-12
+_EXACT = {
+    "maximum",
+    "minimum",
+    "fmax",
+    "fmin",
+    "clip",
+    "negative",
+    "absolute",
+    "floor",
+    "ceil",
+    "rint",
+    "trunc",
+}
 _PERIODIC = (np.sin, np.cos, np.tan, np.exp)
 
 
@@ -67,35 +81,68 @@ def gives_nan(own: Definition, inputs: Mapping[str, Any]) -> bool:
 def _estimate(
     reference: Callable[..., Any], given: list[Any], outputs: Mapping[str, TensorSpec], values: list[Array]
 ) -> list[Array]:
-    rng = np.random.default_rng(0)
-    reaches = [np.zeros(value.shape) for value in values]
-    shaky = _with_moved_angles(reference)
+    read = [value.dtype for value in given if isinstance(value, np.ndarray) and is_float(value.dtype)]
+    # A kernel that reads and writes 16 bits may round a few of its intermediate results so, but not each one.
+    narrow = {spec.dtype for spec in outputs.values() if spec.dtype.itemsize == 2 and spec.dtype in read}
     with np.errstate(all="ignore"):
-        for _ in range(_TRIALS):
-            trial = _answers(shaky, given, outputs, lambda value: _moved(rng, _widened(value)))
-            for reach, value, moved in zip(reaches, values, trial, strict=True):
-                np.fmax(reach, _distance(moved, value) / _STEP, out=reach)
-        depths = _depths(reference, given, outputs, values)
-        read = [value.dtype for value in given if isinstance(value, np.ndarray) and is_float(value.dtype)]
-        return [
-            _roundings(depth, read, spec.dtype) * _smoothed(reach, value)
-            for reach, value, depth, spec in zip(reaches, values, depths, outputs.values(), strict=True)
-        ]
+        try:
+            reaches = _reaches(reference, given, outputs, values, in_steps=not narrow)
+        except InputError:  # It may call a library that takes no subclass.
+            reaches = _reaches(reference, given, outputs, values, in_steps=False)
+        errors, depths = [], _depths(reference, given, outputs, values)
+        for reach, depth, spec in zip(reaches, depths, outputs.values(), strict=True):
+            unit = 2.0**-53 if all(dtype == np.float64 for dtype in (*read, spec.dtype)) else 2.0**-24
+            more = 2 * unit_roundoff(spec.dtype) if spec.dtype in narrow else 0
+            errors.append(((16 + 8 * math.sqrt(min(depth, _DEEPEST))) * unit + more) * reach)
+    return errors
 
 
-def _roundings(depth: float, read: Sequence[DType], written: DType) -> float:
-    """The error of the arithmetic, for each unit of reach."""
-    unit = 2.0**-53 if all(dtype == np.float64 for dtype in (*read, written)) else 2.0**-24
-    # A kernel that reads and writes 16 bits may round a few of its intermediate results so.
-    narrow = 2 * unit_roundoff(written) if written.itemsize == 2 and written in read else 0
-    return (16 + 8 * math.sqrt(min(depth, _DEEPEST))) * unit + narrow
+def _reaches(
+    reference: Callable[..., Any],
+    given: list[Any],
+    outputs: Mapping[str, TensorSpec],
+    values: list[Array],
+    in_steps: bool,
+) -> list[Array]:
+    """With `in_steps`, the result of each step moves too, so that a formula's own cancellation shows."""
+    rng = np.random.default_rng(0)
+
+    class Shaky(np.ndarray):
+        def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+            if "out" in options:
+                options["out"] = tuple(map(bare, options["out"]))
+            result = getattr(ufunc, method)(*map(bare, inputs), **options)
+            if getattr(result, "dtype", None) is not np.dtype(np.float64):
+                return result
+            result = np.asarray(result)
+            if ufunc.__name__ not in _EXACT:
+                result *= _factors(rng, result.shape)
+            return result.view(Shaky)
+
+    def bare(value: Any) -> Any:
+        return value.view(np.ndarray) if isinstance(value, Shaky) else value
+
+    def moved(value: Any) -> Any:
+        wide = _widened(value)
+        wide = wide * _factors(rng, np.shape(wide)) if np.asarray(wide).dtype.kind == "f" else wide
+        return wide.view(Shaky) if in_steps and np.ndim(wide) and wide.dtype.kind == "f" else wide
+
+    reaches, shaky = [np.zeros(value.shape) for value in values], _with_moved_angles(reference)
+    for _ in range(_TRIALS):
+        for reach, value, new in zip(reaches, values, _answers(shaky, given, outputs, moved), strict=True):
+            np.fmax(reach, _distance(new, value) / _STEP, out=reach)
+    return list(map(_smoothed, reaches, values))
 
 
 def _smoothed(reach: Array, value: Array) -> Array:
     """At least the value itself, plus what is usual: a few trials may cancel by chance."""
     size = np.where(np.isfinite(value), np.abs(value.astype(np.float64)), 0.0)
     reach = np.where(reach < _JUMP * np.maximum(size, _usual(size)), np.maximum(reach, size), size)
-    return reach + _usual(reach)
+    usual: Any = _usual(reach)
+    if reach.ndim > 1 and reach.shape[-1] >= _LONG_ROW:  # A row of small values must not hide behind others.
+        usual = np.clip(reach.mean(axis=-1, keepdims=True), usual * _SMALLEST_ROW, usual)
+    smoothed: Array = reach + usual
+    return smoothed
 
 
 def _usual(sizes: Array) -> float:
@@ -122,7 +169,8 @@ def _depths(
         return wide
 
     pairs = zip(_answers(reference, given, outputs, nudged), values, strict=True)
-    followers = [np.count_nonzero(_distance(new, old) > 0) for new, old in pairs]
+    # A mask may hide both places.
+    followers = [np.count_nonzero(_distance(new, old) > 0) or 2 for new, old in pairs]
     return [count * largest.size / max(value.size, 1) for count, value in zip(followers, values, strict=True)]
 
 
@@ -131,10 +179,8 @@ def _distance(answer: Array, value: Array) -> Array:
     return distance
 
 
-def _moved(rng: np.random.Generator, value: Any) -> Any:
-    if np.asarray(value).dtype.kind != "f":
-        return value
-    return value * _FACTORS[rng.integers(0, len(_FACTORS), np.shape(value), np.uint8)]
+def _factors(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+    return _FACTORS[rng.integers(0, len(_FACTORS), shape, np.uint8)]
 
 
 def _with_moved_angles(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -86,6 +86,41 @@ def test_a_few_steps_in_16_bits_pass(signature, function, shapes, dtype):
     assert not judge(signature, function, (output.astype(float) * 1.015).astype(dtype), *inputs)
 
 
+@pytest.mark.parametrize("function", [lambda x: np.log(1 + x * x), lambda x: 1 - np.cos(x)])
+def test_a_kernel_may_cancel_the_digits_that_its_reference_does(function):
+    x = normal(np.random.default_rng(0), 1000).astype(np.float32) / 10
+    assert judge("(n)->(n)", function, function(x), x)
+    assert not judge("(n)->(n)", function, function(x) * np.float32(1.001), x)
+
+
+def test_a_reference_may_work_in_place_or_refuse_a_subclass():
+    def in_place(x):
+        x -= x.mean()
+        return np.multiply(x, 2, out=x)
+
+    def picky(x):
+        assert type(x) is np.ndarray
+        return in_place(x)
+
+    x = normal(np.random.default_rng(0), 1000).astype(np.float32)
+    for function in (in_place, picky):
+        assert judge("(n)->(n)", function, in_place(x.copy()), x)
+        assert not judge("(n)->(n)", function, 2 * x, x)
+
+
+def test_a_mask_does_not_hide_the_length_of_a_sum():
+    x = positive(np.random.default_rng(0), (8, N)).astype(np.float32)
+    x[:, 0] = -1
+    assert judge("(m,n)->(m)", lambda x: np.maximum(x, 0).sum(1), one_by_one(np.maximum(x, 0)), x)
+
+
+def test_a_row_of_small_values_is_held_to_its_own_size():
+    x = (normal(np.random.default_rng(0), (10, 100)) * np.array([1e-3, *[1] * 9])[:, None]).astype(BF16)
+    output = x.copy()
+    output[0] = 0
+    assert judge("(m,n)->(m,n)", lambda x: x, output, x).failures > 90
+
+
 def test_a_sum_kept_in_16_bits_fails():
     x = normal(np.random.default_rng(0), (20, 2000)).astype(np.float16)
     assert judge("(m,n)->(m)", one_by_one, one_by_one(x.astype(np.float32)).astype(np.float16), x)
