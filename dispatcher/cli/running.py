@@ -55,15 +55,15 @@ def file_arguments(
     config: OpConfig, path: Path, tensor: Sequence[str] | None, operands: Sequence[str] | None
 ) -> tuple[dict[str, Any], list[str]]:
     """The arguments, and the names of the file's other tensors."""
+    from dispatcher.validation.inputs import read_argument
+
     scalars = _scalars(config, operands)
     renamed = name_arguments(config, "--tensor", read_pairs("--tensor", tensor))
     _refuse_twice("--tensor", renamed, scalars)
-    file, arguments = TensorFile(path), {}
+    file = TensorFile(path)
     hint = "--tensor {0}=NAME, or give a number with --set {0}=VALUE"
     found = file.find(*registry().op(config.op).parameters(config), renamed, scalars, hint)
-    for argument, name in found.items():
-        value = file.read(name)
-        arguments[argument] = value if value.ndim else value.item()
+    arguments = {argument: read_argument(file, name) for argument, name in found.items()}
     return arguments | scalars, [name for name in file.names if name not in found.values()]
 
 

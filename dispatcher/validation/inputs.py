@@ -177,6 +177,13 @@ def read_inputs(config: OpConfig, given: object, folder: Path, swept: Mapping[st
     return inputs
 
 
+def read_argument(file: TensorFile, name: str) -> Any:
+    """A number, or a tensor in the shape of the call, which a capture's file may store with less."""
+    layout = _layouts(file).get(name)
+    value = _read(file, name, layout)
+    return value if layout is None else np.broadcast_to(value, layout.shape).copy()
+
+
 def _split(
     config: OpConfig, given: object, known: list[str], swept: Mapping[str, Any]
 ) -> tuple[Path | None, dict[str, Any]]:

@@ -169,3 +169,11 @@ def test_a_full_disk_costs_the_program_nothing(scale, tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert np.array_equal(outputs[0], 2 * X)
     assert 0 < len(Suite(calls.suite)) == len(list(tmp_path.glob("call-*"))) < 20
+
+
+def test_run_gives_a_captured_tensor_its_shape_again(scale, tmp_path, cli):
+    with capture(tmp_path):
+        scale(np.broadcast_to(X[0], X.shape))
+    (config := tmp_path / "scale.toml").write_text('op = "scale"')
+    result = cli("run", config, "--inputs", tmp_path / "call-0001.safetensors", "--target=lab:good")
+    assert result.exit_code == 0 and "x float32[40, 24]" in result.stdout
