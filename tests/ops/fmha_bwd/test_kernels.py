@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from dispatcher_emu import sanitize
 
+from dispatcher import FmhaKernelConfig, setup_dispatcher
 from tests.ops.fmha_bwd import oracle
 from tests.ops.fmha_bwd.calls import (
     EVERYTHING,
@@ -96,13 +97,14 @@ def test_rows_that_see_no_key_give_zeros(target):
     assert not dq[:, :, :79].any() and dq[:, :, 80:].any(axis=3).all() and np.isfinite(dk + dv).all()
 
 
-@pytest.mark.one_in(2)
 @pytest.mark.parametrize("huge", [np.finfo(np.float32).min, -1e9, -1e5])
 def test_rows_that_a_huge_bias_hides_give_finite_gradients(huge):
     op, inputs = prepared({"hdim_q": 32}, ONE_HEAD | {"seqlen_q": 40, "seqlen_k": 70})
     bias = np.zeros((40, 70), np.float32)
     bias[:9] = bias[:, :5] = huge
-    inputs = changed(op, gaussian(op, inputs), bias=bias)
+    inputs = gaussian(op, inputs) | {"bias": bias}
+    forward = setup_dispatcher(FmhaKernelConfig(hdim_q=32, lse=True), "emu")
+    inputs["o"], inputs["lse"] = forward(inputs["q"], inputs["k"], inputs["v"], bias=bias)
     gradients = op(**inputs)
     assert not op.verify(gradients, **inputs).failures
     for ours, theirs in zip(gradients, oracle.gradients(op.config, inputs, "float32"), strict=True):
