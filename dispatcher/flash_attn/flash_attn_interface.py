@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -185,8 +186,11 @@ def _attend(
             "return_attn_probs with dropout asks for the attention weights, which the kernels never form; "
             "expected dropout_p=0, which gives the LSE"
         )
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+    sides = window_size if isinstance(window_size, (tuple, list)) else ()
+    if [isinstance(side, (Integral, torch.SymInt)) for side in sides] != [True, True]:
         raise InputError(f"window_size is {window_size!r}; expected (left, right), with -1 for no limit")
+    if not isinstance(softcap, (Real, torch.SymFloat)):
+        raise InputError(f"softcap is {softcap!r}; expected a number, with 0 for no cap")
     left, right = [_NO_LIMIT if side < 0 else min(side, _NO_LIMIT) for side in window_size]
     right = 0 if causal else right
     masked = left < _NO_LIMIT or right < _NO_LIMIT

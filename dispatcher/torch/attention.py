@@ -48,9 +48,11 @@ def scaled_dot_product_attention(
         mask, attn_mask = _causal_mask(attn_mask, query, key), None
     if torch._C._is_any_autocast_enabled():
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    if dropout_p or (torch.is_grad_enabled() and needs_gradient((query, key, value, attn_mask))):
+    if dropout_p:
         return _train(query, key, value, attn_mask, mask, scale, enable_gqa, dropout_p)
     if is_plain_eager(query):
+        if torch.is_grad_enabled() and needs_gradient((query, key, value, attn_mask)):
+            return _train(query, key, value, attn_mask, mask, scale, enable_gqa)
         return _attend(query, key, value, attn_mask, mask, scale, enable_gqa)
     refuse_opaque({"query": query, "key": key, "value": value, "attn_mask": attn_mask})
     output: torch.Tensor = _OP(query, key, value, attn_mask, mask, scale, enable_gqa)

@@ -20,7 +20,11 @@ Launch: TypeAlias = Callable[[Dispatcher, Mapping[str, Any]], list[Any]]
 
 
 def needs_gradient(values: Iterable[Any]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)
+    if torch.is_grad_enabled():
+        for value in values:  # A generator would cost inference a microsecond.
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
 
 
 def differentiated(

@@ -8,7 +8,7 @@ import torch
 from dispatcher import GemvConfig, Packed, setup_dispatcher
 from dispatcher.bench.calls import InputSets
 from dispatcher.bench.measure import LONG_ROUNDS, MIN_ROUNDS, Measurement
-from dispatcher.bench.row import Ours, Peer
+from dispatcher.bench.row import DropIn, Ours, Peer
 from tests.bench.fakes import CONFIG, MACHINE, SETS, FakeGpu, peer, row
 
 
@@ -36,6 +36,18 @@ def test_contenders_alternate_over_rotating_inputs_and_the_median_counts():
     assert len(set(addresses)) == SETS
     assert not set(addresses) & {address for name, address in log if name == "b"}
     assert addresses == addresses[:SETS] * (len(addresses) // SETS)
+
+
+@pytest.mark.parametrize(
+    ("factor", "problem"), [(1.05, None), (1.5, "differs from a by 50%"), (np.nan, "nan")]
+)
+def test_a_drop_in_is_held_against_its_peer(factor, problem):
+    gpu = FakeGpu()
+    gpu.capture = None
+    ours = DropIn("ours", lambda q: q * factor)
+    timing, _ = measure(row("g", "r", peer("a", 1), ours=ours, captured=False), gpu).timings
+    assert (timing.failed, timing.microseconds is None) == (bool(problem),) * 2
+    assert (problem or "None") in str(timing.problem)
 
 
 def test_a_row_that_the_matrix_units_bound_has_long_turns():

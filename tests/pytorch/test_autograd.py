@@ -94,10 +94,12 @@ def test_autocast_gives_float32_leaves_their_gradients(mode, one_device):
         [(3, 2, 2, 9, D), (2, 1, 21, D), (21, D), (2, 1, 9, 21)],
     ],
 )
+@pytest.mark.one_in(2, start=1)
 def test_a_mask_and_broadcast_tensors_get_gradients(shapes):
     assert_agrees(ours, sdpa, leaves(*shapes))
 
 
+@pytest.mark.sweep
 def test_float32_keeps_its_accuracy(one_device):
     assert_agrees(ours, sdpa, leaves(*[(1, 2, 37, D)] * 3, device=one_device, dtype=torch.float32), 1e-5)
 
@@ -111,6 +113,7 @@ def test_token_major_tensors_keep_their_order():
     assert all(each.is_contiguous() for each in gradients(transposed(ours), tensors))
 
 
+@pytest.mark.sweep
 def test_sinks_the_lse_and_a_score_mod_as_it_was_when_the_config_was_made():
     factor = 2.0
     config = FmhaKernelConfig(
@@ -126,10 +129,22 @@ def test_sinks_the_lse_and_a_score_mod_as_it_was_when_the_config_was_made():
     assert_agrees(lambda q, k, v, s: attention(q, k, v, sinks=s), plain, leaves(*[(1, 2, 9, D)] * 3, (2,)))
 
 
+@pytest.mark.sweep
 def test_a_row_function_with_a_learned_scalar():
     entropy = Operator(ReduceConfig(data_type="fp32", function=lambda x, t: fn.log(fn.sum(fn.exp(x / t)))))
     tensors = [*leaves((3, 5, 40), dtype=torch.float32), torch.tensor(1.5, requires_grad=True)]
     assert_agrees(entropy, lambda x, t: (x / t).logsumexp(-1), tensors, 1e-5)
+
+
+def test_a_traced_or_exported_call_stays_differentiable():
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return ours(q, k, v, is_causal=True)
+
+    tensors = tuple(leaves(*[(1, 2, 9, D)] * 3))
+    exported = torch.export.export(Attention(), tuple(x.detach() for x in tensors)).module()
+    for function in (exported, torch.jit.trace(Attention(), tensors)):
+        assert_agrees(function, lambda *x: sdpa(*x, is_causal=True), tensors)
 
 
 def test_a_gradient_that_we_do_not_give_is_an_error():

@@ -73,7 +73,7 @@ def test_meaning(queries, keys, options):
     assert_agrees(lambda *x: flash_attn_func(*x, **options), lambda *x: plain(*x, **options), tensors)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_packed_sequences_are_each_alone(compiled, one_device):
     ends_q, ends_k = (0, 5, 5, 30), (0, 9, 12, 20)
     lengths = offsets(*ends_q, device=one_device), offsets(*ends_k, device=one_device), 25, 9
@@ -145,7 +145,8 @@ def test_deterministic_gives_the_same_bits(one_device):
     [
         (lambda q: flash_attn_func(q, q, q, 0.1, return_attn_probs=True), UnsupportedError, "weights"),
         (lambda q: flash_attn_func(q, q, q, 1.5), InputError, "dropout_p is 1.5"),
-        (lambda q: flash_attn_func(q, q, q, window_size=4), InputError, "window_size is 4"),
+        (lambda q: flash_attn_func(q, q, q, window_size=(None, 4)), InputError, "window_size is"),
+        (lambda q: flash_attn_func(q, q, q, softcap=None), InputError, "softcap is None"),
         (lambda q: flash_attn_func(q[0], q, q), InputError, r"expected \[batch, seqlen, heads"),
         (lambda q: flash_attn_func(q, None, q), InputError, "k is no PyTorch tensor"),
         (lambda q: flash_attn.flash_attn_qkvpacked_func(q[None]), InputError, "expected 3 before"),

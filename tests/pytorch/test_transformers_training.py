@@ -52,12 +52,14 @@ def assert_trains_alike(ours, model, batch, call=None):
 
 
 @pytest.mark.parametrize("kind", ["padded", "positions", "offsets"])
+@pytest.mark.one_in(2)
 def test_gradients_are_as_good_as_eagers(kind, one_device, monkeypatch):
     model = random_model("llama", one_device)
     monkeypatch.setattr(masks, "sdpa_mask", None)  # No mask is built.
     assert_trains_alike(on_our_kernels(model), model, batch_of(kind, one_device))
 
 
+@pytest.mark.sweep
 def test_offsets_that_differ_from_the_positions_both_count():
     model, batch = random_model("llama"), batch_of("offsets", "cpu")
     batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor([0, 30])
@@ -65,6 +67,7 @@ def test_offsets_that_differ_from_the_positions_both_count():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.one_in(2)
 def test_gradient_checkpointing(reentrant):
     model = random_model("llama")
     ours = on_our_kernels(model)

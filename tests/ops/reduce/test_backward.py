@@ -71,6 +71,7 @@ def test_the_reference_agrees_with_autograd():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.one_in(4, start=2)
 def test_a_preset(preset, target):
     dispatcher = backward(preset, target)
     result = run(dispatcher, target, sample(dispatcher, rows=37, length=300))
@@ -88,6 +89,7 @@ def test_any_function(text):
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 40), (40,), (0, 40), (3, 0), (2100, 3), (2, 70_000)])
+@pytest.mark.one_in(6)
 def test_views_and_sizes_with_an_argument_of_each_kind(shape):
     rng, dispatcher = np.random.default_rng(0), backward(gated, data_type="fp16")
     x, gate = (rng.standard_normal(shape[::-1]).astype(np.float16).T for _ in range(2))
@@ -108,7 +110,7 @@ def test_views_and_sizes_with_an_argument_of_each_kind(shape):
         ("row.h", "[i] = values[i];", "[i] = values[i] * 1.02f;", "grad_x"),
     ],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_a_planted_fault_is_caught(file, old, new, output):
     variant = planted("reduce_bwd/portable", f"reduce/{file}", old, new)
     dispatcher = backward("rmsnorm", variant=variant, wanted=(output.removeprefix("grad_"),))
