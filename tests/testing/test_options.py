@@ -15,7 +15,7 @@ from dispatcher.testing import BackendConformance
 from dispatcher.testing.forms import RIGHT, awkward_view, try_option
 from dispatcher.testing.trials import backgrounds, options_of, trials
 from dispatcher.validation.suite import Suite
-from tests.testing.careless import HARMLESS, OPS, CarelessBackend, Job, neglects
+from tests.testing.careless import HARMLESS, OPS, CarelessBackend, Job, Neglect, neglects
 
 NEGLECTS = {str(neglect): neglect for neglect in neglects()}
 HARMFUL = [name for name in NEGLECTS if name not in HARMLESS]
@@ -90,6 +90,15 @@ def test_a_backend_that_ignores_one_option_fails(name):
     with pytest.raises(MismatchError):
         for option in concerned(neglect):
             try_option(option, plainest(neglect.op), device, {})
+
+
+@pytest.mark.parametrize("op", ["reduce", "reduce_bwd"])
+@pytest.mark.parametrize(("norm", "eps"), [("rmsnorm", 1e-5), ("rmsnorm", 2.0**-23), ("layernorm", 1e-6)])
+def test_a_backend_with_another_default_eps_fails(op, norm, eps):
+    device = BACKEND.add(Neglect(op, "", lambda job: True, lambda job: job.inputs.setdefault("eps", eps)))
+    (option,) = (each for each in registry().op(op).options() if each.name == f"default eps of {norm}")
+    with pytest.raises(MismatchError):
+        try_option(option, plainest(op), device, {})
 
 
 @pytest.mark.parametrize("name", sorted(NEGLECTS.keys() & HARMLESS))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ def options() -> Iterator[Option]:
     for norm in ("rmsnorm", "layernorm"):
         config = {"function": norm}
         yield Option(f"eps of {norm}", config, {"eps": 0.5})
+        yield Option(f"default eps of {norm}", config, operands=_without_eps)
         yield Option(
             f"float32 weight of {norm}",
             config | {"data_type": "bf16"},
@@ -35,6 +36,13 @@ def backward_options() -> Iterator[Option]:
     yield Option("one value for each row", {"function": _spread})
     yield Option("wanted", {"function": "layernorm", "wanted": ("bias", "x")})
     yield Option("eps", {"function": "rmsnorm"}, {"eps": 0.5})
+    for norm in ("rmsnorm", "layernorm"):
+        yield Option(f"default eps of {norm}", {"function": norm}, operands=_without_eps)
+
+
+def _without_eps(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's mean square is then about as small as the default."""
+    return {"x": (given["x"] * 2.0**-9).astype(given["x"].dtype), "eps": None}
 
 
 def _shrunk(x: Any, weight: Any, factor: float = 0.5) -> Any:
