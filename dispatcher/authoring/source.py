@@ -6,7 +6,7 @@ import difflib
 import linecache
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -58,10 +58,7 @@ class KernelSource:
     def read(self) -> Unit:
         """The files as they are now."""
         texts = self._texts()
-        root = Path(os.path.commonpath([path.parent for path in texts]))
-        if any((KERNEL_DIR / path.relative_to(root).parts[0]).is_dir() for path in texts):
-            root = root.parent  # Or its cuda/ would pass for the library's.
-        names = {path: re.sub(r'["\\\n]', "_", path.relative_to(root).as_posix()) for path in texts}
+        names = _include_names(texts)
 
         def include(found: re.Match[str], path: Path) -> str:
             header = found[1] or found[2]
@@ -96,8 +93,8 @@ class KernelSource:
         return texts
 
     def _find(self, include: re.Match[str], within: Path) -> Path | None:
-        beside = (within.parent, self.path.parent) if include[1] else ()
-        for folder in (*beside, *self.include_dirs):
+        folders = (within.parent, *self.include_dirs, self.path.parent) if include[1] else self.include_dirs
+        for folder in folders:
             path = Path(os.path.normpath(folder / (include[1] or include[2]).replace("\\", "/")))
             if path.is_file() if self.carried is None else path in self.carried:
                 return path
@@ -115,6 +112,18 @@ class Unit:
 def bare_name(function: str) -> str:
     """With no namespace and no template arguments."""
     return function.partition("<")[0].rpartition("::")[2].strip()
+
+
+def _include_names(paths: Collection[Path]) -> dict[Path, str]:
+    """Short names that mean one file from anywhere, though a compiler looks beside the includer first."""
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    names = [path.relative_to(root) for path in paths]
+    # Nor may a user's cuda/ pass for the library's.
+    while any((KERNEL_DIR / name.parts[0]).is_dir() for name in names) or not set(names).isdisjoint(
+        includer.parent / name for includer in names if includer.parent.parts for name in names
+    ):
+        names, root = [(root.name or "root") / name for name in names], root.parent
+    return {path: re.sub(r'["\\\n]', "_", name.as_posix()) for path, name in zip(paths, names, strict=True)}
 
 
 @lru_cache(maxsize=32)

@@ -154,3 +154,20 @@ def test_a_file_may_have_the_name_of_one_of_ours(tmp_path):
     path = tmp_path / "half.h"
     path.write_text("__global__ void probe(const float* x, float* out, int n) { out[threadIdx.x] = 1; }")
     np.testing.assert_array_equal(probe(path)(X), np.ones(128))
+
+
+def test_headers_of_one_name_resolve_as_a_compiler_finds_them(tmp_path):
+    files = {
+        "util.h": "const float kParent = 1;",
+        "more.h": "const float kMore = 0;",
+        "child/util.h": "const float kChild = 2;",
+        "child/both.h": '#include "../util.h"\n#include "util.h"\n#include "more.h"',
+        "other/more.h": "const float kMore = 4;",
+        "probe.cu": '#include "child/both.h"\n' + COPY.replace("= x", "= kParent + kChild + kMore + x"),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    made = probe(tmp_path / "probe.cu", include_dirs=tmp_path / "other")
+    np.testing.assert_array_equal(made(X), X + 7)
+    assert compile_cached(Nvrtc(SM_80), unit(made))
