@@ -85,7 +85,16 @@ KD_ATOMIC(atomic_max, max(old, value), true, kIsInteger<T>, atomicMax, fetch_max
 KD_ATOMIC(atomic_and, (old & value), true, true, atomicAnd, fetch_and, Unsigned<sizeof(T)>)
 KD_ATOMIC(atomic_or, old | value, true, true, atomicOr, fetch_or, Unsigned<sizeof(T)>)
 KD_ATOMIC(atomic_xor, old ^ value, false, true, atomicXor, fetch_xor, Unsigned<sizeof(T)>)
+#if KD_EMULATED
+template <class T>
+KD_DEVICE T atomic_exchange(T* address, Exactly<T> value) {
+  static_assert(sizeof(T) >= 4, "atomic_exchange takes a number of 4 or 8 bytes");
+  using Bits = Unsigned<sizeof(T)>;
+  return bit_cast<T>(Bits(emu::atomic_exchange(address, sizeof(T), bit_cast<Bits>(value))));
+}
+#else
 KD_ATOMIC(atomic_exchange, value, false, true, atomicExch, exchange, Unsigned<sizeof(T)>)
+#endif
 #undef KD_ATOMIC
 #undef KD_INSTRUCTION
 

@@ -130,6 +130,20 @@ unsigned long long atomic_load(const void* address, int bytes) {
   return bits;
 }
 
+unsigned long long atomic_exchange(void* address, int bytes, unsigned long long bits) {
+  Machine& m = *running;
+  if (m.sanitizer) {
+    check_alignment(m, KD_CALLER, address, bytes);
+    check_access(m, KD_CALLER, address, bytes, Touch::kExchange);
+    acquire_flag(m, address);
+    release_flag(m, address);
+  }
+  unsigned long long old = 0;
+  memcpy(&old, address, bytes);
+  memcpy(address, &bits, bytes);
+  return old;
+}
+
 void atomic_store(void* address, int bytes, unsigned long long bits) {
   Machine& m = *running;
   if (m.sanitizer) {

@@ -155,6 +155,7 @@ Access write_bytes(Machine& m, Access own, const char* first, int size) {
     // Atomics on one place have an order, so whoever counts last may reset the counter.
     if (byte.reads[1].kind == Access::kAtomic && is_ordered(m, byte.reads[1])) {
       if (is_atomic(m, byte.reads[0])) byte.reads[0] = {};
+      if (byte.write.kind == Access::kAtomic) byte.write = {};
       byte.reads[1] = {};
     }
     if (const Access other = check_write(m, own, byte, address); other.time) rival = other;
@@ -214,7 +215,8 @@ bool is_ordered(const Machine& m, Access access) {
 }
 
 void touch_bytes(Machine& m, int site, const char* address, int size, Touch touch) {
-  const bool atomic = touch == Touch::kAtomicRead || touch == Touch::kAtomicWrite;
+  const bool atomic =
+      touch == Touch::kAtomicRead || touch == Touch::kAtomicWrite || touch == Touch::kExchange;
   Access own = access_now(m, site,
                           atomic                        ? Access::kAtomic
                           : touch == Touch::kMatrixRead ? Access::kOfWave
@@ -224,6 +226,7 @@ void touch_bytes(Machine& m, int site, const char* address, int size, Touch touc
   drop_watches(m, address, size);
   if (atomic || !writes(touch)) {
     each_byte(m, address, size, [&](Shadow& byte, const char* at) {
+      if (touch == Touch::kExchange && !byte.write.time) byte.write = own;
       check_read(m, own, byte, at);
       note_read(m, own, byte);
     });

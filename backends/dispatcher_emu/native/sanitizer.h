@@ -72,7 +72,7 @@ struct Access {
 };
 
 // One byte of memory. Of the readers that nothing orders, the first and the last stand for all. Atomics do
-// not race with each other either, so they count among the readers.
+// not race with each other either, so they count among the readers. An exchange may be the first write too.
 struct Shadow {
   Access write, reads[2];
 };
@@ -153,7 +153,7 @@ struct Caller {
 #define KD_CALLER \
   (emu::Caller{__builtin_return_address(0), *static_cast<void* const**>(__builtin_frame_address(0))})
 
-enum class Touch { kRead, kWrite, kAtomicRead, kAtomicWrite, kMatrixRead, kMatrixWrite, kCopy };
+enum class Touch { kRead, kWrite, kAtomicRead, kAtomicWrite, kExchange, kMatrixRead, kMatrixWrite, kCopy };
 
 inline bool writes(Touch touch) {
   return touch != Touch::kRead && touch != Touch::kAtomicRead && touch != Touch::kMatrixRead;

@@ -26,6 +26,8 @@ unsigned long long ballot(bool condition);
 // No other lane runs between these two, so together they make any read-modify-write.
 unsigned long long atomic_load(const void* address, int bytes);
 void atomic_store(void* address, int bytes, unsigned long long bits);
+// Unlike those two, it may be the first to write a place.
+unsigned long long atomic_exchange(void* address, int bytes, unsigned long long bits);
 void allow_stale_read(const void* address);
 void fence(bool whole_device);
 
