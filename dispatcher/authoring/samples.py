@@ -45,11 +45,15 @@ class _KernelSizes(Sizes):
         }
 
 
+def _field(own: Definition, size: str) -> str:
+    """In lower case, as suites and commands write it, unless only its case tells it from another."""
+    return size if sum(other.lower() == size.lower() for other in own.sizes) > 1 else size.lower()
+
+
 @lru_cache(maxsize=32)
 def sizes_type(own: Definition) -> type[Sizes]:
-    """Its fields are in lower case, as suites and commands write them."""
     defaults = ragged_sizes(own) | dict(own.sample_sizes[0] if own.sample_sizes else {})
-    fields: dict[str, Any] = {name.lower(): (_Length, size) for name, size in defaults.items()}
+    fields: dict[str, Any] = {_field(own, name): (_Length, size) for name, size in defaults.items()}
     fields |= {} if own.sample_sizes else {_ROUND: (bool, False)}
     model: type[Sizes] = create_model(own.name, __base__=_KernelSizes, **fields)
     return model
@@ -58,7 +62,7 @@ def sizes_type(own: Definition) -> type[Sizes]:
 def sizes_of(own: Definition, typed: Mapping[str, Any]) -> dict[str, int]:
     """Every size, by the signature's name for it."""
     read = dict(sizes_type(own).read(KernelConfig(definition=own), typed))
-    sizes = {name: read[name.lower()] for name in own.sizes}
+    sizes = {name: read[_field(own, name)] for name in own.sizes}
     return {name: 1 << (size - 1).bit_length() for name, size in sizes.items()} if read.get(_ROUND) else sizes
 
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatcher.core.call.routing import Router
-from dispatcher.core.call.samples import read_sizes
+from dispatcher.core.call.samples import read_sizes, tidy_sizes
 from dispatcher.core.config.documents import parse_document, read_document
 from dispatcher.core.config.loading import is_script, load_config
 from dispatcher.core.config.shipped import SUITE_DIR, find_shipped
@@ -229,7 +229,9 @@ class Suite:
         model_fields = registry().op(str(op)).config_type.model_fields
         axes = _axes(entry, base, model_fields)
         base = {key: value for key, value in base.items() if match(key, axes) is None}
-        fixed_sizes = tidy_names(entry.sizes)
+        fixed_sizes = (
+            tidy_sizes(given, entry.sizes) if isinstance(given, OpConfig) else tidy_names(entry.sizes)
+        )
         config_axes = [axis for axis in axes if axis in model_fields]
         size_axes = [axis for axis in axes if axis not in (*model_fields, "seed", "variant")]
 

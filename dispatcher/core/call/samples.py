@@ -20,9 +20,15 @@ from dispatcher.support.spelling import match, nearest
 _WORKING_COPIES = 3
 
 
+def tidy_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """Letter case counts only where the op's own names have it, as for `n` beside `N`."""
+    model = registry().op(config.op).sizes_type(config)
+    return tidy_names(sizes, model.model_fields if model else ())
+
+
 def read_sizes(config: OpConfig, sizes: Mapping[str, Any]) -> dict[str, Any]:
     """The sizes in the op's own spelling, and in the order given. Wrong ones are an `InputError`."""
-    sizes, model = tidy_names(sizes), registry().op(config.op).sizes_type(config)
+    sizes, model = tidy_sizes(config, sizes), registry().op(config.op).sizes_type(config)
     if model is None:
         return {name: plain_value(value) for name, value in sizes.items()}
     read = dict(model.read(config, sizes))

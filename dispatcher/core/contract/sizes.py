@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Self, TypeAlias
 
 import numpy as np
@@ -52,11 +52,12 @@ class Sizes(LenientModel):
         return {}
 
 
-def tidy_names(sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """In lower case, with underscores between the words."""
+def tidy_names(sizes: Mapping[str, Any], exact: Container[str] = ()) -> dict[str, Any]:
+    """In lower case, with underscores between the words. Those in `exact` keep their case."""
     clean: dict[str, Any] = {}
     for key, value in sizes.items():
-        name = re.sub(r"[\s-]+", "_", key.strip()).lower()
+        name = re.sub(r"[\s-]+", "_", key.strip())
+        name = name if name in exact else name.lower()
         if name in clean:
             raise InputError(f"{name} is given twice; keep one")
         if name in ("self", "config", "rng"):
