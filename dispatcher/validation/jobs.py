@@ -21,6 +21,7 @@ from dispatcher.core.call.kernel_binding import call_on
 from dispatcher.core.call.request import HostInputs, Request
 from dispatcher.core.call.routing import Router
 from dispatcher.core.call.sanitizing import sanitizer_finding
+from dispatcher.core.call.unwritten import expect_written
 from dispatcher.core.check.compare import judge
 from dispatcher.core.check.diagnosis import diagnose
 from dispatcher.core.check.diagnosis.error_map import ErrorMap
@@ -177,6 +178,9 @@ def execute(
     if check.passed and not any((output == output).any() for output in outputs.values()):
         cause = "the reference is all NaN on these inputs, as the output of a kernel that writes nothing is"
         return Outcome(target, "inconclusive", cause, device.key, result.variant), None
+    if check.passed and dispatcher.op.untrusted:
+        request, router = case.request(), Router(case.config.op, case.variant)
+        expect_written(request, HostInputs(request), outputs, get_device(device.target), router)
     outcome = Outcome(
         target,
         "passed" if check.passed else "failed",

@@ -5,7 +5,7 @@ import pytest
 from dispatcher_emu import SanitizerError
 from dispatcher_emu.toolchain import find_toolchain
 
-from dispatcher import InputError, MismatchError
+from dispatcher import InputError, LaunchError, MismatchError
 from tests.authoring.helpers import X, probe, targets
 
 
@@ -153,10 +153,38 @@ def test_a_kernel_cannot_pass_by_what_a_register_held():
             one_line("float sum; sum += x[i]; out[i] = sum").run(X)
 
 
-def test_a_kernel_cannot_pass_by_changing_its_input():
-    source = "__global__ void probe(float* x, float* out, int n) { out[threadIdx.x] = x[threadIdx.x] = 1; }"
-    with pytest.raises(MismatchError):
-        probe(source).run(X.copy())
+@targets("emu")
+def test_a_kernel_with_a_right_output_may_not_change_its_input(target):
+    x = X.copy()
+    with pytest.raises(LaunchError, match=r"probe overwrites its input x; .* in_place"):
+        one_line("out[i] = x[i]; if (i == 5) ((float*)x)[i] = 0", target=target).run(x)
+    np.testing.assert_array_equal(x, X)
+
+
+@targets("emu")
+@pytest.mark.parametrize(
+    ("kind", "dtype", "value", "spelt"),
+    [("float", "float32", np.nan, "__int_as_float(-1)"), ("unsigned char", "uint8", 255, "255")],
+)
+def test_an_element_must_be_written_though_its_poison_would_be_right(target, kind, dtype, value, spelt):
+    body = f"if (x[i] >= 0) out[i] = x[i]; else if (x[i] == -1) out[i] = {spelt}"
+    made = one_line(body, kind, target=target, out_dtype=dtype, reference=lambda x: np.where(x < 0, value, x))
+    assert made.run(X - 1).check
+    with pytest.raises(LaunchError, match=r"2 of 128 elements of out unwritten; the first is out\[0\]"):
+        made.run(X - 3)
+
+
+def test_a_view_does_not_hide_an_unwritten_element():
+    made = one_line("if (i) out[i] = i - 1", "int", out_dtype="int32", reference=lambda x: x - 1)
+    with pytest.raises(LaunchError, match="leaves 1 of 128"):
+        made.run(X, out=np.zeros(256, np.int32)[::2])
+
+
+def test_an_exchange_may_be_the_first_write():
+    body = "atomicExch(&one, 1); atomicExch(out + i, i - 1); __syncthreads(); out[i] += one"
+    assert one_line(f"__shared__ int one; {body}", "int", out_dtype="int32").run(X).check
+    with pytest.raises(SanitizerError, match="race"):
+        one_line("atomicExch(out + i, x[i]); if (i) out[i] = out[i - 1] + 1").run(X)
 
 
 @targets("emu")

@@ -7,7 +7,10 @@ import sys
 import pytest
 
 from dispatcher import validate
+from dispatcher.authoring.samples import cases
+from dispatcher.authoring.scripts import kernels_in
 from dispatcher.bench.measure import Measurement
+from dispatcher.core.call.samples import read_sizes, sample_inputs
 from dispatcher.core.plugins.gpus import Gpus
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.hardware.architectures import get_architecture
@@ -126,3 +129,36 @@ def test_bench_times_and_checks_it(script):
 
 def test_a_gpu_and_an_emulator_agree(gpu_target):
     assert validate(EXAMPLES / "softmax.py", [gpu_target, "emu:gfx942"]).passed
+
+
+PAIR = """
+import numpy as np
+from dispatcher import kernel
+
+SOURCE = "__global__ void first(const float* x, float* y, float* out, int n, int N) { %s; }"
+
+@kernel(SOURCE, signature="(n),(N)->(n)", threads=1, grid=1, sample_sizes=%s)
+def first(x, y):
+    return np.where(np.arange(len(x)), x, np.nan)
+"""
+ALL_BUT_ONE = "for (int i = 1; i < n; ++i) out[i] = x[i]"
+
+
+def test_sizes_may_differ_in_letter_case_alone(cli, tmp_path):  # noqa: F811
+    path = tmp_path / "pair.py"
+    path.write_text(PAIR % (f"{ALL_BUT_ONE}; out[0] = NAN", "()"))
+    (config,) = kernels_in(path)
+    assert list(cases(config.definition)) == ["first (n=1000, N=779)", "first (n=1024, N=1024)"]
+    for typed, lengths in [({"N": "3"}, [1000, 3]), ({"n": 5, "N": 3}, [5, 3])]:
+        assert list(map(len, sample_inputs(config, read_sizes(config, typed), 0).values())) == lengths
+    assert cli("run", path, "-t", "emu", "--size", "n=5", "--size", "N=3").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("more", "problem"), [("", "out unwritten"), ("out[0] = NAN, y[2] = 0", "overwrites its input y")]
+)
+def test_validate_finds_faults_that_the_values_hide(tmp_path, more, problem):
+    (tmp_path / "pair.py").write_text(PAIR % (f"{ALL_BUT_ONE}; {more}", {"n": 5, "N": 3}))
+    (case,) = validate(tmp_path / "pair.py", targets=["emu"], workers=1).cases
+    assert case.name == "first (n=5, N=3)"
+    assert case.outcomes[0].status == "error" and problem in case.outcomes[0].message

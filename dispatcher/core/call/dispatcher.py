@@ -20,6 +20,7 @@ from dispatcher.core.call.result import Result, one_or_tuple
 from dispatcher.core.call.routing import Explanation, Router, is_empty
 from dispatcher.core.call.sanitizing import first_run, run_again, sanitizer_finding
 from dispatcher.core.call.screening import screen_distances, screening_gpu
+from dispatcher.core.call.unwritten import expect_written
 from dispatcher.core.check.compare import check_outputs, expect_mode, judge
 from dispatcher.core.check.diagnosis.diagnose import diagnosed
 from dispatcher.core.check.diagnosis.error_map import ErrorMap
@@ -133,8 +134,7 @@ class Dispatcher:
         if check != "off":
             refuse_reference_excess(work)
         binding = self._bind(request, device, reread=True)
-        written = request.layouts if self.op.untrusted else [spec.buffer for spec in call.outputs.values()]
-        for name in written:
+        for name in (spec.buffer for spec in call.outputs.values()):
             if name in inputs and check != "off":
                 inputs[name] = inputs[name].copy()  # The reference needs its old values.
         with first_run(self.op, call, device):
@@ -143,7 +143,11 @@ class Dispatcher:
             )
         report, arch = None, device.arch if isinstance(device, KernelDevice) else None
         if check != "off":
-            report = self._check(request, inputs, _given_outputs(call, produced), work, check, seed, arch)
+            given = _given_outputs(call, produced)
+            report = self._check(request, inputs, given, work, check, seed, arch)
+            if report.passed and self.op.untrusted:
+                outputs = {name: given.on_host(name) for name in call.outputs}
+                expect_written(request, inputs, outputs, device, self._router)
             if report.diagnosis:
                 found = sanitizer_finding(self.op, device, work, lambda: run_again(binding, request))
                 report = replace(report, diagnosis=replace(report.diagnosis, sanitizer=found))

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from dispatcher.core.call.binding import Binding
 from dispatcher.core.call.limits import refuse_device_excess
@@ -23,6 +27,7 @@ from dispatcher.core.tensors.base import HOST, array_at, device_allocator
 from dispatcher.core.tensors.dlpack import OWN
 from dispatcher.core.tensors.lifetimes import keep_alive
 from dispatcher.core.tensors.transfer import download, upload, uploaded_spec
+from dispatcher.errors import LaunchError
 
 
 def is_staged(request: Request, device: Device) -> bool:
@@ -52,10 +57,11 @@ class KernelBinding(Binding):
         device: KernelDevice,
         variant: Variant[Any, Any],
         reread: bool,
+        flips_poison: bool = False,
     ) -> None:
         super().__init__(op, request, device)
         self.variant = variant.name
-        self._device = device
+        self._op, self._device, self._flips_poison = op, device, flips_poison
         self._staged = is_staged(request, device)
         self._seen = seen = call_on(request, device)
         plan = plan_of(variant, seen, device.arch)
@@ -124,7 +130,10 @@ class KernelBinding(Binding):
         if measure:
             self._poison(there, stream)
         spans = {name: (there[self._slots[name]], spec.span) for name, spec in self._buffers.items()}
-        with device.regions({name: (ptr + low, ptr + high) for name, (ptr, (low, high)) in spans.items()}):
+        with (
+            self._keeping_inputs(there, stream) if measure and self._op.untrusted else nullcontext(),
+            device.regions({name: (ptr + low, ptr + high) for name, (ptr, (low, high)) in spans.items()}),
+        ):
             if measure:
                 self._program.pack(there)  # The device would sit idle meanwhile, with the clock running.
                 time_ms = device.time(lambda: self._program.launch(there, stream), stream)
@@ -137,6 +146,27 @@ class KernelBinding(Binding):
                 there[self._slots[spec.buffer]], spec, device, stream
             )
         return time_ms
+
+    @contextmanager
+    def _keeping_inputs(self, addresses: list[int], stream: int) -> Iterator[None]:
+        """It looks on the device, where the upload of a host array would hide a change."""
+        written = {spec.buffer for spec in self._seen.outputs.values()}
+
+        def content(name: str) -> bytes:
+            return download(addresses[self._slots[name]], self._buffers[name], self._device, stream).tobytes()
+
+        before = {name: content(name) for name in self._specs if name not in written}
+        yield
+        changed = [name for name in before if content(name) != before[name]]
+        for name in changed:
+            if self._buffers[name].is_dense:  # A @kernel gets any other as a copy.
+                old = np.frombuffer(before[name], np.uint8)
+                self._device.upload(addresses[self._slots[name]], old, stream)
+        if changed:
+            raise LaunchError(
+                f"{self._op.title(self.call.config)} overwrites its input {' and '.join(changed)}; "
+                "if that is meant, make it an output, and name it in in_place"
+            )
 
     def _stage(self, addresses: list[int], stream: int) -> tuple[list[int], list[Any]]:
         there, allocations = list(addresses), []
@@ -158,9 +188,10 @@ class KernelBinding(Binding):
             fresh[SCRATCH] = self._buffers[SCRATCH]
         for name, spec in fresh.items():
             ptr = addresses[self._slots[name]]
+            element = bytes(byte ^ 0xFF * self._flips_poison for byte in poison(spec.dtype))
             if self._device.dlpack_device == HOST:
-                array_at(ptr, spec).view(f"u{spec.dtype.itemsize}")[...] = int.from_bytes(poison(spec.dtype))
+                array_at(ptr, spec).view(f"u{spec.dtype.itemsize}")[...] = int.from_bytes(element)
             else:
                 builder = PlanBuilder()
-                builder.fill(spec, poison(spec.dtype))
+                builder.fill(spec, element)
                 launch_once(builder.build(), self._device, {name: (ptr, spec)}, stream)

@@ -149,7 +149,7 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     autocast_operands: tuple[str, ...] = ()
     """Optional arguments that `torch.autocast` casts, as it does the required ones with the most axes."""
     untrusted: bool = False
-    """`run` then turns the emulator's sanitizer on, and checks against a copy of the inputs."""
+    """`run` then turns the emulator's sanitizer on, and sees that it writes all outputs and no input."""
 
     def title(self, config: ConfigT) -> str:
         """What messages call it."""
