@@ -5,14 +5,25 @@ import re
 import numpy as np
 import pytest
 
-from dispatcher import LaunchError, MismatchError, setup_dispatcher
+from dispatcher import LaunchError, MismatchError, kernel, setup_dispatcher
 from dispatcher.core.plugins.targets import get_device
 from tests.support import planted
 
-ATTENTION = (
-    {"op": "fmha", "data_type": "fp16", "hdim_q": 64},
-    {"batch": 1, "nhead_q": 1, "seqlen_q": 137, "seqlen_k": 300},
-)
+# The barrier at the loop's top must wait for the write at its bottom.
+ROTATE = """
+__global__ void rotate(const int* x, int* out, int n) {
+  __shared__ int ring[2][128];
+  const int t = threadIdx.x;
+  int value = ring[0][t] = x[t];
+  __syncthreads();
+#pragma unroll 1
+  for (int step = 0; step < n; ++step) {
+    __syncthreads();
+    value = ring[step % 2][(t + 1) % 128];
+    ring[(step + 1) % 2][t] = value;
+  }
+  out[t] = value;
+}"""
 GEMV = {"op": "gemv", "data_type": "fp32", "weight_format": "int8"}, {"n": 37}
 SOFTMAX = {"op": "reduce", "data_type": "fp32", "function": "softmax"}, {"rows": 3, "length": 4096}
 
@@ -33,15 +44,19 @@ def by_hiprtc_6_3(isa, name):
 
 
 @pytest.mark.hiprtc
-def test_without_the_wait_before_a_barrier_attention_races(isa):
-    variant = planted("fmha/mfma", "arch/threads.h", "  await_own_accesses();\n", "")
-    target = by_hiprtc_6_3(isa, "gfx942")
-    assert check(ATTENTION, "emu:gfx942", variant).passed
-    assert check(ATTENTION, target).passed
+def test_without_the_wait_before_a_barrier_a_loop_races(isa):
+    @kernel(ROTATE, signature="(n)->(n)", threads=128, grid=1)
+    def rotate(x):
+        return x
+
+    variant = planted("kernel/source", "arch/threads.h", "  await_own_accesses();\n", "")
+    target, x = by_hiprtc_6_3(isa, "gfx942"), np.arange(128, dtype=np.int32)
+    assert setup_dispatcher(rotate, "emu:gfx942", variant).run(x).check.passed
+    assert setup_dispatcher(rotate, target).run(x).check.passed
     with pytest.raises(
         LaunchError, match=r"`ds_read.* a race at the LDS address \d+ with wave \d's `ds_write"
     ):
-        check(ATTENTION, target, variant)
+        setup_dispatcher(rotate, target, variant).run(x)
 
 
 @pytest.mark.hiprtc
