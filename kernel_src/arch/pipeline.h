@@ -100,6 +100,13 @@ KD_DEVICE void store_box(const void* shared, const TensorMap& map, int i0, int i
       : "memory");
 }
 
+// A store that adds floats to global memory, each atomically. Addresses and size are multiples of 16 bytes.
+KD_DEVICE void add_range(float* global, const void* shared, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(bytes)
+               : "memory");
+}
+
 // Closes the group of this thread's stores since the last call.
 KD_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
@@ -108,6 +115,12 @@ template <int kPending>
 KD_DEVICE void wait_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
+
+// Waits until all those groups have reached global memory.
+KD_DEVICE void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// As `finish_shared_accesses`, for global memory and in either direction.
+KD_DEVICE void finish_global_accesses() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // One of the block's barriers 1 to 15, which opens once `threads` have waited at it or signalled it.
 KD_DEVICE void wait_at(int barrier, int threads) {

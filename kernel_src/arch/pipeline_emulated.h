@@ -39,11 +39,16 @@ KD_DEVICE void store_box(const void* shared, const TensorMap& map, int i0, int i
   const int indices[] = {i0, i1, i2, i3};
   emu::store_box(shared, &map, indices, 4);
 }
+KD_DEVICE void add_range(float* global, const void* shared, int bytes) {
+  emu::add_range(global, shared, bytes);
+}
 KD_DEVICE void commit_stores() { emu::commit_stores(); }
 template <int kPending>
 KD_DEVICE void wait_stores() {
   emu::wait_stores(kPending);
 }
+KD_DEVICE void finish_stores() { emu::wait_stores(0); }
+KD_DEVICE void finish_global_accesses() {}
 
 KD_DEVICE void wait_at(int barrier, int threads) { emu::named_barrier(barrier, threads, true); }
 KD_DEVICE void signal(int barrier, int threads) { emu::named_barrier(barrier, threads, false); }

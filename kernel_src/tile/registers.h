@@ -73,6 +73,30 @@ KD_DEVICE void for_each_place(Visit visit, Sums& sums, Others&... others) {
   }
 }
 
+// The transpose of an Accumulator, as far as visiting its values goes.
+template <class Sums>
+struct TransposedSums {
+  static constexpr int kColumns = Sums::kRows, kRun = 1;
+  Sums& sums;
+
+  static KD_DEVICE int first_column() { return Sums::row(0); }
+
+  template <class OfRow, class Visit>
+  KD_DEVICE void for_each(OfRow of_row, Visit visit) {
+    KD_UNROLL
+    for (int i = 0; i < Sums::kPerRow; ++i) {
+      const auto own = of_row(Sums::first_column() + Sums::step(i));
+      KD_UNROLL
+      for (int slot = 0; slot < Sums::kSlots; ++slot)
+        visit(sums.at(slot, i), Sums::row(slot) - Sums::row(0), own);
+    }
+  }
+  template <class Function>
+  KD_DEVICE void map(Function function) {
+    sums.map([&](float value, int row, int column) { return function(value, column, row); });
+  }
+};
+
 // The left operand of a product.
 template <class T, int kHeight, int kWidth, int kSize = 16>
 struct RegisterTile {

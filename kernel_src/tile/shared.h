@@ -67,4 +67,9 @@ KD_DEVICE auto rows_of(const Operand& operand, int first) {
       v.tile, v.row + (V::kTransposed ? 0 : first), v.column + (V::kTransposed ? first : 0)};
 }
 
+template <int kCount, class Operand>
+KD_DEVICE auto columns_of(const Operand& operand, int first) {
+  return transposed(rows_of<kCount>(transposed(operand), first));
+}
+
 }  // namespace kd

@@ -20,6 +20,10 @@ struct Totals {
     for_each_run(sums, row, column, [](Run& own, float* place) { atomic_add_run(place, own); });
   }
   template <class Sums>
+  KD_DEVICE void write(Sums& sums, int row, int column) const {
+    for_each_run(sums, row, column, [](Run& own, float* place) { store(place, own); });
+  }
+  template <class Sums>
   KD_DEVICE void read(Sums& sums, int row, int column) const {
     for_each_run(sums, row, column, [](Run& own, float* place) { own = load<Run>(place); });
   }
@@ -32,6 +36,7 @@ struct Totals {
     KD_UNROLL
     for (int i = 0; i < kHeight * kWidth / kWaveSize; i += kAtomicRun) {
       const int m = i / kValues / (kWidth / 16), n = i / kValues % (kWidth / 16), e = i % kValues;
+      if (kColumns % kWidth && column + n * 16 >= kColumns) continue;
       Run run;
       KD_UNROLL
       for (int r = 0; r < kAtomicRun; ++r) run[r] = sums.fragments[m][n][e + r];

@@ -63,6 +63,17 @@ KD_DEVICE void load(RegisterTile<T, 16, kColumns>& to, const SharedTile<T, kRows
   finish_shared_accesses();
 }
 
+// By a wave: the opposite. `first_column` is a multiple of kCount.
+template <class T, int kRows, int kColumns, int kCount>
+KD_DEVICE void store(SharedTile<T, kRows, kColumns, Swizzled<>>& to, const RegisterTile<T, 16, kCount>& from,
+                     int first_row, int first_column) {
+  const int row = first_row + lane_id() % 16;
+  const u32 first = to.offset(row, first_column + lane_id() / 16 * 8) ^ row % 8 * 16;
+  KD_UNROLL
+  for (int k = 0; k < kCount / 16; ++k)
+    store_matrices(to.bytes + (first ^ k % 4 * 32) + k / 4 * to.kPanelBytes, from.fragments[0][k]);
+}
+
 // Guards kStages buffers that are used in turn; use number `n` is of buffer n % kStages. A wave's products
 // end together, so one lane releases their operands; what lanes read themselves, kEachLane releases.
 template <int kStages, int kReaderWaves, int kWriters = 1, bool kEachLane = false>
@@ -81,6 +92,11 @@ struct Ring {
   KD_DEVICE Barrier& await_empty(u32 n) {
     empty[n % kStages].wait(~(n / kStages) & 1);
     return full[n % kStages];
+  }
+  // For writers that are whole waves.
+  KD_DEVICE void announce(u32 n) {
+    sync_wave();
+    if (elect_lane()) full[n % kStages].arrive();
   }
   // For whole waves of readers.
   KD_DEVICE void await_full(u32 n) { full[n % kStages].wait(n / kStages & 1); }

@@ -90,6 +90,21 @@ void start(Machine& m, Barrier& barrier, const Transfer& transfer) {
   if (!barrier.missing) ++barrier.version;
 }
 
+void start_store(Machine& m, const Transfer& transfer) {
+  Underway::Counts& own = m.lane->work->counts;
+  Transfer& store = append(m, own.stores, transfer);
+  store.group = own.store_group;
+  if (!m.sanitizer) return;
+  store.time = tick(m);
+  start_async_read(m, access_now(m, store.site, Access::kBoxRead), store.shared, store.bytes);
+}
+
+void add_to_sums(Machine& m, const Transfer& range) {
+  for (int byte = 0; m.sanitizer && byte < range.bytes; byte += 16)
+    touch_bytes(m, range.site, reinterpret_cast<char*>(range.sums) + byte, 16, Touch::kAtomicWrite);
+  for (int i = 0; i < range.bytes / 4; ++i) range.sums[i] += reinterpret_cast<float*>(range.shared)[i];
+}
+
 }  // namespace
 
 void land(Machine& m, Transfers& list) {
@@ -122,17 +137,28 @@ void send(int rank, void* slot, unsigned word, void* barrier) {
 
 void store_box(const void* shared, const void* map, const int* indices, int axes) {
   Machine& m = *running;
-  Underway::Counts& own = m.lane->work->counts;
-  Transfer& box = append(m, own.stores, box_at(m, KD_CALLER, shared, map, indices, axes, Touch::kWrite));
+  const Transfer box = box_at(m, KD_CALLER, shared, map, indices, axes, Touch::kWrite);
   for (int axis = 0; axis < axes; ++axis) {
     if (indices[axis] >= 0) continue;
     report(m, kOutOfBounds, m.lane->id, box.site, 0,
            "stores a box at index %d, but TMA stores at none below 0", indices[axis]);
   }
-  box.group = own.store_group;
-  if (!m.sanitizer) return;
-  box.time = tick(m);
-  start_async_read(m, access_now(m, box.site, Access::kBoxRead), box.shared, box.bytes);
+  start_store(m, box);
+}
+
+void add_range(float* global, const void* shared, int bytes) {
+  Machine& m = *running;
+  Transfer range = {nullptr, static_cast<char*>(const_cast<void*>(shared)), nullptr, {}, bytes};
+  range.site = site_of(m, KD_CALLER, 0, true);
+  range.sums = global;
+  require_in_shared(m, KD_CALLER, shared, bytes, 16, "TMA");
+  if ((uintptr_t(global) | bytes) % 16) {
+    report(m, kMisaligned, m.lane->id, range.site, 0,
+           "adds %d bytes at %d past a multiple of 16, but TMA takes only such multiples", bytes,
+           int(uintptr_t(global) % 16));
+  }
+  if (m.sanitizer) check_global_bounds(m, KD_CALLER, global, bytes, Touch::kAtomicWrite);
+  start_store(m, range);
 }
 
 void commit_stores() { ++running->lane->work->counts.store_group; }
@@ -145,6 +171,10 @@ void wait_stores(int pending) {
     const Transfer box = take_first(m, own.stores);
     if (m.sanitizer)
       end_async_read(m, access_now(m, box.site, Access::kBoxRead), box.time, box.shared, box.bytes);
+    if (box.sums) {
+      add_to_sums(m, box);
+      continue;
+    }
     each_chunk(box, [&](const char* shared, char* global, int valid) {
       if (!valid) return;
       // As a card does, even where the row ends within these 16 bytes.

@@ -24,13 +24,15 @@ struct TensorMap {
   int64_t strides[5];  // In bytes.
 };
 
-// A box that TMA loads or stores, or with no map a word on its way to a block of the cluster.
+// A box that TMA loads or stores. With no map, a word on its way to a block of the cluster, or floats on
+// theirs to `sums`.
 struct Transfer {
   Transfer* next;
   char* shared;
   const TensorMap* map;
   int32_t indices[5], bytes, site;
   uint32_t word, group, time;
+  float* sums;
 };
 
 struct Transfers {

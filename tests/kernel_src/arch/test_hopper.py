@@ -245,3 +245,21 @@ def test_the_blocks_of_a_cluster_send_to_each_other(target):
     run(target, body, threads=40, grid=(8, 2, 1), shared=24, cluster=4, includes=INCLUDES, out=out)
     block, sender = np.indices(out.shape)
     assert_array_equal(out, 10 * (block // 4 * 4 + sender) + block % 4)
+
+
+def test_tma_adds_to_global_memory_in_the_order_of_a_counter(target):
+    """Sums of these floats depend on their order."""
+    body = """
+      Vec<float, 4>* s = reinterpret_cast<Vec<float, 4>*>(shared_memory());
+      const int turn = shuffle(t == 0 ? atomic_add(p.counters, 1) : 0, 0);
+      s[t] = load<Vec<float, 4>>(p.x + 128 * turn + 4 * t);
+      finish_shared_accesses(), sync_block();
+      if (t > 0) return;
+      await_turn(p.counters + 1, turn), finish_global_accesses();
+      add_range(p.sums, s, 512);
+      commit_stores(), finish_stores();
+      finish_global_accesses(), end_turn(p.counters + 1, turn);"""
+    x = np.random.default_rng(0).standard_normal((40, 128), np.float32)
+    arrays = {"x": x, "sums": np.zeros(128, np.float32), "counters": np.zeros(2, np.int32)}
+    run(target, body, threads=32, grid=len(x), shared=512, includes=[*INCLUDES, "tile/totals.h"], **arrays)
+    assert_array_equal(arrays["sums"], np.cumsum(x, axis=0)[-1])
