@@ -32,6 +32,38 @@ class PortableTile:
         return self.keys * row + self.rows * (self.stages * (row + 12) + 2 * size * (self.keys + padding))
 
 
+@dataclass(frozen=True)
+class HopperTile:
+    """Of the wgmma kernel: hopper_buffers.h has the meanings."""
+
+    rows: int
+    keys: int
+    stages: int = 2
+    staged_dq: bool = True
+
+    def shared_bytes(self, config: AttentionConfig) -> int:
+        """The size of `Shared` in hopper_buffers.h."""
+        operands = 4 * size_class(config) * (self.keys + self.stages * self.rows)
+        scores = 2 * 2 * 128 * self.rows
+        floats = 4 * self.rows * (3 * self.stages + self.staged_dq * padded(config.hdim_q))
+        rest = floats + (256 if self.staged_dq else 512)
+        return operands + scores + rest + -rest % 1024
+
+
+# The case "modified" has dropout or a step that changes the scores, which take registers. Alternatives are
+# for `dispatcher tune`.
+HOPPER = Table("fmha_bwd.hopper", HopperTile, """
+    hdim  case           | rows  keys  stages  staged_dq
+    64    plain          | 128   128   3       no
+    64    plain          | 128   128   2       yes
+    64    plain          | 64    128   4       yes
+    64    deterministic  | 128   128   2       yes
+    64    modified       | 64    128   4       yes
+    128   *              | 64    128   3       yes
+    128   *              | 64    128   3       no
+    256   *              | 64    64    2       no
+""")  # fmt: skip
+
 # `mods` counts the steps that change the scores, which take registers; a user's `score_mod` counts twice. Of
 # alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and shared memory.
 PORTABLE = Table("fmha_bwd.portable", PortableTile, """
@@ -80,8 +112,19 @@ def size_class(config: AttentionConfig) -> int:
 
 def portable_tile(call: BackwardCall, arch: Architecture) -> PortableTile | None:
     config = call.config
-    mods = len({"bias", "alibi_slopes"} & call.arguments.keys()) + 2 * bool(config.score_mod)
-    mods += bool(config.softcap) + bool(config.mask_mod)
     table = FLOAT32 if config.dtype.itemsize == 4 else PORTABLE
-    tiles = table.choices(arch, hdim=size_class(config), mods=mods)
+    tiles = table.choices(arch, hdim=size_class(config), mods=_mods(call))
     return next((tile for tile in tiles if tile.shared_bytes(config, arch) <= arch.shared_per_block), None)
+
+
+def hopper_tile(call: BackwardCall, arch: Architecture) -> HopperTile:
+    config = call.config
+    case = (
+        "modified" if _mods(call) or config.dropout else "deterministic" if config.deterministic else "plain"
+    )
+    return HOPPER.choice(arch, hdim=size_class(config), case=case)
+
+
+def _mods(call: BackwardCall) -> int:
+    config, operands = call.config, {"bias", "alibi_slopes"} & call.arguments.keys()
+    return len(operands) + 2 * bool(config.score_mod) + bool(config.softcap) + bool(config.mask_mod)

@@ -60,5 +60,6 @@ def test_the_part_launches_every_kernel_file(isa, monkeypatch):
     files = {path.relative_to(KERNEL_DIR).as_posix() for path in KERNEL_DIR.rglob("*.cpp")}
     # tests/check executes the screens, which no emulated call launches.
     assert {file for file in files - launched if not file.startswith("screen/")} == {
-        "fmha/forward/hopper.cpp"
+        "fmha/forward/hopper.cpp",
+        "fmha/backward/hopper.cpp",
     }

@@ -6,19 +6,18 @@ import math
 from dataclasses import replace
 
 from dispatcher.ops.common.attention.operands import Operands, padded
+from dispatcher.ops.common.attention.tma import NEEDS, PANEL, suits_tma
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.fmha.tuning import HopperTile
 from dispatcher.plugin import TensorMap, TensorSpec
 
-_PANEL = 64
 _MIN_PIECE, _MAX_PIECE = 8, 32
 """Of a page, in keys. A lane looks up each piece of a tile, and a sequence's last goes row by row."""
-_MAX_STRIDE_BYTES = 2**40
 
 
 def needs_copy(operands: Operands) -> bool:
     """TMA starts and ends a row of column-major V only on multiples of 16 bytes, or at the tensor's end."""
-    return operands.column_major_v and ("seqlens_k" in operands.given or not _suits_tma(operands.v_as_read))
+    return operands.column_major_v and ("seqlens_k" in operands.given or not suits_tma(operands.v_as_read))
 
 
 def tma_refusal(operands: Operands) -> str | None:
@@ -27,9 +26,8 @@ def tma_refusal(operands: Operands) -> str | None:
     if operands.paged and operands.k.shape[2] % _MIN_PIECE:
         return f"TMA needs the pages of block_table to hold a multiple of {_MIN_PIECE} keys"
     for name, tensor in (("q", operands.q), ("k", operands.k), ("v", operands.v_as_read)):
-        if not _suits_tma(tensor):
-            need = "contiguous rows that start on multiples of 16 bytes, and no negative stride"
-            return f"TMA cannot read {name}, with strides {operands.given[name].strides}: it needs {need}"
+        if not suits_tma(tensor):
+            return f"TMA cannot read {name}, with strides {operands.given[name].strides}: it needs {NEEDS}"
     return None
 
 
@@ -39,27 +37,18 @@ def add_maps(interface: Interface, operands: Operands, tile: HopperTile, with_q:
         k, v = map(_from_any_token, (k, v))
     keys = math.gcd(k.shape[2], tile.keys, _MAX_PIECE) if operands.paged else tile.keys
     by_column = operands.column_major_v
-    panel = math.gcd(tile.keys, _PANEL) if by_column else _PANEL
+    panel = math.gcd(tile.keys, PANEL) if by_column else PANEL
     v_rows = padded(operands.config.hdim_v) if by_column else keys
     interface.constants["kValuePanel"] = panel
     interface.add(
         "TensorMap",
-        q_map=TensorMap(operands.q, (1, 1, tile.rows, _PANEL)) if with_q else None,
-        k_map=TensorMap(k, (1, 1, keys, _PANEL)),
+        q_map=TensorMap(operands.q, (1, 1, tile.rows, PANEL)) if with_q else None,
+        k_map=TensorMap(k, (1, 1, keys, PANEL)),
         v_map=TensorMap(v, (1, 1, v_rows, panel), 2 * panel),
-        v_row_map=TensorMap(v, (1, 1, 1, _PANEL)) if operands.paged else None,
+        v_row_map=TensorMap(v, (1, 1, 1, PANEL)) if operands.paged else None,
     )
-    interface.add("i32", v_on_lines=all(stride % _PANEL == 0 for stride in v.strides[:3]))
+    interface.add("i32", v_on_lines=all(stride % PANEL == 0 for stride in v.strides[:3]))
     interface.add("i32", piece_keys=keys)
-
-
-def _suits_tma(tensor: TensorSpec) -> bool:
-    steps = (
-        stride * tensor.dtype.itemsize
-        for n, stride in zip(tensor.shape, tensor.strides, strict=True)
-        if n > 1
-    )
-    return tensor.has_aligned_rows() and all(0 <= step < _MAX_STRIDE_BYTES for step in steps)
 
 
 def _from_any_token(packed: TensorSpec) -> TensorSpec:

@@ -1,5 +1,6 @@
 """The ways to run attention's backward pass."""
 
+from dispatcher.ops.fmha_bwd.variants.hopper import HopperVariant
 from dispatcher.ops.fmha_bwd.variants.portable import PortableVariant
 
-VARIANTS = (PortableVariant("mma"), PortableVariant("mfma"), PortableVariant("wmma"))
+VARIANTS = (HopperVariant(), PortableVariant("mma"), PortableVariant("mfma"), PortableVariant("wmma"))

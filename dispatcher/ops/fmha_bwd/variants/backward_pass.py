@@ -65,12 +65,12 @@ class BackwardPass:
         batch, heads, tokens, _ = self.operands.k.shape
         return batch * heads * self._tile_count(tokens, keys)
 
-    def interface(self, keys: int, blocks: int = 1) -> Interface:
+    def interface(self, keys: int, blocks: int = 1, rounds: int = _ROUNDS_IN_SECTION) -> Interface:
         """`BackwardProblem`, for tiles of so many keys, of which `blocks` fit on a unit."""
         config, operands = self.call.config, self.operands
         interface = operands.interface(self.arch, self.rows, keys, grouped=False)
         batch, heads, tokens, _ = operands.k.shape
-        sections = self.item_count(keys) // (_ROUNDS_IN_SECTION * self.arch.units * blocks)
+        sections = self.item_count(keys) // (rounds * self.arch.units * blocks)
         sections = batch * heads if config.mask == "no" else min(sections, batch * heads)
         operands.add_sections(
             interface, max(self._tile_count(tokens, keys), 1), max(heads, 1), max(sections, 1)
