@@ -7,7 +7,7 @@ import torch
 from dispatcher import setup_dispatcher
 from dispatcher.bench.request import BenchRequest
 from dispatcher.bench.row import Ours
-from dispatcher.bench.rows import fmha
+from dispatcher.bench.rows import fmha, fmha_bwd
 from dispatcher.plugin import get_architecture
 
 
@@ -60,3 +60,13 @@ def test_the_peers_compute_what_we_do(tiny_rows):
             torch.testing.assert_close(
                 theirs, torch.from_numpy(reference(row.ours, inputs)), rtol=0, atol=0.03
             )
+
+
+def test_the_backward_peer_computes_our_gradients(tiny_rows):
+    rows = [row for row in fmha_bwd.rows() if row.group == "backward-portable" and "H32/8" in row.name]
+    assert len(rows) == 2
+    for row in rows:
+        inputs, peer = row.inputs(), row.peers[0]
+        gradients = zip(peer.call(**arguments(peer, inputs)), reference(row.ours, inputs), strict=True)
+        for theirs, ours in gradients:
+            torch.testing.assert_close(theirs.double(), torch.from_numpy(ours), rtol=0.02, atol=0.06)

@@ -81,20 +81,20 @@ class Shape:
             return scaled_dot_product_attention(q, k, v, None, dropout_p, self.causal, enable_gqa=grouped)
 
 
-def _both(*sizes: int) -> list[Shape]:
+def both(*sizes: int) -> list[Shape]:
     return [replace(Shape(*sizes), causal=causal) for causal in (False, True)]  # type: ignore[arg-type]
 
 
 PREFILL = [
-    *_both(16, 16, 16, 1024, 128),
-    *_both(4, 16, 16, 4096, 128),
-    *_both(1, 16, 16, 16384, 128),
+    *both(16, 16, 16, 1024, 128),
+    *both(4, 16, 16, 4096, 128),
+    *both(1, 16, 16, 16384, 128),
     Shape(1, 32, 8, 8192, 128, causal=True),
-    *_both(4, 32, 32, 4096, 64),
-    *_both(4, 8, 8, 4096, 256),
+    *both(4, 32, 32, 4096, 64),
+    *both(4, 8, 8, 4096, 256),
 ]
 ODD_PREFILL = [
-    *_both(3, 20, 20, 3000, 128),
+    *both(3, 20, 20, 3000, 128),
     Shape(1, 28, 4, 7001, 128, causal=True),
     Shape(7, 12, 12, 1500, 64),
     Shape(2, 32, 32, 2500, 96, causal=True),
@@ -108,7 +108,7 @@ ODD_DECODE = [
     Shape(24, 9, 3, 5000, 64, decode=True),
 ]
 COLUMN_V = [
-    *_both(4, 16, 16, 4096, 128),
+    *both(4, 16, 16, 4096, 128),
     Shape(4, 32, 32, 4096, 64),
     Shape(4, 8, 8, 4096, 256),
     *ODD_PREFILL[1:3],
@@ -117,11 +117,11 @@ COLUMN_V_DECODE = [*DECODE[:2], *ODD_DECODE[:2]]
 UNALIGNED = [ODD_PREFILL[2], Shape(3, 20, 20, 3001), ODD_PREFILL[3], ODD_PREFILL[5]]
 """The rows of their column-major V do not start on multiples of 16 bytes."""
 UNALIGNED_DECODE = [ODD_DECODE[0], ODD_DECODE[2]]
-PACKED = [*_both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
+PACKED = [*both(4, 16, 16, 4096, 128), Shape(16, 16, 16, 1024, causal=True)]
 SMALL, ODD_SMALL = Shape(2, 8, 8, 128), Shape(3, 6, 2, 150, 64, causal=True)
 MODIFIED = Shape(4, 16, 16, 4096, causal=True)
 TRAINING = [
-    *_both(4, 16, 16, 4096, 128),
+    *both(4, 16, 16, 4096, 128),
     Shape(4, 32, 32, 4096, 64, causal=True),
     Shape(4, 8, 8, 4096, 256, causal=True),
 ]
