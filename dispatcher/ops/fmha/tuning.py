@@ -72,9 +72,9 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     bias            64    | 128   128   4       2             no                    0
     bias            128   | 128   80    3       1             no                    0
     bias            256   | 128   32    4       1             no                    0
-    dropout         64    | 128   128   4       2             no                    0
+    dropout         64    | 192   96    4       2             no                    0
     dropout         128   | 128   128   3       1             no                    0
-    dropout         256   | 128   48    3       1             no                    0
+    dropout         256   | 128   64    2       1             no                    0
     decode          64    | 64    128   2       2             yes                   4
     decode          128   | 64    64    2       2             yes                   4
     paged_decode    64    | 64    128   3       2             yes                   1
@@ -126,7 +126,6 @@ FLOAT32 = Table("fmha.float32", PortableTile, """
     mma   *       64      | 128   32    4      no                    1
     mma   *       128     | 128   32    4      no                    2
     mma   *       128     | 128   16    8      no                    1
-    mma   *       256     | 128   32    8      no                    1
     mma   *       256     | 64    16    4      no                    1
     mma   *       256     | 32    16    2      no                    1
     mfma  *       64,128  | 64    32    4      yes                   1

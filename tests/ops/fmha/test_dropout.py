@@ -86,10 +86,10 @@ def test_the_ends_of_the_range_and_the_lse(engine):
     fmha = engine.setup(**DROPOUT)
     inputs = sample(fmha.config)
     none, every = engine.run_each(fmha, [inputs | {"dropout_p": p} for p in (0, 1.0)])
-    plain = engine.run(engine.setup(mask="bottom_right"), {name: inputs[name] for name in "qkv"})
-    assert same_bits(none, plain)
+    plain = on_cpu(hdim_q=64, mask="bottom_right", lse=True)
+    assert plain.verify(none, *(inputs[name] for name in "qkv"), check="full").passed
     assert not every[0].any()
-    assert same_bits(every[1], plain[1])
+    assert same_bits(every[1], none[1])
 
 
 def test_a_dropped_key_takes_no_part_even_if_it_holds_nan(engine):

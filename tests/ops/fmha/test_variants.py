@@ -167,6 +167,17 @@ def test_no_buffer_goes_back_to_tma_while_it_is_being_read():
     assert ("ldmatrix", "mbarrier.arrive") not in set(pairwise(steps))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("hdim", [64, 128])
+@pytest.mark.parametrize(
+    ("variant", "fields"), [("wgmma", {"dropout": True}), ("mma", {"data_type": "fp32"})]
+)
+def test_nor_do_those_for_dropout_and_float32(hdim, variant, fields):
+    kernel = setup_dispatcher(FmhaKernelConfig(hdim_q=hdim, **fields), variant=variant).kernels(HOPPER)[0]
+    _, report = Nvrtc(HOPPER).inspect(kernel.source(HOPPER))
+    assert (report.spill_bytes, report.warnings) == (0, ())
+
+
 def test_a_tile_that_is_too_large_shows_in_the_report():
     tile = tiles.HOPPER.choice(HOPPER, case="prefill", hdim=64)
     greedy = type(VARIANTS[-1])(("prefill", replace(tile, keys=192, stages=2)))

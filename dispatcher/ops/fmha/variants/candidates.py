@@ -18,10 +18,10 @@ HOPPER_CANDIDATES = Table("fmha.hopper", HopperTile, """
     bias            256   | 128   48    2       1             no                    0
     bias            256   | 128   64    2       1             no                    0
     dropout         64    | 192   128   4       2             no                    0
-    dropout         64    | 192   96    4       2             no                    0
+    dropout         64    | 128   128   4       2             no                    0
     dropout         128   | 128   128   3       1             yes                   0
     dropout         128   | 192   64    4       2             no                    0
-    dropout         256   | 128   64    2       1             no                    0
+    dropout         256   | 128   48    3       1             no                    0
     decode          64    | 64    128   2       2             yes                   0
     decode          64    | 64    128   4       2             yes                   2
     decode          64    | 64    192   2       2             yes                   2
@@ -62,5 +62,5 @@ FLOAT32_CANDIDATES = Table("fmha.float32", PortableTile, """
     mma   64    | 128   32    4      yes                   2
     mma   128   | 256   32    8      no                    1
     mma   128   | 128   64    8      no                    1
-    mma   256   | 128   16    8      no                    1
+    mma   256   | 128   32    8      no                    1
 """)  # fmt: skip
