@@ -60,7 +60,12 @@ def test_no_built_in_op_is_left_out():
     assert {name for name, op in registry().ops.items() if "dispatcher.ops." in repr(type(op))} == set(OPS)
 
 
-@pytest.mark.parametrize("op", OPS)
+def cases(names):
+    """The gradients' reference is slow, and most of their options are the forward pass's."""
+    return [pytest.param(name, marks=[pytest.mark.sweep] * name.startswith("fmha_bwd")) for name in names]
+
+
+@pytest.mark.parametrize("op", cases(OPS))
 def test_every_option_is_a_valid_call_that_a_careful_backend_gets_right(op):
     for option in options_of(registry().op(op)):
         verdicts = {}
@@ -76,11 +81,6 @@ def test_every_option_is_a_small_call_at_every_typical_size(name):
             changed = load_config(config | option.config)
             work = op.sample_work(changed, np.random.default_rng(0), **sizes | option.sizes)
             assert work.bytes < 2**22, (option.name, sizes)
-
-
-def cases(names):
-    """The gradients' reference is slow, and most of their options are the forward pass's."""
-    return [pytest.param(name, marks=[pytest.mark.sweep] * name.startswith("fmha_bwd")) for name in names]
 
 
 @pytest.mark.parametrize("name", cases(HARMFUL))

@@ -23,13 +23,18 @@ class PortableTile:
     stages: int = 1
     blocks: int = 1
     """That must fit on a unit at once."""
-    order: int = 0
+    stagger: int = 0
+    """See `kStagger` in portable.cpp."""
 
     def shared_bytes(self, config: AttentionConfig, arch: Architecture) -> int:
         """The size of `Shared` in portable.cpp."""
         padding, size = 4 if arch.matrix == "mfma" else 8, config.dtype.itemsize
         row = size * (padded(config.hdim_q) + padded(config.hdim_v) + 2 * padding)
         return self.keys * row + self.rows * (self.stages * (row + 12) + 2 * size * (self.keys + padding))
+
+    def fits(self, config: AttentionConfig, arch: Architecture) -> bool:
+        kept = arch.shared_per_unit - arch.shared_per_block
+        return self.blocks * (self.shared_bytes(config, arch) + kept) <= arch.shared_per_unit
 
 
 @dataclass(frozen=True)
@@ -64,29 +69,31 @@ HOPPER = Table("fmha_bwd.hopper", HopperTile, """
     256   *              | 64    64    2       no
 """)  # fmt: skip
 
-# `mods` counts the steps that change the scores, which take registers; a user's `score_mod` counts twice. Of
-# alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and shared memory.
+
+# `mods` counts the steps that change the scores or P, which take registers; a `score_mod` counts twice.
+# Of alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and that alone.
 PORTABLE = Table("fmha_bwd.portable", PortableTile, """
-    arch  hdim  mods  | rows  keys  waves  stages  blocks
-    mma   64    0     | 128   128   8      2       1
-    mma   64    0     | 64    128   8      2       1
-    mma   64    0     | 64    128   8      1       1
-    mma   64    *     | 64    128   8      2       1
-    mma   64    *     | 64    128   8      1       1
-    mma   128   0,1   | 64    128   8      2       1
-    mma   128   0,1   | 64    128   8      1       1
-    mma   128   0,1   | 64    64    8      1       1
-    mma   128   *     | 64    64    8      2       1
-    mma   128   *     | 64    64    8      1       1
-    mma   256   *     | 64    64    8      2       1
-    mma   256   *     | 64    64    8      1       1
-    mma   256   *     | 32    32    8      1       1
-    mfma  64    *     | 64    64    4      1       1
-    mfma  128   *     | 32    64    4      1       1
-    mfma  256   *     | 16    32    4      1       1
-    wmma  64    *     | 64    64    8      1       1
-    wmma  128   *     | 32    64    8      1       1
-    wmma  256   *     | 16    32    8      1       1
+    arch  hdim  mods  | rows  keys  waves  stages  blocks  stagger
+    mma   64    0,1   | 32    128   4      2       2       0
+    mma   64    0,1   | 64    128   8      1       1       0
+    mma   64    *     | 64    128   8      2       1       0
+    mma   64    *     | 64    128   8      1       1       0
+    mma   128   0     | 64    128   8      2       1       2
+    mma   128   0     | 64    128   8      1       1       0
+    mma   128   0     | 64    64    8      1       1       0
+    mma   128   1     | 64    128   8      2       1       0
+    mma   128   1     | 64    64    8      1       1       0
+    mma   128   *     | 64    64    8      2       1       0
+    mma   128   *     | 64    64    8      1       1       0
+    mma   256   *     | 64    64    8      2       1       1
+    mma   256   *     | 64    64    8      1       1       0
+    mma   256   *     | 32    32    8      1       1       0
+    mfma  64    *     | 64    64    4      1       1       0
+    mfma  128   *     | 32    64    4      1       1       0
+    mfma  256   *     | 16    32    4      1       1       0
+    wmma  64    *     | 64    64    8      1       1       0
+    wmma  128   *     | 32    64    8      1       1       0
+    wmma  256   *     | 16    32    8      1       1       0
 """)  # fmt: skip
 
 FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
@@ -114,17 +121,16 @@ def portable_tile(call: BackwardCall, arch: Architecture) -> PortableTile | None
     config = call.config
     table = FLOAT32 if config.dtype.itemsize == 4 else PORTABLE
     tiles = table.choices(arch, hdim=size_class(config), mods=_mods(call))
-    return next((tile for tile in tiles if tile.shared_bytes(config, arch) <= arch.shared_per_block), None)
+    return next((tile for tile in tiles if tile.fits(config, arch)), None)
 
 
 def hopper_tile(call: BackwardCall, arch: Architecture) -> HopperTile:
     config = call.config
-    case = (
-        "modified" if _mods(call) or config.dropout else "deterministic" if config.deterministic else "plain"
-    )
+    case = "modified" if _mods(call) else "deterministic" if config.deterministic else "plain"
     return HOPPER.choice(arch, hdim=size_class(config), case=case)
 
 
 def _mods(call: BackwardCall) -> int:
     config, operands = call.config, {"bias", "alibi_slopes"} & call.arguments.keys()
-    return len(operands) + 2 * bool(config.score_mod) + bool(config.softcap) + bool(config.mask_mod)
+    fields = (config.softcap, config.mask_mod, config.dropout)
+    return len(operands) + 2 * bool(config.score_mod) + sum(map(bool, fields))

@@ -9,7 +9,9 @@
 
 namespace kd::fmha {
 
-KD_CONSTANT(kOrder, 0);
+// Barriers keep a block's waves in step, and the matrix unit idles while all of them load or add to dQ. From
+// 1, half of the waves start their loads later; at 2, the other half also take dQ first.
+KD_CONSTANT(kStagger, 0);
 
 using Params = BackwardProblem;
 
@@ -27,6 +29,8 @@ KD_KERNEL(attention_backward) {
   if (!find_keys(p, block_x(), keys)) return;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int wave = uniform(wave_id());
+  const bool behind = wave >= kThreads / kWaveSize / 2;
+  const bool loads_late = kStagger >= 1 && behind, dq_first = kStagger == 2 && !behind;
   PatchedSums<kBlockN, kDimQ> dk(wave);
   PatchedSums<kBlockN, kDimV> dv(wave);
 
@@ -35,25 +39,25 @@ KD_KERNEL(attention_backward) {
     if (!step.done()) copy.start(shared.queries[stage], reloaded(p), step.work);
     commit_copies();
   };
+  const auto await_loading = [&](int stage) {
+    copy.finish(shared.queries[stage]);
+    wait_copies<0>(), sync_block();
+  };
   Walk step(p, keys);
   if (!step.done()) load_async(shared.keys, p, step.work, keys.first_key);
   start_loading(step, 0);
+  await_loading(0);
 
-  for (int stage = 0, last_tile = -1;; stage = (stage + 1) % kStages, step = step.next(p)) {
-    QueryTiles& queries = shared.queries[stage];
-    copy.finish(queries);
-    wait_copies<0>(), sync_block();
-    if (kDeterministic && thread_id() == 0 && last_tile >= 0) end_turn(p.turns + last_tile, turn_of(keys));
-    if (step.done()) break;
-    const bool late = (kOrder & 4) && wave >= kThreads / kWaveSize / 2;
-    if (kStages == 2 && !late) start_loading(step.next(p), 1 - stage);
+  for (int stage = 0; !step.done(); stage = (stage + 1) % kStages, step = step.next(p)) {
+    const QueryTiles& queries = shared.queries[stage];
+    if (kStages == 2 && !loads_late) start_loading(step.next(p), 1 - stage);
 
     Scores probabilities(wave), gradients(wave);
     find_gradients(reloaded(p), step.work, keys.first_key, queries, shared.keys, probabilities, gradients);
     store(shared.probabilities, probabilities);
     store(shared.gradients, gradients);
-    if (kStages == 2 && late) start_loading(step.next(p), 1 - stage);
-    const int tile = last_tile = row_tile(p, keys, step.work.head, step.work.first_row);
+    if (kStages == 2 && loads_late) start_loading(step.next(p), 1 - stage);
+    const int tile = row_tile(p, keys, step.work.head, step.work.first_row);
     if (kDeterministic && thread_id() == kThreads - 1 && !has_first_turn(p, keys, step.work))
       await_turn(p.turns + tile, turn_of(keys));
     sync_block();
@@ -63,12 +67,13 @@ KD_KERNEL(attention_backward) {
       add_product(dq, shared.gradients, shared.keys.k);
       if (dq.has_patch()) dq_totals_of(p, tile).add(dq.own, dq.first_row(), dq.first_column());
     };
-    const bool early = (kOrder & 3) == 1 || ((kOrder & 3) == 2 && wave < kThreads / kWaveSize / 2);
-    if (early) add_dq();
+    if (dq_first) add_dq();
     add_product(dv, transposed(shared.probabilities), queries.dout);
     add_product(dk, transposed(shared.gradients), queries.q);
     if (kStages == 1) sync_block(), start_loading(step.next(p), 0);
-    if (!early) add_dq();
+    if (!dq_first) add_dq();
+    await_loading((stage + 1) % kStages);
+    if (kDeterministic && thread_id() == 0) end_turn(p.turns + tile, turn_of(keys));
   }
 
   const Params& end = reloaded(p);

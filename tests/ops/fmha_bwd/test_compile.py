@@ -9,12 +9,14 @@ from tests.support import compile_cleanly
 
 KINDS = {
     "plain": ({"data_type": "bf16"}, {}),
+    "deterministic": ({"deterministic": True}, {}),
+    "dropout": ({"dropout": True, "deterministic": True}, {}),
     "everything": (EVERYTHING | {"score_mod": None, "mask_mod": None}, OPERANDS),
     "float32": ({"data_type": "fp32"}, {}),
 }
 
 
-@pytest.mark.one_in(48, start=33)
+@pytest.mark.one_in(80, start=9)
 @pytest.mark.parametrize("name", [*FIVE, "sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("hdim", [64, 128])
 @pytest.mark.parametrize("kind", KINDS)

@@ -166,7 +166,7 @@ class BackwardPass:
     def _bias(self) -> Launch:
         config, sizes, arch = self.call.config, self.call.problem.sizes, self.arch
         tiles = (PortableTile(self.rows, keys, _THREADS // arch.wave_size) for keys in (64, 32, 16))
-        tile = next(tile for tile in tiles if tile.shared_bytes(config, arch) <= arch.shared_per_block)
+        tile = next(tile for tile in tiles if tile.fits(config, arch))
         dbias = self.call.outputs["dbias"]
         dbias = dbias.broadcast_to((1,) * (4 - dbias.ndim) + dbias.shape)
         interface = self.interface(tile.keys)

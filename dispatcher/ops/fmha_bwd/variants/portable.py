@@ -30,7 +30,7 @@ class PortableVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
         assert tile
         backward = BackwardPass(call, arch, tile.rows)
         interface = backward.interface(tile.keys, tile.blocks)
-        interface.constants |= {"kStages": tile.stages, "kOrder": tile.order}
+        interface.constants |= {"kStages": tile.stages, "kStagger": tile.stagger}
         launch = interface.launch(
             "fmha/backward/portable.cpp",
             "attention_backward",
