@@ -42,7 +42,7 @@ test-amd: $(VENV)/.dev
 # `test` runs each feature of Hopper's kernels once on the emulator. This gives them all their ops' tests, sanitized.
 test-hopper: $(VENV)/.dev
 	DISPATCHER_TEST_HOPPER=1 DISPATCHER_EMU_SANITIZE=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 \
-		-qm '' tests/ops/fmha tests/ops/reduce -k emu:sm_90
+		-qm '' tests/ops/fmha tests/ops/fmha_bwd tests/ops/reduce -k emu:sm_90
 
 # `test` tries each of the check's planted faults twice. This gives the figures of docs/check.md, most on a GPU.
 test-check: $(VENV)/.dev

@@ -120,17 +120,17 @@ def size_class(config: AttentionConfig) -> int:
 def portable_tile(call: BackwardCall, arch: Architecture) -> PortableTile | None:
     config = call.config
     table = FLOAT32 if config.dtype.itemsize == 4 else PORTABLE
-    tiles = table.choices(arch, hdim=size_class(config), mods=_mods(call))
+    tiles = table.choices(arch, hdim=size_class(config), mods=count_mods(call))
     return next((tile for tile in tiles if tile.fits(config, arch)), None)
 
 
 def hopper_tile(call: BackwardCall, arch: Architecture) -> HopperTile:
     config = call.config
-    case = "modified" if _mods(call) else "deterministic" if config.deterministic else "plain"
+    case = "modified" if count_mods(call) else "deterministic" if config.deterministic else "plain"
     return HOPPER.choice(arch, hdim=size_class(config), case=case)
 
 
-def _mods(call: BackwardCall) -> int:
+def count_mods(call: BackwardCall) -> int:
     config, operands = call.config, {"bias", "alibi_slopes"} & call.arguments.keys()
     fields = (config.softcap, config.mask_mod, config.dropout)
     return len(operands) + 2 * bool(config.score_mod) + sum(map(bool, fields))

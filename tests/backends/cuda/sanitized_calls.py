@@ -56,7 +56,7 @@ def main(group, fault=()):
     import cupy
 
     cupy.cuda.set_allocator(None)  # A stray access would land unseen in the pool's memory.
-    variant = planted(*fault) if fault else {"wgmma": NeverIdle(), "mma": "mma"}.get(group)
+    variant = planted(*fault) if fault else {"wgmma": NeverIdle(), "mma": "mma", "backward": "mma"}.get(group)
     for config, sizes in GROUPS[group]:
         print(config, sizes, flush=True)
         op = setup_dispatcher(config, "cuda", variant)

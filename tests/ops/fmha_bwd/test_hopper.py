@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 
 from dispatcher import UnsupportedError
-from dispatcher.bench.calls import planned
-from dispatcher.bench.row import Ours
 from dispatcher.plugin import get_architecture
 from tests.conftest import GPU
 from tests.kernel_src.harness import arch_of
-from tests.ops.fmha_bwd.calls import EVERYTHING, HEADS, ONE_HEAD, OPERANDS, PACKED, PLAIN, prepared
+from tests.ops.fmha_bwd.calls import EVERYTHING, HEADS, ONE_HEAD, PACKED, PLAIN, bent, prepared, striped
 from tests.support import compile_cleanly
 
 GROUPED = {"batch": 1, "nhead_q": 2, "nhead_k": 1}
@@ -24,7 +22,7 @@ def hopper(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(9)
 @pytest.mark.parametrize(
     ("fields", "sizes"),
     [
@@ -34,7 +32,9 @@ def hopper(request, monkeypatch):
         ({"hdim_q": 256, "dropout": True, **ORDERED}, GROUPED | {"seqlen_q": 150, "seqlen_k": 100}),
         ({"hdim_q": 192, "hdim_v": 128, "data_type": "bf16"}, GROUPED | PACKED | {"batch": 4}),
         ({"hdim_q": 64, "mask": "causal"}, GROUPED | {"seqlen_q": 600}),
-        (EVERYTHING, OPERANDS | PACKED),
+        (EVERYTHING | {"score_mod": None, "mask_mod": None}, PACKED | {"dlse": True}),
+        ({"hdim_q": 128, "score_mod": bent}, GROUPED | {"scale": 0.2}),
+        ({"hdim_q": 64, "mask_mod": striped}, GROUPED | {"alibi_slopes": True}),
     ],
 )
 def test_each_head_size_and_option(fields, sizes, hopper):
@@ -71,7 +71,7 @@ def test_the_portable_kernel_serves_what_tma_cannot_read(fields, sizes, reason):
 @pytest.mark.parametrize("fields", [{}, ORDERED], ids=str)
 @pytest.mark.parametrize("hdim", [128, 64, 256])
 def test_nothing_spills_and_no_product_is_serialised(hdim, fields):
-    op, inputs = prepared({"hdim_q": hdim} | fields, ONE_HEAD)
+    op, inputs = prepared({"hdim_q": hdim} | fields, ONE_HEAD, "emu:sm_90")
     arch = get_architecture("sm_90")
-    (kernel,) = (each for each in planned(Ours(op.config), inputs, arch)[1] if "hopper" in each.entry)
+    (kernel,) = (each for each in op.kernels(arch, **inputs) if "hopper" in each.entry)
     compile_cleanly(kernel, arch)

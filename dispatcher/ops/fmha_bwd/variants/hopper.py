@@ -10,11 +10,12 @@ from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.common.attention.tma import NEEDS, PANEL, suits_tma
 from dispatcher.ops.fmha_bwd.config import FmhaBackwardConfig
 from dispatcher.ops.fmha_bwd.problem import BackwardCall, BackwardProblem
-from dispatcher.ops.fmha_bwd.tuning import HopperTile, hopper_tile, size_class
+from dispatcher.ops.fmha_bwd.tuning import HopperTile, count_mods, hopper_tile, size_class
 from dispatcher.ops.fmha_bwd.variants.backward_pass import BackwardPass, size_refusal
 from dispatcher.plugin import Architecture, Plan, TensorMap, TensorSpec, Variant
 
 _THREADS = 384
+_MAX_MODS = 2
 _ROUNDS_IN_SECTION = 1
 """This kernel is fast enough to lose more by a crowded L2 cache than by blocks that end unevenly."""
 
@@ -36,6 +37,8 @@ class HopperVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
             return f"it takes fp16 and bf16, not {call.config.data_type}"
         if "seqlens_k" in call.arguments:
             return "TMA cannot leave out the keys beyond seqlens_k"
+        if count_mods(call) > _MAX_MODS:
+            return "it lacks the registers for so many changes to the scores"
         return size_refusal(call) or _tma_refusal(call, arch)
 
     def rank(self, call: BackwardCall, arch: Architecture) -> float:
