@@ -1,4 +1,4 @@
-"""No backward kernel spills up to head size 128."""
+"""No kernel of the portable backward pass spills up to head size 128."""
 
 import pytest
 
@@ -22,7 +22,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_nothing_spills(kind, hdim, name):
     fields, sizes = KINDS[kind]
-    op, inputs = prepared(fields | {"hdim_q": hdim, "hdim_v": hdim}, sizes | {"seqlen_q": 8}, f"emu:{name}")
-    arch = get_architecture(name)
+    arch, fields = get_architecture(name), fields | {"hdim_q": hdim, "hdim_v": hdim}
+    op, inputs = prepared(fields, sizes | {"seqlen_q": 8}, f"emu:{name}", arch.matrix)
     for kernel in op.kernels(arch, **inputs):
         compile_cleanly(kernel, arch)

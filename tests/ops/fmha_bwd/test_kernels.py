@@ -5,6 +5,7 @@ import pytest
 from dispatcher_emu import sanitize
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
+from tests.kernel_src.harness import arch_of
 from tests.ops.fmha_bwd import oracle
 from tests.ops.fmha_bwd.calls import (
     EVERYTHING,
@@ -52,7 +53,7 @@ def test_shapes_and_masks(fields, sizes, target):
 @pytest.mark.one_in(7)
 def test_every_option_at_once(any_target):
     for sizes in (PACKED, HEADS | {"seqlen_q": 200, "seqlen_k": 300}):
-        op, inputs = prepared(EVERYTHING, OPERANDS | sizes, any_target)
+        op, inputs = prepared(EVERYTHING, OPERANDS | sizes, any_target, arch_of(any_target).matrix)
         assert not op.run(check="full", **inputs).check.unbounded
 
 
@@ -68,7 +69,7 @@ def test_head_sizes(name, hdims, data_type):
         "mask": "causal",
         "vlayout": "c",
     }
-    op, inputs = prepared(fields, ONE_HEAD, f"emu:{name}")
+    op, inputs = prepared(fields, ONE_HEAD, f"emu:{name}", arch_of(f"emu:{name}").matrix)
     assert op.run(check="full", **inputs).check.passed
 
 
@@ -154,9 +155,11 @@ def test_scratch_memory_is_linear_in_the_length():
 
 
 @pytest.mark.parametrize("mask", ["no", "causal"])
-def test_deterministic_runs_give_the_same_bits(mask, gpu_target):
+@pytest.mark.parametrize("portable", [False, True])
+def test_deterministic_runs_give_the_same_bits(mask, portable, gpu_target):
+    variant = arch_of(gpu_target).matrix if portable else None
     op, inputs = prepared(
-        PLAIN | {"mask": mask, "deterministic": True}, HEADS | {"seqlen_q": 1100}, gpu_target
+        PLAIN | {"mask": mask, "deterministic": True}, HEADS | {"seqlen_q": 1100}, gpu_target, variant
     )
     runs = [hot(op, inputs, gpu_target) for _ in range(8)]
     assert len({b"".join(each.tobytes() for each in run) for run in runs}) == 1
