@@ -32,7 +32,7 @@ def hopper(request, monkeypatch):
         ({"hdim_q": 256, "dropout": True, **ORDERED}, GROUPED | {"seqlen_q": 150, "seqlen_k": 100}),
         ({"hdim_q": 192, "hdim_v": 128, "data_type": "bf16"}, GROUPED | PACKED | {"batch": 4}),
         ({"hdim_q": 64, "mask": "causal"}, GROUPED | {"seqlen_q": 600}),
-        (EVERYTHING | {"score_mod": None, "mask_mod": None}, PACKED | {"dlse": True}),
+        (EVERYTHING | {"score_mod": None, "mask_mod": None, "dropout": False}, PACKED | {"dlse": True}),
         ({"hdim_q": 128, "score_mod": bent}, GROUPED | {"scale": 0.2}),
         ({"hdim_q": 64, "mask_mod": striped}, GROUPED | {"alibi_slopes": True}),
     ],
