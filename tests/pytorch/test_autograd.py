@@ -71,18 +71,24 @@ EACH_MODE = [
 
 
 @pytest.mark.parametrize("mode", EACH_MODE)
-def test_a_layer_of_each_op(mode, one_device):
+def test_a_layer_of_each_op(mode):
     layer, plain = layers()
     layer = MODES[mode](layer)
     for length in (37, 20):
-        assert_agrees(layer, plain, layer_inputs(one_device, length), 0.015)
+        assert_agrees(layer, plain, layer_inputs("cpu", length), 0.015)
+
+
+@pytest.mark.parametrize("mode", ["eager", "inductor"])
+def test_a_layer_on_the_gpu(mode, gpu):
+    layer, plain = layers()
+    assert_agrees(MODES[mode](layer), plain, layer_inputs(gpu), 0.015)
 
 
 @pytest.mark.parametrize("mode", EACH_MODE[:2])
-def test_autocast_gives_float32_leaves_their_gradients(mode, one_device):
+def test_autocast_gives_float32_leaves_their_gradients(mode):
     layer, plain = layers()
-    tensors = layer_inputs(one_device, dtype=torch.float32)
-    assert_agrees(torch.autocast(one_device, torch.bfloat16)(MODES[mode](layer)), plain, tensors, 0.015)
+    tensors = layer_inputs("cpu", dtype=torch.float32)
+    assert_agrees(torch.autocast("cpu", torch.bfloat16)(MODES[mode](layer)), plain, tensors, 0.015)
     with pytest.raises(InputError, match="float32"):
         layer(*tensors)
 
@@ -100,8 +106,8 @@ def test_a_mask_and_broadcast_tensors_get_gradients(shapes):
 
 
 @pytest.mark.sweep
-def test_float32_keeps_its_accuracy(one_device):
-    assert_agrees(ours, sdpa, leaves(*[(1, 2, 37, D)] * 3, device=one_device, dtype=torch.float32), 1e-5)
+def test_float32_keeps_its_accuracy():
+    assert_agrees(ours, sdpa, leaves(*[(1, 2, 37, D)] * 3, dtype=torch.float32), 1e-5)
 
 
 def test_token_major_tensors_keep_their_order():
@@ -191,9 +197,17 @@ def dropped(q, k, v):
     return ours(q, k, v, dropout_p=0.25)
 
 
-@pytest.mark.parametrize("mode", [name for name in EACH_MODE if name.values != ("dynamic",)])
-def test_dropout_follows_the_seed_and_both_passes_drop_the_same(mode, one_device):
-    function, tensors = MODES[mode](dropped), leaves(*[(1, 2, D, D)] * 3, device=one_device)
+@pytest.mark.parametrize("mode", EACH_MODE)
+def test_dropout_follows_the_seed_and_both_passes_drop_the_same(mode):
+    assert_drops_alike(mode, "cpu")
+
+
+def test_checkpointing_repeats_dropout_on_the_gpu(gpu):
+    assert_drops_alike("checkpoint", gpu)
+
+
+def assert_drops_alike(mode, device):
+    function, tensors = MODES[mode](dropped), leaves(*[(1, 2, D, D)] * 3, device=device)
 
     def seeded(*arguments):
         torch.manual_seed(5)

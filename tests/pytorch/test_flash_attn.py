@@ -7,6 +7,7 @@ import torch
 
 from dispatcher import InputError, UnsupportedError, flash_attn
 from dispatcher.flash_attn import flash_attn_func, flash_attn_varlen_func
+from tests.conftest import GPU
 from tests.pytorch.test_autograd import D, assert_agrees, gradients, leaves
 
 DEFAULTS = {
@@ -73,7 +74,11 @@ def test_meaning(queries, keys, options):
     assert_agrees(lambda *x: flash_attn_func(*x, **options), lambda *x: plain(*x, **options), tensors)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    ("compiled", "one_device"),
+    [(False, "emu:gfx942"), (True, "emu:gfx942"), pytest.param(False, *GPU.values, marks=GPU.marks)],
+    indirect=["one_device"],
+)
 def test_packed_sequences_are_each_alone(compiled, one_device):
     ends_q, ends_k = (0, 5, 5, 30), (0, 9, 12, 20)
     lengths = offsets(*ends_q, device=one_device), offsets(*ends_k, device=one_device), 25, 9
