@@ -59,7 +59,7 @@ class FmhaSizes(Sizes):
     alibi_slopes: bool | None = None
     sinks: bool | None = None
     scale: int | float | None = None
-    dropout_p: Annotated[int | float, Field(ge=0, le=1)] | None = None
+    dropout_p: Annotated[float, Field(ge=0, le=1)] | None = None
     dropout_seed: int | None = None
     num_splits: Annotated[int, Field(ge=1, le=2**16 - 1)] | None = None
     max_seqlen_q: Extent | None = None
