@@ -66,6 +66,8 @@ def backgrounds(op: Op[Any, Any], configs: Sequence[Mapping[str, Any]], device: 
     """
     fields = choices(op)
     changes = [dict(zip(fields, values, strict=True)) for values in itertools.product(*fields.values())]
+    # One switch at a time: their product would cost minutes for an op that the device refuses whole.
+    changes = [change for change in changes if sum(value is True for value in change.values()) <= 1]
     candidates = [
         Option("", {**config, **change}, sizes)
         for config in (*configs, {"op": op.name})

@@ -91,7 +91,8 @@ PORTABLE = Table("fmha_bwd.portable", PortableTile, """
     mfma  64    *     | 64    64    4      1       1       0
     mfma  128   *     | 32    64    4      1       1       0
     mfma  256   *     | 16    32    4      1       1       0
-    wmma  64    *     | 64    64    8      1       1       0
+    wmma  64    0,1   | 64    64    8      1       1       0
+    wmma  64    *     | 32    64    8      1       1       0
     wmma  128   *     | 32    64    8      1       1       0
     wmma  256   *     | 16    32    8      1       1       0
 """)  # fmt: skip

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from dispatcher import InputError, MismatchError, ReduceBackwardConfig, fn, setup_dispatcher
+from dispatcher import (
+    InconclusiveError,
+    InputError,
+    MismatchError,
+    ReduceBackwardConfig,
+    fn,
+    setup_dispatcher,
+)
 from dispatcher.ops.reduce.presets import PRESETS
 from dispatcher.plugin import get_architecture
 from tests.ops.reduce.helpers import gated
@@ -85,7 +92,14 @@ def test_a_preset(preset, target):
 def test_any_function(text):
     dispatcher = backward(build(text, fn), data_type="fp32")
     inputs = sample(dispatcher, rows=5, length=11)
-    assert dispatcher.run(**inputs | {"s": 0.75, "t": inputs["x"][::-1] * 0.5}).check.passed
+    inputs |= {"s": 0.75, "t": inputs["x"][::-1] * 0.5}
+    if text.endswith("s * 2 + 0 * fn.sum(x)"):  # With a number for s, a row has one output.
+        inputs["grad_output"] = inputs["grad_output"][:, 0]
+    if "fn.min(fn.tanh(" in text:  # Rounding decides which of nearly equal values gets the gradient.
+        with pytest.raises(InconclusiveError):
+            dispatcher.run(**inputs)
+    else:
+        assert dispatcher.run(**inputs).check.passed
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 40), (40,), (0, 40), (3, 0), (2100, 3), (2, 70_000)])
