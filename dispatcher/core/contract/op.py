@@ -207,10 +207,7 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         outline = model.read(config, sizes).outline(config, rng) if model else None
         if not outline:
             return None
-        arguments = {
-            name: TensorSpec.dense(name, value.shape, value.dtype) if isinstance(value, np.ndarray) else value
-            for name, value in outline.items()
-        }
+        arguments = TensorSpec.in_place_of_arrays(outline)
         problem = self.problem(config, arguments)
         outputs = self.outputs(config, problem)
         specs = {name: TensorSpec.dense(name, output.shape, output.dtype) for name, output in outputs.items()}

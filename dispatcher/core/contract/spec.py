@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,14 @@ class TensorSpec:
     def of_bytes(cls, buffer: str, count: int) -> TensorSpec:
         """So many bytes in a row."""
         return cls(buffer, (count,), (1,), np.dtype(np.uint8))
+
+    @classmethod
+    def in_place_of_arrays(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values` as `Call.arguments` holds them, with each NumPy array taken to be dense."""
+        return {
+            name: cls.dense(name, value.shape, value.dtype) if isinstance(value, np.ndarray) else value
+            for name, value in values.items()
+        }
 
     @property
     def ndim(self) -> int:

@@ -27,16 +27,13 @@ def sample_inputs(
 
 def forward_results(config: FmhaBackwardConfig, inputs: Mapping[str, Any]) -> dict[str, Array]:
     """`o` and `lse`."""
-    arguments = {
-        name: TensorSpec.dense(name, value.shape, value.dtype) if isinstance(value, np.ndarray) else value
-        for name, value in inputs.items()
-    }
+    arguments = TensorSpec.in_place_of_arrays(inputs)
     problem = infer_problem(config, arguments)
     results = {
         "out": np.empty(problem.o_shape(config.layout), config.dtype),
         "lse": np.empty(problem.lse_shape(), np.float32),
     }
-    outputs = {name: TensorSpec.dense(name, each.shape, each.dtype) for name, each in results.items()}
+    outputs = TensorSpec.in_place_of_arrays(results)
     for part in expected(
         Call(config.model_copy(update={"lse": True}), problem, arguments, outputs), inputs, None
     ):

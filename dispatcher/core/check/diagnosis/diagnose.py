@@ -140,7 +140,7 @@ class _Inquiry:
         call, inputs, expected = self._call, self._inputs, mistake and mistake.expected
         if mistake is not None:
             inputs = {name: x for name, x in {**inputs, **mistake.inputs}.items() if x is not None}
-            given = {**call.arguments, **{name: _described(name, x) for name, x in mistake.inputs.items()}}
+            given = {**call.arguments, **TensorSpec.in_place_of_arrays(mistake.inputs)}
             arguments = {name: given[name] for name in inputs}
             call = replace(call, config=mistake.config or call.config, arguments=arguments)
         self._keep_time()
@@ -158,10 +158,6 @@ def _best(shares: Mapping[str, float]) -> tuple[str, ...]:
     best = max(shares.values(), default=0)
     partly = "" if best == 1 else f" (in {int(100 * best)}% of the rows that this would change)"
     return tuple(description + partly for description, share in shares.items() if share == best)
-
-
-def _described(name: str, value: Any) -> Any:
-    return TensorSpec.dense(name, value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
 def _some_wrong(levels: Array) -> Array:
