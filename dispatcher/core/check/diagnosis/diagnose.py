@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from dispatcher.core.check.bounds import error_ratio, sharpened
-from dispatcher.core.check.diagnosis.causes import Evidence
+from dispatcher.core.check.diagnosis.causes import Evidence, Fit
 from dispatcher.core.check.diagnosis.error_map import WRONG, ErrorMap
 from dispatcher.core.check.diagnosis.findings import Diagnosis, HeatMap
 from dispatcher.core.check.diagnosis.places import place_of
@@ -109,12 +110,22 @@ class _Inquiry:
         if (first := next(mistakes, None)) is None:
             return
         suspects = {name: _some_wrong(levels) for name, levels in self._errors.levels.items()}
-        # A mistake that matches takes as long again, and each other one a part of that.
-        limit = monotonic() + (self._deadline - monotonic()) / 8
-        evidence = Evidence(self._errors.outputs, self._reference(suspects), lambda: monotonic() > limit)
+
+        @cache
+        def evidence(only_suspects: bool) -> Evidence:
+            # A mistake that matches takes as long again, and each other one a part of that.
+            limit = monotonic() + (self._deadline - monotonic()) / 8
+            parts = self._reference(suspects, None, only_suspects)
+            return Evidence(self._errors.outputs, parts, lambda: monotonic() > limit)
+
+        def fit_of(mistake: Mistake, only_suspects: bool) -> Fit:
+            return evidence(only_suspects).fit(self._reference(suspects, mistake, only_suspects))
+
+        evidence(True)  # If the true reference raises, no mistake is to blame.
         for mistake in itertools.chain([first], mistakes):
             try:
-                if fit := evidence.fit(self._reference(suspects, mistake)):
+                # Most explain none of the wrong rows, and are spared the larger sample.
+                if fit_of(mistake, True).matched and (fit := fit_of(mistake, False)):
                     shares[mistake.description] = fit.share
             except _OverdueError:
                 raise
