@@ -25,7 +25,7 @@ struct Int8 {
   };
 };
 
-// In the order of `FORMATS` in dispatcher/ops/gemv/formats.py.
+// In the order of `FORMATS` in dispatcher/ops/common/quantized/formats.py.
 template <int kIndex>
 using FormatAt = Nth<kIndex, Int8, Q4<false>, Q4<true>, Q8_0, Q4_K, Q6_K>;
 

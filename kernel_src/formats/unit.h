@@ -5,7 +5,8 @@
 // quarter of all the groups of a unit is a cell: 16 words of four codes, a byte each. Bits of a byte above
 // kBits may hold anything. A format says how to get those words, and the factors,
 //   - from the bytes of a GGUF file (`raw_codes`, `Factors::from_raw`), and
-//   - from what dispatcher/ops/gemv/packing.py made of them (`packed_codes`, `Factors::from_packed`).
+//   - from what dispatcher/ops/common/quantized/packing.py made of them (`packed_codes`,
+//   `Factors::from_packed`).
 // `Factors<kCount>` holds, undecoded, those of groups `first` to `first + kCount` of each batch of eight.
 #pragma once
 

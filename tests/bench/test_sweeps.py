@@ -9,8 +9,8 @@ import torch
 from dispatcher.bench.rows import gemv, reduce, rope
 from dispatcher.core.call.routing import Router
 from dispatcher.core.plugins.registry import registry
-from dispatcher.ops.gemv.formats import FORMATS
-from dispatcher.ops.gemv.packing import Packing
+from dispatcher.ops.common.quantized.formats import FORMATS
+from dispatcher.ops.common.quantized.packing import Packing
 from dispatcher.plugin import Call, TensorSpec, get_architecture
 
 

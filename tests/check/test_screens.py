@@ -11,7 +11,7 @@ from dispatcher import LaunchError, MismatchError, fn, setup_dispatcher
 from dispatcher.core.call.request import HostInputs, Request, Tensors
 from dispatcher.core.call.screening import screen_distances
 from dispatcher.core.plugins.targets import get_device
-from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.plugin import get_architecture
 from dispatcher.validation import jobs
 from dispatcher.validation.suite import Suite

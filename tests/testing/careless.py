@@ -13,7 +13,7 @@ import numpy as np
 
 from dispatcher import setup_dispatcher
 from dispatcher.core.plugins.registry import registry
-from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.plugin import DATA_TYPES, Backend, BackendStatus, LibraryDevice
 from dispatcher.testing.trials import choices
 

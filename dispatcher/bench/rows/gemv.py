@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
+from dispatcher.ops.common.quantized.formats import FORMATS
+from dispatcher.ops.common.quantized.packing import TILE_ROWS
 from dispatcher.ops.gemv import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS
-from dispatcher.ops.gemv.packing import TILE_ROWS
 from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning
 from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.diagnosis import ROW, ignored, ragged_tiles
+from dispatcher.ops.common.quantized.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.affine import AFFINE, affine_values
-from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import GemvCall
 from dispatcher.ops.gemv.reference import expected
 from dispatcher.plugin import Axis, Mistake

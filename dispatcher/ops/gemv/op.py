@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from dispatcher.ops.gemv import mistakes, packing, reference, samples, screen
+from dispatcher.ops.common.quantized import packing
+from dispatcher.ops.common.quantized.formats import FORMATS, INT8
+from dispatcher.ops.gemv import mistakes, reference, samples, screen
 from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS, INT8
 from dispatcher.ops.gemv.options import TYPICAL_SIZES, options
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
 from dispatcher.ops.gemv.sizes import sizes_type

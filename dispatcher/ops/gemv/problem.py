@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dispatcher.errors import InputError
+from dispatcher.ops.common.quantized.formats import FORMATS, INT8, Format
+from dispatcher.ops.common.quantized.packing import Packing
 from dispatcher.ops.gemv.affine import check_affine
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
-from dispatcher.ops.gemv.packing import Packing
 from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.partial_sums import product_and_swing
+from dispatcher.ops.common.quantized.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.affine import ZERO_POINT_LIMIT, affine_values
-from dispatcher.ops.gemv.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.problem import GemvCall
 from dispatcher.plugin import Array, Expected, Rounding, Sample, rounding_bound
 

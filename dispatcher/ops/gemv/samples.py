@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.quantized.formats import FORMATS, Format
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS, Format
 from dispatcher.ops.gemv.sizes import Int8Sizes, sizes_type
 from dispatcher.plugin import DATA_TYPES, Array
 

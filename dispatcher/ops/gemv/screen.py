@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.ops.common.screening import ScreenInterface, distances_of
 from dispatcher.ops.gemv.affine import AFFINE
-from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.problem import GemvCall
 from dispatcher.plugin import DATA_TYPES, Architecture, Plan, Screen, TensorSpec
 

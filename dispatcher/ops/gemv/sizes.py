@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
+from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS
 from dispatcher.ops.gemv.problem import MAX_EXTENT
 from dispatcher.plugin import DATA_TYPES, Sizes, TensorSpec
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
+from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT
 from dispatcher.plugin import Architecture
 from dispatcher.tuning.table import Table
 

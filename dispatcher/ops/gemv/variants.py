@@ -12,10 +12,10 @@ import numpy as np
 
 from dispatcher.errors import UnsupportedError
 from dispatcher.ops.common.interface import Interface
+from dispatcher.ops.common.quantized.formats import FORMATS, INT8
+from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT
 from dispatcher.ops.gemv.affine import add_affine
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.formats import FORMATS, INT8
-from dispatcher.ops.gemv.packing import TILE_ROWS, UNIT
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
 from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning, Regime, tiles_per_unit
 from dispatcher.plugin import Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant, copy_kernel

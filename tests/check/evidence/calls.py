@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from dispatcher import setup_dispatcher
-from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.ops.common.quantized.formats import FORMATS
 from tests.check.attention import CHARACTERS, with_character
 from tests.check.degenerate import degenerate
 from tests.check.evidence.margins import margin, summarise

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dispatcher import MismatchError
-from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.ops.common.quantized.formats import FORMATS
 from tests.ops.gemv.helpers import GGUF_FORMATS, Gemv
 from tests.support import planted
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from dispatcher.ops.gemv.formats import FORMATS
+from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.plugin import DATA_TYPES
 from tests.kernel_src.harness import adds_exactly
 from tests.ops.gemv.helpers import GGUF_FORMATS, KINDS, Gemv

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dispatcher.errors import InputError
-from dispatcher.ops.gemv.formats import INT8, Format
+from dispatcher.ops.common.quantized.formats import INT8, Format
 from dispatcher.plugin import Array
 
 VERSION = 1
