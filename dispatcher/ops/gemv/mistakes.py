@@ -20,7 +20,9 @@ _STEPS = (16, 32, 64, 128, 256, 512, 1024)
 
 
 def axes(call: GemvCall) -> Mapping[str, tuple[Axis, ...]]:
-    return {"y": (("vector", "vectors"), ROW) if call.problem.has_vector_axis else (ROW,)}
+    leading = len(call.problem.vector_shape)
+    named: tuple[Axis, ...] = ("",) * leading + (("vector", "vectors"), ROW)
+    return {"y": named[-leading - 1 :]}
 
 
 def mistakes(call: GemvCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
@@ -29,7 +31,10 @@ def mistakes(call: GemvCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
     for step, rest in ragged_tiles(problem.length, _STEPS):
         x = inputs["x"].astype(np.int32 if problem.integer else inputs["x"].dtype).reshape(-1, problem.length)
         x[:, -rest:] = affine_values(inputs, "input_zero_point", np.arange(len(x)))
-        yield Mistake(f"the end of K is left out, after the last whole step of {step}", inputs={"x": x})
+        yield Mistake(
+            f"the end of K is left out, after the last whole step of {step}",
+            inputs={"x": x.reshape(inputs["x"].shape)},
+        )
 
 
 def _of_int8(inputs: Mapping[str, Any]) -> Iterator[Mistake]:

@@ -45,8 +45,7 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
         return AFFINE_SCALARS
 
     def outputs(self, config: GemvConfig, problem: GemvProblem) -> Mapping[str, Output]:
-        shape = (problem.vectors, problem.rows) if problem.has_vector_axis else (problem.rows,)
-        return {"y": Output(shape, DATA_TYPES[config.data_type])}
+        return {"y": Output((*problem.vector_shape, problem.rows), DATA_TYPES[config.data_type])}
 
     def work(self, call: GemvCall) -> Work:
         problem = call.problem

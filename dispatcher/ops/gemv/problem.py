@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 MAX_EXTENT = 2**30
+_PER_VECTOR = ("input_scale", "input_zero_point")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class GemvProblem:
     rows: int
     length: int
     vectors: int
-    has_vector_axis: bool
+    vector_shape: tuple[int, ...]
+    """The leading axes of x and of y."""
     integer: bool
     """x has 8 bits."""
 
@@ -56,19 +59,28 @@ def infer_problem(config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProbl
     x = expect_tensor(arguments, "x", (dtype, *BYTES) if format is INT8 else dtype)
     if x.packing is not None:
         raise InputError("x is a packed weight; expected a tensor")
-    if x.ndim not in (1, 2):
-        raise InputError(f"x has shape {x.shape}; expected [{length}] or [M, {length}]")
+    if not x.ndim:
+        raise InputError(f"x has shape {x.shape}; expected [..., {length}]")
     if x.shape[-1] != length:
         raise InputError(_length_mismatch(format, length, x.shape[-1]))
-    problem = GemvProblem(rows, length, x.shape[0] if x.ndim == 2 else 1, x.ndim == 2, x.dtype in BYTES)
+    problem = GemvProblem(rows, length, math.prod(x.shape[:-1]), x.shape[:-1], x.dtype in BYTES)
     for name, extent in (("N", rows), ("K", length), ("M", problem.vectors)):
         if extent > MAX_EXTENT:
             raise InputError(f"{name} is {extent}; expected at most {MAX_EXTENT}")
-    for name in ("input_scale", "input_zero_point"):
+    for name in _PER_VECTOR:
         if name in arguments and not problem.integer:
             raise InputError(f"{name} is for an int8 or uint8 x; x has dtype {x.dtype}, and is used as it is")
-    check_affine(arguments, dtype, rows, problem.vectors)
+    shaped = per_vector_tensors(arguments, problem.vector_shape)
+    flat = {name: replace(tensor, shape=(problem.vectors,)) for name, tensor in shaped.items()}
+    check_affine({**arguments, **flat}, dtype, rows, problem.vectors)
     return problem
+
+
+def per_vector_tensors(arguments: Mapping[str, Any], vector_shape: tuple[int, ...]) -> dict[str, TensorSpec]:
+    """The scales and zero points that have the several leading axes of x."""
+    shapes = (vector_shape, (*vector_shape, 1)) if len(vector_shape) > 1 else ()
+    given = ((name, arguments.get(name)) for name in _PER_VECTOR)
+    return {name: value for name, value in given if isinstance(value, TensorSpec) and value.shape in shapes}
 
 
 def _length_mismatch(format: Format, length: int, given: int) -> str:

@@ -35,11 +35,13 @@ def expected(
 ) -> Iterator[Expected]:
     """A mistake gives a `format` of its own."""
     problem, format = call.problem, format or FORMATS[call.config.weight_format]
-    rows, vectors = np.arange(problem.rows), np.arange(problem.vectors)
+    rows, vectors, shape = np.arange(problem.rows), np.arange(problem.vectors), problem.vector_shape
     if sample is not None:
-        suspects = sample.suspects.get("y", np.zeros((0, 2), np.int64))
-        rows = sample.rows(problem.rows, include=suspects[:, -1])
-        vectors = sample.rows(problem.vectors, include=suspects[:, 0] if problem.has_vector_axis else ())
+        *of_vectors, of_rows = sample.suspects.get("y", np.zeros((0, len(shape) + 1), np.int64)).T
+        rows = sample.rows(problem.rows, include=of_rows)
+        vectors = sample.rows(
+            problem.vectors, include=np.ravel_multi_index(of_vectors, shape) if shape else ()
+        )
         if problem.vectors <= _UNSAMPLED_VECTORS or not sample.screened:
             vectors = np.arange(problem.vectors)
     x = inputs["x"].reshape(problem.vectors, problem.length)
@@ -51,9 +53,9 @@ def expected(
         for some_rows in _chunks(rows, step):
             with np.errstate(invalid="ignore", over="ignore"):
                 found = solve(call, inputs, some_rows, some_vectors, some_x)
-                value, error, *likely = found if problem.has_vector_axis else (each[0] for each in found)
+                value, error, *likely = found if shape else (each[0] for each in found)
                 bound = rounding_bound(value, error, dtype)
-            index = np.ix_(some_vectors, some_rows) if problem.has_vector_axis else (some_rows,)
+            index = (*(np.unravel_index(some_vectors[:, None], shape) if shape else ()), some_rows)
             rounding = Rounding(dtype, *likely) if likely else None
             yield Expected("y", index, value, bound, np.isinf(error), rounding=rounding)
 

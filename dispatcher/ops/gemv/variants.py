@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from itertools import product, starmap
 from typing import Any, TypeAlias
 
@@ -18,6 +17,7 @@ from dispatcher.ops.gemv.affine import add_affine
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
 from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning, Regime, tiles_per_unit
+from dispatcher.ops.gemv.vectors import copy_kernels, flat_call, readable_x
 from dispatcher.plugin import Architecture, Kernel, Plan, PlanBuilder, TensorSpec, Variant, copy_kernel
 
 VECTORS = (1, 2, 4, 8)
@@ -38,8 +38,8 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
     def kernels(self, call: GemvCall, arch: Architecture) -> Iterable[Kernel]:
         if self.refusal(call, arch) is not None:
             return ()
+        copies, call = copy_kernels(call), flat_call(call, PlanBuilder())
         weight, x = call.arguments["weight"], call.arguments["x"]
-        copies = [copy_kernel(x.dtype.itemsize), copy_kernel(call.outputs["y"].dtype.itemsize, fill=True)]
         if _needs_copy(weight):
             copies.append(copy_kernel(1))
         alignments = (True, False) if weight.packing is None else (True,)
@@ -52,7 +52,8 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         if problem.length == 0:
             builder.fill(y, 0)
             return builder.build()
-        weight, x = call.arguments["weight"], _readable_x(call, builder)
+        call = flat_call(call, builder)
+        weight, x = call.arguments["weight"], readable_x(call, builder)
         packed = weight.packing is not None
         if _needs_copy(weight):
             weight = builder.staged_input(weight, aligned_rows=not packed)
@@ -157,7 +158,7 @@ def _interface(call: GemvCall, weight: TensorSpec, x: TensorSpec, passes: int) -
     interface.add("const void*", x=x)
     interface.add("Element*", y=y)
     interface.add("i64", weight_stride=weight.strides[0], x_stride=x.strides[0])
-    interface.add("i64[2]", y_strides=y.broadcast_to((problem.vectors, problem.rows)).strides)
+    interface.add("i64[2]", y_strides=y.strides)
     interface.add("i32", rows=problem.rows, length=x.shape[-1], vectors=problem.vectors)
     interface.add("Divisor", passes=passes)
     interface.add("u32", weight_flip=_flip(weight))
@@ -181,18 +182,3 @@ def _needs_copy(weight: TensorSpec) -> bool:
     if weight.packing is not None:
         return not weight.is_dense or (weight.misalignment + weight.offset) % 16 != 0
     return weight.strides[1] != 1 and weight.shape[1] > 1
-
-
-def _readable_x(call: GemvCall, builder: PlanBuilder) -> TensorSpec:
-    """[M, K] with aligned rows. A floating-point x is read eight at a time, so zeros may follow K."""
-    problem = call.problem
-    x: TensorSpec = call.arguments["x"]
-    if x.ndim == 1:
-        x = replace(x, shape=(1, *x.shape), strides=(0, *x.strides))
-    padding = 0 if problem.integer else -problem.length % 8
-    if x.has_aligned_rows() and not padding:
-        return x
-    staged = builder.scratch((problem.vectors, problem.length + padding), x.dtype, aligned_rows=True)
-    builder.copy(x, staged.narrow(1, 0, problem.length))
-    builder.fill(staged.narrow(1, problem.length, padding), 0)
-    return staged

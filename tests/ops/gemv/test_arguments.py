@@ -30,7 +30,7 @@ def floats(*shape):
         ("q4_0", {"weight": floats(4, 324)}, "weight has dtype float32; expected uint8"),
         ("int8", {"weight": floats(4, 576)}, "weight has dtype float32; expected int8 or uint8"),
         ("q4_0", {"weight": [1, 2]}, "weight is list"),
-        ("q4_0", {"x": floats(1, 2, 576)}, r"expected \[576\] or \[M, 576\]"),
+        ("q4_0", {"x": floats()}, r"expected \[\.\.\., 576\]"),
         ("q4_0", {"x": np.zeros(576, np.float16)}, "x has dtype float16; expected float32"),
         ("q4_0", {"x": blocks(576)}, "x has dtype uint8; expected float32"),
         ("q4_0", {"weight_scale": 2.0}, "weight_scale"),

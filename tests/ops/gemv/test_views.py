@@ -125,3 +125,19 @@ def test_empty_sizes(target, kind, packed):
         if packed:
             inputs["weight"] = gemv.dispatcher.pack(inputs["weight"])
         assert gemv.dispatcher.explain(**inputs).launches == ()
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "dot"])
+def test_x_may_have_any_leading_axes(target, kind):
+    gemv = Gemv(kind, target)
+    inputs = gemv.inputs(m=6)
+    if kind == "dot":
+        inputs["input_scale"] = np.arange(1, 7, dtype=np.float32) / 256
+    want = gemv.run(inputs).reshape(2, 1, 3, 37)
+    names = ["x", "input_scale"][: 1 + (kind == "dot")]
+    shaped = {name: inputs[name].reshape(2, 1, 3, -1) for name in names}
+    assert np.array_equal(gemv.run(inputs | shaped, check="sample"), want)
+    assert len(gemv.dispatcher.explain(**inputs | shaped).launches) == 1
+    shaped["out"] = np.zeros_like(want)
+    apart = {name: value.swapaxes(0, 2).copy().swapaxes(0, 2) for name, value in shaped.items()}
+    assert np.array_equal(gemv.run(inputs | apart), want)
