@@ -39,15 +39,45 @@ KD_DEVICE u32 word_between(u32 low, u32 high, int bits) {
 #endif
 }
 
+// Four of the eight bytes of `a` and then `b`. Each nibble of kSelector names one, from the lowest up.
+template <u32 kSelector>
+KD_DEVICE u32 pick_bytes(u32 a, u32 b) {
+#if KD_EMULATED
+  const auto byte = [&](int i) {
+    return u32(u8((u64(b) << 32 | a) >> (kSelector >> 4 * i & 7) * 8)) << 8 * i;
+  };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+#elif KD_NVIDIA
+  return __byte_perm(a, b, kSelector);
+#else
+  constexpr u32 kSpread = (kSelector & 0xff00) << 8 | (kSelector & 0xff);
+  return __builtin_amdgcn_perm(b, a, (kSpread << 4 | kSpread) & 0x07070707u);
+#endif
+}
+
 // The low (kHalf 0) or high 16 bits of `a` and of `b`, those of `a` at the lower address.
 template <int kHalf>
 KD_DEVICE u32 join_halves(u32 a, u32 b) {
+  return pick_bytes<(kHalf ? 0x7632 : 0x5410)>(a, b);
+}
+
+// For each of the four lowest `nibbles`, that byte of `table`, or 0 from 8 on. Its bytes are below 128.
+KD_DEVICE u32 look_up(u64 table, u32 nibbles) {
 #if KD_EMULATED
-  return kHalf ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
+  u32 bytes = 0;
+  for (int i = 0; i < 4; ++i, nibbles >>= 4)
+    bytes |= nibbles & 8 ? 0 : u32(u8(table >> nibbles % 8 * 8)) << 8 * i;
+  return bytes;
 #elif KD_NVIDIA
-  return __byte_perm(a, b, kHalf ? 0x7632 : 0x5410);
+  // A selector's top bit asks for the byte's sign. `__byte_perm` would clear it.
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(u32(table)), "r"(u32(table >> 32)), "r"(nibbles));
+  return bytes;
 #else
-  return __builtin_amdgcn_perm(b, a, kHalf ? 0x07060302u : 0x05040100u);
+  const u32 spread = pick_bytes<0x5140>(nibbles, nibbles >> 4), beyond = spread & 0x08080808u;
+  // The selector 12 gives a zero.
+  const u32 selectors = (spread & (0x07070707u - beyond + (beyond >> 3))) | beyond | beyond >> 1;
+  return __builtin_amdgcn_perm(u32(table >> 32), u32(table), selectors);
 #endif
 }
 

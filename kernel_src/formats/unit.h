@@ -1,13 +1,13 @@
-// What the weight formats share. A weight is `scale * (code - kZero) + offset`; kGroup weights share the two
-// factors.
+// What the weight formats share. A weight is `scale * value + offset`, where kGroup weights share the two
+// factors, and the value is the integer that a code of kBits stands for.
 //
 // A row is cut into units of 256 weights, and each group into four quarters of consecutive weights. One
 // quarter of all the groups of a unit is a cell: 16 words of four codes, a byte each. Bits of a byte above
-// kBits may hold anything. A format says how to get those words, and the factors,
-//   - from the bytes of a GGUF file (`raw_codes`, `Factors::from_raw`), and
-//   - from what dispatcher/ops/common/quantized/packing.py made of them (`packed_codes`,
-//   `Factors::from_packed`).
-// `Factors<kCount>` holds, undecoded, those of groups `first` to `first + kCount` of each batch of eight.
+// kBits may hold anything. A format gives
+//   raw_codes(row, quarter, i)   word `i` of a cell, from the kRawBytes that a GGUF file has for a unit
+//   raw_factor(i)                where among those byte `i` of its kFactorBytes lies; see formats/packed.h
+//   Factors<kCount>              undecoded, those of groups `first` to `first + kCount` of each batch of
+//   eight
 #pragma once
 
 #include "arch/quantized.h"
@@ -36,27 +36,84 @@ struct RawRow {
 
 KD_DEVICE float half_of(u32 word, int which) { return to_float(f16{u16(word >> 16 * which)}); }
 
-struct PackedNibbles {
-  static constexpr int kBits = 4, kPackedWords = 8;
-  static KD_DEVICE u32 packed_codes(const u32* cell, int i) { return cell[i / 2] >> i % 2 * 4; }
+// In each byte, the lowest `count` bits of `low`, and above them the bits of `high` from bit `from` on.
+KD_DEVICE u32 stack_bits(u32 low, int count, u32 high, int from) {
+  const u32 mask = ((1 << count) - 1) * 0x01010101u;
+  return (low & mask) | ((from > count ? high >> (from - count) : high << (count - from)) & ~mask);
+}
+
+// A code stands for `code - kZero`. Codes of eight bits are signed.
+template <int kCodeBits, int kCodeZero = 0>
+struct LinearCodes {
+  static constexpr int kBits = kCodeBits, kZero = kCodeZero;
+  static constexpr bool kHasTable = false;
 };
 
-// Bytes 0 and 2 of `codes`, less the zero, as an exact pair of T. Under the exponent of `kMagic` the last
-// bit of the mantissa is worth 1, so a code placed there needs no conversion.
-template <class Format, class T>
-KD_DEVICE u32 to_pair(u32 codes) {
-  constexpr u32 kBoth = 0x10001, kMagic = (kSame<T, f16> ? 0x6400 : 0x4300) * kBoth;
-  if constexpr (Format::kBits < 8) {
-    constexpr u32 kMask = ((1 << Format::kBits) - 1) * kBoth;
-    return exact_difference2<T>(mask_and_flip(codes, kMask, kMagic), kMagic + Format::kZero * kBoth);
+// Eight codes, from `kFirstPositive` on, stand for the bytes of kPositive; the others for those of kNegative,
+// negated.
+template <u32 kFirstPositive, u64 kPositive, u64 kNegative>
+struct TableCodes {
+  static constexpr int kBits = 4, kZero = 0;
+  static constexpr bool kHasTable = true;
+
+  static KD_DEVICE u32 positive(u32 nibbles) { return look_up(kPositive, nibbles ^ kFirstPositive * 0x1111); }
+  static KD_DEVICE u32 negative(u32 nibbles) {
+    return look_up(kNegative, nibbles ^ (8 - kFirstPositive) * 0x1111);
+  }
+};
+
+// A table takes a word's codes as its four lowest nibbles, in the order 0, 2, 1, 3.
+KD_DEVICE u32 to_nibbles(u32 codes) {
+  const u32 clean = codes & 0x0f0f0f0fu;
+  return clean | clean >> 12;
+}
+
+// Under this exponent the last bit of T's mantissa is worth 1, so an integer placed there needs no
+// conversion.
+template <class T>
+inline constexpr u32 kMagic = kSame<T, f16> ? 0x6400 : 0x4300;
+
+// The values of codes `half` and `half + 2`, as an exact pair of T.
+template <class F, class T>
+KD_DEVICE u32 table_pair(u32 nibbles, int half) {
+  const auto widened = [&](u32 bytes) {
+    return half ? pick_bytes<0x5352>(bytes, kMagic<T>) : pick_bytes<0x5150>(bytes, kMagic<T>);
+  };
+  return exact_difference2<T>(widened(F::positive(nibbles)), widened(F::negative(nibbles)));
+}
+
+// The codes that start at bit `at` of each half of `word`, less kLess, as an exact pair of T.
+template <class F, class T, int kLess = F::kZero>
+KD_DEVICE u32 linear_pair(u32 word, int at) {
+  constexpr u32 kBoth = 0x10001;
+  if constexpr (F::kBits < 8) {
+    // A code that lies higher in the mantissa needs no shift of its own, just a lower exponent.
+    constexpr int kMantissa = kSame<T, f16> ? 10 : 7;
+    const int above = 8 % F::kBits ? 0 : at % (kMantissa / F::kBits * F::kBits);
+    const u32 magic = (kMagic<T> - (above << kMantissa)) * kBoth,
+              mask = ((1 << F::kBits) - 1) * kBoth << above;
+    return exact_difference2<T>(mask_and_flip(word >> (at - above), mask, magic),
+                                magic + (kLess * kBoth << above));
   } else if constexpr (kSame<T, f16>) {
-    return exact_difference2<T>(mask_and_flip(codes, 0xff * kBoth, kMagic + 128 * kBoth),
-                                kMagic + 128 * kBoth);
+    static_assert(kLess == 0);
+    constexpr u32 kMiddle = (kMagic<T> + 128) * kBoth;
+    return exact_difference2<T>(mask_and_flip(word >> at, 0xff * kBoth, kMiddle), kMiddle);
   } else {
+    static_assert(kLess == 0);
     // bf16 has room for seven bits. The sign bit lands in the exponent, and turns the 128 to subtract into
     // 256.
-    return exact_difference2<T>(mask_and_flip(codes, 127 * kBoth, kMagic),
-                                mask_and_flip(codes, 128 * kBoth, kMagic));
+    return exact_difference2<T>(mask_and_flip(word >> at, 127 * kBoth, kMagic<T> * kBoth),
+                                mask_and_flip(word >> at, 128 * kBoth, kMagic<T> * kBoth));
+  }
+}
+
+// The values of a word of codes, in the order 0, 2, 1, 3.
+template <class F, class T>
+KD_DEVICE Vec<u32, 2> interleaved_values(u32 codes) {
+  if constexpr (F::kHasTable) {
+    return {{table_pair<F, T>(to_nibbles(codes), 0), table_pair<F, T>(to_nibbles(codes), 1)}};
+  } else {
+    return {{linear_pair<F, T>(codes, 0), linear_pair<F, T>(codes, 8)}};
   }
 }
 

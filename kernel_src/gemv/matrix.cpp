@@ -32,12 +32,10 @@ KD_DEVICE Thin::C sum_products(const Weights& weights, const Steps& x, int first
   KD_UNROLL
   for (int i = 0; i < kSpan * kSteps; ++i) {
     const int span = i / kSteps, step = i % kSteps;
-    const auto codes_at = [&](int slot, int quarter) {
-      const u32 codes = weights.codes(slot, quarter, (first_group + span * kVectors) * kSteps + step);
-      return Thin::Quarter{
-          {to_pair<Format, Product::Term>(codes), to_pair<Format, Product::Term>(codes >> 8)}};
+    const auto values_at = [&](int slot, int quarter) {
+      return weights.values(slot, quarter, (first_group + span * kVectors) * kSteps + step);
     };
-    x[step].multiply_add(sums, codes_at, kSpan == 1 || Thin::b_column() / kVectors == span);
+    x[step].multiply_add(sums, values_at, kSpan == 1 || Thin::b_column() / kVectors == span);
   }
   return sums;
 }
@@ -53,7 +51,8 @@ KD_DEVICE void accumulate(Totals& totals, const Weights (&weights)[kTiles], cons
     for (int q = 0; q < Thin::kQuarters; ++q) {
       const InputWords words = inputs.get(batch, pass, q);
       KD_UNROLL
-      for (int step = 0; step < kSteps; ++step) x[step].set_b(q, words.values + step * sizeof(Element));
+      for (int step = 0; step < kSteps; ++step)
+        x[step].set_b<!kPacked>(q, words.values + step * sizeof(Element));
     }
     const Thin::C input_sums = Format::kHasOffset ? sum_inputs(x) : Thin::C{};
     KD_UNROLL
@@ -65,7 +64,8 @@ KD_DEVICE void accumulate(Totals& totals, const Weights (&weights)[kTiles], cons
         const auto& factors = weights[tile].factors[slot];
         float& total = totals[tile][slot][e];
         total = fma(factors.scale(batch, first_own_group(), group), sums[j], total);
-        if (Format::kHasOffset) total = fma(factors.offset(first_own_group(), group), input_sums[j], total);
+        if (Format::kHasOffset)
+          total = fma(factors.offset(batch, first_own_group(), group), input_sums[j], total);
       }
     }
   }

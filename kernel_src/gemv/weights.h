@@ -1,8 +1,7 @@
 // A wave's weights for one unit of one tile of 16 rows. `start` sets the loads going; after `finish`, a lane
-// has `codes(slot, quarter, word)` and `factors[slot]` for the rows and quarters that `Thin` gives it.
+// has `values(slot, quarter, word)` and `factors[slot]` for the rows and quarters that `Thin` gives it.
 #pragma once
 
-#include "arch/streaming.h"
 #include "gemv/inputs.h"
 
 namespace kd::gemv {
@@ -11,46 +10,37 @@ namespace kd::gemv {
 constexpr int kOwnGroups = kVectors > Thin::kRun ? kVectors : Thin::kRun;
 KD_DEVICE int first_own_group() { return Thin::first_column() / kOwnGroups * kOwnGroups; }
 
-// Straight to registers. A unit is [piece][row][quarter] of 16 bytes, then the factors.
+// Straight to registers.
 template <class F>
 class PackedWeights {
  public:
   typename F::template Factors<kOwnGroups> factors[Thin::kRows];
 
   static KD_DEVICE void prefetch(const Params& p, int tile, int unit) {
-    prefetch_range(at(p, tile, unit), kBytes);
+    prefetch_range(at(p, tile, unit), kUnitBytes<F>);
   }
 
   KD_DEVICE void start(const Params& p, int tile, int unit, u8*) {
     const u8* bytes = at(p, tile, unit);
-    const u8* own = bytes + u32(Thin::row(0) * 64 + Thin::quarter(0) * 16);
     KD_UNROLL
     for (int slot = 0; slot < Thin::kRows; ++slot) {
       KD_UNROLL
-      for (int i = 0; i < kPieces * Thin::kQuarters; ++i) {
-        const int piece = i / Thin::kQuarters, quarter = i % Thin::kQuarters;
-        const auto words = read_once(own + piece * kPieceBytes + slot * 8 * 64 + quarter * 16);
-        KD_UNROLL
-        for (int w = 0; w < 4; ++w) cells_[slot][quarter][piece * 4 + w] = words[w];
-      }
-      factors[slot] =
-          factors[slot].from_packed(bytes + kPieces * kPieceBytes, Thin::row(slot), first_own_group());
+      for (int q = 0; q < Thin::kQuarters; ++q)
+        cells_[slot][q] = Cell<F>::read(bytes, Thin::row(slot), Thin::quarter(q));
+      factors[slot] = factors[slot].from_packed(bytes + kCodeBytes<F>, Thin::row(slot), first_own_group());
     }
   }
   KD_DEVICE void finish(const Params&) {}
-  KD_DEVICE u32 codes(int slot, int quarter, int i) const {
-    return F::packed_codes(cells_[slot][quarter], i);
+  KD_DEVICE Thin::Quarter values(int slot, int quarter, int i) const {
+    return cells_[slot][quarter].template values<Product::Term>(i);
   }
 
  private:
-  static constexpr int kPieces = F::kPackedWords / 4, kPieceBytes = kTileRows * 64;
-  static constexpr int kBytes = kPieces * kPieceBytes + kTileRows * F::kFactorBytes;
-
   static KD_DEVICE const u8* at(const Params& p, int tile, int unit) {
-    return p.weight + (i64(tile) * p.units + unit) * kBytes;
+    return p.weight + (i64(tile) * p.units + unit) * kUnitBytes<F>;
   }
 
-  u32 cells_[Thin::kRows][Thin::kQuarters][F::kPackedWords];
+  Cell<F> cells_[Thin::kRows][Thin::kQuarters];
 };
 
 // Through shared memory, in the aligned 16-byte chunks that cover each row's unit, wherever that starts.
@@ -85,8 +75,8 @@ class RawWeights {
     for (int slot = 0; slot < Thin::kRows; ++slot)
       factors[slot] = factors[slot].from_raw(rows_[slot], first_own_group());
   }
-  KD_DEVICE u32 codes(int slot, int quarter, int i) const {
-    return F::raw_codes(rows_[slot], Thin::quarter(quarter), i) ^ flip_;
+  KD_DEVICE Thin::Quarter values(int slot, int quarter, int i) const {
+    return interleaved_values<F, Product::Term>(F::raw_codes(rows_[slot], Thin::quarter(quarter), i) ^ flip_);
   }
 
  private:

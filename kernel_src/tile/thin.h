@@ -17,17 +17,22 @@ struct ThinProduct {
 
   Quarter b[kCount][Unit::kQuarters];
 
-  // Four values as they lie in memory. Along k they go 0, 2, 1, 3, which suits the bytes of a word in `a`.
+  // Four values as they lie in memory. With kInterleaved they go 0, 2, 1, 3 along k, which suits the bytes of
+  // a word in `a`.
+  template <bool kInterleaved = true>
   KD_DEVICE void set_b(int quarter, const u32* words) {
-    if constexpr (kCount == 1) {
+    if constexpr (kCount == 1 && !kInterleaved) {
+      b[0][quarter] = {{words[0], words[1]}};
+    } else if constexpr (kCount == 1) {
       b[0][quarter] = {{join_halves<0>(words[0], words[1]), join_halves<1>(words[0], words[1])}};
     } else {
       float x[4];
       KD_UNROLL
       for (int i = 0; i < 4; ++i)
         x[i] = kSame<T, f16> ? unpack2<f16>(words[i / 2])[i % 2] : bit_cast<float>(words[i]);
+      constexpr int kSecond = kInterleaved ? 2 : 1;
       KD_UNROLL
-      for (auto& term : b) term[quarter] = {{take_terms(x[0], x[2]), take_terms(x[1], x[3])}};
+      for (auto& term : b) term[quarter] = {{take_terms(x[0], x[kSecond]), take_terms(x[3 - kSecond], x[3])}};
     }
   }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from dispatcher.ops.common.quantized.formats import GgufFormat
 from dispatcher.plugin import OpConfig
 
 
@@ -11,7 +12,7 @@ class GemvConfig(OpConfig):
     """Quantized weights times one or several vectors: `y[m, n] = sum(weight[n, k] * x[m, k] for k)`."""
 
     op: Literal["gemv"] = "gemv"
-    weight_format: Literal["int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k"] = "int8"
+    weight_format: Literal["int8", GgufFormat] = "int8"
     """int8 or uint8 with scales and zero points, or the bytes of a GGUF tensor of that type."""
     data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
     """Of the output, and of a floating-point x."""

@@ -120,7 +120,7 @@ def _floating(
 def _largest_group(format: Format, raw: Array, magnitudes: Array) -> Array:
     """[vectors, rows]: the largest sum of |code x| over a group, or of |x|, which an offset multiplies."""
     blocks = np.ascontiguousarray(raw).reshape(-1, format.block_bytes)
-    codes = np.abs(format.codes(blocks).view(np.int8).astype(np.float64) - format.zero).reshape(len(raw), -1)
+    codes = np.abs(format.values(blocks).astype(np.float64)).reshape(len(raw), -1)
     if len(format.halves) > 1:
         codes = np.maximum(codes, 1)
     groups = (np.s_[:, first : first + format.group] for first in range(0, codes.shape[1], format.group))

@@ -62,7 +62,7 @@ def test_packing_checks_its_weight_and_remembers_it():
     with pytest.raises(InputError, match="expected a multiple of 18"):
         q4_0.pack(blocks(4, 20))
     packed = q4_0.pack(blocks(4, 144))
-    with pytest.raises(InputError, match="packed as 'gemv/v1/q4_0/4x256'; expected 'gemv/v1/q4_k/NxK"):
+    with pytest.raises(InputError, match="packed as 'gemv/v2/q4_0/4x256'; expected 'gemv/v2/q4_k/NxK"):
         q4_k(packed, floats(256))
     with pytest.raises(InputError, match="x has length 224; expected 256"):
         q4_0(packed, floats(224))

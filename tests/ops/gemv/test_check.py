@@ -10,18 +10,18 @@ from tests.support import planted
 
 SMALL, SUPER, MATRIX = "formats/small_blocks.h", "formats/super_blocks.h", "gemv/matrix.cpp"
 FAULTS = {
-    "a wrong zero": ("q4_0", SMALL, "kZero = kOffset ? 0 : 8", "kZero = kOffset ? 0 : 7"),
+    "a wrong zero": ("q4_0", SMALL, "kOffset ? 0 : 8", "kOffset ? 0 : 7"),
     "swapped nibbles": ("q4_0", SMALL, "8, quarter / 2)", "8, 1 - quarter / 2)"),
     "lost top bits of a scale": ("q4_k", SUPER, "own >> 2 & 0x30303030u", "own >> 2 & 0x10101010u"),
-    "unsigned scales": ("q6_k", SUPER, "float(i8(scales", "float(u8(scales"),
-    "no offsets": ("q4_1", MATRIX, "if (Format::kHasOffset) total", "if (false) total"),
+    "unsigned scales": ("q6_k", SUPER, "float(i8(byte", "float(u8(byte"),
+    "no offsets": ("q4_1", MATRIX, "if (Format::kHasOffset)", "if (false)"),
     "a dropped wave": ("q8_0", MATRIX, "wave < p.split ?", "wave < p.split && wave != 2 ?"),
     "an unwritten row": ("q8_0", MATRIX, "row >= p.rows ||", "row >= p.rows - 1 ||"),
     "x cut to 8 bits": (
         "q4_0",
         "tile/thin.h",
-        "take_terms(x[0], x[2])",
-        "&term == b ? take_terms(x[0], x[2]) : 0",
+        "take_terms(x[0], x[kSecond])",
+        "&term == b ? take_terms(x[0], x[kSecond]) : 0",
     ),
     "x not zero past its end": ("int8", "gemv/inputs.h", "k < length_ ? -1 : 0", "-1"),
     "no product of zero points": ("dot", "gemv/dot.cpp", "u64(p.length) * a * b", "0"),

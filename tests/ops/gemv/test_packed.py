@@ -9,17 +9,17 @@ from safetensors import safe_open
 
 from dispatcher import InputError, Packed
 from dispatcher.core.tensors.dlpack import DLPackTensor
+from dispatcher.ops.common.quantized.formats import FORMATS
 from tests.core.conftest import remote, remote_cupy  # noqa: F401
-from tests.ops.gemv.helpers import GGUF_FORMATS, Gemv
+from tests.ops.gemv.helpers import Gemv
 from tests.support import on_target, to_host
 
 STORED = Path(__file__).parents[2] / "data" / "stored"
-FORMATS = [*GGUF_FORMATS, "int8"]
 
 
 def stored(kind):
     """The raw weight, and the packed one. The file is never rewritten."""
-    with safe_open(STORED / "packed-v1.safetensors", "numpy") as file:
+    with safe_open(STORED / "packed-v2.safetensors", "numpy") as file:
         return file.get_tensor(f"{kind}.raw"), Packed(file.get_tensor(kind), file.metadata()[kind])
 
 
@@ -41,7 +41,7 @@ def test_unpacking_gives_the_same_bytes(kind, n, k):
 
 def test_a_pickle_from_a_gpu_runs_anywhere(target):
     gemv, raw = Gemv("q4_0", target).dispatcher, stored("q4_0")[0]
-    packed = gemv.pack(pickle.loads((STORED / "packed-v1.pickle").read_bytes()))
+    packed = gemv.pack(pickle.loads((STORED / "packed-v2.pickle").read_bytes()))
     x = on_target(Gemv("q4_0", target).inputs(k=288)["x"], target)
     assert gemv.verify(gemv(packed, x), on_target(raw, target), x).passed
 
@@ -77,7 +77,7 @@ def test_data_that_does_not_fit_its_tag():
     wrong = {
         "has shape": Packed(packed.data[:8], packed.tag),
         "has dtype": Packed(packed.data.view(np.int8), packed.tag),
-        "packed as 'gemv/v2/.*expected 'gemv/v1/": Packed(packed.data, packed.tag.replace("v1", "v2")),
+        "packed as 'gemv/v1/.*expected 'gemv/v2/": Packed(packed.data, packed.tag.replace("v2", "v1")),
         "expected a tensor": Packed([1], packed.tag),
     }
     for message, weight in wrong.items():

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
 from dispatcher.plugin import Array
 
+GgufFormat: TypeAlias = Literal[
+    "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k",
+    "iq4_nl", "iq4_xs", "mxfp4",
+]  # fmt: skip
+GGUF_FORMATS: tuple[GgufFormat, ...] = get_args(GgufFormat)
+
 
 @dataclass(frozen=True)
 class Format:
-    """A weight is `scale * (code - zero) + offset`, where `group` consecutive weights share the two factors.
+    """A weight is `scale * value + offset`, where `group` consecutive weights share the two factors.
 
     The functions take uint8 [blocks, block_bytes].
     """
@@ -24,11 +31,26 @@ class Format:
     group: int
     zero: int
     halves: tuple[int, ...]
-    """Where a block holds its float16 numbers."""
+    """Where a block holds its float16 numbers. With none, it starts with a byte of exponent."""
+    spread: float
+    """The root mean square of random weights, where those numbers are 1."""
     codes: Callable[[Array], Array]
     """uint8 [blocks, block_length]; codes of eight bits are two's complement."""
     factors: Callable[[Array], tuple[Array, Array | float]]
     """The scales and the offsets, float64 [blocks, groups]."""
+    table: tuple[int, ...] = ()
+    """The value of each code. With none, it is `code - zero`."""
+
+    @property
+    def index(self) -> int:
+        """What the kernels know it by."""
+        return list(FORMATS).index(self.name)
+
+    def values(self, blocks: Array) -> Array:
+        codes = self.codes(blocks)
+        return (
+            np.array(self.table, np.int8)[codes] if self.table else codes.view(np.int8) - np.int8(self.zero)
+        )
 
     def row_bytes(self, length: int) -> int:
         return length // self.block_length * self.block_bytes
@@ -36,9 +58,10 @@ class Format:
     def terms(self, weight: Array) -> tuple[Array, Array]:
         """The weights of uint8 [N, bytes], exactly, and the sums of the sizes of their two terms."""
         blocks = np.ascontiguousarray(weight).reshape(-1, self.block_bytes)
-        codes = self.codes(blocks).view(np.int8) - np.int8(self.zero)
         scales, offsets = (np.asarray(factor)[..., None] for factor in self.factors(blocks))
-        scaled = codes.reshape(len(blocks), self.block_length // self.group, self.group) * scales
+        scaled = (
+            self.values(blocks).reshape(len(blocks), self.block_length // self.group, self.group) * scales
+        )
         shape = (len(weight), weight.shape[1] // self.block_bytes * self.block_length)
         return (scaled + offsets).reshape(shape), (np.abs(scaled) + np.abs(offsets)).reshape(shape)
 
@@ -57,7 +80,7 @@ def _fields(data: Array, run: int, bits: int) -> Array:
     return fields.view(np.uint8).reshape(len(data), data.shape[1] * count)
 
 
-def _q4_k_factors(blocks: Array) -> tuple[Array, Array]:
+def _six_bit_factors(blocks: Array) -> tuple[Array, Array]:
     def six_bits(own: Array, nibbles: Array) -> Array:
         return np.concatenate([own & 63, nibbles & 15 | own >> 6 << 4], axis=1)
 
@@ -66,77 +89,64 @@ def _q4_k_factors(blocks: Array) -> tuple[Array, Array]:
     return scales, -_half(blocks, 2) * six_bits(blocks[:, 8:12], last >> 4)
 
 
-def _q6_k_codes(blocks: Array) -> Array:
-    codes: Array = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
-    return codes
+def _stacked(low: Array, count: int, high: Array) -> Array:
+    stacked: Array = low | high << count
+    return stacked
 
 
-INT8 = Format(
-    "int8",
-    block_length=1,
-    block_bytes=1,
-    bits=8,
-    group=1,
-    zero=0,
-    halves=(),
-    codes=lambda blocks: blocks,
-    factors=lambda _: (np.ones((1, 1)), 0.0),
-)
-_Q4_0 = Format(
-    "q4_0",
-    block_length=32,
-    block_bytes=18,
-    bits=4,
-    group=32,
-    zero=8,
-    halves=(0,),
-    codes=lambda blocks: _fields(blocks[:, 2:], 16, 4),
-    factors=lambda blocks: (_half(blocks, 0), 0.0),
-)
-_Q4_1 = Format(
-    "q4_1",
-    block_length=32,
-    block_bytes=20,
-    bits=4,
-    group=32,
-    zero=0,
-    halves=(0, 2),
-    codes=lambda blocks: _fields(blocks[:, 4:], 16, 4),
-    factors=lambda blocks: (_half(blocks, 0), _half(blocks, 2)),
-)
-_Q8_0 = Format(
-    "q8_0",
-    block_length=32,
-    block_bytes=34,
-    bits=8,
-    group=32,
-    zero=0,
-    halves=(0,),
-    codes=lambda blocks: blocks[:, 2:].copy(),
-    factors=lambda blocks: (_half(blocks, 0), 0.0),
-)
-_Q4_K = Format(
-    "q4_k",
-    block_length=256,
-    block_bytes=144,
-    bits=4,
-    group=32,
-    zero=0,
-    halves=(0, 2),
-    codes=lambda blocks: _fields(blocks[:, 16:], 32, 4),
-    factors=_q4_k_factors,
-)
-_Q6_K = Format(
-    "q6_k",
-    block_length=256,
-    block_bytes=210,
-    bits=6,
-    group=16,
-    zero=32,
-    halves=(208,),
-    codes=_q6_k_codes,
-    factors=lambda blocks: (_half(blocks, 208) * blocks[:, 192:208].view(np.int8), 0.0),
-)
+def _q5_codes(blocks: Array) -> Array:
+    return _stacked(_fields(blocks[:, -16:], 16, 4), 4, _fields(blocks[:, -20:-16], 1, 1))
 
-FORMATS = {each.name: each for each in (INT8, _Q4_0, _Q4_1, _Q8_0, _Q4_K, _Q6_K)}
-"""The kernels know a format by its place here."""
+
+def _less_32(common: Array, nibbles: Array, tops: Array) -> tuple[Array, float]:
+    return common * (_stacked(nibbles, 4, tops) - 32.0), 0.0
+
+
+def _scale(blocks: Array) -> tuple[Array, float]:
+    return _half(blocks, 0), 0.0
+
+
+def _scale_and_offset(blocks: Array) -> tuple[Array, Array]:
+    return _half(blocks, 0), _half(blocks, 2)
+
+
+def _nibbles(blocks: Array) -> Array:
+    return _fields(blocks[:, -16:], 16, 4)
+
+
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+# fmt: off
+INT8 = Format("int8", 1, 1, 8, 1, 0, (), 74, lambda b: b, lambda _: (np.ones((1, 1)), 0.0))
+_ROWS = (
+    INT8,
+    #      name   weights bytes bits group zero halves spread
+    Format("q4_0",    32,  18,  4,   32,   8,   (0,),     5,    _nibbles, _scale),
+    Format("q4_1",    32,  20,  4,   32,   0,   (0, 2),   9,    _nibbles, _scale_and_offset),
+    Format("q8_0",    32,  34,  8,   32,   0,   (0,),     74,   lambda b: b[:, 2:].copy(), _scale),
+    Format("q4_k",    256, 144, 4,   32,   0,   (0, 2),   320,
+           lambda b: _fields(b[:, 16:], 32, 4), _six_bit_factors),
+    Format("q6_k",    256, 210, 6,   16,   32,  (208,),   1400,
+           lambda b: _stacked(_fields(b[:, :128], 64, 4), 4, _fields(b[:, 128:192], 32, 2)),
+           lambda b: (_half(b, 208) * b[:, 192:208].view(np.int8), 0.0)),
+    Format("q5_0",    32,  22,  5,   32,   16,  (0,),     9,    _q5_codes, _scale),
+    Format("q5_1",    32,  24,  5,   32,   0,   (0, 2),   18,   _q5_codes, _scale_and_offset),
+    Format("q2_k",    256, 84,  2,   16,   0,   (80, 82), 19,
+           lambda b: _fields(b[:, 16:80], 32, 2),
+           lambda b: (_half(b, 80) * (b[:, :16] & 15), -_half(b, 82) * (b[:, :16] >> 4))),
+    Format("q3_k",    256, 110, 3,   16,   4,   (108,),   43,
+           lambda b: _stacked(_fields(b[:, 32:96], 32, 2), 2, _fields(b[:, :32], 32, 1)),
+           lambda b: _less_32(_half(b, 108), _fields(b[:, 96:104], 8, 4), _fields(b[:, 104:108], 4, 2))),
+    Format("q5_k",    256, 176, 5,   32,   0,   (0, 2),   660,
+           lambda b: _stacked(_fields(b[:, 48:], 32, 4), 4, _fields(b[:, 16:48], 32, 1)), _six_bit_factors),
+    Format("iq4_nl",  32,  18,  4,   32,   0,   (0,),     68,   _nibbles, _scale, _IQ4),
+    Format("iq4_xs",  256, 136, 4,   32,   0,   (0,),     1260,
+           lambda b: _fields(b[:, 8:], 16, 4),
+           lambda b: _less_32(_half(b, 0), _fields(b[:, 4:8], 1, 4), _fields(b[:, 2:4], 1, 2)), _IQ4),
+    Format("mxfp4",   32,  17,  4,   32,   0,   (),       6,
+           _nibbles, lambda b: (np.exp2(b[:, :1] - 128.0), 0.0), _DOUBLED_FP4),
+)
+# fmt: on
+
+FORMATS = {each.name: each for each in _ROWS}
