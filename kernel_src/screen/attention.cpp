@@ -19,6 +19,8 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
 
   const bool spare = p.cu_seqlens_q && token >= p.cu_seqlens_q[p.sequences * p.cu_seqlens_q_stride];
   float top = p.sinks && !spare ? widened(p.sinks[head * p.sinks_stride]) : -infinity();
+  const float k_scale = p.k_scales ? p.k_scales[head / p.group * p.k_scales_stride] : p.k_scale;
+  const float v_scale = p.v_scales ? p.v_scales[head / p.group * p.v_scales_stride] : p.v_scale;
   float total = top != -infinity();
   for (int j = query.begin; wave_any(j < query.end); ++j) {
     float product = 0.f, slope = 1.f;
@@ -29,7 +31,8 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
       for (int n = 0; n < kOwnQ; ++n) product = fma(q[n], key[n], product);
     }
     product = team_sum(product);
-    const float score = j < query.end ? modified(p, query, j, product * p.scale, slope) : -infinity();
+    const float score =
+        j < query.end ? modified(p, query, j, product * k_scale * p.scale, slope) : -infinity();
     if (score == -infinity()) continue;
     if (score > top) {
       const float factor = fast_exp(top - score);
@@ -45,7 +48,7 @@ KD_DEVICE float attention_distance(const Params& p, i64 row, bool stores) {
     if (kDropout && is_dropped(p, query, j)) continue;
     KD_UNROLL
     for (int n = 0; n < kOwnV; ++n) {
-      const float term = weight * value[n];
+      const float term = weight * value[n] * v_scale;
       sums[n] += term;
       squares[n] = fma(term, term, squares[n]);
     }

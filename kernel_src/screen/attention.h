@@ -53,6 +53,9 @@ struct Attention : Rows {
   u64 seed;
   u32 dropout_threshold;
   float dropout_factor;
+  const float *k_scales, *v_scales;
+  i64 k_scales_stride, v_scales_stride;
+  float k_scale, v_scale;
 };
 
 template <int kLength>

@@ -24,6 +24,10 @@ template <class T>
 KD_DEVICE float widened(T x) {
   if constexpr (kSame<T, f16> || kSame<T, bf16>) {
     return to_float(x);
+  } else if constexpr (kSame<T, fp8>) {
+    const int exponent = x.bits >> 3 & 15, steps = (x.bits & 7) + (exponent ? 8 : 0);
+    const float size = (x.bits & 127) == 127 ? not_a_number() : (steps << max(exponent, 1)) * 0x1p-10f;
+    return x.bits & 128 ? -size : size;
   } else {
     return float(x);
   }

@@ -1,6 +1,8 @@
-// The block's threads bring a GlobalTile into a padded SharedTile, 16 bytes (a chunk) at a time.
+// The block's threads bring a GlobalTile into a padded SharedTile, 16 bytes (a chunk) at a time. A tile
+// of f16 or bf16 may come from fp8.
 #pragma once
 
+#include "arch/fp8.h"
 #include "arch/hints.h"
 #include "tile/global.h"
 #include "tile/shared.h"
@@ -10,13 +12,23 @@ namespace kd {
 // Between `start` and `finish` the tile is under way: by asynchronous copies, else in registers.
 template <class Tile, class Source>
 class TileCopy {
+  using T = typename Tile::Element;
+  using From = typename Source::Element;
+
  public:
+  static constexpr bool kWidens = !kSame<From, T>;
+
+  // If not, `start` writes the tile at once.
+  static KD_DEVICE bool is_whole(const Source& source) {
+    return Source::kColumns % kChunk == 0 && source.aligned && (kLookUp || source.rows >= kRows) &&
+           source.columns == Source::kColumns;
+  }
+
   KD_DEVICE void start(Tile& tile, const Source& source) {
-    whole_ = Source::kColumns % kChunk == 0 && source.aligned && (kLookUp || source.rows >= kRows) &&
-             source.columns == Source::kColumns;
+    whole_ = is_whole(source);
     if (!whole_) return copy_ragged(tile, source);
     // Rows that must be looked up are so all at once, and the last stands in for those that do not exist.
-    const T* rows[kRowPasses];
+    const From* rows[kRowPasses];
     KD_UNROLL
     for (int pass = 0; pass < kRowPasses; ++pass) {
       rows[pass] =
@@ -45,7 +57,7 @@ class TileCopy {
         KD_UNROLL
         for (int e = 0; e < kChunk; ++e) {
           const auto pair = [&](int r) {
-            const u32 a = held_[pass + r][i][e / 2], b = held_[pass + r + 1][i][e / 2];
+            const u32 a = word_of(held_[pass + r][i], e / 2), b = word_of(held_[pass + r + 1][i], e / 2);
             return e % 2 ? join_halves<1>(a, b) : join_halves<0>(a, b);
           };
           store(to + e * Tile::kStride, Vec<u32, 2>{{pair(0), pair(2)}});
@@ -57,17 +69,19 @@ class TileCopy {
   }
 
  private:
-  using T = typename Tile::Element;
   using Words = Vec<u32, 4>;  // As elements a chunk would be unpacked at once, which waits for the load.
   static constexpr int kRows = Tile::kRows, kColumns = Tile::kColumns;
-  static constexpr int kChunk = 16 / sizeof(T), kChunks = kColumns / kChunk;
-  static constexpr bool kLookUp = !kSame<decltype(Source::row), EvenRows<const T>>;
-  static constexpr bool kTranspose = Tile::kColumnMajor, kDirect = kHasAsyncCopy && !kTranspose;
+  static constexpr int kChunk = 16 / sizeof(From), kChunks = kColumns / kChunk;
+  static constexpr bool kAlignedRows = Tile::kStride * sizeof(T) % 16 == 0;
+  // Looking rows up also keeps a short tile of fp8 off the ragged path, which would wait for each chunk.
+  static constexpr bool kLookUp = kWidens || !kSame<decltype(Source::row), EvenRows<const T>>;
+  static constexpr bool kTranspose = Tile::kColumnMajor, kDirect = kHasAsyncCopy && !kTranspose && !kWidens;
   // To transpose, a thread takes a run of rows, which it stores together, and neighbouring threads take
   // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line, or two where
   // memory sets the pace.
-  static constexpr int kRun = kTranspose ? 4 : 1,
-                       kMaxLanes = kDirect && Source::kReadOnce && !kLookUp ? 16 : 8;
+  static constexpr int kRun = kTranspose ? 4 : 1;
+  static constexpr int kSharers = kDirect && Source::kReadOnce && !kLookUp ? 16 : 8;
+  static constexpr int kMaxLanes = kWidens ? 4 : kSharers;  // Widened, four chunks span the banks.
   static constexpr int kLanesPerRow =
       kTranspose ? kThreads / (kRows / kRun) : min(kChunks & -kChunks, kMaxLanes);
   static constexpr int kLanesPerColumn = kThreads / kLanesPerRow, kRowsAtOnce = kLanesPerColumn * kRun;
@@ -81,7 +95,7 @@ class TileCopy {
     const u32 thread = thread_id();
     u32 row = kTranspose ? thread % kLanesPerColumn : thread / kLanesPerRow;
     // Sixteen lanes store half chunks together. Rows 0, 1, 8 and 9 lie in different banks; 0 to 3 would not.
-    if (!kTranspose && kLanesPerRow == 4 && Tile::kStride % kChunk)
+    if (!kTranspose && kLanesPerRow == 4 && !kAlignedRows && !kWidens)
       row ^= ((row >> 1 ^ row >> 3) & 1) * 0b1010;
     return row * kRun;
   }
@@ -103,10 +117,24 @@ class TileCopy {
     }
   }
 
+  // Word number i of a chunk, as the tile has it.
+  static KD_DEVICE u32 word_of(const Words& chunk, int i) {
+    if constexpr (kWidens) {
+      return widen4<T>(chunk[i / 2])[i % 2];
+    } else {
+      return chunk[i];
+    }
+  }
+
   static KD_DEVICE void store_chunk(T* to, const Words& chunk) {
-    if constexpr (Tile::kStride % kChunk == 0) return store(to, chunk);
-    store(to, Vec<u32, 2>{{chunk[0], chunk[1]}});
-    store(to + kChunk / 2, Vec<u32, 2>{{chunk[2], chunk[3]}});
+    constexpr int kAtOnce = kAlignedRows ? 4 : 2;
+    KD_UNROLL
+    for (int first = 0; first < kChunk * int(sizeof(T)) / 4; first += kAtOnce) {
+      Vec<u32, kAtOnce> words;
+      KD_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) words[i] = word_of(chunk, first + i);
+      store(to + first * 4 / sizeof(T), words);
+    }
   }
 
   // Tiles at an edge, and views that allow no wide loads. The hints keep its addresses out of a main loop.
@@ -115,9 +143,9 @@ class TileCopy {
     for (u32 index = pinned(per_lane(thread_id())); index < kRows * kChunks; index += kThreads) {
       const int row = index / kChunks, column = index % kChunks * kChunk;
       const int count = row < source.rows ? source.columns - column : 0;
-      Vec<T, kChunk> chunk = {};
+      Vec<From, kChunk> chunk = {};
       if (count > 0) {
-        const T* from = source.row(row) + column * source.column_stride;
+        const From* from = source.row(row) + column * source.column_stride;
         if (source.aligned && count >= kChunk) {
           if constexpr (kDirect) {
             copy_async<Source::kReadOnce>(tile.at(row, column), from);
@@ -133,7 +161,8 @@ class TileCopy {
       }
       if constexpr (kTranspose) {
         KD_UNROLL
-        for (int e = 0; e < kChunk; ++e) *tile.at(row, column + e) = chunk[e];
+        for (int e = 0; e < kChunk; ++e)
+          *tile.at(row, column + e) = T{u16(word_of(bit_cast<Words>(chunk), e / 2) >> e % 2 * 16)};
       } else {
         store_chunk(tile.at(row, column), bit_cast<Words>(chunk));
       }

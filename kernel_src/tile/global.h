@@ -14,11 +14,17 @@ struct EvenRows {
   KD_DEVICE T* operator()(int row) const { return first + row * stride; }
 };
 
+template <class T>
+KD_DEVICE T element_of(const T* row) {
+  return *row;
+}
+
 // `row(r)` is the address of a row: EvenRows, or a function that looks it up. Of the tile, `rows` and
 // `columns` exist, and never more than kMaxColumns; the rest reads as zero. If `aligned`, rows are contiguous
 // and start on multiples of 16 bytes. kReadOnce lets the tile leave the cache first.
 template <class Rows, int kMaxColumns, bool kOnce>
 struct GlobalTile {
+  using Element = decltype(element_of((*static_cast<Rows*>(nullptr))(0)));
   static constexpr int kColumns = kMaxColumns;
   static constexpr bool kReadOnce = kOnce;
 

@@ -14,7 +14,6 @@ constexpr int kBox = 64;  // Each side of a box of an InputMatrix's map.
 template <class T, int kHeight, int kWidth>
 struct InputTile : GlobalTile<EvenRows<const T>, kWidth, false> {
   static_assert(kHeight % 16 == 0 && kWidth % 16 == 0, "a tile's sides are multiples of 16");
-  using Element = T;
   static constexpr int kRows = kHeight;
 
   const TensorMap* map;

@@ -15,9 +15,10 @@ struct Coordinates {
 // As TMA leaves it: in panels of kPanel columns, each with all the rows. A box of the map is one panel wide.
 template <class T, int kHeight, int kWidth, int kPanel>
 struct alignas(1024) SharedTile<T, kHeight, kWidth, Swizzled<kPanel>> {
-  static_assert(kHasMatrixInstruction<T>, "a swizzled tile holds f16 or bf16");
+  static_assert(kHasMatrixInstruction<T> || kSame<T, fp8>, "a swizzled tile holds f16, bf16 or fp8");
   using Element = T;
   static constexpr int kRows = kHeight, kColumns = kWidth, kPanels = ceil_div(kColumns, kPanel);
+  static constexpr int kPanelColumns = kPanel;
   static constexpr int kRowBytes = kPanel * sizeof(T), kPanelBytes = kRows * kRowBytes;
   static constexpr bool kSwizzled = true;
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, SCALARS, infer_problem
-from dispatcher.ops.common.attention.options import TYPICAL_SIZES, options
+from dispatcher.ops.common.attention.options import TYPICAL_SIZES, fp8_cache_options, options
 from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
 from dispatcher.ops.common.attention.sizes import FmhaSizes
 from dispatcher.ops.common.attention.work import count_work, even_lengths
+from dispatcher.ops.common.kv_scales import SCALES
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.plugin import (
@@ -24,6 +25,7 @@ from dispatcher.plugin import (
     Gradient,
     Mistake,
     Op,
+    Option,
     Output,
     Sample,
     Scalar,
@@ -39,14 +41,16 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     side_outputs = ("lse",)
     problem = staticmethod(infer_problem)
     check_values = staticmethod(check_lengths)
-    options = staticmethod(options)
     typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: FmhaKernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return REQUIRED, OPTIONAL
+        return REQUIRED, (*OPTIONAL, *SCALES)
+
+    def options(self) -> Iterable[Option]:
+        return (*options(), *fp8_cache_options())
 
     def scalars(self, config: FmhaKernelConfig) -> Mapping[str, Scalar]:
-        return SCALARS
+        return SCALARS | SCALES
 
     def outputs(self, config: FmhaKernelConfig, problem: FmhaProblem) -> Mapping[str, Output]:
         outputs = {"out": Output(problem.o_shape(config.layout), config.dtype)}
@@ -70,14 +74,16 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     def gradient(
         self, config: FmhaKernelConfig, given: Collection[str], wanted: Collection[str], deterministic: bool
     ) -> Gradient:
-        if "block_table" in given:
+        if "block_table" in given or config.fp8_cache:
+            cache = "an fp8" if config.fp8_cache else "a paged"
             raise InputError(
-                f"{next(iter(wanted))} requires a gradient, which a call with a paged cache does not give; "
+                f"{next(iter(wanted))} requires a gradient, which a call with {cache} cache does not give; "
                 "detach it, or call under torch.no_grad()"
             )
         further = {f"{name}_grad": name in wanted for name in ("bias", "sinks")}
+        shared = {name: value for name, value in config if name != "kv_data_type"}
         return Gradient(
-            {**dict(config), "op": "fmha_bwd", "deterministic": deterministic, **further},
+            {**shared, "op": "fmha_bwd", "deterministic": deterministic, **further},
             incoming=("dout", "dlse") if config.lse else ("dout",),
             arguments=set(given) - {"num_splits"},
             gives=(*REQUIRED, *(name for name in ("bias", "sinks") if name in wanted)),

@@ -52,12 +52,18 @@ class HopperTile:
     """As in `PortableTile`."""
     blocks: ClassVar[int] = 1
 
-    def shared_bytes(self, hdim_q: int, hdim_v: int, column_major_v: bool) -> int:
+    def shared_bytes(self, hdim_q: int, hdim_v: int, column_major_v: bool, fp8_cache: bool = False) -> int:
         """The size of `Shared` in hopper_buffers.h."""
         dim_q = hdim_q + -hdim_q % 64
         dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
         queries = self.rows * dim_q if self.rows > 64 else 8 * 64
-        return 2 * (self.query_stages * queries + self.stages * self.keys * (dim_q + dim_v)) + 1024
+        stages = 2 if fp8_cache else self.stages
+        narrow = self.stages * self.keys * sum(dim + -dim % 128 for dim in (dim_q, dim_v)) + 1024
+        return (
+            2 * (self.query_stages * queries + stages * self.keys * (dim_q + dim_v))
+            + 1024
+            + fp8_cache * narrow
+        )
 
 
 TileT = TypeVar("TileT", PortableTile, HopperTile)
@@ -81,6 +87,11 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     paged_decode    128   | 64    64    3       2             yes                   1
     column_decode   64    | 64    128   3       2             yes                   2
     column_decode   128   | 64    128   2       2             yes                   3
+    fp8             64    | 128   128   3       2             no                    0
+    fp8             128   | 128   96    3       1             no                    0
+    fp8             256   | 128   48    2       1             no                    0
+    fp8_decode      64    | 64    128   4       2             yes                   2
+    fp8_decode      128   | 64    64    5       2             yes                   4
 """)  # fmt: skip
 
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
@@ -134,13 +145,27 @@ FLOAT32 = Table("fmha.float32", PortableTile, """
     wmma  *       256     | 16    16    1      no                    1
 """)  # fmt: skip
 
+# An fp8 cache passes through registers, as any does on AMD, which therefore keeps its usual tiles.
+FP8_CACHE = Table("fmha.fp8_cache", PortableTile, """
+    arch  case    hdim  | rows  keys  waves  queries_in_registers  blocks  prefetch
+    mma   decode  64    | 64    128   4      yes                   2       1
+    mma   decode  128   | 64    96    4      yes                   2       1
+    mma   decode  128   | 64    64    4      yes                   2       1
+    mma   decode  256   | 64    32    4      no                    2       2
+    mma   decode  256   | 64    32    4      no                    1       2
+    mma   *       64    | 128   64    4      no                    2       0
+    mma   *       128   | 128   128   8      yes                   1       0
+    mma   *       256   | 64    32    4      no                    1       0
+""")  # fmt: skip
+
 SIZE_CLASSES = (64, 128, 256)
 _KEYS_WITH_BIAS = 64
 
 
 def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> PortableTile:
     table = FLOAT32 if operands.config.data_type == "fp32" else PORTABLE
-    tiles = table.choices(arch, case=_case(operands, shape), hdim=_size_class(operands))
+    key: dict[str, int | str] = {"case": _case(operands, shape), "hdim": _size_class(operands)}
+    tiles = (operands.config.fp8_cache and FP8_CACHE.choices(arch, **key)) or table.choices(arch, **key)
     room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
     fitting = (tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, operands) + kept) <= room)
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
@@ -148,10 +173,12 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Porta
 
 def hopper_tile(operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
     case = _case(operands, shape)
-    if case == "decode" and (operands.column_major_v or operands.paged):
+    if operands.config.fp8_cache:
+        case = "fp8_decode" if shape == "decode" else "fp8"
+    elif case == "decode" and (operands.column_major_v or operands.paged):
         case = "paged_decode" if operands.paged else "column_decode"
     tile = next(iter(HOPPER.choices(arch, case=case, hdim=_size_class(operands))), None)
-    return _with_room_for_bias(tile, operands) if tile and shape == "decode" else tile
+    return _with_room_for_bias(tile, operands) if tile and case != "bias" else tile
 
 
 def _case(operands: Operands, shape: Shape) -> str:

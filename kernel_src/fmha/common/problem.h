@@ -19,6 +19,7 @@ KD_CONSTANT(kSoftcap, false);
 KD_CONSTANT(kWideSoftcap, false);
 KD_CONSTANT(kAlibi, false);
 KD_CONSTANT(kDropout, false);
+KD_CONSTANT(kFp8Cache, false);
 KD_CONSTANT(kHasBias, false);
 KD_TYPE(Bias, u8);  // A boolean one, or else the type of its terms.
 
@@ -30,8 +31,18 @@ struct WithDropout : Sequences {
   float dropout_factor;
 };
 
-struct Problem : Outputs, Either<kDropout, WithDropout, Sequences> {
-  const Element *q, *k, *v;
+// Only a kernel with an fp8 cache has these.
+struct WithScales : Either<kDropout, WithDropout, Sequences> {
+  const float *k_scales, *v_scales;  // For each KV head. Where one is null, the number below counts.
+  i64 k_scales_stride, v_scales_stride;
+  float k_scale, v_scale;
+};
+
+using Stored = Either<kFp8Cache, fp8, Element>;  // The type of K and V in global memory.
+
+struct Problem : Outputs, Either<kFp8Cache, WithScales, Either<kDropout, WithDropout, Sequences>> {
+  const Element* q;
+  const Stored *k, *v;
   i64 q_strides[4], k_strides[4], v_strides[4];
   int q_aligned, k_aligned, v_aligned;  // As in GlobalTile.
   // The order of the work items: see `find_work`. `group` query heads share a KV head.

@@ -27,8 +27,25 @@ KD_DEVICE float tanh_of_exponent(float exponent) {
 KD_DEVICE float with_scale(const Problem& p, float factor) {
   return kDeviceScale ? factor * read_scalar<float>(in_global(p.scale)) : factor;
 }
-KD_DEVICE float softcap_exponent(const Problem& p) { return with_scale(p, p.softcap_exponent); }
-KD_DEVICE float to_logit(const Problem& p) { return kSoftcap ? p.to_logit : with_scale(p, p.to_logit); }
+
+// The scales of an fp8 cache are not applied to its values, but to the products of those.
+KD_DEVICE float key_scale(const Problem& p, const Work& work) {
+  if constexpr (!kFp8Cache) return 1.f;
+  const auto& own = static_cast<const WithScales&>(static_cast<const Sequences&>(p));
+  return own.k_scales ? in_global(own.k_scales)[kv_head(p, work) * own.k_scales_stride] : own.k_scale;
+}
+KD_DEVICE float value_scale(const Problem& p, const Work& work) {
+  if constexpr (!kFp8Cache) return 1.f;
+  const auto& own = static_cast<const WithScales&>(static_cast<const Sequences&>(p));
+  return own.v_scales ? in_global(own.v_scales)[kv_head(p, work) * own.v_scales_stride] : own.v_scale;
+}
+
+KD_DEVICE float softcap_exponent(const Problem& p, const Work& work) {
+  return with_scale(p, p.softcap_exponent) * key_scale(p, work);
+}
+KD_DEVICE float to_logit(const Problem& p, const Work& work) {
+  return kSoftcap ? p.to_logit : with_scale(p, p.to_logit) * key_scale(p, work);
+}
 
 KD_DEVICE float bias_value(u8 seen) { return seen ? 1.f : 0.f; }
 template <class T>
@@ -96,10 +113,15 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
                              Watch watch) {
   const int lane_key = first_key + Scores::first_column();
   const auto row_of = [&](int r) { return row_at(p, work, first_row + r); };
-  if constexpr (kSoftcap)
-    scores.map([&](float score, int, int) { return tanh_of_exponent(score * softcap_exponent(p)); });
+  if constexpr (kSoftcap) {
+    const float factor = softcap_exponent(p, work);
+    scores.map([&](float score, int, int) { return tanh_of_exponent(score * factor); });
+  }
   watch(kAfterSoftcap);
-  if constexpr (kNaturalUnits) scores.map([&](float score, int, int) { return score * to_logit(p); });
+  if constexpr (kNaturalUnits) {
+    const float factor = to_logit(p, work);
+    scores.map([&](float score, int, int) { return score * factor; });
+  }
   if constexpr (kAdditiveBias)
     for_each_with_bias(p, work, first_row, first_key, scores,
                        [](float& score, float term) { score += term; });

@@ -18,9 +18,9 @@ KD_DEVICE auto query_tile(const Problem& p, const Work& work) {
 // A tile of K or V that starts at `first_key`. Its rows are keys, or with kByColumn the head's columns.
 // With kEarly it may be used before `await_previous_launch`.
 template <int kHeadSize, bool kByColumn, bool kEarly>
-KD_DEVICE auto tile_of_keys(const Problem& p, const Work& work, const Element* tensor, const i64* strides,
+KD_DEVICE auto tile_of_keys(const Problem& p, const Work& work, const Stored* tensor, const i64* strides,
                             bool aligned, int first_key) {
-  const Element* head = in_global(tensor) + kv_head(p, work) * strides[kHead];
+  const Stored* head = in_global(tensor) + kv_head(p, work) * strides[kHead];
   const int keys = work.seqlen_k - first_key;
   if constexpr (kPaged) {
     const auto row = [&p, &work, head, strides, first_key](int r) {
@@ -30,8 +30,8 @@ KD_DEVICE auto tile_of_keys(const Problem& p, const Work& work, const Element* t
     };
     return global_tile<kHeadSize, kCanSplit>(row, keys, kHeadSize, strides[kColumn], aligned);
   } else {
-    const Element* first = head + work.batch * strides[kBatch] + (work.k_start + first_key) * strides[kToken];
-    const EvenRows<const Element> row = {first, strides[kByColumn ? kColumn : kToken]};
+    const Stored* first = head + work.batch * strides[kBatch] + (work.k_start + first_key) * strides[kToken];
+    const EvenRows<const Stored> row = {first, strides[kByColumn ? kColumn : kToken]};
     constexpr int kWidth = kByColumn ? kBlockN : kHeadSize, kAlong = kByColumn ? kToken : kColumn;
     const int rows = kByColumn ? kHeadSize : keys, columns = kByColumn ? keys : kHeadSize;
     return global_tile<kWidth, kCanSplit>(row, rows, columns, strides[kAlong], aligned);

@@ -64,7 +64,7 @@ KD_DEVICE void store_output(const Problem& p, const Work& work, int first_row, c
     const bool valid = is_real(work, to.row);
     Denominator denominator = softmax.denominator(slot);
     if (!is_sound(work) || softmax.is_coarse(slot)) denominator.sum = not_a_number();
-    const float factor = denominator.reciprocal() * dropout_factor(p);
+    const float factor = denominator.reciprocal() * dropout_factor(p) * value_scale(p, work);
     if (!to.is_part()) {
       store_row<kWideStores>(to.out(), p.out_strides[kColumn], kHeadV, valid, output, slot, factor);
     } else if (valid) {

@@ -11,11 +11,14 @@
 
 namespace kd::fmha {
 
-// The consumers share what the producer's warpgroup leaves of the registers that the block starts with.
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
+// The consumers share what the other warpgroups leave of the registers that the block starts with.
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kWidenerRegisters = 32;
 constexpr int kStartRegisters = 65536 / kMinBlocks / kThreads / 8 * 8;
 constexpr int kConsumerRegisters =
-    (kStartRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
+    min((kStartRegisters * kThreads / kWarpgroupSize - kProducerRegisters - kFp8Cache * kWidenerRegisters) /
+            kConsumers,
+        256) /
+    8 * 8;
 
 using Scores = Accumulator<16, kBlockN>;
 
@@ -104,9 +107,9 @@ class Consumer {
   KD_DEVICE const Queries& shared_queries() const { return shared.queries[jobs % kQueryStages]; }
 
   KD_DEVICE void start_scores() {
-    shared.key_ring.await_full(tiles);
+    operands_in(shared).key_ring.await_full(tiles);
     await_turn();
-    const auto keys = transposed(shared.keys[tiles % kStages]);
+    const auto keys = transposed(operands_in(shared).keys[tiles % kOperandStages]);
     if constexpr (kQueriesInRegisters) {
       start_product<false>(scores, queries, keys);
     } else {
@@ -118,7 +121,7 @@ class Consumer {
   template <int kPending>
   KD_DEVICE void finish_scores() {
     await_products<kPending>(scores);
-    shared.key_ring.release(tiles++);
+    operands_in(shared).key_ring.release(tiles++);
     if (--job.tiles == 0 && !kQueriesInRegisters) shared.query_ring.release(jobs);
     make_scores(p, job.work, job.work.first_row + wave_row, job.first_key, unmasked, scores);
     job.first_key -= key_step(p);
@@ -130,14 +133,14 @@ class Consumer {
   }
 
   KD_DEVICE void start_output() {
-    shared.value_ring.await_full(tiles - 1);
+    operands_in(shared).value_ring.await_full(tiles - 1);
     start_product<true>(output, probabilities,
-                        transposed<kColumnMajorV>(shared.values[(tiles - 1) % kStages]));
+                        transposed<kColumnMajorV>(operands_in(shared).values[(tiles - 1) % kOperandStages]));
   }
 
   KD_DEVICE void finish_output(u32 tile) {
     await_products<0>(output);
-    shared.value_ring.release(tile);
+    operands_in(shared).value_ring.release(tile);
   }
 
   KD_DEVICE void finish_job(const Work& work, const Softmax<Scores>& ended) {
@@ -178,6 +181,7 @@ KD_KERNEL(attention_hopper) {
     shared.query_ring.init();
     shared.key_ring.init();
     shared.value_ring.init();
+    if (kFp8Cache) prepare_widener(shared);
     publish_barriers();
   }
   sync_block();
@@ -188,6 +192,9 @@ KD_KERNEL(attention_hopper) {
   if (wave < 4) {
     shrink_registers<kProducerRegisters>();
     if (kPaged || (wave == 0 && elect_lane())) produce(p, shared, kPaged ? wave : 0);
+  } else if (kFp8Cache && wave >= 4 + kConsumerWaves) {
+    shrink_registers<kWidenerRegisters>();
+    run_widener(shared);
   } else {
     grow_registers<kConsumerRegisters>();
     Consumer<> consumer(p, shared, wave - 4);

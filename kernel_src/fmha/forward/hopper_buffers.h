@@ -22,14 +22,15 @@ struct Params : Problem {
 
 constexpr int kConsumers = kBlockM / 64, kConsumerWaves = kConsumers * kWarpgroupSize / kWaveSize;
 constexpr int kProducerWaves = kPaged ? 4 : 1;
-static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize);
+constexpr int kWidenerWaves = kFp8Cache ? 4 : 0;  // See hopper_widener.h.
+static_assert(kThreads == (kConsumers + 1) * kWarpgroupSize + kWidenerWaves * kWaveSize);
 
 constexpr int kDepth = (kHeadQ + 15) / 16 * 16;  // Of the first product.
 // Grouped rows make no box, so the consumer reads those itself, and this shrinks to one unused atom.
 using QueryTile = SharedTile<Element, kGroupedRows ? 8 : kBlockM, kGroupedRows ? 64 : kDepth, Swizzled<>>;
 static_assert(kQueriesInRegisters || !kGroupedRows);
-using KeyTile = SharedTile<Element, kBlockN, kDepth, Swizzled<>>;
-using ValueTile = SharedTile<Element, kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV,
+using KeyTile = SharedTile<Stored, kBlockN, kDepth, Swizzled<128 / sizeof(Stored)>>;
+using ValueTile = SharedTile<Stored, kColumnMajorV ? kDimV : kBlockN, kColumnMajorV ? kBlockN : kDimV,
                              Swizzled<kValuePanel>>;
 
 // Tiles of keys go from the last to the first, and are counted from the last visible key. So no tile reaches
@@ -40,6 +41,14 @@ struct Job {
   int tiles;      // 0 after the last job.
 };
 
+constexpr int kOperandStages = kFp8Cache ? 2 : kStages;  // Of the tiles that the consumers read.
+
+struct Widened {
+  SharedTile<Element, kBlockN, kDepth, Swizzled<>> keys[kOperandStages];
+  SharedTile<Element, kBlockN, kDimV, Swizzled<>> values[kOperandStages];
+  Ring<kOperandStages, kConsumerWaves, kWidenerWaves> key_ring, value_ring;
+};
+
 struct Shared {
   QueryTile queries[kQueryStages];
   KeyTile keys[kStages];
@@ -47,9 +56,21 @@ struct Shared {
   Job jobs[kQueryStages];  // They travel with the queries.
   int drawn_items[2];      // From the producer's wave that draws them to the others.
   Ring<kQueryStages, kConsumerWaves, 1, true> query_ring;
-  Ring<kStages, kConsumerWaves, kProducerWaves> key_ring, value_ring;
+  Ring<kStages, kFp8Cache ? kWidenerWaves : kConsumerWaves, kProducerWaves> key_ring, value_ring;
   bool needs_recompute[kConsumerWaves];  // The consumers have no register for it.
+  bool ends[kStages];                    // Tells the widener that no tile has come, and none will.
+  Either<kFp8Cache, Widened, bool> widened;
 };
 KD_SHARED_BYTES(sizeof(Shared));
+
+// What holds the consumers' `keys` and `values`, and their rings.
+template <class Buffers>
+KD_DEVICE auto& operands_in(Buffers& shared) {
+  if constexpr (kFp8Cache) {
+    return shared.widened;
+  } else {
+    return shared;
+  }
+}
 
 }  // namespace kd::fmha

@@ -4,6 +4,7 @@
 
 #include "arch/atomic.h"
 #include "fmha/forward/hopper_pages.h"
+#include "fmha/forward/hopper_widener.h"
 
 namespace kd::fmha {
 
@@ -124,6 +125,7 @@ KD_DEVICE void produce(const Params& p, Shared& shared, int wave) {
     if (kPaged) sync_wave();  // Else the compiler takes the loop for divergent.
   }
   publish_job(p, shared, wave, {}, jobs);
+  if (kFp8Cache) stop_widener(shared, wave, tiles);
 }
 
 }  // namespace kd::fmha

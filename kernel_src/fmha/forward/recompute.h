@@ -5,6 +5,7 @@
 // wave that has stored one does it again at the kernel's end, where the main loop's registers are free.
 #pragma once
 
+#include "arch/fp8.h"
 #include "fmha/common/tensors.h"
 #include "fmha/forward/epilogue.h"
 
@@ -18,12 +19,12 @@ struct KeyTiles {
 // -inf where the key is hidden.
 KD_DEVICE float logit_of(const Problem& p, const Work& work, const Row& row, int key) {
   const Element* query = in_global(p.q) + offset_of(p.q_strides, work, row);
-  const Element* own = key_tile(p, work, key).row(0);
+  const Stored* own = key_tile(p, work, key).row(0);
   float score = 0.f;
   KD_NO_UNROLL
   for (int i = 0; i < kHeadQ; ++i, query += p.q_strides[kColumn], own += p.k_strides[kColumn])
     score = fma(to_float(*query), to_float(*own), score);
-  score = (kSoftcap ? tanh_of_exponent(score * softcap_exponent(p)) : score) * to_logit(p);
+  score = (kSoftcap ? tanh_of_exponent(score * softcap_exponent(p, work)) : score) * to_logit(p, work);
   float term = 1.f;
   if constexpr (kHasBias) term = bias_at(p, bias_row(p, work, row), key);
   if (kAdditiveBias) score = term == -infinity() ? term : score + term;
@@ -45,14 +46,14 @@ KD_DEVICE void add_keys(const Problem& p, const Work& work, const Row& row, int 
   for (int lane = 0; lane < keys; ++lane) {
     PartialRow<kOwnColumns> key = {{}, {shuffle(own, lane), 1.f}};
     if (key.denominator.maximum == -infinity()) continue;
-    const Element* value = value_tile<false, false>(p, work, first_key + lane).row(0);
+    const Stored* value = value_tile<false, false>(p, work, first_key + lane).row(0);
     const bool kept = is_kept(p, dropout_mask(p, work.batch, row.head).moved(row.token, first_key + lane));
     KD_UNROLL
     for (int i = 0; i < kOwnColumns; ++i) {
       if (kept && own_column(i) < kHeadV)
         key.values[i] = to_float(value[own_column(i) * p.v_strides[kColumn]]);
     }
-    sums.add(key, dropout_factor(p), kMaxLag * kLn2);
+    sums.add(key, dropout_factor(p) * value_scale(p, work), kMaxLag * kLn2);
   }
 }
 

@@ -88,6 +88,7 @@ def _left_to_mma(config, inputs):
     return (
         not all(map(_has_aligned_rows, (q, k) if config.vlayout == "c" else (q, k, v)))
         or not k.size
+        or (config.fp8_cache and config.vlayout == "c")
         or ("block_table" in inputs and k.shape[1] % 8 != 0)
         or ((inputs.get("num_splits") or 1) > 1 and max(config.hdim_q, config.hdim_v) > 128)
     )

@@ -34,6 +34,10 @@ SUITE = {
         {"vlayout": "c", "data_type": "bf16"},
         [HEAD | {"seqlen_q": 200, "seqlen_k": 328}, HEAD | {"seqlen_q": 2, "seqlen_k": 328, "num_splits": 2}],
     ),
+    "fp8 cache": (
+        CAUSAL | {"kv_data_type": "fp8", "data_type": "bf16"},
+        [DECODE | {"page_size": 16, "seqlens_k": [700, 0, 33]}, PACKED | {"page_size": 24}],
+    ),
     "wide": ({"hdim_q": 200, "hdim_v": 72, "softcap": 9.0, "lse": False}, [SHORT | {"bias": "bool"}]),
     "modified": (
         {"mask": "top_left", "layout": "bshd", "score_mod": relative_tanh, "mask_mod": blocks_and_stripes},

@@ -11,6 +11,7 @@ import numpy as np
 from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
+from dispatcher.ops.common.kv_scales import check_scales
 from dispatcher.plugin import DATA_TYPES, Scalar, TensorSpec, expect_integer, expect_tensor
 
 REQUIRED = ("q", "k", "v")
@@ -43,6 +44,7 @@ def infer_problem(config: AttentionConfig, arguments: Mapping[str, Any]) -> Fmha
             "expected a whole number of query heads for each KV head"
         )
     _check_operands(config, arguments, problem)
+    check_scales(arguments, config.fp8_cache, problem.nhead_k)
     if "bias" in arguments:
         _check_bias(config, arguments, problem)
     if "problem" in arguments:
@@ -95,9 +97,9 @@ def _sizes(
 ) -> dict[str, int]:
     """The size of each axis of a tensor whose axes are in `order`."""
     wanted = [axes[letter] for letter in order]
-    tensor = expect_tensor(arguments, name, config.dtype)
+    tensor = expect_tensor(arguments, name, config.dtype if name == "q" else config.kv_dtype)
     try:
-        expect_tensor(arguments, name, config.dtype, wanted)
+        expect_tensor(arguments, name, tensor.dtype, wanted)
     except InputError as error:
         meanings = {"b": "batch", "p": "pages", "h": "heads", "t": "tokens", "s": "length"}
         meanings |= {"d": "hdim_v" if name == "v" else "hdim_q"} | (

@@ -82,6 +82,15 @@ class AttentionConfig(OpConfig):
     def dtype(self) -> DType:
         return DATA_TYPES[self.data_type]
 
+    @property
+    def kv_dtype(self) -> DType:
+        """That of K and V."""
+        return self.dtype
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_dtype != self.dtype
+
     @field_validator("hdim_v", mode="before")
     @classmethod
     def _default_hdim_v(cls, value: object, info: ValidationInfo) -> object:

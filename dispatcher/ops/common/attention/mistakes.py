@@ -48,7 +48,7 @@ def of_the_scores(call: AttentionCall, inputs: Mapping[str, Any]) -> Iterator[Mi
     yield Mistake("scale is ignored: the scores are not scaled at all", inputs={"scale": 1.0})
     yield Mistake("scale lacks the factor log2(e) that exp2 needs", inputs={"scale": scale * math.log(2)})
     yield Mistake("Q and K are ignored: every product is 0", inputs={"scale": 0.0})
-    yield from ignored(inputs, "bias", "alibi_slopes", "sinks")
+    yield from ignored(inputs, "bias", "alibi_slopes", "sinks", "k_scale", "v_scale")
     for field in ("softcap", "score_mod", "mask_mod"):
         if getattr(call.config, field) is not None:
             yield changed_config(call, f"{field} is ignored", **{field: None})

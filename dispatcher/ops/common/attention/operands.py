@@ -14,7 +14,8 @@ from dispatcher.ops.common.attention.dropout import add_dropout
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.interface import Interface
-from dispatcher.plugin import Architecture, PlanBuilder, TensorSpec
+from dispatcher.ops.common.kv_scales import add_scales
+from dispatcher.plugin import Architecture, PlanBuilder, TensorSpec, cpp_type
 
 MAX_LENGTH = 2**29
 """Of the keys, and of the rows of one KV head: sums of a few such numbers must fit 32 bits."""
@@ -118,13 +119,17 @@ class Operands:
             "kGroupedRows": grouped,
             "kPaged": self.paged,
             "kDropout": config.dropout,
+            "kFp8Cache": config.fp8_cache,
             "kColumnMajorV": self.column_major_v,
         }
         self.add_outputs(interface)
         self.add_sequences(interface)
         if config.dropout:
             add_dropout(interface, self._call)
+        if config.fp8_cache:
+            add_scales(interface, self._call, self.problem.nhead_k)
         interface.add_tensors("const Element*", 4, q=self.q, k=self.k, v=self.v)
+        interface.params |= dict.fromkeys("kv", f"const {cpp_type(config.kv_dtype)}*")
         as_read = {"q": self.q, "k": self.k, "v": self.v_as_read}
         interface.add("i32", **{f"{name}_aligned": x.has_aligned_rows() for name, x in as_read.items()})
         self._add_schedule(interface, block_m, grouped)
@@ -141,9 +146,7 @@ class Operands:
     def _add_schedule(self, interface: Interface, block_m: int, grouped: bool) -> None:
         heads = max((self.k if grouped else self.q).shape[1], 1)
         all_heads, tiles = max(heads * self.q.shape[0], 1), max(self.tile_count(block_m, grouped), 1)
-        head_bytes = (
-            self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * self.config.dtype.itemsize
-        )
+        head_bytes = self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * self.k.dtype.itemsize
         # With no mask all tiles take as long, and the fewest heads at a time use the cache best.
         kv_heads = 1 if self.config.mask == "no" else max(_SECTION_BYTES // max(head_bytes, 1), 1)
         self.add_sections(
@@ -177,7 +180,9 @@ class Operands:
         config, problem, given = self.config, self.problem, self.given
         bias, slopes, sinks = self.bias, given.get("alibi_slopes"), given.get("sinks")
         score, mask = score_function(config), mask_function(config)
-        natural = self._add_factors(interface, self.has_additive_bias or score is not None)
+        natural = self._add_factors(
+            interface, self.has_additive_bias or score is not None or config.fp8_cache
+        )
         interface.constants |= {
             "Bias": np.dtype(bool) if bias is None else bias.dtype,
             "kHasBias": bias is not None,

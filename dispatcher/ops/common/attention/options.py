@@ -38,6 +38,13 @@ def options() -> Iterator[Option]:
     yield from _dropout()
 
 
+def fp8_cache_options() -> Iterator[Option]:
+    fp8 = {"kv_data_type": "fp8"}
+    for form in ("tensor", "number"):
+        yield Option(f"k_scale and v_scale as {form}s", fp8, {"kv_scales": form})
+    yield Option("fp8 pages", fp8, _CACHED | {"page_size": 16})
+
+
 def _masks() -> Iterator[Option]:
     yield Option("mask=causal", {"mask": "causal"}, _SQUARE)
     yield Option("rows that see no key", _DIAGONAL, {"seqlen_q": 128, "seqlen_k": 64})

@@ -19,6 +19,7 @@ import numpy as np
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.sequences import key_range, starts
 from dispatcher.ops.common.attention.sizes import FmhaSizes, SampleShape
+from dispatcher.ops.common.kv_scales import FP8, sample_scales
 from dispatcher.plugin import DATA_TYPES, Array, DType
 
 _LEVELS = 4096
@@ -42,6 +43,9 @@ def sample_inputs(
     q = uniform(rng, (lengths.q.sum(), sizes.nhead_q, config.hdim_q), config.dtype)
     _lean(config, rng, sizes, q, k, starts(stored))
     _add_extremes(config, sizes, q, k, read.scale)
+    scales = sample_scales(read.kv_scales or ("tensor" if config.fp8_cache else "none"), sizes.nhead_k)
+    if config.fp8_cache:
+        k, v = (_stored(x, scales.get(f"{name}_scale", 1.0)) for name, x in (("k", k), ("v", v)))
     if sizes.cached:
         unused = (np.arange(sizes.room) >= lengths.k[:, None]).ravel()
         k[unused] = v[unused] = np.nan
@@ -58,7 +62,9 @@ def sample_inputs(
     else:
         inputs["k"] = dense(k, sizes.room, config.layout)
         inputs["v"] = dense(v, sizes.room, "bhds" if config.vlayout == "c" else config.layout)
-    return inputs | sizes.index_tensors() | _modifiers(config, rng, sizes) | read.numbers(config, rng)
+    return (
+        inputs | scales | sizes.index_tensors() | _modifiers(config, rng, sizes) | read.numbers(config, rng)
+    )
 
 
 def uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -66,6 +72,11 @@ def uniform(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> A
     levels = ((np.arange(_LEVELS) * 2 + 1 - _LEVELS) * (math.sqrt(3) / _LEVELS)).astype(np.float32)
     values: Array = levels.astype(dtype)[rng.integers(0, _LEVELS, shape, np.uint16)]
     return values
+
+
+def _stored(tokens: Array, scale: Any) -> Array:
+    stored: Array = (tokens.astype(np.float32) / np.asarray(scale, np.float32)[..., None]).astype(FP8)
+    return stored
 
 
 def _log(count: int) -> float:

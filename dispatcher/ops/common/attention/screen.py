@@ -8,6 +8,7 @@ from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.dropout import add_dropout
 from dispatcher.ops.common.attention.mods import mask_function, score_function
 from dispatcher.ops.common.attention.problem import AttentionCall
+from dispatcher.ops.common.kv_scales import add_scales
 from dispatcher.ops.common.screening import ScreenInterface
 from dispatcher.plugin import TensorSpec
 
@@ -60,6 +61,7 @@ def attention_interface(
     interface.add("i64", after=_ALL_KEYS if config.mask == "no" else config.window_right or 0)
     interface.add("f32", scale=given.get("scale", problem.scale), softcap=config.softcap or 0)
     add_dropout(interface, call)
+    add_scales(interface, call, problem.nhead_k)
     return interface
 
 

@@ -12,6 +12,7 @@ from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
 from dispatcher.ops.common.attention.sequences import Lengths
+from dispatcher.ops.common.kv_scales import ScaleForm
 from dispatcher.plugin import DATA_TYPES, Array, Extent, Sizes, TensorSpec
 
 PASSED_ON = ("scale", "num_splits", "max_seqlen_q", "max_seqlen_k", "dropout_p", "dropout_seed")
@@ -58,6 +59,7 @@ class FmhaSizes(Sizes):
     packed: bool | None = None
     alibi_slopes: bool | None = None
     sinks: bool | None = None
+    kv_scales: ScaleForm | None = None
     scale: int | float | None = None
     dropout_p: Annotated[float, Field(ge=0, le=1)] | None = None
     dropout_seed: int | None = None
@@ -142,7 +144,7 @@ class FmhaSizes(Sizes):
         if page := shape.page_size:
             k, v = ((dense.batch * shape.room // page, page, shape.nhead_k, hdim) for hdim in hdims)
             tensors["block_table"] = (dense.batch, shape.room // page), np.dtype(np.int32)
-        tensors |= {"q": (q, config.dtype), "k": (k, config.dtype), "v": (v, config.dtype)}
+        tensors |= {"q": (q, config.dtype), "k": (k, config.kv_dtype), "v": (v, config.kv_dtype)}
         if shape.bias is not None:
             dtype = {"bool": np.dtype(bool), "float32": DATA_TYPES["fp32"]}.get(shape.bias, config.dtype)
             tensors["bias"] = (*counts[:2], shape.seqlen_q, shape.room), dtype

@@ -41,7 +41,7 @@ def count_work(call: AttentionCall, lengths: Lengths) -> Work:
     first, end = live_keys(config, lengths.q, lengths.k)
     pairs = problem.nhead_q * int(visible_pairs(config, lengths.q, lengths.k).sum())
     keys = problem.nhead_k * int(np.where(lengths.q, end - first, 0).sum())
-    moved = keys * both_sizes * config.dtype.itemsize + call.arguments["q"].nbytes
+    moved = keys * both_sizes * config.kv_dtype.itemsize + call.arguments["q"].nbytes
     moved += sum(output.nbytes for output in call.outputs.values())
     if (bias := call.arguments.get("bias")) is not None:
         stored = math.prod(size for size, stride in zip(bias.shape, bias.strides, strict=True) if stride)

@@ -35,7 +35,7 @@ class HopperVariant(TiledVariant[HopperTile]):
         """Above the portable kernel's 0, unless decoding lacks a tile, or a copy of V would not pay."""
         operands = self.operands(call, PlanBuilder())
         tiles = self.tiles(operands, arch)
-        if _needs_decode(operands, arch, tiles["prefill"]):
+        if "prefill" not in tiles or _needs_decode(operands, arch, tiles["prefill"]):
             return 1 if "decode" in tiles and not operands.copied_v else -1
         return -1 if operands.copied_v and "seqlens_k" in operands.given else 1
 
@@ -47,6 +47,8 @@ class HopperVariant(TiledVariant[HopperTile]):
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
         if not {"wgmma", "tma"} <= arch.features:
             return f"it needs a Hopper GPU (sm_90), and this is {arch.name}"
+        if operands.config.fp8_cache and operands.column_major_v:
+            return "it takes no column-major V in fp8"
         return "it takes fp16 and bf16, not fp32" if operands.config.data_type == "fp32" else None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
@@ -55,7 +57,7 @@ class HopperVariant(TiledVariant[HopperTile]):
     def operands(self, call: FmhaCall, builder: PlanBuilder) -> Operands:
         """Only the tiles of row-major V end with their sequence."""
         operands = Operands(call)
-        if needs_copy(operands):
+        if needs_copy(operands) and not call.config.fp8_cache:
             operands.copy_v(builder, column_major="seqlens_k" not in operands.given)
         return operands
 
@@ -94,10 +96,10 @@ class HopperVariant(TiledVariant[HopperTile]):
         next_items = builder.scratch((items,), _COUNTER) if dealt else None
         interface.add("kd::i32*", item_counter=counter, next_items=next_items)
         interface.add("i32", items=items)
-        threads = (tile.rows // _GROUP_ROWS + 1) * _GROUP_THREADS
+        threads = (tile.rows // _GROUP_ROWS + 1 + config.fp8_cache) * _GROUP_THREADS
         # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then
         # keep a second block of its own away, or that one would leave another multiprocessor idle.
-        used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v)
+        used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v, config.fp8_cache)
         shared = max(used, arch.shared_per_unit // 2)
         return interface.launch(
             "fmha/forward/hopper.cpp",
@@ -105,7 +107,7 @@ class HopperVariant(TiledVariant[HopperTile]):
             min(items, arch.units),
             threads,
             shared,
-            2 if decode else 1,
+            2 if decode and not config.fp8_cache else 1,
         )
 
 

@@ -37,15 +37,16 @@ def add_maps(interface: Interface, operands: Operands, tile: HopperTile, with_q:
         k, v = map(_from_any_token, (k, v))
     keys = math.gcd(k.shape[2], tile.keys, _MAX_PIECE) if operands.paged else tile.keys
     by_column = operands.column_major_v
-    panel = math.gcd(tile.keys, PANEL) if by_column else PANEL
+    columns = 2 * PANEL // k.dtype.itemsize
+    panel = math.gcd(tile.keys, PANEL) if by_column else columns
     v_rows = padded(operands.config.hdim_v) if by_column else keys
     interface.constants["kValuePanel"] = panel
     interface.add(
         "TensorMap",
         q_map=TensorMap(operands.q, (1, 1, tile.rows, PANEL)) if with_q else None,
-        k_map=TensorMap(k, (1, 1, keys, PANEL)),
-        v_map=TensorMap(v, (1, 1, v_rows, panel), 2 * panel),
-        v_row_map=TensorMap(v, (1, 1, 1, PANEL)) if operands.paged else None,
+        k_map=TensorMap(k, (1, 1, keys, columns)),
+        v_map=TensorMap(v, (1, 1, v_rows, panel), v.dtype.itemsize * panel),
+        v_row_map=TensorMap(v, (1, 1, 1, columns)) if operands.paged else None,
     )
     interface.add("i32", v_on_lines=all(stride % PANEL == 0 for stride in v.strides[:3]))
     interface.add("i32", piece_keys=keys)

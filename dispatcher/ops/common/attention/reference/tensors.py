@@ -11,6 +11,7 @@ import numpy as np
 from dispatcher.ops.common.attention.dropout import factor_of, kept
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.attention.sequences import lengths_of
+from dispatcher.ops.common.kv_scales import scales_of
 from dispatcher.plugin import Array
 
 
@@ -88,7 +89,10 @@ class ReferenceInputs:
             elif config.layout == "bshd":
                 tensor = tensor.swapaxes(1, 2)
             tensor = tensor[heads.b[:, 0], heads.h[:, 0], : heads.seqlen_k]
-        return tensor.astype(np.float64)
+        values = tensor.astype(np.float64)
+        if config.fp8_cache:
+            values *= scales_of(self.inputs, f"{name}_scale", heads.h)[..., None]
+        return values
 
     def bias(self, rows: Rows, columns: slice) -> Array:
         """Broadcasts to [heads, rows, columns]."""

@@ -1,0 +1,84 @@
+// Conversions of OCP's E4M3. gfx942 has instructions for another kind of fp8, which are never used.
+#pragma once
+
+#include "arch/pairs.h"
+#include "arch/quantized.h"
+
+namespace kd {
+
+constexpr float kLargestFp8 = 448.f;
+
+// Bytes number kLow and kLow + 1 of `a`, each with that of `b` above it.
+template <int kLow>
+KD_DEVICE u32 interleave_bytes(u32 a, u32 b) {
+#if KD_EMULATED
+  a >>= 8 * kLow, b >>= 8 * kLow;
+  return (a & 0xff) | (b & 0xff) << 8 | (a & 0xff00) << 8 | (b & 0xff00) << 16;
+#elif KD_NVIDIA
+  return __byte_perm(a, b, 0x5140 + 0x1111 * kLow);
+#else
+  return __builtin_amdgcn_perm(b, a, 0x05010400u + 0x01010101u * kLow);
+#endif
+}
+
+// The four fp8 of a word, as two pairs of f16 or bf16. Either type holds them exactly.
+template <class T>
+KD_DEVICE Vec<u32, 2> widen4(u32 word) {
+  const auto as_bf16 = [](float low, float high) {
+    return join_halves<1>(bit_cast<u32>(low), bit_cast<u32>(high));
+  };
+  Vec<u32, 2> pairs;
+#if KD_SM >= 89 && !KD_EMULATED
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
+      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "r"(word));
+  constexpr float kFactor = 1.f;
+#else
+  // With one more bit in its exponent, an fp8 is an f16 that is 256 times too small. NaN sets that bit.
+  constexpr u32 kTops = 0x80808080u;
+  const u32 magnitudes = word & ~kTops, marked = magnitudes | ((magnitudes + 0x01010101u) & kTops);
+  const u32 high = (word & kTops) | (marked >> 1 & ~kTops), low = word << 7 & kTops;
+  pairs = {{interleave_bytes<0>(low, high), interleave_bytes<2>(low, high)}};
+  constexpr float kFactor = 256.f;
+#endif
+  KD_UNROLL
+  for (u32& pair : pairs.values) {
+    if constexpr (kSame<T, bf16>) {
+      const Vec<float, 2> values = unpack2<f16>(pair);
+      pair = as_bf16(values[0] * kFactor, values[1] * kFactor);
+    } else if constexpr (kFactor != 1.f) {
+      pair = fma2<f16>(pair, 0x5c005c00u, 0x80008000u);  // Times 256, plus -0.
+    }
+  }
+  return pairs;
+}
+
+template <class T>
+KD_DEVICE Vec<u32, 4> widen8(u32 first, u32 second) {
+  const Vec<u32, 2> low = widen4<T>(first), high = widen4<T>(second);
+  return {{low[0], low[1], high[0], high[1]}};
+}
+
+KD_DEVICE float to_float(fp8 x) { return unpack2<f16>(widen4<f16>(x.bits)[0])[0]; }
+
+// Two floats as two fp8, `low` at the lower address. It rounds to nearest even, and clamps to ±448.
+KD_DEVICE u16 pack2_fp8(float low, float high) {
+#if KD_SM >= 89 && !KD_EMULATED
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto narrow = [](float x) {
+    const float size = min(abs(x), kLargestFp8);
+    const u32 bits = bit_cast<u32>(size);
+    // Beside 2^14, a float's last place is the step between subnormal fp8.
+    const u32 subnormal = bit_cast<u32>(size + 0x1p14f) & 0xf;
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (x != x ? 0x7f : size < 0x1p-6f ? subnormal : normal) | (bit_cast<u32>(x) >> 24 & 0x80);
+  };
+  return u16(narrow(low) | narrow(high) << 8);
+#endif
+}
+
+}  // namespace kd
