@@ -11,6 +11,7 @@ __all__ = [
     "InputError",
     "LaunchError",
     "MismatchError",
+    "OutOfMemoryError",
     "UnsupportedError",
 ]
 
@@ -33,6 +34,10 @@ class CompileError(DispatcherError):
 
 class LaunchError(DispatcherError):
     """A device or its runtime failed."""
+
+
+class OutOfMemoryError(LaunchError):
+    """A device has no room for an allocation. It is still usable."""
 
 
 class MismatchError(DispatcherError):

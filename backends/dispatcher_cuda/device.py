@@ -12,7 +12,7 @@ from typing import Any
 import cupy
 from cupy.cuda import driver, runtime
 
-from dispatcher.errors import LaunchError, UnsupportedError
+from dispatcher.errors import LaunchError, OutOfMemoryError, UnsupportedError
 from dispatcher.plugin import (
     Allocation,
     Array,
@@ -38,7 +38,6 @@ from dispatcher_cuda.nvrtc import Nvrtc
 
 _OLDEST, _FIRST_WITH_EARLY_START, _PORTABLE_CLUSTER = 80, 90, 8
 _MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTER = 8, 14  # Of CUfunction_attribute.
-_FAILURES = (driver.CUDADriverError, runtime.CUDARuntimeError, cupy.cuda.memory.OutOfMemoryError)
 
 # Keeps the GPU busy while the host queues timed launches, so that the host's pace is not measured.
 _PAUSE = Source("pause", 'extern "C" __global__ void pause() { __nanosleep(500000); }', {})
@@ -215,5 +214,7 @@ class CudaDevice(KernelDevice):
             finally:
                 if previous != ours:
                     driver.ctxSetCurrent(previous)
-        except _FAILURES as error:
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{self.target}: {error}") from error
+        except (driver.CUDADriverError, runtime.CUDARuntimeError) as error:
             raise LaunchError(f"{self.target}: {error}") from error

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.errors import LaunchError
+from dispatcher.errors import LaunchError, OutOfMemoryError
 from dispatcher.plugin import Architecture, Array, Kernel, KernelDevice, Launch, Launcher, TensorMap
 from dispatcher_emu.abi import MAX_CLUSTER, MAX_PARAMS_BYTES, MAX_THREADS, Job
 from dispatcher_emu.compiler import kernel_compiler
@@ -45,7 +45,7 @@ class HostAllocation:
         try:
             self._memory = np.full(nbytes + _ALIGNMENT, _POISON, np.uint8)
         except (MemoryError, ValueError) as error:
-            raise LaunchError(f"out of memory: the emulator cannot allocate {nbytes} bytes") from error
+            raise OutOfMemoryError(f"out of memory: the emulator cannot allocate {nbytes} bytes") from error
         start: int = self._memory.ctypes.data
         self.ptr = start + -start % _ALIGNMENT
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TypeAlias
 
+from dispatcher.errors import OutOfMemoryError
 from dispatcher_hip.runtime import HipError, HipRuntime
 
 IDLE_LIMIT = 2**28
@@ -47,12 +48,20 @@ class Pool:
             if capture is None and sum(key[2] * len(blocks) for key, blocks in self._freeable()) > IDLE_LIMIT:
                 self._free_idle()
             try:
-                return Block(int(self._runtime.call("hipMalloc", size)), idle)
-            except HipError as error:
-                if error.status != "hipErrorOutOfMemory" or capture is not None:
+                return Block(self._malloc(size), idle)
+            except OutOfMemoryError:
+                if capture is not None:
                     raise
             self._free_idle()
-            return Block(int(self._runtime.call("hipMalloc", size)), idle)
+            return Block(self._malloc(size), idle)
+
+    def _malloc(self, size: int) -> int:
+        try:
+            return int(self._runtime.call("hipMalloc", size))
+        except HipError as error:
+            if error.status == "hipErrorOutOfMemory":
+                raise OutOfMemoryError(str(error)) from error
+            raise
 
     def _freeable(self) -> list[tuple[_Key, list[int]]]:
         return [(key, blocks) for key, blocks in self._idle.copy().items() if key[1] is None]

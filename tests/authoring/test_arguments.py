@@ -6,6 +6,7 @@ from dispatcher_emu import SanitizerError
 from dispatcher_emu.toolchain import find_toolchain
 
 from dispatcher import InputError, LaunchError, MismatchError
+from dispatcher.core.call.request import Tensors
 from tests.authoring.helpers import X, probe, targets
 
 
@@ -172,6 +173,13 @@ def test_an_element_must_be_written_though_its_poison_would_be_right(target, kin
     assert made.run(X - 1).check
     with pytest.raises(LaunchError, match=r"2 of 128 elements of out unwritten; the first is out\[0\]"):
         made.run(X - 3)
+
+
+def test_a_passing_run_fetches_its_output_once(monkeypatch):
+    fetched, on_host = [], Tensors.on_host
+    monkeypatch.setattr(Tensors, "on_host", lambda self, name: fetched.append(name) or on_host(self, name))
+    scaling("float a, const float* x, float* out, int n").run(2.0, X)
+    assert fetched.count("out") == 1
 
 
 def test_a_view_does_not_hide_an_unwritten_element():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dispatcher.core.call.dispatcher as calls
-from dispatcher import LaunchError, MismatchError, fn, setup_dispatcher
+from dispatcher import LaunchError, MismatchError, OutOfMemoryError, fn, setup_dispatcher
 from dispatcher.core.call.request import HostInputs, Request, Tensors
 from dispatcher.core.call.screening import screen_distances
 from dispatcher.core.plugins.targets import get_device
@@ -150,11 +150,15 @@ def test_run_screens_against_the_values_that_it_overwrote(screened):
 
 
 def test_a_gpu_with_no_room_says_that_it_screened_nothing(screened, monkeypatch):
-    def full(*_):
-        raise LaunchError("out of memory")
+    def fail(*_):
+        raise error
 
     softmax, x = setup_dispatcher({"op": "reduce", "function": "softmax"}, screened), np.zeros((999, 4), "f2")
-    monkeypatch.setattr(type(get_device(screened)), "allocate", full)
+    monkeypatch.setattr(type(get_device(screened)), "allocate", fail)
+    error = LaunchError("the device is lost")
+    with pytest.raises(LaunchError, match="is lost"):
+        softmax.verify(x + 0.25, np.ascontiguousarray(x), check="sample")
+    error = OutOfMemoryError("out of memory")
     check = softmax.verify(x + 0.25, np.ascontiguousarray(x), check="sample")
     assert check.passed and check.screened == check.coverage < 0.1
 

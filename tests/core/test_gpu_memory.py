@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dispatcher import FmhaKernelConfig, LaunchError, UnsupportedError, setup_dispatcher
+from dispatcher import FmhaKernelConfig, OutOfMemoryError, UnsupportedError, setup_dispatcher
 from tests.core.lab import numbers
 from tests.support import resident_bytes
 
@@ -44,7 +44,7 @@ def test_out_of_memory_is_an_error_and_the_next_call_works(axpy, cupy):
     pool.free_all_blocks()
     pool.set_limit(size=pool.total_bytes() + 2**20)
     try:
-        with pytest.raises(LaunchError, match=r"cuda:0: Out of memory"):
+        with pytest.raises(OutOfMemoryError, match=r"cuda:0: Out of memory"):
             add(x)
     finally:
         pool.set_limit(size=0)

@@ -29,7 +29,7 @@ from dispatcher.core.compile.loaded import load_kernels
 from dispatcher.core.config.loading import load_config
 from dispatcher.core.contract.backend import Device, KernelDevice, LibraryDevice
 from dispatcher.core.contract.config import OpConfig
-from dispatcher.core.contract.dtypes import DType
+from dispatcher.core.contract.dtypes import Array, DType
 from dispatcher.core.contract.expect import describe, expect_tensor
 from dispatcher.core.contract.kernel import Kernel
 from dispatcher.core.contract.op import Call, Op, Variant
@@ -144,9 +144,8 @@ class Dispatcher:
         report, arch = None, device.arch if isinstance(device, KernelDevice) else None
         if check != "off":
             given = _given_outputs(call, produced)
-            report = self._check(request, inputs, given, work, check, seed, arch)
+            report, outputs = self._check(request, inputs, given, work, check, seed, arch)
             if report.passed and self.op.untrusted:
-                outputs = {name: given.on_host(name) for name in call.outputs}
                 expect_written(request, inputs, outputs, device, self._router)
             if report.diagnosis:
                 found = sanitizer_finding(self.op, device, work, lambda: run_again(binding, request))
@@ -190,7 +189,7 @@ class Dispatcher:
         request = self._request(tensors, operands)
         outputs = _given_outputs(request.call, flatten((), {}, output))
         inputs, work = self._for_reference(request)
-        return self._check(request, inputs, outputs, work, check, seed)
+        return self._check(request, inputs, outputs, work, check, seed)[0]
 
     @delays_forks()
     def explain(self, /, *tensors: Any, out: Any = None, **operands: Any) -> Explanation:
@@ -284,10 +283,11 @@ class Dispatcher:
         mode: str,
         seed: int | None,
         arch: Architecture | None = None,
-    ) -> Check:
+    ) -> tuple[Check, dict[str, Array]]:
+        """Also gives the outputs, on the host."""
         outputs = {name: given.on_host(name) for name in request.call.outputs}
         if is_empty(request.call):
-            return judge(outputs, ())
+            return judge(outputs, ()), outputs
 
         def screen() -> Mapping[str, Any]:
             return screen_distances(
@@ -296,7 +296,7 @@ class Dispatcher:
 
         errors = ErrorMap(outputs)
         check = check_outputs(self.op, request.call, inputs, outputs, work, mode, seed, screen, errors)
-        return diagnosed(check, errors, self.op, request.call, inputs, arch)
+        return diagnosed(check, errors, self.op, request.call, inputs, arch), outputs
 
     def _device(self, request: Request) -> Device:
         device = device_for(self._target, request.home())

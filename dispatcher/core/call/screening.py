@@ -16,7 +16,7 @@ from dispatcher.core.plugins.gpus import find_gpus, refuse_inherited
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.core.tensors.base import device_allocator
 from dispatcher.core.tensors.transfer import download, upload, uploaded_spec
-from dispatcher.errors import InputError, LaunchError, UnsupportedError
+from dispatcher.errors import InputError, OutOfMemoryError, UnsupportedError
 
 
 def screening_gpu(target: str | None, *groups: Tensors) -> KernelDevice | None:
@@ -59,7 +59,7 @@ def screen_distances(
             return {}
         for spec in screen.distances.values():
             place.keep(*device_allocator(spec.nbytes, device)(0), spec)
-    except LaunchError:
+    except OutOfMemoryError:
         return {}
     builder = PlanBuilder()
     for spec in screen.distances.values():

@@ -92,7 +92,7 @@ class KernelDevice(Device):
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Allocation:
         """Memory for use on `stream`, aligned to 256 bytes. If made while the stream is being captured
-        in a graph, it stays valid for every replay."""
+        in a graph, it stays valid for every replay. With no room it raises `OutOfMemoryError`."""
 
     @abstractmethod
     def upload(self, ptr: int, data: Array, stream: int) -> None:

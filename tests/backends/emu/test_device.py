@@ -5,7 +5,7 @@ import pytest
 from dispatcher_emu.backend import EmuBackend
 from numpy.testing import assert_array_equal
 
-from dispatcher import CompileError, InputError, LaunchError
+from dispatcher import CompileError, InputError, LaunchError, OutOfMemoryError
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.plugin import ARCHITECTURES, Kernel, Launch, compile_cached
 from tests.kernel_src.harness import run
@@ -36,7 +36,7 @@ def test_fresh_memory_is_aligned_and_poisoned():
 
 
 def test_an_impossible_allocation_is_an_error():
-    with pytest.raises(LaunchError, match=f"out of memory.*{2**62} bytes"):
+    with pytest.raises(OutOfMemoryError, match=f"out of memory.*{2**62} bytes"):
         get_device("emu").allocate(2**62, 0)
 
 

@@ -11,7 +11,15 @@ from dispatcher_hip import memory
 from dispatcher_hip.backend import HipBackend
 from safetensors.numpy import load_file
 
-from dispatcher import InputError, LaunchError, MismatchError, RopeConfig, UnsupportedError, setup_dispatcher
+from dispatcher import (
+    InputError,
+    LaunchError,
+    MismatchError,
+    OutOfMemoryError,
+    RopeConfig,
+    UnsupportedError,
+    setup_dispatcher,
+)
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import default_device, get_device
@@ -336,5 +344,5 @@ def test_idle_memory_is_freed_before_the_device_runs_out(hip, fresh):
     for size in range(20, 30, 2):
         block = fresh.allocate(size * MIB, 0)
     assert "hipFree" in hip.calls and block.ptr in hip.memory.live
-    with pytest.raises(LaunchError, match=r"hipMalloc failed.*hipErrorOutOfMemory"):
+    with pytest.raises(OutOfMemoryError, match=r"hipMalloc failed.*hipErrorOutOfMemory"):
         fresh.allocate(MEMORY_BYTES, 0)
