@@ -28,9 +28,9 @@ class PortableTile:
 
     def shared_bytes(self, config: AttentionConfig, arch: Architecture) -> int:
         """The size of `Shared` in portable.cpp."""
-        padding, size = 4 if arch.matrix == "mfma" else 8, config.dtype.itemsize
-        row = size * (padded(config.hdim_q) + padded(config.hdim_v) + 2 * padding)
-        return self.keys * row + self.rows * (self.stages * (row + 12) + 2 * size * (self.keys + padding))
+        more, size = padding(arch), config.dtype.itemsize
+        row = size * (padded(config.hdim_q) + padded(config.hdim_v) + 2 * more)
+        return self.keys * row + self.rows * (self.stages * (row + 12) + 2 * size * (self.keys + more))
 
     def fits(self, config: AttentionConfig, arch: Architecture) -> bool:
         kept = arch.shared_per_unit - arch.shared_per_block
@@ -99,7 +99,7 @@ PORTABLE = Table("fmha_bwd.portable", PortableTile, """
 
 FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
     arch  hdim  | rows  keys  waves  stages
-    mma   64    | 64    64    8      2
+    mma   64    | 64    64    8      1
     mma   64    | 32    64    8      1
     mma   128   | 64    32    8      1
     mma   128   | 32    32    8      1
@@ -112,6 +112,11 @@ FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
     wmma  128   | 16    32    8      1
     wmma  256   | 16    16    8      1
 """)  # fmt: skip
+
+
+def padding(arch: Architecture) -> int:
+    """The elements that follow each row of a `SharedTile`."""
+    return 4 if arch.matrix == "mfma" else 8
 
 
 def size_class(config: AttentionConfig) -> int:

@@ -64,6 +64,9 @@ KD_DEVICE void find_gradients(const Problem& p, const Work& work, int first_key,
   const RandomElement mask = dropout_mask(p, work.batch, work.head).moved(first_row, first_key);
   add_product<false>(probabilities, queries.q, transposed(keys.k));  // As the forward pass has it.
   add_product(gradients, queries.dout, transposed(keys.v));
+  // Else AMD's compiler sinks that product below the masks' branches, and holds its terms until then.
+  if constexpr (kSame<Element, float>)
+    gradients.own.map([](float dp, int, int) { return bit_cast<float>(per_lane(bit_cast<int>(dp))); });
 
   Scores::Patch &scores = probabilities.own, slopes = {};
   slopes.map([](float, int, int) { return 1.f; });

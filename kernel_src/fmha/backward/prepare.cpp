@@ -1,5 +1,7 @@
 // The first launch: a block finds the statistics of one tile of rows, and clears its dQ.
 #include "fmha/backward/rows.h"
+#include "tile/copy.h"
+#include "tile/product.h"
 
 namespace kd::fmha {
 
@@ -29,11 +31,35 @@ KD_DEVICE float dot(const Element* a, const Element* b) {
   return sum;
 }
 
+// In float32 the matrix unit's errors show in dP - delta. They cancel if the same instructions make both.
+constexpr bool kByProduct = kSame<Element, float>;
+using OutputTile = SharedTile<Element, kBlockM, kDimV>;
+KD_SHARED_BYTES(kByProduct ? 2 * sizeof(OutputTile) : 1);
+
+// By the block: the diagonal of dO O^T.
+KD_DEVICE void find_diagonal(const Params& p, const RowTile& tile, float* diagonal) {
+  const auto rows_in = [&](const Element* tensor, const i64* strides) {
+    const i64 first = offset_of(strides, tile.batch, tile.head, tile.q_start + tile.first_row);
+    const EvenRows<const Element> rows = {tensor + first, strides[kToken]};
+    return global_tile<kHeadV>(rows, tile.seqlen_q - tile.first_row, kHeadV, 1, true);
+  };
+  auto& [dout, out] = *reinterpret_cast<OutputTile(*)[2]>(shared_memory());
+  load_async(dout, rows_in(p.dout, p.dout_strides)), load_async(out, rows_in(p.out, p.out_strides));
+  commit_copies(), wait_copies<0>(), sync_block();
+  if (const int first = 16 * uniform(wave_id()); first < kBlockM) {
+    Accumulator<16, 16> sums = {};
+    multiply_add<1>(sums, rows_of<16>(dout, first), transposed(rows_of<16>(out, first)));
+    sums.map([&](float sum, int r, int c) { return r == c ? diagonal[first + r] = sum : sum; });
+  }
+  sync_block();
+}
+
 KD_KERNEL(attention_backward_prepare) {
   await_previous_launch();
   allow_next_launch();
   const RowTile tile = find_row_tile(p, block_x());
   Statistics& statistics = *statistics_of(p, block_x());
+  if constexpr (kByProduct) find_diagonal(p, tile, statistics.delta);
   KD_UNROLL
   for (int first = 0; first < kBlockM; first += kThreads / kTeam) {
     const int r = first + thread_id() / kTeam, token = tile.first_row + r;
@@ -42,10 +68,11 @@ KD_KERNEL(attention_backward_prepare) {
     };
     const bool real = r < kBlockM && token < tile.seqlen_q;
     const float lse = real ? p.lse[at(p.lse_strides)] : -infinity();
-    float delta = real ? dot(p.dout + at(p.dout_strides), p.out + at(p.out_strides)) : 0.f;
+    float delta = real && !kByProduct ? dot(p.dout + at(p.dout_strides), p.out + at(p.out_strides)) : 0.f;
     delta = wave_reduce<kTeam>(delta, [](float a, float b) { return a + b; });
-    if (real && p.dlse) delta -= p.dlse[at(p.dlse_strides)];
     if (r >= kBlockM || thread_id() % kTeam) continue;
+    if (kByProduct) delta = statistics.delta[r];
+    if (real && p.dlse) delta -= p.dlse[at(p.dlse_strides)];
 
     // Where a huge bias hides a whole row, its keys tie, and each has an equal share.
     const Range keys = visible_keys(p, tile, token);

@@ -1,4 +1,4 @@
-"""No kernel of the portable backward pass spills up to head size 128, but float32's on NVIDIA at 64."""
+"""No kernel of the portable backward pass spills up to head size 128."""
 
 import pytest
 
@@ -13,6 +13,7 @@ KINDS = {
     "dropout": ({"dropout": True, "deterministic": True}, {}),
     "everything": (EVERYTHING | {"score_mod": None, "mask_mod": None}, OPERANDS),
     "float32": ({"data_type": "fp32"}, {}),
+    "everything in float32": (EVERYTHING | {"data_type": "fp32"}, OPERANDS),
 }
 
 
@@ -20,9 +21,7 @@ KINDS = {
 @pytest.mark.parametrize("name", [*FIVE, "sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("hdim", [64, 128])
 @pytest.mark.parametrize("kind", KINDS)
-def test_nothing_spills(kind, hdim, name, request):
-    if (kind, hdim) == ("float32", 64) and name in ("sm_80", "sm_90"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="its tile of 64 by 64 spills"))
+def test_nothing_spills(kind, hdim, name):
     fields, sizes = KINDS[kind]
     arch, fields = get_architecture(name), fields | {"hdim_q": hdim, "hdim_v": hdim}
     op, inputs = prepared(fields, sizes | {"seqlen_q": 8}, f"emu:{name}", arch.matrix)

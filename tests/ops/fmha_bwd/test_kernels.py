@@ -207,3 +207,12 @@ def test_a_real_layer_is_as_accurate_as_in_plain_attention(layer12, target):
     )
     inputs = changed(op, inputs, **{name: layer12[name] for name in "qkv"})
     assert max(errors_over_plain(op, inputs, op.run(**inputs).output)) <= 2
+
+
+@pytest.mark.sweep
+def test_in_float32_a_row_with_one_key_passes_nothing_to_its_score(target):
+    """dP and delta are then the same sum, and the matrix unit's errors must cancel."""
+    fields = {"hdim_q": 64, "data_type": "fp32", "mask": "causal", "window_left": 0}
+    op, inputs = prepared(fields, ONE_HEAD, target)
+    dq, dk, _ = hot(op, gaussian(op, inputs), target)
+    assert not dq.any() and not dk.any()

@@ -213,7 +213,7 @@ class Operands:
             return 1.0 if tensor else float(given.get("scale", self.problem.scale))
 
         foldable = (cap or not tensor) and FOLDABLE[0] <= (cap or scale(self.given)) < FOLDABLE[1]
-        natural = needs_logits or not foldable
+        natural = needs_logits or not foldable or self.config.data_type == "fp32"
         interface.constants |= {
             "kDeviceScale": tensor is not None,
             "Scale": tensor.dtype if tensor else np.dtype("f4"),

@@ -66,10 +66,13 @@ class BackwardInputs(ReferenceInputs):
         return wide
 
     def delta(self, rows: Rows) -> Inexact:
-        products = self.of_rows("dout", rows) * self.of_rows("o", rows)
+        dout, out = self.of_rows("dout", rows), self.of_rows("o", rows)
+        products = dout * out
         dlse = self.of_rows("dlse", rows) if "dlse" in self.inputs else 0.0
         size = np.abs(products).sum(axis=2, keepdims=True) + np.abs(dlse)
         error = (products.shape[2] + 4) * (precision.ADDITION * size + precision.FLUSHED_SUM)
+        if self.call.config.dtype == np.float32:  # As a sum of bf16 terms, a value may lose subnormal ones.
+            error += precision.FLUSHED_SUM * (np.abs(dout) + np.abs(out)).sum(axis=2, keepdims=True)
         live = self.of_rows("lse", rows) != -np.inf
         return Inexact(
             *(np.where(live, each, 0.0) for each in (products.sum(axis=2, keepdims=True) - dlse, error))

@@ -11,7 +11,7 @@ from dispatcher.ops.common.attention.mods import score_function
 from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.fmha_bwd.problem import BackwardCall, forward_call
-from dispatcher.ops.fmha_bwd.tuning import PortableTile
+from dispatcher.ops.fmha_bwd.tuning import PortableTile, padding
 from dispatcher.plugin import DATA_TYPES, Architecture, Launch, Plan, PlanBuilder, TensorSpec
 
 _THREADS = 256
@@ -147,7 +147,9 @@ class BackwardPass:
         interface, dlse = self._over_rows(main), self.call.arguments.get("dlse")
         interface.add_tensors("const Element*", 4, dout=self.dout, out=self.operands.out)
         interface.add_tensors("const float*", 3, lse=self.operands.lse, dlse=self.operands.rows_by_head(dlse))
-        return _small_launch(interface, "prepare", self.turns.size)
+        config = self.call.config
+        tiles = 2 * 4 * self.rows * (padded(config.hdim_v) + padding(self.arch))
+        return _small_launch(interface, "prepare", self.turns.size, tiles if config.dtype == _FLOAT32 else 1)
 
     def _finish(self, main: Launch) -> Launch:
         interface = self._over_rows(main)
