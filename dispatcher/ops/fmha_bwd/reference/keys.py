@@ -20,25 +20,23 @@ RUN = 16
 """The keys that a sample takes side by side."""
 
 
-def expected_of_keys(tensors: BackwardInputs, sample: Sample | None) -> Iterator[Expected]:
+def expected_of_keys(tensors: BackwardInputs, heads: Heads, blocks: list[slice]) -> Iterator[Expected]:
     config = tensors.call.config
-    for heads, blocks in _all_keys(tensors) if sample is None else _sampled_keys(tensors, sample):
-        i, member = np.divmod(np.arange(heads.seqlen_q * tensors.group)[None], tensors.group)
-        rows, keys = Rows(heads, heads.h * tensors.group + member, i), HeadKeys(tensors, heads)
-        q, dout = (Factors(each, config) for each in (tensors.queries(rows), tensors.of_rows("dout", rows)))
-        delta = tensors.delta(rows)
-        first, end = key_range(config, i[0], heads.seqlen_q, heads.seqlen_k)
-        for columns in blocks:
-            begin = int(np.searchsorted(end, columns.start, side="right"))
-            part = slice(begin, max(int(np.searchsorted(first, columns.stop)), begin))
-            seeing = Rows(heads, rows.h[:, part], i[:, part])
-            terms = keys.terms(seeing, columns, Inexact(*(each[:, part] for each in delta)))
-            dk, dv = (_index(tensors, name, heads.b, heads.h, np.r_[columns]) for name in ("dk", "dv"))
-            yield q.weighted("dk", dk, terms.of_product.transposed(), part, tensors.scale, terms.cancelled.mT)
-            yield dout.weighted(
-                "dv", dv, terms.p.transposed(), part, factor_of(tensors.inputs), np.zeros((1, 1, 1))
-            )
-    yield from _unused_keys(tensors)
+    i, member = np.divmod(np.arange(heads.seqlen_q * tensors.group)[None], tensors.group)
+    rows, keys = Rows(heads, heads.h * tensors.group + member, i), HeadKeys(tensors, heads)
+    q, dout = (Factors(each, config) for each in (tensors.queries(rows), tensors.of_rows("dout", rows)))
+    delta = tensors.delta(rows)
+    first, end = key_range(config, i[0], heads.seqlen_q, heads.seqlen_k)
+    for columns in blocks:
+        begin = int(np.searchsorted(end, columns.start, side="right"))
+        part = slice(begin, max(int(np.searchsorted(first, columns.stop)), begin))
+        seeing = Rows(heads, rows.h[:, part], i[:, part])
+        terms = keys.terms(seeing, columns, Inexact(*(each[:, part] for each in delta)))
+        dk, dv = (_index(tensors, name, heads.b, heads.h, np.r_[columns]) for name in ("dk", "dv"))
+        yield q.weighted("dk", dk, terms.of_product.transposed(), part, tensors.scale, terms.cancelled.mT)
+        yield dout.weighted(
+            "dv", dv, terms.p.transposed(), part, factor_of(tensors.inputs), np.zeros((1, 1, 1))
+        )
 
 
 def _axes(tensors: BackwardInputs, output: str) -> str:
@@ -52,20 +50,23 @@ def _index(tensors: BackwardInputs, output: str, b: Array, h: Array, j: Array) -
     return tuple(where[axis] for axis in _axes(tensors, output))
 
 
-def _all_keys(tensors: BackwardInputs) -> Iterator[tuple[Heads, list[slice]]]:
+def all_keys(tensors: BackwardInputs) -> Iterator[tuple[Heads, list[slice]]]:
     for heads in gather(tensors, live_heads(tensors), np.inf):
         step = max(BLOCK_ELEMENTS // (heads.seqlen_q * tensors.group), 2 * RUN)
         yield heads, [slice(at, min(at + step, heads.seqlen_k)) for at in range(0, heads.seqlen_k, step)]
 
 
-def _sampled_keys(tensors: BackwardInputs, sample: Sample) -> Iterator[tuple[Heads, list[slice]]]:
+def sampled_keys(tensors: BackwardInputs, sample: Sample) -> Iterator[tuple[Heads, list[slice]]]:
     """The suspects, both ends and a tile's edge in a few heads, and with no screen a run of every head."""
     live, suspects, rng = live_heads(tensors), _suspects(tensors, sample), sample.rng
     thorough = {*live[[0, -1, int(rng.integers(live.size))]].tolist()} if live.size else set()
     for number in sorted(thorough | (suspects.keys() & set(live.tolist()))):
         (heads,) = gather(tensors, np.array([number]), np.inf)
-        edges = [0, heads.seqlen_k - RUN, 128 - RUN // 2] if number in thorough else []
-        yield heads, runs_at([*edges, *suspects[number], rng.integers(heads.seqlen_k + 1)], heads.seqlen_k)
+        if number in thorough:
+            edges = [0, heads.seqlen_k - RUN, 128 - RUN // 2, rng.integers(heads.seqlen_k + 1)]
+            yield heads, runs_at([*edges, *suspects[number]], heads.seqlen_k)
+        else:
+            yield heads, runs_at(suspects[number], heads.seqlen_k, RUN // 4)
     others = live[:0] if sample.screened else np.setdiff1d(live, [*thorough, *suspects])
     for heads in gather(tensors, others, np.inf):
         yield heads, runs_at([rng.integers(max(heads.seqlen_k, 1))], heads.seqlen_k, RUN // 4)
@@ -93,7 +94,7 @@ def _suspects(tensors: BackwardInputs, sample: Sample) -> dict[int, list[int]]:
     return found
 
 
-def _unused_keys(tensors: BackwardInputs) -> Iterator[Expected]:
+def unused_keys(tensors: BackwardInputs) -> Iterator[Expected]:
     """Those of a sequence with no queries, beyond `seqlens_k`, or after the last packed sequence."""
     lengths, problem, zero = tensors.lengths, tensors.call.problem, np.zeros(())
     used = np.where(lengths.q * tensors.group > 0, lengths.k, 0)
