@@ -23,6 +23,14 @@ ATTENTION = [
     (CAUSAL, DECODE | {"page_size": 16}),
     (FMHA | {"vlayout": "c"}, RAGGED | {"seqlen_k": 393}),
 ]
+BACKWARD = {"op": "fmha_bwd", "mask": "bottom_right"}
+GRADIENTS = [
+    (BACKWARD | {"deterministic": True}, PACKED),
+    (BACKWARD, RAGGED | {"nhead_k": 1}),
+    (BACKWARD | {"hdim_q": 64}, {"batch": 3, "nhead_q": 24, "seqlen_q": 130, "seqlen_k": 136}),
+    (BACKWARD | {"hdim_q": 64, "dropout": True, "bias_grad": True, "sinks_grad": True}, RAGGED),
+    (BACKWARD | {"hdim_q": 256, "deterministic": True}, RAGGED),
+]
 FORMATS = ("int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k")
 
 GROUPS = {
@@ -32,7 +40,8 @@ GROUPS = {
         (CAUSAL | {"vlayout": "c"}, DECODE),
     ],
     "mma": [*ATTENTION, (FMHA | {"hdim_q": 35}, RAGGED)],
-    "backward": [({"op": "fmha_bwd", "mask": "bottom_right", "deterministic": True}, PACKED)],
+    "wgmma backward": GRADIENTS,
+    "mma backward": [GRADIENTS[0], (BACKWARD | {"hdim_q": 40, "data_type": "fp32"}, PACKED)],
     "rope": [
         ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
         for style in ("half", "interleaved")
@@ -56,7 +65,8 @@ def main(group, fault=()):
     import cupy
 
     cupy.cuda.set_allocator(None)  # A stray access would land unseen in the pool's memory.
-    variant = planted(*fault) if fault else {"wgmma": NeverIdle(), "mma": "mma", "backward": "mma"}.get(group)
+    variants = {"wgmma": NeverIdle(), "mma": "mma", "wgmma backward": "wgmma", "mma backward": "mma"}
+    variant = planted(*fault) if fault else variants.get(group)
     for config, sizes in GROUPS[group]:
         print(config, sizes, flush=True)
         op = setup_dispatcher(config, "cuda", variant)

@@ -17,7 +17,7 @@ def sanitized(target, tool, group, *fault):
     program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
     if not target.startswith("cuda") or not program:
         pytest.skip("needs compute-sanitizer and an NVIDIA GPU")
-    if group == "wgmma" and "wgmma" not in get_device(target).arch.features:
+    if "wgmma" in group and "wgmma" not in get_device(target).arch.features:
         pytest.skip("needs a Hopper GPU")
     command = [program, "--tool", tool, "--error-exitcode", "9", "--print-limit", "6"]
     # cuda-bindings asks the driver for functions that it may not have. A failing call of ours raises anyway.
