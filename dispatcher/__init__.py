@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dispatcher.core.check.verdict import Check as Check
     from dispatcher.core.plugins.registry import register_plugin as register_plugin
     from dispatcher.core.tensors.packed import Packed as Packed
+    from dispatcher.ops.dequantize import DequantizeConfig as DequantizeConfig
     from dispatcher.ops.fmha import FmhaKernelConfig as FmhaKernelConfig
     from dispatcher.ops.fmha import FmhaProblem as FmhaProblem
     from dispatcher.ops.fmha_bwd import FmhaBackwardConfig as FmhaBackwardConfig
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that importing the package is quick.
 _HOMES = {
     "Check": "core.check.verdict",
+    "DequantizeConfig": "ops.dequantize",
     "Dispatcher": "core.call.dispatcher",
     "Explanation": "core.call.routing",
     "FmhaBackwardConfig": "ops.fmha_bwd",

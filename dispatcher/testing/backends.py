@@ -42,6 +42,7 @@ class BackendConformance:
         {"op": "fmha_bwd", "data_type": "fp16", "hdim_q": 64},
         {"op": "rope", "data_type": "bf16", "hdim": 64},
         {"op": "gemv", "data_type": "fp16", "weight_format": "q4_0"},
+        {"op": "dequantize", "data_type": "fp16", "weight_format": "q4_0"},
         {"op": "reduce", "data_type": "fp32", "function": "softmax"},
         {"op": "reduce_bwd", "data_type": "fp32", "function": "softmax"},
     )

@@ -19,6 +19,7 @@ BELOW = {
     "fmha/common": {"arch", "tile"},
     "fmha/forward": {"arch", "tile", "fmha/common"},
     "fmha/backward": {"arch", "tile", "fmha/common"},
+    "dequantize": {"arch", "formats"},
     "gemv": {"arch", "tile", "formats"},
     "reduce": {"arch"},
     "screen": {"arch"},

@@ -275,6 +275,13 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         """
         raise UnsupportedError(f"{self.name} has no weights to pack")
 
+    def plan_packing(
+        self, config: ConfigT, weight: TensorSpec, arch: Architecture
+    ) -> tuple[Plan, TensorSpec] | None:
+        """What makes the same bytes as `pack` on a GPU, and the dense tensor that it writes, with the tag as
+        its `packing`. With None, the weight goes by way of the host."""
+        return None
+
     def unpack(self, config: ConfigT, packed: Array, tag: Any) -> Array:
         """The weight that `pack` was given, for the reference."""
         raise UnsupportedError(f"{self.name} cannot unpack a weight, so it cannot check a call with one")

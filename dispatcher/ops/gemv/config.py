@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Literal
 
 from dispatcher.ops.common.quantized.formats import GgufFormat
-from dispatcher.plugin import OpConfig
+from dispatcher.ops.common.quantized.op import QuantizedConfig
 
 
-class GemvConfig(OpConfig):
+class GemvConfig(QuantizedConfig):
     """Quantized weights times one or several vectors: `y[m, n] = sum(weight[n, k] * x[m, k] for k)`."""
 
     op: Literal["gemv"] = "gemv"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from dispatcher.ops.common.diagnosis import ROW, ignored, ragged_tiles
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8, Format
+from dispatcher.ops.common.quantized.mistakes import misreadings
 from dispatcher.ops.gemv.affine import AFFINE, affine_values
 from dispatcher.ops.gemv.problem import GemvCall
 from dispatcher.ops.gemv.reference import expected
@@ -51,18 +51,5 @@ def _of_int8(inputs: Mapping[str, Any]) -> Iterator[Mistake]:
 
 
 def _of_blocks(format: Format) -> Iterator[Mistake]:
-    def changed(description: str, **fields: Any) -> Mistake:
-        return Mistake(description, expected=partial(expected, format=replace(format, **fields)))
-
-    if format.zero:
-        yield changed(
-            f"the zero point of {format.name} is dropped: the codes are not lowered by {format.zero}", zero=0
-        )
-    if len(format.halves) > 1:
-        yield changed(
-            f"the offsets of {format.name} are dropped", factors=lambda raw: (format.factors(raw)[0], 0.0)
-        )
-    if format.bits == 4:
-        yield changed(
-            "each byte's two codes are swapped", codes=lambda raw: format.codes(raw << 4 | raw >> 4)
-        )
+    for description, misread in misreadings(format):
+        yield Mistake(description, expected=partial(expected, format=misread))

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from dispatcher.ops.common.quantized import packing
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8
+from dispatcher.ops.common.quantized.op import QuantizedOp
 from dispatcher.ops.gemv import mistakes, reference, samples, screen
 from dispatcher.ops.gemv.affine import AFFINE, AFFINE_SCALARS, check_zero_points
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.options import TYPICAL_SIZES, options
-from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem, weight_sizes
+from dispatcher.ops.gemv.problem import GemvCall, GemvProblem, infer_problem
 from dispatcher.ops.gemv.sizes import sizes_type
 from dispatcher.plugin import (
     DATA_TYPES,
-    Architecture,
-    Array,
-    Op,
     Output,
     Scalar,
-    TensorSpec,
     Work,
 )
 
 
-class GemvOp(Op[GemvConfig, GemvProblem]):
+class GemvOp(QuantizedOp[GemvConfig, GemvProblem]):
     name = "gemv"
     config_type = GemvConfig
     problem = staticmethod(infer_problem)
@@ -58,11 +54,3 @@ class GemvOp(Op[GemvConfig, GemvProblem]):
 
     def check_values(self, call: GemvCall, inputs: Mapping[str, Any]) -> None:
         check_zero_points(call.arguments, inputs)
-
-    def pack(self, config: GemvConfig, weight: Array, arch: Architecture) -> tuple[Array, Hashable]:
-        format = FORMATS[config.weight_format]
-        weight_sizes(format, {"weight": TensorSpec.dense("weight", weight.shape, weight.dtype)})
-        return packing.pack(weight, format)
-
-    def unpack(self, config: GemvConfig, packed: Array, tag: Any) -> Array:
-        return packing.unpack(packed, packing.Packing.of(tag, FORMATS[config.weight_format]))

@@ -7,17 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from dispatcher.errors import InputError
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8, Format
-from dispatcher.ops.common.quantized.packing import Packing
+from dispatcher.ops.common.quantized.op import BYTES, MAX_EXTENT, weight_sizes
 from dispatcher.ops.gemv.affine import check_affine
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
 
-BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
-MAX_EXTENT = 2**30
 _PER_VECTOR = ("input_scale", "input_zero_point")
 
 
@@ -35,24 +31,6 @@ class GemvProblem:
 GemvCall: TypeAlias = Call[GemvConfig, GemvProblem]
 
 
-def weight_sizes(format: Format, arguments: Mapping[str, Any]) -> tuple[int, int]:
-    """N and K of a valid `weight`, raw or packed."""
-    weight = arguments["weight"]
-    dtypes, axis = (BYTES, "K") if format is INT8 else (BYTES[1:], "bytes")
-    if isinstance(weight, TensorSpec) and weight.packing is not None:
-        packing = Packing.of(weight.packing, format)
-        expect_tensor(arguments, "weight", dtypes, packing.shape)
-        return packing.rows, packing.length
-    rows, row_bytes = expect_tensor(arguments, "weight", dtypes, ("N", axis)).shape
-    blocks, rest = divmod(row_bytes, format.block_bytes)
-    if rest:
-        raise InputError(
-            f"weight has {row_bytes} bytes in a row; expected a multiple of {format.block_bytes}, "
-            f"the bytes of one {format.name} block of {format.block_length} weights"
-        )
-    return rows, blocks * format.block_length
-
-
 def infer_problem(config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProblem:
     format, dtype = FORMATS[config.weight_format], DATA_TYPES[config.data_type]
     rows, length = weight_sizes(format, arguments)
@@ -64,9 +42,8 @@ def infer_problem(config: GemvConfig, arguments: Mapping[str, Any]) -> GemvProbl
     if x.shape[-1] != length:
         raise InputError(_length_mismatch(format, length, x.shape[-1]))
     problem = GemvProblem(rows, length, math.prod(x.shape[:-1]), x.shape[:-1], x.dtype in BYTES)
-    for name, extent in (("N", rows), ("K", length), ("M", problem.vectors)):
-        if extent > MAX_EXTENT:
-            raise InputError(f"{name} is {extent}; expected at most {MAX_EXTENT}")
+    if problem.vectors > MAX_EXTENT:
+        raise InputError(f"M is {problem.vectors}; expected at most {MAX_EXTENT}")
     for name in _PER_VECTOR:
         if name in arguments and not problem.integer:
             raise InputError(f"{name} is for an int8 or uint8 x; x has dtype {x.dtype}, and is used as it is")

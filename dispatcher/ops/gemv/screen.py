@@ -20,7 +20,7 @@ def screen(call: GemvCall, arch: Architecture) -> Screen:
     call = flat_call(call, builder, reads_y=True)
     interface = ScreenInterface(distances, _TEAM, DATA_TYPES[call.config.data_type])
     interface.constants |= {
-        "kFormat": list(FORMATS).index(format.name),
+        "kFormat": format.index,
         "kBlockLength": format.block_length,
         "kBlockBytes": format.block_bytes,
     }

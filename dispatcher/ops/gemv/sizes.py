@@ -6,8 +6,8 @@ import numpy as np
 from pydantic import Field
 
 from dispatcher.ops.common.quantized.formats import FORMATS
+from dispatcher.ops.common.quantized.op import MAX_EXTENT
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.problem import MAX_EXTENT
 from dispatcher.plugin import DATA_TYPES, Sizes, TensorSpec
 
 _Extent: TypeAlias = Annotated[int, Field(ge=0, le=MAX_EXTENT)]

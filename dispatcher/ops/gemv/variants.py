@@ -12,7 +12,7 @@ import numpy as np
 from dispatcher.errors import UnsupportedError
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8
-from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT
+from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT, streamable
 from dispatcher.ops.gemv.affine import add_affine
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
@@ -106,7 +106,7 @@ class MatrixGemv(_Gemv):
         interface.add("i32", row_bytes=format.row_bytes(call.problem.length), units=units, split=split)
         interface.add("i32", log_split=split.bit_length() - 1, teams=teams, early_blocks=arch.units)
         interface.constants |= {
-            "kFormat": list(FORMATS).index(format.name),
+            "kFormat": format.index,
             "kPacked": packed,
             "kVectors": regime.vectors,
             "kTiles": tuning.tiles,
@@ -180,5 +180,5 @@ def _is_symmetric(given: Mapping[str, Any]) -> bool:
 def _needs_copy(weight: TensorSpec) -> bool:
     """The kernels read raw rows of any stride and alignment, as long as each is contiguous."""
     if weight.packing is not None:
-        return not weight.is_dense or (weight.misalignment + weight.offset) % 16 != 0
+        return not streamable(weight)
     return weight.strides[1] != 1 and weight.shape[1] > 1

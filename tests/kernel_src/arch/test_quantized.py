@@ -6,6 +6,7 @@ from tests.kernel_src.conversions import HALVES
 from tests.kernel_src.harness import arch_of, run
 
 INCLUDES = ["arch/quantized.h"]
+TABLE = np.array([0x01, 0x11, 0x22, 0x33, 0x44, 0x55, 0x66, 0x7F, *[0] * 8])
 
 
 def test_arithmetic_on_words(any_target):
@@ -20,6 +21,8 @@ def test_arithmetic_on_words(any_target):
         "word_between(a, b, t % 32)": (b.astype(np.uint64) << 32 | a) >> np.arange(128, dtype=np.uint64) % 32,
         "join_halves<0>(a, b)": a & 0xFFFF | b << 16,
         "join_halves<1>(a, b)": a >> 16 | b & 0xFFFF0000,
+        "pick_bytes<0x1706>(a, b)": b >> 16 & 0xFF | a << 8 & 0xFF00 | b >> 8 & 0xFF0000 | a >> 8 << 24,
+        "look_up(0x7f66554433221101, a)": sum(TABLE[a >> 4 * i & 15] << 8 * i for i in range(4)),
         "mask_and_flip(a, b, c)": a & b ^ c,
     }
     out = np.zeros((len(expected), 128), np.uint32)

@@ -1,13 +1,21 @@
 """What the GEMV tests share."""
 
 import numpy as np
+import pytest
 
 from dispatcher import GemvConfig, setup_dispatcher
+from dispatcher.ops.common.quantized.formats import FORMATS
 from tests.support import on_target, to_host
 
+# tests/ops/test_formats.py has the others too.
 GGUF_FORMATS = ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k"]
 # Every way through the kernels: "int8" has a floating-point x, and "dot" an 8-bit one.
 KINDS = [*GGUF_FORMATS, "int8", "dot"]
+
+
+def dequantize(weight, name):
+    gguf = pytest.importorskip("gguf")
+    return gguf.dequantize(weight, gguf.GGMLQuantizationType[name.upper()])
 
 
 class Gemv:
@@ -15,7 +23,7 @@ class Gemv:
         self.kind, self.target = kind, target
         config = GemvConfig(weight_format="int8" if kind == "dot" else kind, data_type=data_type)
         self.dispatcher = setup_dispatcher(config, target, variant)
-        self.block = 1 if kind in ("int8", "dot") else 256 if kind.endswith("k") else 32
+        self.block = FORMATS[config.weight_format].block_length
 
     def inputs(self, seed=0, **sizes):
         if self.kind == "int8":

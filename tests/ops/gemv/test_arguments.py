@@ -78,7 +78,7 @@ def test_a_packed_weight_is_no_other_argument():
         gemv.dispatcher(weight, x, weight_zero_point=packed)
 
 
-@pytest.mark.parametrize("fields", [{"weight_format": "q5_0"}, {"data_type": "int8"}, {"group_size": 32}])
+@pytest.mark.parametrize("fields", [{"weight_format": "iq2_xs"}, {"data_type": "int8"}, {"group_size": 32}])
 def test_bad_configs(fields):
     with pytest.raises(ValidationError, match=next(iter(fields))):
         GemvConfig(**fields)

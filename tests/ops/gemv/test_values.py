@@ -7,16 +7,11 @@ import pytest
 from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.plugin import DATA_TYPES
 from tests.kernel_src.harness import adds_exactly
-from tests.ops.gemv.helpers import GGUF_FORMATS, KINDS, Gemv
+from tests.ops.gemv.helpers import GGUF_FORMATS, KINDS, Gemv, dequantize
 from tests.support import on_target, to_host
 
 
-def dequantize(weight, name):
-    gguf = pytest.importorskip("gguf")
-    return gguf.dequantize(weight, gguf.GGMLQuantizationType[name.upper()])
-
-
-@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.parametrize("name", list(FORMATS)[1:])
 def test_the_reference_reads_blocks_as_gguf_does(name):
     gemv = Gemv(name, "emu:sm_80", "fp32")
     weight = gemv.inputs(n=9, k=512)["weight"]

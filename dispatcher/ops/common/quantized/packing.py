@@ -57,6 +57,11 @@ class Packing(NamedTuple):
         return f"gemv/v{VERSION}/{self.format.name}/{self.rows}x{self.length}"
 
 
+def streamable(packed: TensorSpec) -> bool:
+    """Whether kernels can read a packed weight where it lies."""
+    return packed.is_dense and (packed.misalignment + packed.offset) % 16 == 0
+
+
 def staged_bytes(format: Format) -> int:
     """The shared memory of kernel_src/formats/staging.h."""
     return TILE_ROWS * 4 * ((format.row_bytes(UNIT) + 7) // 4 | 1)
