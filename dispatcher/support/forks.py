@@ -10,8 +10,7 @@ from __future__ import annotations
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 
 _PATIENCE_SECONDS = 30
 """The other thread may itself be waiting for the one that forks."""
@@ -21,19 +20,24 @@ _inside: list[int] = []
 _forking: list[int] = []
 
 
-@contextmanager
-def delays_forks() -> Iterator[None]:
-    """Any number of threads may be inside at once."""
-    thread = threading.get_ident()
-    with _changed:
-        _changed.wait_for(lambda: not _forking or thread in _inside or thread in _forking)
+class delays_forks(ContextDecorator):
+    """Any number of threads may be inside. Each side announces itself before it looks for the other."""
+
+    def __enter__(self) -> None:
+        thread = threading.get_ident()
         _inside.append(thread)
-    try:
-        yield
-    finally:
-        with _changed:
-            _inside.remove(thread)
-            _changed.notify_all()
+        if _forking:
+            with _changed:
+                _inside.remove(thread)
+                _changed.notify_all()
+                _changed.wait_for(lambda: not _forking or thread in _inside or thread in _forking)
+                _inside.append(thread)
+
+    def __exit__(self, *_: object) -> None:
+        _inside.remove(threading.get_ident())
+        if _forking:
+            with _changed:
+                _changed.notify_all()
 
 
 def _before() -> None:

@@ -32,7 +32,7 @@ def test_a_plan_includes_others_and_hands_them_its_scratch(axpy, remote, where):
     assert add.explain(x, x).scratch_bytes == 5 * 256
 
 
-def test_the_plan_that_was_used_longest_ago_goes_first(axpy, monkeypatch, plans):
+def test_a_plan_that_is_in_use_outlasts_newer_ones(axpy, monkeypatch, plans):
     monkeypatch.setattr(dispatcher_module, "_REMEMBERED_SIGNATURES", 3)
     add = axpy("emu:sm_80")
     for rows in (1, 2, 3, 1, 4, 1, 3, 4, 2):

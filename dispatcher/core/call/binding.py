@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ import numpy as np
 from dispatcher.core.call.limits import refuse_host_excess
 from dispatcher.core.call.request import Request
 from dispatcher.core.contract.backend import Device, KernelDevice, LibraryDevice
-from dispatcher.core.contract.op import Op
+from dispatcher.core.contract.op import Call, Op
 from dispatcher.core.contract.spec import TensorSpec
-from dispatcher.core.tensors.base import Allocator, array_at
+from dispatcher.core.tensors.base import array_at
 from dispatcher.core.tensors.overlap import share_memory
 from dispatcher.errors import InputError, LaunchError, UnsupportedError
 
@@ -21,41 +22,56 @@ class Binding(ABC):
     """Addresses come as a list: one for each of the call's values, then fresh outputs, then scratch."""
 
     variant: str
-    last_use = 0
+    was_used = False
+    """Since it was last considered for eviction."""
 
     def __init__(self, op: Op[Any, Any], request: Request, device: Device) -> None:
-        self.device = device
-        self.call = call = request.call
+        self.device, call = device, request.call
         self.on_host = request.from_host
         self.checks_values = self.on_host and type(op).check_values is not Op.check_values
         self._lead = 0 if request.lead is None else request.slots[request.lead]
-        self._given = len(request.values)
+        self._given, self._framework = len(request.values), request.framework
         self._slots = {name: request.slots[name] for name in call.arguments if name in request.layouts}
-        self._specs: dict[str, TensorSpec] = {name: call.arguments[name] for name in self._slots}
-        self._allocators: list[Allocator] = []
-        self._finishers = []
         self._guards = {guard for library in request.frameworks.values() if (guard := library.guard())}
-        memory = device if isinstance(device, KernelDevice) and not self.on_host else None
+        self._memory = device if isinstance(device, KernelDevice) and not self.on_host else None
+        self._fresh: list[str] = []
+        self._finishers = []
         for name, spec in call.outputs.items():
             if name in request.written:
                 slot = request.slots[request.written[name]]
                 finisher = request.frameworks[request.written[name]].finisher(fresh=False)
             else:
-                slot, finisher = self._given + len(self._allocators), request.framework.finisher(fresh=True)
-                self._allocators.append(request.framework.allocator(spec, memory))
-            self._slots[spec.buffer], self._specs[spec.buffer] = slot, spec
+                slot, finisher = self._given + len(self._fresh), request.framework.finisher(fresh=True)
+                self._fresh.append(name)
+            self._slots[spec.buffer] = slot
             self._finishers.append((slot, finisher))
-        self._labels = {name: request.label(name) for name in self._specs} if request.written else {}
-        self._rivals = [
-            (self._slots[spec.buffer], self._slots[other], spec.span, rival.span, spec, rival)
-            for spec in (call.outputs[name] for name in request.written)
-            for other, rival in self._specs.items()
-            if other != spec.buffer and self._slots[other] < self._given
+        self._labels = {name: request.label(name) for name in self._slots}
+        self._pairs = [
+            (own, other)
+            for own in (call.outputs[name].buffer for name in request.written)
+            for other, slot in self._slots.items()
+            if other != own and slot < self._given
         ]
+
+    def _take_sizes(self, call: Call[Any, Any]) -> None:
+        """The rest of the setup, which a call of the same kind with other sizes needs too."""
+        self.call, slots = call, self._slots
+        self._allocators = [
+            self._framework.allocator(call.outputs[name], self._memory) for name in self._fresh
+        ]
+        self._rivals: Sequence[Any] = ()
+        if self._pairs:
+            specs = self._specs(call)
+            spans = {name: spec.span for name, spec in specs.items()}
+            self._rivals = [
+                (slots[a], slots[b], spans[a], spans[b], specs[a], specs[b]) for a, b in self._pairs
+            ]
         if self.on_host:
-            refuse_host_excess(
-                sum(spec.nbytes for name, spec in call.outputs.items() if name not in request.written)
-            )
+            refuse_host_excess(sum(call.outputs[name].nbytes for name in self._fresh))
+
+    def _specs(self, call: Call[Any, Any]) -> dict[str, TensorSpec]:
+        """Of each buffer."""
+        return {name: call.arguments.get(name) or call.outputs[name] for name in self._slots}
 
     @abstractmethod
     def execute(
@@ -89,13 +105,14 @@ class Binding(ABC):
             outputs.append(values[slot] if finish is None else finish(values[slot], values[self._lead]))
         return outputs
 
-    def _host_view(self, name: str, addresses: list[int]) -> Any:
-        return array_at(addresses[self._slots[name]], self._specs[name])
+    def _host_view(self, spec: TensorSpec, addresses: list[int]) -> Any:
+        return array_at(addresses[self._slots[spec.buffer]], spec)
 
 
 class LibraryBinding(Binding):
     def __init__(self, op: Op[Any, Any], request: Request, device: LibraryDevice) -> None:
         super().__init__(op, request, device)
+        self._take_sizes(request.call)
         self.variant = device.target.partition(":")[0]
         self._op, self._device = op, device
         refusal = device.refusal(op.name, request.call)
@@ -108,7 +125,7 @@ class LibraryBinding(Binding):
         self._allocate(values, addresses, 0)
         inputs = dict(self.call.arguments)
         for name in inputs.keys() & self._slots.keys():
-            inputs[name], tag = self._host_view(name, addresses), inputs[name].packing
+            inputs[name], tag = self._host_view(inputs[name], addresses), inputs[name].packing
             if tag is not None:
                 inputs[name] = self._op.unpack(self.call.config, inputs[name], tag)
         results, time_ms = self._device.execute(self._op.name, self.call, inputs)
@@ -123,5 +140,5 @@ class LibraryBinding(Binding):
                 raise LaunchError(
                     f"{self._device.target} gave {got} for {name}; expected {spec.dtype} {spec.shape}"
                 )
-            self._host_view(spec.buffer, addresses)[...] = result
+            self._host_view(spec, addresses)[...] = result
         return self._outputs(values), time_ms

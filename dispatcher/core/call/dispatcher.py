@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ from dispatcher.core.call.binding import Binding, LibraryBinding
 from dispatcher.core.call.kernel_binding import KernelBinding, call_on
 from dispatcher.core.call.limits import refuse_host_excess, refuse_hours, refuse_reference_excess
 from dispatcher.core.call.numbers import NumberSlot, take_numbers
-from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten
+from dispatcher.core.call.request import HostInputs, Request, Tensors, flatten, kind_of
 from dispatcher.core.call.result import Result, one_or_tuple
 from dispatcher.core.call.routing import Explanation, Router, is_empty
 from dispatcher.core.call.sanitizing import first_run, run_again, sanitizer_finding
@@ -25,7 +25,7 @@ from dispatcher.core.check.compare import check_outputs, expect_mode, judge
 from dispatcher.core.check.diagnosis.diagnose import diagnosed
 from dispatcher.core.check.diagnosis.error_map import ErrorMap
 from dispatcher.core.check.verdict import Check
-from dispatcher.core.compile.loaded import load_kernels
+from dispatcher.core.compile.loaded import Edition, load_kernels
 from dispatcher.core.config.loading import load_config
 from dispatcher.core.contract.backend import Device, KernelDevice, LibraryDevice
 from dispatcher.core.contract.config import OpConfig
@@ -53,7 +53,7 @@ from dispatcher.hardware.architectures import get_architecture
 from dispatcher.support.forks import delays_forks
 
 _REMEMBERED_SIGNATURES = 512
-_uses = itertools.count(1)
+_REMEMBERED_KINDS = 64
 
 
 @delays_forks()
@@ -80,7 +80,9 @@ class Dispatcher:
         self.config = config
         self.op = registry().op(config.op)
         self._target = target
-        self._bindings: dict[Any, Binding] = {}
+        self._bindings: OrderedDict[Any, Binding] = OrderedDict()
+        self._kinds: OrderedDict[Any, tuple[Request, KernelBinding]] = OrderedDict()
+        """An earlier call of each kind, for what its sizes have no bearing on."""
         self._number_slots: dict[Any, set[NumberSlot]] = {}
         """For each `Request.form`, the scalars that have come from the host."""
         if target is not None and parse_target(target)[0].priority <= 0:
@@ -96,18 +98,29 @@ class Dispatcher:
             if slots := self._number_slots.get(form):
                 take_numbers(slots, values, signatures, addresses)
             binding = self._bindings.get((form, *signatures))
+            if binding is None or binding.checks_values:
+                earlier = self._kinds.get((form, Edition.current, *kind_of(signatures)))
         except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.
-            binding = None
+            binding = earlier = None
         if binding is None or binding.checks_values:
             with delays_forks():
-                request = self._request(tensors, operands, out)
-                device = self._device(request) if binding is None else binding.device
+                if earlier:
+                    request, device = (
+                        earlier[0].resized(values, signatures, addresses, owners),
+                        earlier[1].device,
+                    )
+                else:
+                    request = self._request(tensors, operands, out)
+                    device = self._device(request) if binding is None else binding.device
+                    addresses, owners = list(request.pointers), request.owners
                 inputs = request.checked_inputs() if request.from_host else None
                 if emulates_kernels(device):
                     refuse_hours(self._work(request.call, inputs), device.target)
+                if binding is None and earlier:
+                    binding = self._remember(request, earlier[1].resized(request))
                 binding = binding or self._bind(request, device)
-            addresses, owners = list(request.pointers), request.owners
-        binding.last_use = next(_uses)
+        else:
+            binding.was_used = True
         outputs, _ = binding.execute(values, addresses, owners)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -313,16 +326,26 @@ class Dispatcher:
                 return binding
         else:
             assert isinstance(device, KernelDevice)
-            variant = self._router.choose(call_on(request, device), device.arch, device.target)
-            binding = KernelBinding(self.op, request, device, variant, reread)
+            binding = KernelBinding(self.op, request, device, self._router, reread)
+            with suppress(TypeError):  # An op may take a value that cannot be hashed.
+                kind = (request.form, Edition.current, *kind_of(request.signatures))
+                self._kinds[kind] = request.without_values(), binding
+            if len(self._kinds) > _REMEMBERED_KINDS:
+                self._kinds.popitem(last=False)
         if slots := request.number_slots:
             self._number_slots[request.form] = slots.union(self._number_slots.get(request.form, ()))
-        binding.last_use = next(_uses)
-        with suppress(TypeError):  # An op may take a value that cannot be hashed.
-            self._bindings[(request.form, *request.signatures)] = binding
-        if len(self._bindings) > _REMEMBERED_SIGNATURES:
-            oldest, _ = min(self._bindings.copy().items(), key=lambda entry: entry[1].last_use)
-            self._bindings.pop(oldest, None)
+        return self._remember(request, binding)
+
+    def _remember(self, request: Request, binding: Binding) -> Binding:
+        """One goes for each that comes. Dropping many at once would set the garbage collector going."""
+        try:
+            while len(self._bindings) >= _REMEMBERED_SIGNATURES:
+                key, oldest = self._bindings.popitem(last=False)
+                if oldest.was_used:
+                    oldest.was_used, self._bindings[key] = False, oldest
+            binding.was_used, self._bindings[(request.form, *request.signatures)] = False, binding
+        except (TypeError, KeyError):  # A value has no hash, or other threads have taken the last.
+            pass
         return binding
 
 

@@ -13,13 +13,13 @@ import numpy as np
 from dispatcher.core.call.binding import Binding
 from dispatcher.core.call.limits import refuse_device_excess
 from dispatcher.core.call.request import Request
-from dispatcher.core.call.routing import plan_of
+from dispatcher.core.call.routing import Router, plan_of
 from dispatcher.core.compile.loaded import Edition
 from dispatcher.core.compile.program import Program, launch_once
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.builder import PlanBuilder
 from dispatcher.core.contract.dtypes import poison
-from dispatcher.core.contract.op import Call, Op, Variant
+from dispatcher.core.contract.op import Call, Op
 from dispatcher.core.contract.plan import SCRATCH
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.core.tensors import NUMPY
@@ -28,6 +28,7 @@ from dispatcher.core.tensors.dlpack import OWN
 from dispatcher.core.tensors.lifetimes import keep_alive
 from dispatcher.core.tensors.transfer import download, upload, uploaded_spec
 from dispatcher.errors import LaunchError
+from dispatcher.support.copies import shallow_copy
 
 
 def is_staged(request: Request, device: Device) -> bool:
@@ -55,28 +56,15 @@ class KernelBinding(Binding):
         op: Op[Any, Any],
         request: Request,
         device: KernelDevice,
-        variant: Variant[Any, Any],
+        router: Router,
         reread: bool,
         flips_poison: bool = False,
     ) -> None:
         super().__init__(op, request, device)
-        self.variant = variant.name
-        self._op, self._device, self._flips_poison = op, device, flips_poison
-        self._staged = is_staged(request, device)
-        self._seen = seen = call_on(request, device)
-        plan = plan_of(variant, seen, device.arch)
-        self._buffers = {name: seen.arguments.get(name) or seen.outputs[name] for name in self._specs}
-        self._resident = request.resident
-        self._scratch = None
-        if plan.scratch_bytes:
-            self._slots[SCRATCH] = self._given + len(self._allocators)
-            self._buffers[SCRATCH] = TensorSpec.of_bytes(SCRATCH, plan.scratch_bytes)
-            allocator = device_allocator if self.on_host else request.framework.scratch_allocator
-            self._scratch = allocator(plan.scratch_bytes, device)
-        new = [
-            spec for name, spec in self._buffers.items() if self._staged or self._slots[name] >= self._given
-        ]
-        refuse_device_excess(sum(high - low for low, high in (spec.span for spec in new)), device)
+        self._op, self._device, self._router, self._flips_poison = op, device, router, flips_poison
+        self._staged, self._resident = is_staged(request, device), request.resident
+        self._outputs_at = list(request.call.outputs), request.written
+        self._places = request.slots | self._slots | {SCRATCH: self._given + len(self._fresh)}
         place = device.dlpack_device
         self._stream = (NUMPY if self.on_host else request.framework).stream_getter(place)
         # `pack` has waited for its upload, and the backend's allocator waits for stream 0.
@@ -91,7 +79,38 @@ class KernelBinding(Binding):
         unaware = {name for name, library in request.frameworks.items() if not library.knows_streams}
         self._held = [request.slots[name] for name in unaware]
         self._held_on_stream_0 = [request.slots[name] for name in unaware - settled]
-        self._program = Program(plan, device, request.slots | self._slots, self._stream(), reread)
+        self._plan(request, reread)
+
+    def resized(self, request: Request) -> KernelBinding:
+        """The binding of a request of the same kind."""
+        if (list(request.call.outputs), request.written) != self._outputs_at:  # An op may choose by sizes.
+            return KernelBinding(self._op, request, self._device, self._router, reread=False)
+        new = shallow_copy(self)
+        new._plan(request, reread=False)
+        return new
+
+    def _plan(self, request: Request, reread: bool) -> None:
+        device = self._device
+        self._take_sizes(request.call)
+        self._seen = seen = call_on(request, device) if self._staged else request.call
+        variant = self._router.choose(seen, device.arch, device.target)
+        plan = plan_of(variant, seen, device.arch)
+        self.variant, self._scratch_bytes = variant.name, plan.scratch_bytes
+        nbytes = plan.scratch_bytes
+        for name in self._slots if self._staged else self._fresh:
+            low, high = (seen.arguments.get(name) or seen.outputs[name]).span
+            nbytes += high - low
+        refuse_device_excess(nbytes, device)
+        if plan.scratch_bytes:
+            allocator = device_allocator if self.on_host else self._framework.scratch_allocator
+            self._allocators.append(allocator(plan.scratch_bytes, device))
+        self._program = Program(plan, device, self._places, self._stream(), reread)
+
+    @property
+    def _buffers(self) -> dict[str, TensorSpec]:
+        """As they lie on the device."""
+        scratch = {SCRATCH: TensorSpec.of_bytes(SCRATCH, self._scratch_bytes)} if self._scratch_bytes else {}
+        return self._specs(self._seen) | scratch
 
     def execute(
         self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
@@ -100,9 +119,6 @@ class KernelBinding(Binding):
         if self._program.edition is not Edition.current:
             self._program = self._program.renewed(stream)
         self._allocate(values, addresses, stream)
-        if self._scratch is not None:
-            _scratch, ptr = self._scratch(stream)
-            addresses.append(ptr)
         others = self._other_streams(stream) if self._guest_streams else ()
         for other in others:
             self._device.follow(stream, other)
@@ -129,7 +145,7 @@ class KernelBinding(Binding):
         there, _allocations = self._stage(addresses, stream) if self._staged else (addresses, [])
         if measure:
             self._poison(there, stream)
-        spans = {name: (there[self._slots[name]], spec.span) for name, spec in self._buffers.items()}
+        spans = {name: (there[self._places[name]], spec.span) for name, spec in self._buffers.items()}
         with (
             self._keeping_inputs(there, stream) if measure and self._op.untrusted else nullcontext(),
             device.regions({name: (ptr + low, ptr + high) for name, (ptr, (low, high)) in spans.items()}),
@@ -141,8 +157,8 @@ class KernelBinding(Binding):
                 self._program.launch(there, stream)
                 device.synchronize(stream)
                 time_ms = math.nan
-        for spec in self._seen.outputs.values() if self._staged else ():
-            self._host_view(spec.buffer, addresses)[...] = download(
+        for name, spec in self._seen.outputs.items() if self._staged else ():
+            self._host_view(self.call.outputs[name], addresses)[...] = download(
                 there[self._slots[spec.buffer]], spec, device, stream
             )
         return time_ms
@@ -155,7 +171,7 @@ class KernelBinding(Binding):
         def content(name: str) -> bytes:
             return download(addresses[self._slots[name]], self._buffers[name], self._device, stream).tobytes()
 
-        before = {name: content(name) for name in self._specs if name not in written}
+        before = {name: content(name) for name in self._slots if name not in written}
         yield
         changed = [name for name in before if content(name) != before[name]]
         for name in changed:
@@ -170,7 +186,7 @@ class KernelBinding(Binding):
 
     def _stage(self, addresses: list[int], stream: int) -> tuple[list[int], list[Any]]:
         there, allocations = list(addresses), []
-        for name, spec in self._specs.items():
+        for name, spec in self._specs(self.call).items():
             slot = self._slots[name]
             if name in self._resident:
                 continue
@@ -184,10 +200,10 @@ class KernelBinding(Binding):
     def _poison(self, addresses: list[int], stream: int) -> None:
         """So that an element that no kernel writes, or one made from old scratch, cannot pass as right."""
         fresh = {name: spec for name, spec in self._seen.outputs.items() if spec.buffer == name}
-        if self._scratch is not None:
+        if self._scratch_bytes:
             fresh[SCRATCH] = self._buffers[SCRATCH]
         for name, spec in fresh.items():
-            ptr = addresses[self._slots[name]]
+            ptr = addresses[self._places[name]]
             element = bytes(byte ^ 0xFF * self._flips_poison for byte in poison(spec.dtype))
             if self._device.dlpack_device == HOST:
                 array_at(ptr, spec).view(f"u{spec.dtype.itemsize}")[...] = int.from_bytes(element)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Iterable, Sequence
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any, TypeAlias
 
 from dispatcher.core.contract.dtypes import REAL_TYPES
@@ -44,7 +44,6 @@ def take_numbers(
         ):
             # Packed parameters are found by their addresses, where -0.0 would pass for 0.0.
             usual = low <= number <= high and (number or str(number) != "-0.0")
-            signatures[slot] = bisect(steps, number) if usual else (type(number), number or str(number))
-            if bool in kinds:
-                signatures[slot] = type(number), signatures[slot]
+            step = bisect(steps, number) if usual else (type(number), number or str(number))
+            signatures[slot] = Number, step, bool in kinds and type(number)
             addresses[slot] = number

@@ -6,7 +6,8 @@ import math
 from collections import UserDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from numbers import Number
+from typing import Any, Self
 
 from dispatcher.core.call.numbers import NumberSlot, number_in, take_numbers
 from dispatcher.core.contract.backend import Device, KernelDevice
@@ -23,6 +24,7 @@ from dispatcher.core.tensors.overlap import overlaps_itself
 from dispatcher.core.tensors.packed import Packed
 from dispatcher.core.tensors.transfer import download
 from dispatcher.errors import DispatcherError, InputError
+from dispatcher.support.copies import shallow_copy
 from dispatcher.support.spelling import nearest
 
 _SEQUENCES = (tuple, list)
@@ -48,22 +50,24 @@ class Tensors:
         self.described: dict[str, Any] = {}
         """A `TensorSpec` for each tensor, and other values as given."""
         for name, slot in self.slots.items():
-            value = self.described[name] = values[slot]
-            signature, packing = self.signatures[slot][1], None
-            if isinstance(value, Packed):
-                value, (signature, _, packing) = value.data, signature
-            kind: type = type(value)
-            if framework := framework_of(kind):
-                label, ptr = _label(name), self.pointers[slot]
-                layout = self.layouts[name] = framework.layout(label, value, signature)
-                if not ptr and all(layout.shape):
-                    raise InputError(f"{label} has no memory of its own; expected a tensor that holds data")
-                if ptr % layout.dtype.alignment:
-                    raise InputError(
-                        f"{label} starts at address {ptr:#x}; expected a multiple of {layout.dtype.alignment}"
-                    )
-                self.frameworks[name] = framework
-                self.described[name] = layout.spec(name, ptr, packing)
+            self._describe(name, slot)
+
+    def _describe(self, name: str, slot: int) -> None:
+        value = self.described[name] = self.values[slot]
+        (kind, signature, _), ptr, packing = self.signatures[slot], self.pointers[slot], None
+        if kind is Packed:
+            value, (signature, kind, packing) = value.data, signature
+        if framework := framework_of(kind):
+            label = _label(name)
+            layout = self.layouts[name] = framework.layout(label, value, signature)
+            if not ptr and all(layout.shape):
+                raise InputError(f"{label} has no memory of its own; expected a tensor that holds data")
+            if ptr % layout.dtype.alignment:
+                raise InputError(
+                    f"{label} starts at address {ptr:#x}; expected a multiple of {layout.dtype.alignment}"
+                )
+            self.frameworks[name] = framework
+            self.described[name] = layout.spec(name, ptr, packing)
 
     def device_of(self, name: str) -> KernelDevice | None:
         """None for a tensor on the host."""
@@ -117,7 +121,7 @@ class Request(Tensors):
         given = len(values) - len(names)
         outs = ["out="] if given == 1 else [f"out=[{index}]" for index in range(given)]
         super().__init__(names + outs, values)
-        self.op = op
+        self.op, self._outs = op, outs
         self.packed = {name for name in self.layouts if self.described[name].packing is not None}
         self.form = (len(tensors), *operands)
         self.number_slots: set[NumberSlot] = set()
@@ -126,26 +130,35 @@ class Request(Tensors):
         for name in scalars:
             self._read_scalar(name, declared[name], plans_by_value)
         take_numbers(self.number_slots, values, self.signatures, self.pointers)
-        arguments = {name: self.described[name] for name in names if name in self.slots}
-        problem = op.problem(config, arguments)
-        wanted = op.outputs(config, problem)
-        for name in wanted.keys() & arguments.keys():  # The two would be one buffer to the kernels.
-            raise DispatcherError(f"{op.name} calls both an argument and an output {name!r}; rename one")
-        if out is not None and given != len(wanted):
-            raise InputError(f"out has {given} tensors; expected {len(wanted)}: {', '.join(wanted)}")
-        self.written: dict[str, str] = {}
-        """For each output that is the caller's own tensor, the name of that value."""
-        outputs = {
-            name: self._output(name, output, outs[index] if outs else None)
-            for index, (name, output) in enumerate(wanted.items())
-        }
         lone = tuple(name for name in scalars if name not in self.layouts or not self.layouts[name].shape)
-        self.call: Call[Any, Any] = Call(config, problem, arguments, outputs, lone)
+        self._state(config, lone)
         self.lead = next((name for name in self.layouts if name not in self.packed), None)
         """The tensor whose library gives the outputs their kind, and the call its stream."""
         self.framework: Framework = NUMPY if self.lead is None else self.frameworks[self.lead]
         self.resident = {name for name, layout in self.layouts.items() if layout.place != HOST}
         self.from_host = self.lead not in self.resident
+
+    def resized(
+        self, values: list[Any], signatures: list[Any], pointers: list[Any], owners: list[Any]
+    ) -> Self:
+        """The request for other values of the same `kind_of`. Only what sizes bear on is checked again."""
+        new = shallow_copy(self)
+        new.values, new.signatures, new.pointers, new.owners = values, signatures, pointers, owners
+        new.layouts, new.described = self.layouts.copy(), self.described.copy()
+        for name, slot in self.slots.items():
+            if signatures[slot][0] is Number:
+                new.described[name] = pointers[slot]
+            elif signatures[slot] != self.signatures[slot]:
+                new._describe(name, slot)
+        new._state(self.call.config, self.call.scalars)
+        new.call.memo = self.call.memo
+        return new
+
+    def without_values(self) -> Self:
+        """A copy to keep for `resized`, which holds none of the caller's memory."""
+        new = shallow_copy(self)
+        new.values = new.pointers = new.owners = []
+        return new
 
     def checked_inputs(self) -> HostInputs:
         """Raises the other `InputError`s, which do need the data."""
@@ -178,6 +191,24 @@ class Request(Tensors):
             return 0
         return self.framework.stream_getter(self.layouts[self.lead].place)()
 
+    def _state(self, config: OpConfig, scalars: tuple[str, ...]) -> None:
+        """Has the op check the arguments, and makes `call`."""
+        op, outs, arguments = self.op, self._outs, self.described.copy()
+        for name in outs:
+            arguments.pop(name, None)
+        problem = op.problem(config, arguments)
+        wanted = op.outputs(config, problem)
+        if outs and len(outs) != len(wanted):
+            raise InputError(f"out has {len(outs)} tensors; expected {len(wanted)}: {', '.join(wanted)}")
+        self.written: dict[str, str] = {}
+        """For each output that is the caller's own tensor, the name of that value."""
+        outputs: dict[str, TensorSpec] = {}
+        for name, output in wanted.items():
+            if name in arguments:  # The two would be one buffer to the kernels.
+                raise DispatcherError(f"{op.name} calls both an argument and an output {name!r}; rename one")
+            outputs[name] = self._output(name, output, outs[len(outputs)] if outs else None)
+        self.call: Call[Any, Any] = Call(config, problem, arguments, outputs, scalars)
+
     def _read_scalar(self, name: str, scalar: Scalar, by_value: bool) -> None:
         slot = self.slots[name]
         number = number_in(self.values[slot], self.signatures[slot], self.pointers[slot])
@@ -209,6 +240,17 @@ class Request(Tensors):
             )
         self.written[name] = source
         return spec if output.in_place else replace(spec, buffer=name)
+
+
+def kind_of(signatures: Sequence[Any]) -> list[Any]:
+    """A call's signatures without its sizes: extents, strides, and values that are an `int`."""
+    lasting: list[Any] = []
+    for kind, signature, alignment in signatures:
+        if framework_of(kind):
+            lasting += kind, len(signature[0]), signature[2:], alignment
+        else:
+            lasting += kind, None if kind is int else signature, alignment
+    return lasting
 
 
 def _label(name: str) -> str:

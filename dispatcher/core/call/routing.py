@@ -72,16 +72,20 @@ class Router:
         """The winner, and why each other variant lost."""
         losers, able = {}, []
         for variant in self._candidates:
-            if (refusal := _scalar_refusal(variant, call) or variant.refusal(call, arch)) is None:
-                able.append((variant.rank(call, arch), variant))
+            refusal = None if variant.takes_scalars else _scalar_refusal(variant, call)
+            if (refusal := refusal or variant.refusal(call, arch)) is None:
+                able.append(variant)
             else:
                 losers[variant.name] = refusal
-        able.sort(key=lambda entry: (-entry[0], entry[1].name))
-        for rank, variant in able[1:]:
-            losers[variant.name] = f"it can, but ranks {rank:g} against {able[0][0]:g} for this call"
+        if len(able) > 1:
+            ranks = {variant.name: variant.rank(call, arch) for variant in able}
+            able.sort(key=lambda variant: (-ranks[variant.name], variant.name))
+            for variant in able[1:]:
+                own, best = ranks[variant.name], ranks[able[0].name]
+                losers[variant.name] = f"it can, but ranks {own:g} against {best:g} for this call"
         if forced := self.forced:
             losers |= {name: f"{forced.name} was asked for" for name in self._named if name != forced.name}
-        return able[0][1] if able else None, losers
+        return able[0] if able else None, losers
 
     def kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
         self.choose(call, arch, arch.name)
@@ -110,7 +114,7 @@ def _scalar_refusal(variant: Variant[Any, Any], call: Call[Any, Any]) -> str | N
 
 def is_empty(call: Call[Any, Any]) -> bool:
     """Whether no output has an element. The other axes may still be vast, so nothing should walk them."""
-    return not any(output.size for output in call.outputs.values())
+    return all(0 in output.shape for output in call.outputs.values())
 
 
 def plan_of(variant: Variant[Any, Any], call: Call[Any, Any], arch: Architecture) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.core.call.kernel_binding import KernelBinding, call_on
+from dispatcher.core.call.kernel_binding import KernelBinding
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import Router
 from dispatcher.core.contract.backend import Device, KernelDevice
@@ -31,8 +31,7 @@ def expect_written(
         name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()
     }
     again = Request(op, call.config, (), copies, None, router.plans_by_value)
-    variant = router.choose(call_on(again, device), device.arch, device.target)
-    binding = KernelBinding(op, again, device, variant, reread=False, flips_poison=True)
+    binding = KernelBinding(op, again, device, router, reread=False, flips_poison=True)
     produced, _ = binding.execute(list(again.values), list(again.pointers), again.owners, measure=True)
     second = dict(zip(call.outputs, produced, strict=True))
     for name, mask in suspects.items():

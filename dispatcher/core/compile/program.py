@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from types import NoneType
 from typing import Any
 
 from dispatcher.core.compile.loaded import Edition, functions_of, load_kernels
@@ -22,47 +21,60 @@ _REMEMBERED_ADDRESSES = 128
 
 
 class _Step:
+    __slots__ = ("_computed", "_device", "_latest", "_maps", "_numbers", "_pointers", "launcher")
+
     def __init__(
-        self, launch: Launch, function: Any, device: KernelDevice, places: Mapping[str, tuple[int, int]]
+        self, launch: Launch, function: Any, device: KernelDevice, slots: Mapping[str, int], plan: Plan
     ) -> None:
-        kernel = launch.kernel
-        if launch.arguments.keys() != kernel.params.keys():
-            odd = ", ".join(sorted(launch.arguments.keys() ^ kernel.params.keys()))
+        kernel, arguments, starts = launch.kernel, launch.arguments, plan.scratch_starts
+        layout = kernel.layout
+        fields, names = layout.fields, layout.names
+        if list(arguments) == names:
+            values = list(arguments.values())
+        elif odd := ", ".join(sorted(arguments.keys() ^ names)):
             raise CompileError(f"the arguments and the params of the kernel {kernel.entry} differ in: {odd}")
+        else:
+            values = [arguments[name] for name in names]
         x, y, z = launch.grid
         if x > _MAX_GRID_X or x * kernel.threads > device.arch.max_threads_x or max(y, z) > _MAX_GRID_Y_Z:
             raise UnsupportedError(
                 f"a grid of {launch.grid} blocks is more than {device.arch.name} can launch"
             )
-        self._device = device
-        template = bytearray(kernel.layout.size)
-        self._latest: tuple[Mapping[str, Any], bytearray] = ({}, template)
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[int, int, int, TensorMap]] = []
-        self._computed: list[tuple[Field, Computed]] = []
-        for field in kernel.layout.fields:
-            value = launch.arguments[field.name]
-            if type(value) is Computed:
-                self._computed.append((field, value))
-            elif not field.takes_tensor or not isinstance(value, (TensorSpec, TensorMap, NoneType)):
-                field.write(template, value)
-            elif isinstance(value, TensorMap):
-                slot, start = places[value.tensor.buffer]
-                self._maps.append((field.offset, slot, start + value.tensor.offset, value))
+        for index in layout.tensors:
+            field, value = fields[index], values[index]
+            tensor = value.tensor if type(value) is TensorMap else value
+            if isinstance(tensor, TensorSpec):
+                start = starts.get(tensor.buffer)
+                slot, shift = (slots[tensor.buffer], 0) if start is None else (slots.get(SCRATCH, 0), start)
+                if tensor is value:
+                    self._pointers.append((field.offset, slot, shift + tensor.offset))
+                else:
+                    self._maps.append((field.offset, slot, shift + tensor.offset, value))
             elif value is not None:
-                slot, start = places[value.buffer]
-                self._pointers.append((field.offset, slot, start + value.offset))
-        self._numbers = {name: places[name][0] for _, value in self._computed for name in value.names}
-        self.launcher = device.launcher(function, launch)
+                continue
+            values[index] = field.blank
+        self._computed: list[tuple[Field, Computed]] = []
+        self._numbers: dict[str, int] = {}
+        kinds = list(map(type, values))
+        while Computed in kinds:
+            index = kinds.index(Computed)
+            self._computed.append((fields[index], values[index]))
+            for name in values[index].names:
+                self._numbers[name] = slots[name]
+            values[index], kinds[index] = fields[index].blank, object
+        self._latest: tuple[Mapping[str, Any], bytes | bytearray] = ({}, layout.pack(values))
+        self._device, self.launcher = device, device.launcher(function, launch)
 
     def params(self, addresses: Sequence[int]) -> bytes:
         known, template = self._latest
         if self._numbers and known != (numbers := {n: addresses[slot] for n, slot in self._numbers.items()}):
-            template = template.copy()
+            template = bytearray(template)
             for field, computed in self._computed:
                 field.write(template, computed.function({name: numbers[name] for name in computed.names}))
             self._latest = numbers, template
-        block = template.copy()
+        block = bytearray(template)
         for offset, slot, shift in self._pointers:
             _POINTER.pack_into(block, offset, addresses[slot] + shift)
         for offset, slot, shift, tensor_map in self._maps:
@@ -84,11 +96,9 @@ class Program:
         self.edition: object = Edition.current
         """While that lasts, the program needs no `renewed`. None where its files are watched."""
         self._loaded = functions_of(device, self._kernels, stream)
-        places = {name: (slot, 0) for name, slot in slots.items()}
-        places |= {name: (slots.get(SCRATCH, 0), start) for name, start in plan.scratch_starts.items()}
         self._steps = []
         for launch, loaded in zip(plan.launches, self._loaded, strict=True):
-            self._steps.append(_Step(launch, loaded.function, device, places))
+            self._steps.append(_Step(launch, loaded.function, device, slots, plan))
             if loaded.stamps:
                 self.edition = None
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}

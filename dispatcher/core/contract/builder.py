@@ -57,7 +57,9 @@ class PlanBuilder:
 
     def add(self, *launches: Launch) -> None:
         """Adds those launches whose grids are not empty."""
-        self._launches += [launch for launch in launches if all(launch.grid)]
+        for launch in launches:
+            if all(launch.grid):
+                self._launches.append(launch)
 
     def include(self, plan: Plan) -> None:
         """Adds another plan's launches, and its scratch memory. It may use this one's too."""
@@ -78,8 +80,8 @@ class PlanBuilder:
         nbytes = math.prod(padded) * dtype.itemsize
         offset = self._reserve(nbytes)
         if zeroed:
-            self.fill(TensorSpec(self._buffer, (-(-nbytes // 4),), (1,), _WORD, offset=offset), 0)
-        return TensorSpec(self._buffer, tuple(shape), dense_strides(padded), dtype, offset=offset)
+            self.fill(TensorSpec(self._buffer, (-(-nbytes // 4),), (1,), _WORD, 0, offset), bytes(4))
+        return TensorSpec(self._buffer, tuple(shape), dense_strides(padded), dtype, 0, offset)
 
     def staged_input(self, tensor: TensorSpec, aligned_rows: bool = False) -> TensorSpec:
         """A copy of `tensor` in scratch memory, made before the launches that follow."""
@@ -121,20 +123,19 @@ class PlanBuilder:
         axes = _merged_axes(source, target)
         if len(axes) > _MAX_RANK:
             raise UnsupportedError(f"a view with {len(axes)} unmergeable axes; the limit is {_MAX_RANK}")
-        shape, source_strides, target_strides = zip(
-            *axes, *[(1, 0, 0)] * (_MAX_RANK - len(axes)), strict=True
-        )
+        shape, source_strides, target_strides = zip(*axes, strict=True) if axes else ((), (), ())
+        count, spare = math.prod(shape), _MAX_RANK - len(axes)
         arguments = {
             "source": source if value is None else None,
             "target": target,
             "value": value or 0,
-            "count": target.size,
+            "count": count,
             "rank": len(axes),
-            "shape": shape,
-            "source_strides": source_strides,
-            "target_strides": target_strides,
+            "shape": shape + (1,) * spare,
+            "source_strides": source_strides + (0,) * spare,
+            "target_strides": target_strides + (0,) * spare,
         }
-        blocks = min(-(-target.size // _THREADS), _MAX_BLOCKS)
+        blocks = min(-(-count // _THREADS), _MAX_BLOCKS)
         self.launch(
             copy_kernel(target.dtype.itemsize, value is not None), blocks, arguments, early_start=True
         )

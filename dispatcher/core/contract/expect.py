@@ -53,16 +53,17 @@ def expect_tensor(
 ) -> TensorSpec:
     """The tensor `name`. In `shape`, a string names an axis that may have any size."""
     value = arguments[name]
-    allowed = dtypes if isinstance(dtypes, Sequence) else (dtypes,)
+    allowed = (dtypes,) if isinstance(dtypes, np.dtype) or not isinstance(dtypes, Sequence) else dtypes
     if not isinstance(value, TensorSpec):
         raise InputError(f"{name} is {describe(value)}; expected a tensor")
     if value.dtype not in allowed:
         raise InputError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, allowed))}")
-    if shape is not None and (
-        value.ndim != len(shape)
-        or any(isinstance(want, int) and want != got for want, got in zip(shape, value.shape, strict=True))
-    ):
-        raise InputError(f"{name} has shape {value.shape}; expected [{', '.join(map(str, shape))}]")
+    if shape is not None:
+        fits = len(value.shape) == len(shape)
+        for axis, want in enumerate(shape):
+            fits = fits and (not isinstance(want, int) or want == value.shape[axis])
+        if not fits:
+            raise InputError(f"{name} has shape {value.shape}; expected [{', '.join(map(str, shape))}]")
     return value
 
 
@@ -83,7 +84,7 @@ def expect_integer(arguments: Mapping[str, Any], name: str, low: int, high: int 
     value = arguments[name]
     if isinstance(value, Symbolic):
         return cast(int, value)
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or not low <= int(value) <= high:
         raise InputError(f"{name} is {describe(value)}; expected an integer from {low} to {high}")
     return int(value)
 

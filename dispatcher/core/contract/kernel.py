@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -73,15 +73,15 @@ class Kernel:
         return params_layout(tuple(self.params), tuple(self.params.values()))
 
     @cached_property
-    def key(self) -> tuple[object, ...]:
+    def key(self) -> Hashable:
         """Equal for kernels that are the same within one process."""
         sizes = (self.threads, self.shared_bytes, self.min_blocks, self.cluster)
         values = tuple(self.constants.values())
         # To Python 1, 1.0 and True are equal, and so are 0.0 and -0.0.
         kinds = tuple([value.hex() if isinstance(value, float) else type(value) for value in values])
         files = (self.file, tuple(self.include_dirs), tuple(self.headers.items()))
-        params = self.layout.declaration  # One string, whose hash Python remembers.
-        return (self.entry, params, sizes, files, tuple(self.constants), values, kinds)
+        whole = (self.entry, self.layout.declaration, sizes, files, tuple(self.constants), values, kinds)
+        return frozenset([whole])  # It remembers its hash, which a tuple does not.
 
     def source(self, arch: Architecture) -> Source:
         """The translation unit for `arch`. A header that cannot be found is a `CompileError`."""

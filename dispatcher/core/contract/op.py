@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -28,7 +28,7 @@ ProblemT = TypeVar("ProblemT")
 ConfigT_co = TypeVar("ConfigT_co", bound=OpConfig, covariant=True)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Output:
     """An output that a call will have."""
 
@@ -38,7 +38,7 @@ class Output:
     """The argument that this output overwrites. For `torch.compile`, `Op.overwrites` must say so too."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call(Generic[ConfigT_co, ProblemT]):
     """One valid call, without its data."""
 
@@ -49,13 +49,21 @@ class Call(Generic[ConfigT_co, ProblemT]):
     outputs: Mapping[str, TensorSpec]
     scalars: tuple[str, ...] = ()
     """The arguments that are `Op.scalars`: each a Python number, or a tensor of no axes on the device."""
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """For what sizes do not change. Calls on one device may share it if they differ only in their tensors'
+    extents and strides, in operands that are an `int`, and in the values of scalars between two steps."""
 
     def computed(self, function: Callable[[Mapping[str, Any]], Any]) -> Any:
         """A kernel's argument that is `function(arguments)`, with the numbers of each later call in them."""
-        names = tuple(name for name in self.scalars if not isinstance(self.arguments[name], TensorSpec))
-        if not names:
-            return function(self.arguments)
-        return Computed(names, lambda numbers: function({**self.arguments, **numbers}))
+        arguments = self.arguments
+        names = self.scalars and tuple(
+            [name for name in self.scalars if type(arguments[name]) is not TensorSpec]
+        )
+        return (
+            Computed(names, lambda numbers: function({**arguments, **numbers}))
+            if names
+            else function(arguments)
+        )
 
     def scalar(self, name: str, kind: str = "f32", default: float | None = None) -> tuple[str, Any]:
         """The type and the argument of a param that hands a scalar to `kd::read_scalar`, wherever it is."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import re
 import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from dispatcher.errors import CompileError, UnsupportedError
@@ -19,7 +20,7 @@ _TYPES = {
     "u64": ("Q", 8),
     "f32": ("f", 4),
     "f64": ("d", 8),
-    "Divisor": ("iII", 4),
+    "Divisor": ("12s", 4),
     "TensorMap": ("128s", 64),
 }
 _NUMBERS = {"Divisor": 3, "TensorMap": 16}
@@ -37,6 +38,7 @@ template <class Declared> KD_DEVICE constexpr bool kd_check_params() {{
   }}
   return true;
 }}"""
+_MISFITS = (struct.error, ArithmeticError, TypeError)
 _FIELD = re.compile(r"(?P<type>.+?)(\[(?P<count>\d+)\])?")
 
 
@@ -54,23 +56,56 @@ class Field:
         extent = "" if self.count is None else f"[{self.count}]"
         return f"{'' if self.type.endswith('*') else 'kd::'}{self.type} {self.name}{extent}"
 
+    @cached_property
+    def blank(self) -> Any:
+        """A value that fits, until the real one is known."""
+        value = b"" if self.type == "TensorMap" else int(self.type == "Divisor")
+        return value if self.count is None else (value,) * self.count
+
+    def encode(self, *values: Any) -> bytes:
+        return self.packer.pack(*(map(_divisor, values) if self.type == "Divisor" else values))
+
     def write(self, block: bytearray, value: Any) -> None:
         """Stores a value that needs no address."""
-        values = (value,) if self.count is None else value
         try:
-            if self.type == "Divisor":
-                values = [part for divisor in values for part in _divisor(divisor)]
-            self.packer.pack_into(block, self.offset, *values)
-        except (struct.error, ArithmeticError, TypeError) as error:
+            encoded = self.encode(value) if self.count is None else self.encode(*value)
+        except _MISFITS as error:
             raise UnsupportedError(
                 f"{self.name} = {value!r} does not fit the kernel's {self.type}"
             ) from error
+        block[self.offset : self.offset + len(encoded)] = encoded
 
 
-@dataclass(frozen=True)
 class ParamsLayout:
-    fields: tuple[Field, ...]
-    size: int
+    def __init__(self, fields: Sequence[Field], size: int) -> None:
+        self.fields, self.size = fields, size
+        self.names = [field.name for field in fields]
+        self.tensors = [index for index, field in enumerate(fields) if field.takes_tensor]
+        self._arrays: list[tuple[int, Callable[..., bytes]]] = []
+        self._divisors: list[int] = []
+        codes, end = "<", 0
+        for index, field in enumerate(fields):
+            code = field.packer.format[1:] if field.count is None else f"{field.packer.size}s"
+            codes, end = f"{codes}{field.offset - end}x{code}", field.offset + field.packer.size
+            if field.count is not None:
+                self._arrays.append((index, field.encode if field.type == "Divisor" else field.packer.pack))
+            elif field.type == "Divisor":
+                self._divisors.append(index)
+        self._packer = struct.Struct(f"{codes}{size - end}x")
+
+    def pack(self, values: list[Any]) -> bytes:
+        """Given a value for each field."""
+        parts = values.copy()
+        try:
+            for index, encode in self._arrays:
+                parts[index] = encode(*parts[index])
+            for index in self._divisors:
+                parts[index] = _divisor(parts[index])
+            return self._packer.pack(*parts)
+        except _MISFITS:
+            for field, value in zip(self.fields, values, strict=True):
+                field.write(bytearray(self.size), value)  # It names the one.
+            raise
 
     @cached_property
     def declaration(self) -> str:
@@ -99,11 +134,12 @@ def params_layout(names: tuple[str, ...], types: tuple[str, ...]) -> ParamsLayou
         offset = end + -end % alignment
         fields.append(Field(name, match["type"], count, offset, packer, text.endswith(("*", "TensorMap"))))
         end, widest = offset + packer.size, max(widest, alignment)
-    return ParamsLayout(tuple(fields), max(end + -end % widest, 1))
+    return ParamsLayout(fields, max(end + -end % widest, 1))
 
 
-def _divisor(value: int) -> tuple[int, int, int]:
+@lru_cache(maxsize=1024, typed=True)
+def _divisor(value: int) -> bytes:
     """Granlund and Montgomery's round-up method, as `kd::Divisor` applies it."""
     value = operator.index(value)
     shift = (value - 1).bit_length()
-    return value, (2**32 * (2**shift - value)) // value + 1, shift
+    return struct.pack("<iII", value, (((1 << shift) - value) << 32) // value + 1, shift)

@@ -13,7 +13,7 @@ SCRATCH = "<scratch>"
 """The name of the buffer that holds all of a plan's scratch memory."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class TensorMap:
     """A kernel argument that lets TMA move tiles of `tensor`. Needs the `tma` feature.
 
@@ -26,7 +26,7 @@ class TensorMap:
     swizzle_bytes: int = 128
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Launch:
     """One kernel on one grid of blocks."""
 
@@ -39,7 +39,7 @@ class Launch:
     `kd::await_previous_launch()` before it touches memory. A backend is free to start it later."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Plan:
     """Launches that run in order on one stream."""
 

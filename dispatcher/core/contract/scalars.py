@@ -55,7 +55,7 @@ class Scalar:
             raise InputError(f"{name} is {describe(value)}; expected {kind} {limits}, or a tensor of no axes")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Computed:
     """A kernel's argument that follows the call's numbers of these `names`. See `Call.computed`."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,17 @@ ALIGNMENT = 16
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Row-major strides, in elements."""
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
-    return tuple(strides)
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent or 1
+    return tuple(strides[::-1])
 
 
-@dataclass(frozen=True)
+# Not frozen, which would make it four times as dear, and a new shape makes dozens. So too a plan's parts.
+@dataclass(slots=True, unsafe_hash=True)
 class TensorSpec:
-    """A view of a named buffer. As a kernel argument it stands for the address of its first element."""
+    """A view of a named buffer, never changed. As a kernel argument it is its first element's address."""
 
     buffer: str
     shape: tuple[int, ...]
@@ -93,30 +96,34 @@ class TensorSpec:
 
     def has_aligned_rows(self, alignment: int = ALIGNMENT) -> bool:
         """Whether the last axis is contiguous and every row starts on a multiple of `alignment` bytes."""
-        if (self.misalignment + self.offset) % alignment or (self.shape[-1] > 1 and self.strides[-1] != 1):
+        shape, strides, size = self.shape, self.strides, self.dtype.itemsize
+        if (self.misalignment + self.offset) % alignment or (shape[-1] > 1 and strides[-1] != 1):
             return False
-        outer = zip(self.shape[:-1], self.strides[:-1], strict=True)
-        return all(extent == 1 or stride * self.dtype.itemsize % alignment == 0 for extent, stride in outer)
+        if not math.gcd(*strides[:-1]) * size % alignment:
+            return True
+        outer = zip(shape[:-1], strides[:-1], strict=True)
+        return all(extent == 1 or stride * size % alignment == 0 for extent, stride in outer)
 
     def transpose(self, *axes: int) -> TensorSpec:
         """The view with its axes in that order."""
-        shape = tuple([self.shape[axis] for axis in axes])
-        return self._view(shape, tuple([self.strides[axis] for axis in axes]), self.offset)
+        pick = itemgetter(*axes) if len(axes) > 1 else tuple
+        return self.view(pick(self.shape), pick(self.strides))
 
     def narrow(self, axis: int, start: int, count: int) -> TensorSpec:
         """The view of `count` elements along `axis`, from `start` on."""
         shape = list(self.shape)
         shape[axis] = count
         skipped = start * self.strides[axis] * self.dtype.itemsize
-        return self._view(tuple(shape), self.strides, self.offset + skipped)
+        return self.view(tuple(shape), self.strides, skipped)
 
     def broadcast_to(self, shape: Sequence[int]) -> TensorSpec:
         """The view with stride 0 along every axis that is added or has one element."""
-        own = (0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return self._view(tuple(shape), (0,) * (len(shape) - self.ndim) + tuple(own), self.offset)
+        own = [0 if extent == 1 else stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(tuple(shape), (0,) * (len(shape) - len(own)) + tuple(own))
 
-    def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> TensorSpec:
-        """Faster than `dataclasses.replace`, and every new shape pays for several."""
+    def view(self, shape: tuple[int, ...], strides: tuple[int, ...], skipped: int = 0) -> TensorSpec:
+        """Any view, which starts `skipped` bytes on."""
+        offset = self.offset + skipped
         return TensorSpec(self.buffer, shape, strides, self.dtype, self.misalignment, offset, self.packing)
 
 

@@ -27,7 +27,7 @@ Finisher = Callable[[Any, Any], Any]
 """Given an output that was written and the call's first tensor, gives what the caller gets."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -49,7 +49,8 @@ class Framework(ABC):
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
         """A hashable signature that decides the layout; the address; and what keeps that address valid.
 
-        The message of an `InputError` reads on from the argument's name.
+        The signature is a tuple, and starts with the shape and the strides. The message of an `InputError`
+        reads on from the argument's name.
         """
 
     @abstractmethod

@@ -74,6 +74,8 @@ class TorchFramework(Framework):
         self._grad_enabled = torch.is_grad_enabled
         self._is_traced, self._forward_ad = tracing_test(torch), torch.autograd.forward_ad
         self._theirs = {ours.dtype: getattr(torch, name, None) for name, ours in ELEMENT_TYPES.items()}
+        self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        self._places: dict[Any, Place] = {}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
         needs_grad = tensor.requires_grad and self._grad_enabled()
@@ -103,10 +105,12 @@ class TorchFramework(Framework):
             )
         if negated:
             raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it")
-        known = numpy_dtype(name, dtype)
-        if device.type not in ("cpu", "cuda"):
-            raise InputError(f"{name} is on {device}; expected the CPU or a GPU")
-        place = HOST if device.type == "cpu" else (int(tensor.__dlpack_device__()[0]), device.index)
+        known = self._ours[dtype] if dtype in self._ours else numpy_dtype(name, dtype)
+        if (place := self._places.get(device)) is None:
+            if device.type not in ("cpu", "cuda"):
+                raise InputError(f"{name} is on {device}; expected the CPU or a GPU")
+            place = HOST if device.type == "cpu" else (int(tensor.__dlpack_device__()[0]), device.index)
+            self._places[device] = place
         return Layout(tuple(shape), strides, known, place)
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from typing import Any
 
 from dispatcher.plugin import Constant, Kernel, Launch, TensorSpec
 
 
-@dataclass
+@dataclass(slots=True)
 class Interface:
     """A kernel's params with their values, its constants and its generated headers.
 
@@ -21,7 +22,8 @@ class Interface:
     headers: dict[str, str] = field(default_factory=dict)
 
     def add(self, kind: str, **values: Any) -> None:
-        self.params |= dict.fromkeys(values, kind)
+        for name in values:
+            self.params[name] = kind
         self.arguments |= values
 
     def add_tensor(self, kind: str, name: str, tensor: TensorSpec | None, axes: int) -> None:
@@ -29,21 +31,50 @@ class Interface:
 
     def add_tensors(self, kind: str, axes: int, **tensors: TensorSpec | None) -> None:
         """Their addresses, and then their strides; null and zeros for None."""
-        self.add(kind, **tensors)
+        params, arguments = self.params, self.arguments
+        arguments |= tensors
+        for name in tensors:
+            params[name] = kind
         for name, tensor in tensors.items():
-            strides = (0,) * axes if tensor is None else tensor.strides
-            if axes == 1:
-                self.add("i64", **{f"{name}_stride": strides[0]})
-            else:
-                self.add(f"i64[{axes}]", **{f"{name}_strides": strides})
+            steps, params[steps], zeros = _strides_of(name, axes)
+            arguments[steps] = zeros if tensor is None else tensor.strides[0] if axes == 1 else tensor.strides
 
-    def kernel(self, file: str, entry: str, threads: int, shared: int, min_blocks: int = 1) -> Kernel:
+    def kernel(
+        self, file: str, entry: str, threads: int, shared: int, min_blocks: int = 1, cluster: int = 1
+    ) -> Kernel:
         """For one that does not read `kSharedBytes`: NVRTC warns of an unused constant."""
-        return Kernel(file, entry, threads, self.params, self.constants, shared, min_blocks, 1, self.headers)
+        params, constants = self.params, self.constants
+        names = tuple(params), tuple(params.values()), tuple(self.headers.items()), tuple(constants)
+        return _kernel(file, entry, threads, shared, min_blocks, cluster, names, *constants.values())
 
     def launch(
         self, file: str, entry: str, blocks: int, threads: int, shared: int, min_blocks: int = 1
     ) -> Launch:
-        constants = self.constants | ({"kSharedBytes": shared} if shared else {})
-        kernel = Kernel(file, entry, threads, self.params, constants, shared, min_blocks, 1, self.headers)
-        return Launch(kernel, (blocks, 1, 1), self.arguments, early_start=True)
+        if shared:
+            self.constants["kSharedBytes"] = shared
+        kernel = self.kernel(file, entry, threads, shared, min_blocks)
+        self.constants.pop("kSharedBytes", None)
+        return Launch(kernel, (blocks, 1, 1), self.arguments, True)
+
+
+@cache
+def _strides_of(name: str, axes: int) -> tuple[str, str, Any]:
+    """The param's name, its type, and its value for no tensor."""
+    return (f"{name}_stride", "i64", 0) if axes == 1 else (f"{name}_strides", f"i64[{axes}]", (0,) * axes)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _kernel(
+    file: str,
+    entry: str,
+    threads: int,
+    shared: int,
+    min_blocks: int,
+    cluster: int,
+    names: Any,
+    *values: Constant,
+) -> Kernel:
+    """The same object for each shape that needs it, so that its layout and its key are worked out once."""
+    fields, kinds, headers, constants = names
+    params, constants = dict(zip(fields, kinds, strict=True)), dict(zip(constants, values, strict=True))
+    return Kernel(file, entry, threads, params, constants, shared, min_blocks, cluster, dict(headers))
