@@ -46,7 +46,7 @@ from dispatcher.core.tensors import probe_all
 from dispatcher.core.tensors.base import HOST
 from dispatcher.core.tensors.dlpack import OWN
 from dispatcher.core.tensors.lifetimes import release_finished
-from dispatcher.core.tensors.packed import Packed, tensor_of
+from dispatcher.core.tensors.packed import Packed, pack_on_device, tensor_of
 from dispatcher.errors import InconclusiveError, InputError, MismatchError, UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 from dispatcher.hardware.architectures import get_architecture
@@ -250,11 +250,16 @@ class Dispatcher:
         device = device_for(self._target, home)
         if not isinstance(device, KernelDevice):
             raise UnsupportedError(f"{device.target} takes weights as they are, and packs none")
-        array, tag = given.on_host("weight"), given.described["weight"].packing
-        if tag is None:
-            array, tag = self.op.pack(self.config, array, device.arch)
         release_finished()  # The weight that this one replaces, perhaps.
         library = given.frameworks["weight"] if home or device.dlpack_device == HOST else OWN
+        spec = given.described["weight"]
+        if packed := pack_on_device(
+            self.op, self.config, (given.pointers[0], spec), not home, library, device
+        ):
+            return packed
+        array, tag = given.on_host("weight"), spec.packing
+        if tag is None:
+            array, tag = self.op.pack(self.config, array, device.arch)
         return Packed(tensor_of(array, library, device), tag)
 
     def as_dispatcher_config(self) -> OpConfig:
