@@ -92,6 +92,17 @@ KD_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
 #endif
 }
 
+// The bits of `inside` where `mask` has them, and else those of `outside`. Likewise one instruction.
+KD_DEVICE u32 select_bits(u32 inside, u32 outside, u32 mask) {
+#if KD_NVIDIA && !KD_EMULATED
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(result) : "r"(inside), "r"(outside), "r"(mask));
+  return result;
+#else
+  return (inside & mask) | (outside & ~mask);
+#endif
+}
+
 // The differences of two pairs of 16-bit floats. T must hold them exactly.
 template <class T>
 KD_DEVICE u32 exact_difference2(u32 a, u32 b) {

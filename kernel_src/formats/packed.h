@@ -20,7 +20,7 @@ template <class F>
 inline constexpr int kUnitBytes = kCodeBytes<F> + kTileRows * F::kFactorBytes;
 constexpr int kPlaneBytes = kTileRows * 64;
 
-KD_DEVICE u32 cell_at(int row, int quarter) { return row * 64 + (quarter ^ row / 2 % 4) * 16; }
+KD_DEVICE u32 cell_at(u32 row, u32 quarter) { return row * 64 + (quarter ^ row / 2 % 4) * 16; }
 KD_DEVICE u32 last_bits_at(int row, int quarter) { return row * 32 + quarter * 8; }
 
 // Where byte `i` of a row's factors lies, after the codes.
@@ -95,17 +95,18 @@ struct Cell {
   static constexpr int kWords = Strand<F>::kWords;
   Strand<F> strands[4];
 
-  // From global memory.
-  static KD_DEVICE Cell read(const u8* unit, int row, int quarter) {
+  // From global memory, of row `row + below`. The latter is a multiple of 8, so both share an address.
+  static KD_DEVICE Cell read(const u8* unit, int row, int quarter, int below = 0) {
     Cell cell = {};
     KD_UNROLL
     for (int w = 0; w < kWords; ++w) {
-      const auto words = read_once(unit + cell_at(row, quarter) + w * kPlaneBytes);
+      const auto words = read_once(unit + cell_at(row, quarter) + cell_at(below, 0) + w * kPlaneBytes);
       KD_UNROLL
       for (int s = 0; s < 4; ++s) cell.strands[s].words[w] = words[s];
     }
     if constexpr (F::kBits % 2) {
-      const auto words = load<Vec<u32, 2>>(unit + last_bits_at(row, quarter) + kWords * kPlaneBytes);
+      const auto words = load<Vec<u32, 2>>(unit + last_bits_at(row, quarter) + last_bits_at(below, 0) +
+                                           kWords * kPlaneBytes);
       KD_UNROLL
       for (int s = 0; s < 4; ++s) cell.strands[s].last_bits = words[s / 2] >> s % 2 * 4;
     }

@@ -38,8 +38,8 @@ KD_DEVICE float half_of(u32 word, int which) { return to_float(f16{u16(word >> 1
 
 // In each byte, the lowest `count` bits of `low`, and above them the bits of `high` from bit `from` on.
 KD_DEVICE u32 stack_bits(u32 low, int count, u32 high, int from) {
-  const u32 mask = ((1 << count) - 1) * 0x01010101u;
-  return (low & mask) | ((from > count ? high >> (from - count) : high << (count - from)) & ~mask);
+  const u32 moved = from > count ? high >> (from - count) : high << (count - from);
+  return select_bits(low, moved, ((1 << count) - 1) * 0x01010101u);
 }
 
 // A code stands for `code - kZero`. Codes of eight bits are signed.
@@ -77,7 +77,7 @@ inline constexpr u32 kMagic = kSame<T, f16> ? 0x6400 : 0x4300;
 template <class F, class T>
 KD_DEVICE u32 table_pair(u32 nibbles, int half) {
   const auto widened = [&](u32 bytes) {
-    return half ? pick_bytes<0x5352>(bytes, kMagic<T>) : pick_bytes<0x5150>(bytes, kMagic<T>);
+    return half ? pick_bytes<0x1716>(kMagic<T>, bytes) : pick_bytes<0x1514>(kMagic<T>, bytes);
   };
   return exact_difference2<T>(widened(F::positive(nibbles)), widened(F::negative(nibbles)));
 }

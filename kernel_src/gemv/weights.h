@@ -26,7 +26,7 @@ class PackedWeights {
     for (int slot = 0; slot < Thin::kRows; ++slot) {
       KD_UNROLL
       for (int q = 0; q < Thin::kQuarters; ++q)
-        cells_[slot][q] = Cell<F>::read(bytes, Thin::row(slot), Thin::quarter(q));
+        cells_[slot][q] = Cell<F>::read(bytes, Thin::row(0), Thin::quarter(q), 8 * slot);
       factors[slot] = factors[slot].from_packed(bytes + kCodeBytes<F>, Thin::row(slot), first_own_group());
     }
   }

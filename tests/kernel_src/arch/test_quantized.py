@@ -23,6 +23,7 @@ def test_arithmetic_on_words(any_target):
         "join_halves<1>(a, b)": a >> 16 | b & 0xFFFF0000,
         "pick_bytes<0x1706>(a, b)": b >> 16 & 0xFF | a << 8 & 0xFF00 | b >> 8 & 0xFF0000 | a >> 8 << 24,
         "look_up(0x7f66554433221101, a)": sum(TABLE[a >> 4 * i & 15] << 8 * i for i in range(4)),
+        "select_bits(a, b, c)": a & c | b & ~c,
         "mask_and_flip(a, b, c)": a & b ^ c,
     }
     out = np.zeros((len(expected), 128), np.uint32)
