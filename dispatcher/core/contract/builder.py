@@ -78,7 +78,7 @@ class PlanBuilder:
         if aligned_rows:
             padded[-1] += -padded[-1] % (ALIGNMENT // dtype.itemsize)
         nbytes = math.prod(padded) * dtype.itemsize
-        offset = self._reserve(nbytes)
+        offset = self._reserve(max(nbytes, 1))  # An empty tensor needs an address too.
         if zeroed:
             self.fill(TensorSpec(self._buffer, (-(-nbytes // 4),), (1,), _WORD, 0, offset), bytes(4))
         return TensorSpec(self._buffer, tuple(shape), dense_strides(padded), dtype, 0, offset)

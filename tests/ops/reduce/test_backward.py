@@ -115,6 +115,13 @@ def test_views_and_sizes_with_an_argument_of_each_kind(shape):
     ]
 
 
+def test_no_rows_give_the_weight_a_gradient_of_zero():
+    """As an expert that got no token has it."""
+    x, weight = np.zeros((0, 300), np.float32), np.ones(300, np.float32)
+    _, dweight = backward("rmsnorm", data_type="fp32", wanted=("x", "weight")).run(x, x, weight).output
+    assert dweight.shape == weight.shape and not dweight.any()
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "output"),
     [
