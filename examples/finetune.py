@@ -34,6 +34,7 @@ lines = [line for line in map(str.strip, text.splitlines()) if line]
 if not lines:
     parser.error(f"{options.text} has no text")
 tokenizer = AutoTokenizer.from_pretrained(options.model)
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # Llama's and GPT-2's have none.
 
 
 def trainer(attention: str) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
