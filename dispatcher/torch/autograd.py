@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -17,6 +17,7 @@ from dispatcher.support.forks import delays_forks
 
 Launch: TypeAlias = Callable[[Dispatcher, Mapping[str, Any]], list[Any]]
 """Runs one call where no gradient is recorded, and gives its outputs."""
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def needs_gradient(values: Iterable[Any]) -> bool:
@@ -46,6 +47,7 @@ class _Passes:
     forward: Dispatcher
     backward: Dispatcher
     gradient: Gradient
+    deterministic: Callable[[], _Passes]
 
 
 @lru_cache(maxsize=1024)
@@ -62,9 +64,10 @@ def _passes(
     backward = gradient.config
     if isinstance(backward, Mapping):
         backward = config._related(registry().op(backward["op"]).config_type, backward)
+    ordered = partial(_passes, dispatcher, given, wanted, True)
     if gradient.forward is not None:
         dispatcher = Dispatcher(gradient.forward, dispatcher._target, dispatcher._router.asked)
-    return _Passes(dispatcher, Dispatcher(backward, dispatcher._target, None), gradient)
+    return _Passes(dispatcher, Dispatcher(backward, dispatcher._target, None), gradient, ordered)
 
 
 def no_gradient(name: str, op: str) -> InputError:
@@ -84,16 +87,27 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc]
         saved |= zip(gradient.outputs, outputs, strict=False)
         ctx.save_for_backward(*saved.values())
         ctx.launch, ctx.passes, ctx.names, ctx.saved_names = launch, passes, names, tuple(saved)
-        ctx.others = {name: value for name, value in others.items() if name in gradient.arguments}
+        # PyTorch notices a write to a saved tensor, but not one to another library's array.
+        ctx.others = {
+            name: value.copy() if hasattr(value, "copy") else value
+            for name, value in others.items()
+            if name in gradient.arguments
+        }
         return tuple(outputs[: len(gradient.incoming)])
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         gradient, tensors = ctx.passes.gradient, (*incoming, *ctx.saved_tensors)
+        # PyTorch's own ops read that mode now, and it may have been set since the forward pass.
+        passes = ctx.passes.deterministic() if torch.are_deterministic_algorithms_enabled() else ctx.passes
+        if any(map(_is_batched, incoming)):
+            raise UnsupportedError(
+                "these ops take no batched gradients; expected is_grads_batched=False, or vectorize=False"
+            )
 
         def compute() -> tuple[Any, ...]:
             arguments = dict(zip((*gradient.incoming, *ctx.saved_names), tensors, strict=True))
-            return tuple(ctx.launch(ctx.passes.backward, arguments | ctx.others))
+            return tuple(ctx.launch(passes.backward, arguments | ctx.others))
 
         results = _Backward.apply(compute, *tensors) if torch.is_grad_enabled() else compute()
         found = dict(zip(gradient.gives, results, strict=True))

@@ -185,12 +185,38 @@ def test_a_saved_tensor_that_was_overwritten_is_an_error():
         output.mul_(2).sum().backward()
 
 
+def test_a_numpy_operand_may_change_after_the_forward_pass():
+    rope, (q,) = Operator(RopeConfig(data_type="bf16", hdim=D)), leaves((1, 5, 2, D))
+    positions = torch.arange(5).numpy()
+    loss = rope(q, positions=positions).sum()
+    positions += 7
+    assert torch.equal(torch.autograd.grad(loss, q)[0], torch.autograd.grad(rope(q).sum(), q)[0])
+
+
 def test_pytorchs_deterministic_mode_reaches_the_backward_pass(monkeypatch):
     q, k, v, _ = layer_inputs("cpu")
     for wanted in (True, False):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda wanted=wanted: wanted)
         node = Operator(FmhaKernelConfig(data_type="bf16", hdim_q=D, mask="top_left"))(q, k, v).grad_fn
         assert node.passes.backward.config.deterministic is wanted
+
+
+def test_deterministic_mode_counts_when_it_is_set_between_the_passes(monkeypatch):
+    q, k, v, _ = layer_inputs("cpu")
+    output, configs = ours(q, k, v, is_causal=True, enable_gqa=True), []
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(
+        "dispatcher.torch.graph_ops._call", lambda backward, _: configs.append(backward.config) or [q, k, v]
+    )
+    output.sum().backward()
+    assert [config.deterministic for config in configs] == [True]
+
+
+def test_batched_gradients_are_an_error():
+    q, k, v, _ = layer_inputs("cpu")
+    output = ours(q, k, v, is_causal=True, enable_gqa=True)
+    with pytest.raises(UnsupportedError, match="is_grads_batched"):
+        torch.autograd.grad(output, q, output.expand(2, *output.shape), is_grads_batched=True)
 
 
 def dropped(q, k, v):
