@@ -38,6 +38,8 @@ _MAX_SETS = 1024
 _GRAPH_SECONDS = 1e-3
 _LAUNCH_SECONDS = 4e-6
 _HOST_CALLS = 100
+_NEW_SHAPES = 600
+"""More than a dispatcher remembers, so that each is new whenever it comes round."""
 
 Watch = Callable[[str | None, bool], None]
 """Is told whose work comes next (None: everyone's), and whether that is only a wait for the device."""
@@ -111,7 +113,10 @@ class Measurement:
         if self._row.clock == "compile":
             runner.timing.microseconds = compile_seconds(gpu.target, kernels) * 1e6
             return
-        if self._row.clock == "host":
+        if self._row.resized and contender is self._row.ours:  # The last call's output is the one to check.
+            sets[:0] = [self._row.resized(n, **sets[0]) for n in range(1, _NEW_SHAPES)]
+            runner.calls = _NEW_SHAPES
+        elif self._row.clock == "host":
             runner.calls = _HOST_CALLS
         elif self._row.captured:
             total = (L2_MULTIPLE if self._row.flops else STREAMING_L2_MULTIPLE) * gpu.l2_bytes
@@ -124,7 +129,7 @@ class Measurement:
 
         def work() -> None:
             for index in range(runner.calls):
-                outputs[index % len(sets)] = call(**sets[index % len(sets)])
+                outputs[index % len(outputs)] = call(**sets[index % len(sets)])
 
         runner.replay = gpu.capture(work) if self._row.captured and self._row.clock != "host" else work
         runner.replay()

@@ -85,6 +85,8 @@ class Row:
     """`host` times what a call costs the CPU, and `compile` the compiler on the call's kernels."""
     captured: bool = True
     """False: the calls are made as they are, in no graph, and on one set of inputs that exceeds the L2."""
+    resized: Callable[..., Arguments] | None = None
+    """For a `host` row whose every call has new sizes: given n from 1 and the inputs, the nth call's."""
 
     @property
     def contenders(self) -> tuple[Peer | Ours, ...]:
