@@ -29,6 +29,9 @@ class Architecture:
     """The limit on the first grid dimension times the block size."""
     features: frozenset[str] = frozenset()
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Tables are looked up by it for each new shape.
+
     def describe_products(self, dtype: str, keep_subnormals: bool = False) -> str:
         """How the matrix unit multiplies that NumPy type, for `explain`: see arch/matrix_terms.h."""
         flushed = keep_subnormals and "matrix_flushes_subnormals" in self.features

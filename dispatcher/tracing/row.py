@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ class RowFunction:
 
     def varying(self, tensors: Collection[str]) -> frozenset[int]:
         """The nodes that vary along the row if the parameters `tensors` do. Raises `InputError`."""
+        if known := self._varying.get(tuple(tensors)):
+            return known
         found = self.graph.varying(map(self.parameters.index, tensors))
         for index in self.graph.needed(self.roots):
             node = self.graph.nodes[index]
@@ -52,7 +55,12 @@ class RowFunction:
             if found.intersection(node.args[1:]):
                 reason = "the combining function uses a value that varies along the row; move that into "
                 raise refusal(self.function, node.place, reason + "fn.reduce's first argument")
-        return frozenset(found)
+        return self._varying.setdefault(tuple(tensors), frozenset(found))
+
+    @cached_property
+    def _varying(self) -> dict[tuple[str, ...], frozenset[int]]:
+        """Each new shape asks again."""
+        return {}
 
     def gradients(self, seed: str, wanted: Sequence[str], tensors: Collection[str]) -> RowFunction:
         """The function that gives one row's share in the gradient of each `wanted` parameter.

@@ -151,7 +151,7 @@ class Request(Tensors):
             elif signatures[slot] != self.signatures[slot]:
                 new._describe(name, slot)
         new._state(self.call.config, self.call.scalars)
-        new.call.memo = self.call.memo
+        new.call._memo = self.call._memo
         return new
 
     def without_values(self) -> Self:

@@ -42,12 +42,13 @@ class _Step:
             )
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[int, int, int, TensorMap]] = []
+        scratch = slots[SCRATCH] if plan.scratch_bytes else 0  # An empty part may point anywhere.
         for index in layout.tensors:
             field, value = fields[index], values[index]
             tensor = value.tensor if type(value) is TensorMap else value
             if isinstance(tensor, TensorSpec):
                 start = starts.get(tensor.buffer)
-                slot, shift = (slots[tensor.buffer], 0) if start is None else (slots.get(SCRATCH, 0), start)
+                slot, shift = (slots[tensor.buffer], 0) if start is None else (scratch, start)
                 if tensor is value:
                     self._pointers.append((field.offset, slot, shift + tensor.offset))
                 else:

@@ -33,7 +33,7 @@ class OpConfig(LenientModel):
 
     def _traced(self, field: str, function: Callable[..., Any], trace: Callable[[Any], T]) -> T:
         """The field's function as it was when the config was made, whatever its captured values are now."""
-        known = self._traces.get(field)
+        known = (self.__pydantic_private__ or {})["_traces"].get(field)  # The attribute takes 2 us.
         if known is None or known[0] is not function:
             known = function, trace(function)
             self._traces = self._traces | {field: known}  # A shallow copy shares the old dict.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -58,6 +59,7 @@ REAL_TYPES: Any = (Real, *(dtype.type for dtype in DATA_TYPES.values()))
 """For `isinstance`: NumPy's own scalars are `Real`, and those of ml_dtypes are not."""
 
 
+@cache  # NumPy takes microseconds over a name.
 def element_type(dtype: DType) -> ElementType:
     if dtype.name not in ELEMENT_TYPES:
         raise UnsupportedError(f"no kernel takes the dtype {dtype}; expected: {', '.join(ELEMENT_TYPES)}")

@@ -23,6 +23,7 @@ from dispatcher.core.contract.work import Work
 from dispatcher.errors import UnsupportedError
 from dispatcher.hardware.architecture import Architecture
 
+T = TypeVar("T")
 ConfigT = TypeVar("ConfigT", bound=OpConfig)
 ProblemT = TypeVar("ProblemT")
 ConfigT_co = TypeVar("ConfigT_co", bound=OpConfig, covariant=True)
@@ -49,9 +50,18 @@ class Call(Generic[ConfigT_co, ProblemT]):
     outputs: Mapping[str, TensorSpec]
     scalars: tuple[str, ...] = ()
     """The arguments that are `Op.scalars`: each a Python number, or a tensor of no axes on the device."""
-    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    """For what sizes do not change. Calls on one device may share it if they differ only in their tensors'
-    extents and strides, in operands that are an `int`, and in the values of scalars between two steps."""
+    _memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def for_any_sizes(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(self, *arguments)`, or what it gave for an earlier call that differs in sizes alone.
+
+        Sizes are extents, strides and operands that are an `int`. It may depend on them only by `arguments`.
+        """
+        try:
+            known: T = self._memo[function, arguments]
+        except KeyError:
+            known = self._memo[function, arguments] = function(self, *arguments)
+        return known
 
     def computed(self, function: Callable[[Mapping[str, Any]], Any]) -> Any:
         """A kernel's argument that is `function(arguments)`, with the numbers of each later call in them."""

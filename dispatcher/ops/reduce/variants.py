@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.reduce.config import ReduceConfig, traced
@@ -15,6 +15,7 @@ from dispatcher.ops.reduce.views import merge_rows, pieces
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
+    Constant,
     Kernel,
     Launch,
     Plan,
@@ -36,7 +37,7 @@ _MIN_LANES = 4
 """Threads for a short row. Fewer keep more loads in flight each; more touch fewer cache lines at once."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _RowShares:
     """A row has `slices` blocks, and in each `lanes` threads that share `packets` packets."""
 
@@ -108,7 +109,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         row_bytes = problem.length * accessed[0].dtype.itemsize
         aligned = row_bytes % PACKET_BYTES == 0 and all(view.has_aligned_rows() for view in accessed)
         packets = max(row_bytes // PACKET_BYTES, 1)
-        *holding, streaming = self._tiles(call, arch)
+        *holding, streaming = call.for_any_sizes(self._tiles, arch)
         for tile in holding:
             share, held = _ceil_div(packets, tile.cluster), _packets_held(tile, program)
             # A few blocks with much to do each are slower than several launches over the whole device.
@@ -153,28 +154,39 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         interface.add("i32", rows=rows, length=problem.length, slice_packets=split.packets)
         interface.add("i32", lanes_log2=lanes_log2, stage=stage, partial_slices=split.slices)
         own = _add_operands(interface, call, inputs)
-        interface.headers = {"reduce/function.h": program.header(own)}
-        interface.constants = {
-            "Element": DATA_TYPES[call.config.data_type],
-            "kOperands": program.operands,
-            "kTensors": program.tensors,
-            "kMixed": problem.mixed,
-            "kStages": program.stages,
-            "kReductions": program.reductions,
-            "kPerElement": program.per_element,
-            "kInRegisters": tile.storage == "registers",
-            "kInShared": tile.storage == "shared",
-            "kAligned": tile.aligned,
-            "kCluster": tile.cluster,
-            "kPackets": _packets_held(tile, program) if tile.storage == "registers" else 1,
-            "kBatch": _batch(tile, program, problem.mixed),
-            "kExchangeBytes": _exchange_bytes(tile, program, arch),
-            "kAxes": _AXES,
-        }
-        shared = _shared_bytes(tile, program, arch)
-        kernel = interface.kernel("reduce/reduce.cpp", "reduce_rows", tile.threads, shared, tile.min_blocks)
+        interface.headers = {"reduce/function.h": call.for_any_sizes(_header, *own.items())}
+        interface.constants, shared = call.for_any_sizes(_constants, arch, tile)
+        kernel = interface.kernel(
+            "reduce/reduce.cpp", "reduce_rows", tile.threads, shared, tile.min_blocks, tile.cluster
+        )
         grid = (_ceil_div(rows * split.lanes, tile.threads) * slices, 1, 1)
-        return Launch(replace(kernel, cluster=tile.cluster), grid, interface.arguments, early_start=True)
+        return Launch(kernel, grid, interface.arguments, early_start=True)
+
+
+def _header(call: ReduceCall, *params: tuple[str, str]) -> str:
+    return _program(call).header(dict(params))
+
+
+def _constants(call: ReduceCall, arch: Architecture, tile: RowTile) -> tuple[dict[str, Constant], int]:
+    """With the bytes of shared memory."""
+    program, mixed = _program(call), call.problem.mixed
+    return {
+        "Element": DATA_TYPES[call.config.data_type],
+        "kOperands": program.operands,
+        "kTensors": program.tensors,
+        "kMixed": mixed,
+        "kStages": program.stages,
+        "kReductions": program.reductions,
+        "kPerElement": program.per_element,
+        "kInRegisters": tile.storage == "registers",
+        "kInShared": tile.storage == "shared",
+        "kAligned": tile.aligned,
+        "kCluster": tile.cluster,
+        "kPackets": _packets_held(tile, program) if tile.storage == "registers" else 1,
+        "kBatch": _batch(tile, program, mixed),
+        "kExchangeBytes": _exchange_bytes(tile, program, arch),
+        "kAxes": _AXES,
+    }, _shared_bytes(tile, program, arch)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -182,6 +194,10 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def _program(call: ReduceCall) -> RowProgram:
+    return call.for_any_sizes(_written)
+
+
+def _written(call: ReduceCall) -> RowProgram:
     problem = call.problem
     return program_of(traced(call.config), problem.tensors, problem.vectors, problem.mixed, problem.as_floats)
 
@@ -225,7 +241,7 @@ def _row_views(call: ReduceCall, builder: PlanBuilder) -> list[TensorSpec]:
     """The tensors and then the output, with at most `_AXES` axes before the row."""
     tensors, output = [call.arguments[name] for name in call.problem.tensors], call.outputs[OUTPUT]
     if not call.problem.per_element:
-        output = replace(output, shape=(*output.shape, 1), strides=(*output.strides, 1))
+        output = output.view((*output.shape, 1), (*output.strides, 1))
     views = merge_rows([*tensors, output])
     if views[0].ndim - 1 <= _AXES:
         return views

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from dispatcher.plugin import TensorSpec
 
@@ -23,7 +22,7 @@ def merge_rows(views: Sequence[TensorSpec]) -> list[TensorSpec]:
     if not extents:
         extents, strides = [1], [(0,) * len(views)]
     return [
-        replace(view, shape=(*extents, view.shape[-1]), strides=(*steps, view.strides[-1]))
+        view.view((*extents, view.shape[-1]), (*steps, view.strides[-1]))
         for view, steps in zip(views, zip(*strides, strict=True), strict=True)
     ]
 
