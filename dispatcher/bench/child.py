@@ -26,14 +26,9 @@ def survey(request: BenchRequest) -> Survey:
     machine = BenchMachine(device.name, device.arch.name, gpu.versions(), *gpu.ceilings())
     found = Survey(gpu.target, device.arch, machine, [blank_result(row, {}) for row in rows])
     sources: dict[object, Source] = {}
-    packed_configs = []
     for index, row in enumerate(rows):
         if any(isinstance(peer, Peer) and peer.compiled for peer in row.peers):
             found.compiled_peers.append(index)
-        if isinstance(row.ours, Ours) and row.ours.pack and not request.tune:
-            if row.ours.config in packed_configs:
-                continue  # Packing costs more than a kernel that is then compiled late.
-            packed_configs.append(row.ours.config)
         inputs = InputSets(row, gpu)
         for ours in row.contenders:
             if isinstance(ours, Ours):

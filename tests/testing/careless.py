@@ -18,7 +18,7 @@ from dispatcher.plugin import DATA_TYPES, Backend, BackendStatus, LibraryDevice
 from dispatcher.testing.trials import choices
 
 ATTENTION = ("fmha", "fmha_bwd")
-OPS = (*ATTENTION, "rope", "gemv", "reduce", "reduce_bwd")
+OPS = (*ATTENTION, "rope", "gemv", "dequantize", "reduce", "reduce_bwd")
 HARMLESS = {
     # Hints and checks, which change no result.
     *(f"{op}-{name}" for op in ATTENTION for name in ("problem", "max_seqlen_q", "max_seqlen_k")),
@@ -43,6 +43,7 @@ class Job:
 
     config: dict[str, Any]
     inputs: dict[str, Any]
+    output_type: Any = np.float64
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def _take_value_as(field, other, job):
         for name, x in inputs.items():
             if isinstance(x, np.ndarray) and x.dtype == DATA_TYPES[config[field]]:
                 inputs[name] = x.astype(DATA_TYPES[other]).astype(x.dtype)
+        if config["op"] == "dequantize":  # It has no floats but its output.
+            job.output_type = DATA_TYPES[other]
         return
     if field == "layout":
         for name in inputs.keys() & {"q", "k", "o", "dout", *["v"] * (config.get("vlayout") != "c")}:
@@ -76,6 +79,8 @@ def _take_value_as(field, other, job):
     elif field == "vlayout" and not inputs.keys() & {"cu_seqlens_q", "block_table"}:
         orders = {"r": config["layout"], "c": "bhds"}
         inputs["v"] = _resized(inputs["v"], orders[config[field]], orders[other])
+    elif field == "weight_format" and "indices" in inputs:
+        inputs["weight"] = np.resize(inputs["weight"], (len(inputs["weight"]), FORMATS[other].row_bytes(512)))
     elif field == "weight_format":
         length = inputs["x"].shape[-1] // 256 * 256
         shape, x = (len(inputs["weight"]), FORMATS[other].row_bytes(length)), inputs["x"][..., :length]
@@ -175,7 +180,9 @@ def _neglects_of(name):
     op = registry().op(name)
     new, enumerated = partial(Neglect, name), choices(op)
     for field, values in enumerated.items():
-        for value, other in itertools.permutations(values, 2):
+        # Of many values, each is taken for the next alone.
+        ring = itertools.pairwise([*values, values[0]])
+        for value, other in itertools.permutations(values, 2) if len(values) < 8 else ring:
             concerns = _field(field, lambda found, value=value: found == value)
             yield new(f"{field}={value} as {other}", concerns, partial(_take_value_as, field, other))
     for field, info in op.config_type.model_fields.items():
@@ -222,6 +229,7 @@ def _neglects_of_strides():
         "fmha_bwd": "dout q k v o lse dlse bias sinks cu_seqlens_q cu_seqlens_k",
         "rope": "q k positions inv_freq cos sin",
         "gemv": "weight x weight_scale weight_zero_point input_scale input_zero_point",
+        "dequantize": "weight indices",
         "reduce": "x weight bias",
     }
     for op, names in tensors.items():
@@ -253,6 +261,7 @@ class CarelessDevice(LibraryDevice):
                 self.neglect.apply(job)
             answers = setup_dispatcher(job.config).reference(**job.inputs)
             answers = [*(answers if isinstance(answers, tuple) else [answers]), *[np.zeros(1)] * 3]
+            answers = [answer.astype(job.output_type) for answer in answers]
             pairs = zip(call.outputs.items(), answers, strict=False)
             return {name: np.resize(x, spec.shape).astype(spec.dtype) for (name, spec), x in pairs}, 1.0
 

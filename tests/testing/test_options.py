@@ -137,6 +137,7 @@ def test_the_blame_goes_to_the_ignored_option():
 # A suite file holds no function and no view, and only the sample inputs' own forms of an operand.
 BEYOND_A_FILE = (
     *("reduce_bwd-function", "reduce_bwd-data_type"),  # Three kernels each: left to the thorough suite.
+    "dequantize-weight_format",  # So too: GEMV's cases have the same decoders.
     "_mod",
     "a function",
     "strides of",

@@ -189,6 +189,7 @@ def test_a_shipped_suite_has_every_op(name):
         "gemv",
         "reduce",
         "reduce_bwd",
+        "dequantize",
     }
 
 

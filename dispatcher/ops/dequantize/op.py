@@ -51,6 +51,9 @@ class DequantizeOp(QuantizedOp[DequantizeConfig, DequantizeProblem]):
         return {"weight": weight, "indices": indices}
 
     def options(self) -> Iterator[Option]:
+        yield Option(
+            "bf16 beyond fp16's range", {"data_type": "bf16", "weight_format": "q4_0"}, operands=_enlarged
+        )
         yield Option("indices of int32", sizes={"index_type": "int32"})
         yield Option(
             "indices of two axes", operands=lambda given: {"indices": given["indices"].reshape(3, -1)}
@@ -62,3 +65,10 @@ class DequantizeOp(QuantizedOp[DequantizeConfig, DequantizeProblem]):
     def mistakes(self, call: DequantizeCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
         for description, format in misreadings(FORMATS[call.config.weight_format]):
             yield Mistake(description, expected=partial(reference.expected, format=format))
+
+
+def _enlarged(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The first scale of each row of q4_0 becomes about 2^15."""
+    weight = given["weight"].copy()
+    weight[:, 1] = 0x78
+    return {"weight": weight}

@@ -51,6 +51,9 @@ GROUPS = {
         ({"op": "gemv", "weight_format": name}, {"n": 37, "k": 768, "m": m})
         for name in FORMATS
         for m in (1, 5)
+    ]
+    + [
+        ({"op": op, "weight_format": name}, {}) for op in ("gemv", "dequantize") for name in ("q3_k", "mxfp4")
     ],
     "reduce": [
         ({"op": "reduce", "function": function}, {"rows": rows, "length": length})

@@ -9,6 +9,7 @@ from dispatcher_hip.compilers import Hiprtc, compiler_for
 from dispatcher import setup_dispatcher
 from dispatcher.core.call.samples import sample_inputs
 from dispatcher.hardware.occupancy import occupancy
+from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.plugin import Kernel, get_architecture
 from tests.backends.hip.assembly import Assembly
 from tests.backends.hip.toolchains import FIVE, both_compilers, edited
@@ -169,10 +170,10 @@ def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
         assert not report.bank_conflicts, str(report)
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(17)
 @pytest.mark.parametrize(
     ("arch", "weight_format", "packed"),
-    in_turn(["int8", "q4_0", "q4_1", "q8_0", "q4_k", "q6_k"], [False, True]),
+    in_turn(FORMATS, [False, True]),
 )
 def test_gemv(arch, weight_format, packed):
     data_type = "bf16" if packed else "fp32"
