@@ -15,10 +15,11 @@ from dispatcher.torch.attention import autocast
 from dispatcher.torch.autograd import needs_gradient
 from dispatcher.torch.custom_op import define, is_plain_eager
 from dispatcher.torch.fmha import DATA_TYPES, attend, attention_for, target_of
+from dispatcher.transformers.batching import allow_batching, attend_in_cache, is_batched
 from dispatcher.transformers.families import NAME, eager_keywords, means_is_causal
 from dispatcher.transformers.guards import NO_WEIGHTS, watch_models
 from dispatcher.transformers.lazy import plain, recipe_of
-from dispatcher.transformers.masks import make_mask
+from dispatcher.transformers.masks import make_mask, watch_mask_functions
 from dispatcher.transformers.packed import offsets_of, same_sequence
 
 # What some models hand to their attention function, and that changes its result.
@@ -38,7 +39,9 @@ def register(check: str = "off") -> None:
     expect_mode(check, None)
     AttentionInterface.register(NAME, _attention if check == "off" else partial(_attention, _check=check))
     AttentionMaskInterface.register(NAME, make_mask)
+    watch_mask_functions()
     watch_models()
+    allow_batching()
 
 
 def _attention(
@@ -59,9 +62,14 @@ def _attention(
 ) -> tuple[Any, None]:
     """From [batch, heads, length, head size] to [batch, length, heads, head size]."""
     _refuse_options(module, options)
+    attend_to = partial(_in_any_mode, module, _check, softcap, scaling, dropout, s_aux)
+    if is_batched(options):
+        if position_bias is not None:
+            raise UnsupportedError(f"{type(module).__name__} has a position bias, which a paged cache lacks")
+        return attend_in_cache(attend_to, module, query, key, value, options), None
     offsets = offsets_of(module, options, query.device)
     form = recipe_of(attention_mask)
-    mask, window, bias = "no", None, None
+    mask, window, bias, lengths = "no", None, None, None
     if attention_mask is None:
         if _is_causal(module, is_causal):
             mask, window = "bottom_right", sliding_window - 1 if sliding_window else None
@@ -71,7 +79,9 @@ def _attention(
         and form.agrees_with(options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k"))
     ):
         offsets = offsets if form.offsets is None else (form.offsets.to(query.device),) * 2
-        mask, window, bias = "bottom_right", form.window_left, form.visible_keys
+        mask, window, bias = "bottom_right", form.window_left, form.visible
+        if form.lengths is not None and offsets[0] is None:
+            lengths = form.lengths.expand(key.shape[0])
         if form.used_keys < form.keys:
             key, value = key[:, :, : form.used_keys], value[:, :, : form.used_keys]
             position_bias = None if position_bias is None else position_bias[..., : form.used_keys]
@@ -85,17 +95,40 @@ def _attention(
             f"cu_seq_lens_q packs {query.shape[2]} queries, and a cache makes {key.shape[2]} keys of them, "
             "which do not lie sequence by sequence; pass use_cache=False, or a padded batch"
         )
-    query, key, value, _ = autocast(query, key, value, None)
-    # Under autocast, `eager` adds these in float32, where float32's minimum stays finite.
-    bias, s_aux = (_widened(each, query.dtype) for each in (bias, s_aux))
     if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
+    return attend_to(query, key, value, bias, mask, window, *offsets, lengths), None
 
-    layer = "" if _check == "off" else f"layer {getattr(module, 'layer_idx', '?')} ({type(module).__name__})"
-    call = _attend if is_plain_eager(query) else _OP
-    if dropout or (torch.is_grad_enabled() and needs_gradient((query, key, value, bias, s_aux))):
-        call = partial(_train, dropout_p=dropout)
-    return call(query, key, value, bias, s_aux, mask, window, softcap, scaling, _check, layer, *offsets), None
+
+def _in_any_mode(
+    module: Any,
+    check: str,
+    softcap: float | None,
+    scale: float | None,
+    dropout_p: float,
+    sinks: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    mask: str,
+    window_left: int | None,
+    *tables: Any,
+) -> Any:
+    """`_attend` under autocast and tracers. Its `tables` are those from `offsets_q` on."""
+    query, key, value, _ = autocast(query, key, value, None)
+    # Under autocast, `eager` adds these in float32, where float32's minimum stays finite.
+    bias, sinks = (_widened(each, query.dtype) for each in (bias, sinks))
+    arguments = (query, key, value, bias, sinks, mask, window_left, softcap, scale, check)
+    if check == "off":
+        return _attend(*arguments, "", *tables, dropout_p=dropout_p)
+    layer = f"layer {getattr(module, 'layer_idx', '?')} ({type(module).__name__})"
+    if dropout_p or needs_gradient((query, key, value, bias, sinks)):
+        raise UnsupportedError(
+            f"{layer} is training, and check={check!r} is for inference; "
+            "call register() with no check, or use model.eval() under torch.no_grad()"
+        )
+    return (_attend if is_plain_eager(query) else _OP)(*arguments, layer, *tables)
 
 
 def _is_causal(module: Any, keyword: bool | None) -> bool:
@@ -153,69 +186,32 @@ def _attend(
     layer: str,
     offsets_q: Any = None,
     offsets_k: Any = None,
-) -> Any:
-    fmha = attention_for(
-        query.dtype,
-        query.shape[3],
-        value.shape[3],
-        mask,
-        target_of(query),
-        window_left=window_left,
-        softcap=softcap,
-    )
-    output, sound = _empty_output(query, key, value), None
-    operands = {"bias": bias, "sinks": sinks, "scale": scale, "out": output.transpose(1, 2)}
-    if offsets_q is not None and bias is None:
-        query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-        operands |= {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k, "out": output.flatten(0, 1)}
-    elif offsets_q is not None:  # The kernel would count a bias from the start of each sequence.
-        visible, sound = same_sequence(offsets_q, offsets_k, query.shape[0], query.shape[2])
-        operands["bias"] = _combined(visible, bias)
-    if check == "off":
-        fmha(query, key, value, **operands)
-    else:
-        try:
-            fmha.run(query, key, value, check=check, **operands)
-        except MismatchError as error:
-            raise type(error)(f"{layer}: {error}", error.result) from None
-    # As in the kernel, bad offsets on a GPU give NaN, because nothing waits to read them.
-    return output if sound is None else output.masked_fill_(~sound, torch.nan)
-
-
-def _train(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any,
-    sinks: Any,
-    mask: str,
-    window_left: int | None,
-    softcap: float | None,
-    scale: float | None,
-    check: str,
-    layer: str,
-    offsets_q: Any = None,
-    offsets_k: Any = None,
+    lengths: Any = None,
+    block_table: Any = None,
     dropout_p: float = 0.0,
 ) -> Any:
-    """`_attend` with gradients or dropout."""
-    if check != "off":
-        raise UnsupportedError(
-            f"{layer} is training, and check={check!r} is for inference; "
-            "call register() with no check, or use model.eval() under torch.no_grad()"
-        )
     tensors = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
     shape, sound = (*tensors["q"].shape[:3], value.shape[3]), None
     if offsets_q is not None and bias is None:
         tensors = {name: tensor.flatten(0, 1) for name, tensor in tensors.items()}
         tensors |= {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
-    elif offsets_q is not None:
+    elif offsets_q is not None:  # The kernel would count a bias from the start of each sequence.
         visible, sound = same_sequence(offsets_q, offsets_k, query.shape[0], query.shape[2])
         bias = _combined(visible, bias)
-    tensors |= {"bias": bias, "sinks": sinks}
-    (output,) = attend(
-        tensors, "bshd", mask, window=(window_left, None), softcap=softcap, scale=scale, dropout_p=dropout_p
-    )
+    tensors |= {"bias": bias, "sinks": sinks, "seqlens_k": lengths, "block_table": block_table}
+    if check == "off":
+        window = (window_left, None)
+        (output,) = attend(
+            tensors, "bshd", mask, window=window, softcap=softcap, scale=scale, dropout_p=dropout_p
+        )
+    else:
+        fields = {"layout": "bshd", "window_left": window_left, "softcap": softcap}
+        fmha = attention_for(query.dtype, query.shape[3], value.shape[3], mask, target_of(query), **fields)
+        try:
+            output = fmha.run(**tensors, scale=scale, check=check).output
+        except MismatchError as error:
+            raise type(error)(f"{layer}: {error}", error.result) from None
+    # As in the kernel, bad offsets on a GPU give NaN, because nothing waits to read them.
     return output.view(shape) if sound is None else output.masked_fill(~sound, torch.nan)
 
 
@@ -227,8 +223,8 @@ def _empty_output(query: Any, _key: Any, value: Any, *_: Any) -> Any:
 _OP = define(
     "transformers_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, str mask, "
     "int? window_left, float? softcap, float? scale, str check, str layer, Tensor? offsets_q=None, "
-    "Tensor? offsets_k=None) -> Tensor",
+    "Tensor? offsets_k=None, Tensor? lengths=None, Tensor? block_table=None) -> Tensor",
     _attend,
     _empty_output,
-    _train,
+    _attend,
 )

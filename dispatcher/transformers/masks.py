@@ -6,37 +6,39 @@ always gets a mask: its absence would leave the diagonal, and whether there is o
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FunctionType
+from functools import cache, wraps
 from typing import Any
 
 import torch
-from transformers.masking_utils import (
-    causal_mask_function,
-    eager_mask,
-    prepare_padding_mask,
-    sdpa_mask,
-    sliding_window_causal_mask_function,
-)
+from transformers import masking_utils
+from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
 from dispatcher.transformers.families import takes_boolean_masks
-from dispatcher.transformers.lazy import LazyTensor, can_be_lazy, is_capturing
+from dispatcher.transformers.lazy import can_be_lazy, is_capturing, lazy
+
+_MAKERS = (
+    "and_masks",
+    "packed_sequence_mask_function",
+    "remap_positions_for_packed_sequence",
+    "sliding_window_causal_mask_function",
+)
 
 
 @dataclass(frozen=True)
 class CausalForm:
-    """A mask that equals `"bottom_right"` on the first `used_keys` keys, with this window and this bias."""
+    """A mask that equals `"bottom_right"` on the keys in use, with this window and this bias."""
 
     queries: int
     keys: int
     used_keys: int
     """A static cache has unused keys after the last query's."""
+    lengths: Any
+    """In a step that may be replayed, `seqlens_k` says which those are. Otherwise None."""
     window_left: int | None
-    visible_keys: Any
-    """Boolean [batch, 1, 1, used keys], or None where nothing is padded."""
-    build: Callable[[], Any]
+    visible: Any
+    """Boolean [batch, 1, 1 or queries, used keys], or None where nothing else is hidden."""
     offsets: Any = None
     """Where positions that start anew have packed sequences into the rows: `cu_seqlens` of all tokens."""
     _agreeing: list[Any] = field(default_factory=list)
@@ -56,73 +58,91 @@ def make_mask(allow_is_causal_skip: bool = True, **options: Any) -> Any:
     is_boolean = takes_boolean_masks(type(options.get("config")))
     builder = sdpa_mask if is_boolean else eager_mask
     device = options.get("device", "cpu")
-    # A caller that insists on a mask will read it, or hand it to a compiled step. Packing always insists.
-    may_wait = can_be_lazy(device) and (
-        allow_is_causal_skip or _without_packing(options.get("mask_function"))[1] is not None
-    )
-    if may_wait and (form := _form_of(builder, **options)):
-        dtype = torch.bool if is_boolean else options.get("dtype", torch.float32)
-        return LazyTensor(form, (options["batch_size"], 1, form.queries, form.keys), dtype, device)
-    return builder(allow_is_causal_skip=False, **options)
+    if not can_be_lazy(device):
+        return builder(allow_is_causal_skip=False, **options)
+    # Copies, because a static cache advances its offset in place, and the caller may reuse the padding.
+    for name in ("q_offset", "attention_mask"):
+        if isinstance(options.get(name), torch.Tensor):
+            options[name] = options[name].clone()
+
+    def build() -> Any:
+        return builder(allow_is_causal_skip=False, **options)
+
+    form = _form_of(allow_is_causal_skip, **options)
+    if form is None:
+        return build()
+    dtype = torch.bool if is_boolean else options.get("dtype", torch.float32)
+    return lazy(form, build, (options["batch_size"], 1, form.queries, form.keys), dtype, device)
 
 
 def _form_of(
-    builder: Any, q_offset: Any = 0, attention_mask: Any = None, **options: Any
+    may_skip: bool, q_offset: Any = 0, attention_mask: Any = None, **options: Any
 ) -> CausalForm | None:
-    window, function = options.get("local_size"), options.get("mask_function", causal_mask_function)
-    known = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
-    function, sequences = _without_packing(function)
-    if not _is_same(function, known) or options.get("allow_is_bidirectional_skip"):
+    function, sequences = _without_packing(options.get("mask_function", causal_mask_function))
+    (window,) = _arguments_of(function, "sliding_window_causal_mask_function") or (None,)
+    if window is None and function is not causal_mask_function:
         return None
-    if isinstance(q_offset, torch.Tensor) and is_capturing():
+    if options.get("allow_is_bidirectional_skip") or (window is not None and window < 1):
         return None
-    # Copies, because a static cache advances its offset in place, and the caller may reuse the padding.
-    q_offset, padding = int(q_offset), None if attention_mask is None else attention_mask.clone()
-    queries, keys, first = options["q_length"], options["kv_length"], options.get("kv_offset", 0)
-    used = q_offset + queries - first
-    if not queries <= used <= keys or (window is not None and window < 1):
+    batch, queries, keys = options["batch_size"], options["q_length"], options["kv_length"]
+    first, padding = options.get("kv_offset", 0), attention_mask
+    is_recorded = torch.compiler.is_compiling() or is_capturing()
+    # A caller that insists on a mask may hand it to a compiled step, whose shapes must not follow the values.
+    may_read = may_skip and not is_recorded
+
+    used, lengths = q_offset + queries - first, None
+    if isinstance(used, torch.Tensor) and not may_read:
+        used, lengths = keys, used.int().expand(batch)
+    elif not queries <= (used := int(used) if may_read else used) <= keys:
         return None
+    elif used < keys and not may_read:
+        used, lengths = keys, torch.full((batch,), used, dtype=torch.int32, device=options.get("device"))
+
     visible = offsets = None
     if sequences is not None:
-        whole = (options["batch_size"], keys)
-        if padding is not None or q_offset or first or sequences.shape != whole or is_capturing():
+        is_square = lengths is None and queries == keys and sequences.shape == (batch, keys)
+        if padding is not None or first or not is_square:
             return None
-        starts = sequences.diff(prepend=sequences[:, :1] - 1).flatten() != 0
-        offsets = torch.cat((starts, starts.new_ones(1))).nonzero()[:, 0].int()
+        if is_recorded:  # The number of sequences would be a shape.
+            visible = sequences[:, None, :, None] == sequences[:, None, None, :]
+        else:
+            starts = sequences.diff(prepend=sequences[:, :1] - 1).flatten() != 0
+            offsets = torch.cat((starts, starts.new_ones(1))).nonzero()[:, 0].int()
     if padding is not None:
         visible = prepare_padding_mask(padding, keys, first)[:, None, None, first : first + used].bool()
-        if not is_capturing() and visible.all():
+        if may_read and visible.all():
             visible = None
-
-    def build() -> Any:
-        return builder(q_offset=q_offset, attention_mask=padding, allow_is_causal_skip=False, **options)
-
-    return CausalForm(queries, keys, used, None if window is None else window - 1, visible, build, offsets)
+    return CausalForm(queries, keys, used, lengths, None if window is None else window - 1, visible, offsets)
 
 
 def _without_packing(function: Any) -> tuple[Any, Any]:
     """The mask function within each packed sequence, and the number of each token's sequence, or None."""
-    *others, last = _arguments_of(function, "and_masks").get("mask_functions", [None])
-    packing = _arguments_of(last, "packed_sequence_mask_function")
-    if not packing or len(others) != 1:
+    parts = _arguments_of(function, "and_masks")
+    if len(parts) != 2 or not (packing := _arguments_of(parts[1], "packed_sequence_mask_function")):
         return function, None
     # Within a sequence positions rise by one, so they give the distances that indices give.
-    remapped = _arguments_of(others[0], "remap_positions_for_packed_sequence")
-    return remapped.get("mask_function", others[0]), packing["packed_sequence_mask"]
+    return (_arguments_of(parts[0], "remap_positions_for_packed_sequence") or parts)[0], packing[0]
 
 
-def _arguments_of(function: Any, maker: str) -> Mapping[str, Any]:
+def _arguments_of(function: Any, maker: str) -> tuple[Any, ...]:
     """What transformers' function of that name was given, if it made this one."""
-    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
-    made = name.startswith(f"transformers.masking_utils.{maker}.<locals>")
-    return inspect.getclosurevars(function).nonlocals if made else {}
+    name, arguments = getattr(function, "_made_by", ("", ()))
+    return arguments if name == maker else ()
 
 
-def _is_same(a: Any, b: Any) -> bool:
-    """Whether two of transformers' mask functions are the same code around the same values."""
-    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
-        cells = [tuple(cell.cell_contents for cell in each.__closure__ or ()) for each in (a, b)]
-        return a.__code__ is b.__code__ and _is_same(*cells)
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_is_same, a, b))
-    return type(a) is type(b) is int and a == b
+@cache
+def watch_mask_functions() -> None:
+    """Has transformers' mask functions say what they were made of. Dynamo cannot look into a closure."""
+    for name in _MAKERS:
+        if hasattr(masking_utils, name):
+            setattr(masking_utils, name, _labelling(name, getattr(masking_utils, name)))
+
+
+def _labelling(name: str, maker: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(maker)
+    def make(*arguments: Any, **options: Any) -> Any:
+        function = maker(*arguments, **options)
+        function._made_by = ("" if options else name, arguments)
+        return function
+
+    return make

@@ -10,21 +10,17 @@ transformers = pytest.importorskip("transformers")
 
 from dispatcher import InputError, MismatchError, UnsupportedError, setup_dispatcher  # noqa: E402
 from dispatcher.transformers import attention, patch_model, register  # noqa: E402
-from tests.pytorch.tiny_models import error_of, left_padded, on_our_kernels, random_model  # noqa: E402
+from tests.pytorch.tiny_models import (  # noqa: E402
+    SMOLLM2_SIZES,
+    error_of,
+    left_padded,
+    on_our_kernels,
+    random_model,
+    real_smollm2,
+)
 from tests.support import planted  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("registered")
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM2_SIZES = {
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "initializer_range": 1 / 24,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 100000.0},
-}
 
 
 def logits_of(model, tokens, mask, chunks, static=False):
@@ -62,13 +58,7 @@ def assert_within_bf16_noise(model, ours, tokens, mask, chunks, **options):
 
 @pytest.fixture(scope="module")
 def smollm2():
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            SMOLLM2, dtype=torch.bfloat16, attn_implementation="eager"
-        )
-        return model, transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    except OSError as error:
-        pytest.skip(f"{SMOLLM2} cannot be had: {error}")
+    return real_smollm2()
 
 
 @pytest.mark.one_in(2)
@@ -134,7 +124,9 @@ def test_encoder_decoder_with_position_bias(family):
 
 def test_padded_prefill_uses_the_kernels_own_causal_mask(monkeypatch):
     calls, attend = [], attention._attend
-    monkeypatch.setattr(attention, "_attend", lambda *a: calls.append((a[3].shape, *a[5:7])) or attend(*a))
+    monkeypatch.setattr(
+        attention, "_attend", lambda *a, **_: calls.append((a[3].shape, *a[5:7])) or attend(*a)
+    )
     tokens, mask = left_padded([20, 5], 0, "cpu")
     on_our_kernels(random_model("mistral", sliding_window=8))(tokens, attention_mask=mask)
     assert calls == [((2, 1, 1, 20), "bottom_right", 7)] * 2
@@ -179,7 +171,7 @@ def test_check_names_the_layer_that_goes_wrong(monkeypatch):
     register(check="full")
     assert torch.equal(model(tokens).logits, unchecked)
 
-    good = attention.attention_for(torch.bfloat16, 64, 64, "bottom_right", "emu:gfx942")
+    good = attention.attention_for(torch.bfloat16, 64, 64, "bottom_right", "emu:gfx942", layout="bshd")
     fault = planted("fmha/mfma", "arch/matrix_mfma.h", "mfma<T>(c, b, a)", "mfma<T>(c, a, b)")
     dispatchers = [good, setup_dispatcher(good.config, variant=fault)]
     monkeypatch.setattr(attention, "attention_for", lambda *_, **__: dispatchers.pop(0))
@@ -205,11 +197,10 @@ def test_refusals():
         model.double()(tokens)
     with pytest.raises(InputError, match="check"):
         register(check="ful")
-    with pytest.raises(UnsupportedError, match="gemma2"):
-        patch_model(random_model("gemma2"))
-    scaled = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    with pytest.raises(UnsupportedError, match="rope_type 'dynamic'"):
-        patch_model(random_model("llama", rope_parameters=scaled))
+    with pytest.raises(UnsupportedError, match="GPT2LMHeadModel has no RMSNorm"):
+        patch_model(random_model("gpt2"))
+    with pytest.raises(InputError, match="model is 'gpt2'"):
+        patch_model("gpt2")
 
 
 def test_model_with_attention_of_its_own_is_refused():

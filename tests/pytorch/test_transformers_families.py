@@ -48,7 +48,9 @@ def test_the_sweep_finds_a_fault(monkeypatch, dropped):
         {"bias": {3: None}, "mask": {5: "no"}, "offsets": {11: None, 12: None}},
     )
     monkeypatch.setattr(
-        attention, "_attend", lambda *a: attend(*(faults[dropped].get(i, each) for i, each in enumerate(a)))
+        attention,
+        "_attend",
+        lambda *a, **_: attend(*(faults[dropped].get(i, each) for i, each in enumerate(a))),
     )
     assert judge("llama").status == "wrong"
 

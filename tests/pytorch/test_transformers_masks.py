@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 from transformers.masking_utils import create_causal_mask  # noqa: E402
 
-from dispatcher import InputError, UnsupportedError  # noqa: E402
+from dispatcher import Dispatcher, InputError, UnsupportedError  # noqa: E402
 from dispatcher.transformers import attention  # noqa: E402
 from tests.pytorch.tiny_models import error_of, left_padded, on_our_kernels, random_model  # noqa: E402
 
@@ -35,7 +35,7 @@ def calls(monkeypatch):
     """The number of keys, the bias's shape, the mask and the window of each kernel call."""
     seen, attend = [], attention._attend
 
-    def spy(*a):
+    def spy(*a, **_):
         seen.append((a[1].shape[2], None if a[3] is None else tuple(a[3].shape), *a[5:7]))
         return attend(*a)
 
@@ -123,6 +123,94 @@ def test_ordinary_masks_become_the_kernels_own(calls, family, fields, lengths, s
     with torch.inference_mode():
         ours(tokens, padding, None, cache)
     assert calls == [call] * 2
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """The mask, the window, the bias's rows and any first length of each call that runs, compiled or not."""
+    seen, call = [], Dispatcher.__call__
+
+    def spy(self, *tensors, **operands):
+        if self.config.op == "fmha":
+            bias, lengths = operands.get("bias"), operands.get("seqlens_k")
+            rows, length = (
+                None if bias is None else bias.shape[2],
+                None if lengths is None else int(lengths[0]),
+            )
+            seen.append((self.config.mask, self.config.window_left, rows, length))
+        return call(self, *tensors, **operands)
+
+    monkeypatch.setattr(Dispatcher, "__call__", spy)
+    return seen
+
+
+@pytest.mark.one_in(4)
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_generate_reads_only_the_filled_part_of_a_static_cache(one_device, kernels, backend, window):
+    tokens, padding = left_padded([20, 5], 0, one_device)
+    model, ours = both("mistral", one_device, sliding_window=window)
+    if backend:
+        ours.forward = torch.compile(ours.forward, fullgraph=True, backend=backend)
+    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    options["max_cache_len"] = 30
+    got = ours.generate(
+        tokens, attention_mask=padding, cache_implementation="static", disable_compile=True, **options
+    )
+    left = window and window - 1
+    assert kernels[::2] == [("bottom_right", left, 1, length) for length in (None, 21, 22, 23)]
+    expected = model(got.sequences[1:, 15:-1]).logits[0, -4:]
+    assert error_of(torch.stack(got.logits)[:, 1], expected) < CLOSE
+
+
+def test_generate_with_a_static_cache_in_its_own_compiled_graphs(gpu):
+    tokens, padding = left_padded([20, 5], 0, gpu)
+    model, _ = both(device=gpu, num_hidden_layers=1)
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+    options["compile_config"] = transformers.CompileConfig(fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        got = on_our_kernels(model).generate(
+            tokens, attention_mask=padding, cache_implementation="static", **options
+        )
+    expected = model(got.sequences[1:, 15:-1]).logits[0, -8:]
+    assert error_of(torch.stack(got.logits)[:, 1], expected) < CLOSE
+
+
+@pytest.mark.one_in(5)
+@pytest.mark.parametrize(
+    ("how", "call"),
+    [
+        ("window", ("bottom_right", 7, 1, None)),
+        ("cache", ("bottom_right", None, None, 20)),
+        ("packed", ("bottom_right", None, 20, None)),
+        ("edited", ("no", None, 20, None)),
+        ("broken", None),
+    ],
+)
+def test_masks_that_a_compiled_model_makes(one_device, kernels, how, call):
+    tokens, padding = (each.flip(1) for each in left_padded([20, 17], 0, one_device))
+    models = both("mistral", one_device, "sdpa", sliding_window=8 if how == "window" else None)
+    hooks = {
+        "edited": lambda _, __, options: EDITS["item"](options["attention_mask"]),
+        "broken": lambda *_: torch._dynamo.graph_break(),
+    }
+
+    def logits(model, run):
+        options = {"attention_mask": padding, "use_cache": False}
+        if how == "packed":
+            options = {"position_ids": torch.arange(20, device=one_device)[None] % 12, "use_cache": False}
+        if how in hooks:
+            model.model.layers[0].register_forward_pre_hook(hooks[how], with_kwargs=True)
+        if how != "cache":
+            return run(tokens, **options).logits
+        cache = transformers.StaticCache(model.config, 30)
+        model(tokens[:, :15], None, None, cache)
+        return run(tokens[:, 15:], None, None, cache).logits
+
+    backend = "eager" if how == "edited" else "aot_eager"  # AOTAutograd cannot edit transformers' own mask.
+    compiled = torch.compile(models[1], fullgraph=how != "broken", backend=backend)
+    assert error_of(logits(models[1], compiled), logits(models[0], models[0])) < CLOSE
+    assert call is None or kernels[-2:] == [call] * 2
 
 
 def test_layers_that_are_compiled_one_by_one(one_device):

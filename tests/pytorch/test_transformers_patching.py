@@ -1,6 +1,7 @@
 """A patched model does what the unpatched one does, whatever was done to it before or after."""
 
 import copy
+import functools
 import subprocess
 import sys
 
@@ -9,8 +10,8 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from dispatcher.torch import Operator  # noqa: E402
-from dispatcher.transformers import patch_model  # noqa: E402
+from dispatcher import Dispatcher, UnsupportedError  # noqa: E402
+from dispatcher.transformers import patch_model, unpatch_model  # noqa: E402
 from tests.pytorch.tiny_models import error_of, on_our_kernels, random_model  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("registered")
@@ -22,8 +23,8 @@ CLOSE = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.05}
 @pytest.fixture
 def ops(monkeypatch):
     """The op of each call of our kernels."""
-    seen, call = [], Operator.__call__
-    monkeypatch.setattr(Operator, "__call__", lambda *a: seen.append(a[0].dispatcher.config.op) or call(*a))
+    seen, call = [], Dispatcher.__call__
+    monkeypatch.setattr(Dispatcher, "__call__", lambda *a, **o: seen.append(a[0].config.op) or call(*a, **o))
     return seen
 
 
@@ -31,6 +32,85 @@ def assert_alike(patched, model, tokens=TOKENS):
     got, expected = patched(tokens).logits, model(tokens).logits
     assert got.dtype == expected.dtype
     assert error_of(got, expected) < CLOSE[got.dtype]
+
+
+EXPERTS = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# The fields, and the norms in each layer.
+FAMILIES = {
+    "gemma3_text": ({"layer_types": ["sliding_attention", "full_attention"]}, 6),
+    "gemma": ({}, 2),
+    "gemma2": ({}, 4),
+    "phi3": ({"partial_rotary_factor": 0.75}, 2),
+    "olmo": ({}, 2),
+    "olmo2": ({}, 4),
+    "olmo3": ({}, 4),
+    "granite": ({}, 2),
+    "cohere": ({}, 1),
+    "glm4": ({}, 4),
+    "smollm3": ({}, 2),
+    "mixtral": (EXPERTS, 2),
+    "qwen2_moe": (EXPERTS | {"shared_expert_intermediate_size": 16}, 2),
+    "qwen3_moe": (EXPERTS, 4),
+    "olmoe": (EXPERTS | {"head_dim": 32}, 4),
+    "granitemoe": (EXPERTS, 2),
+    "gpt_oss": (EXPERTS, 2),
+}
+
+
+@pytest.mark.one_in(len(FAMILIES))
+@pytest.mark.filterwarnings("error:our kernels")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_runs_every_norm_and_rotation_on_our_kernels(one_device, family, ops):
+    fields, norms = FAMILIES[family]
+    model, tokens = random_model(family, one_device, **fields).float(), TOKENS.to(one_device)
+    patched = patch_model(copy.deepcopy(model))
+    assert_alike(patched, model, tokens)
+    assert (ops.count("reduce"), ops.count("rope")) == (2 * norms + 1, 2)
+
+
+RISING = {"long_factor": [2.0 + pair for pair in range(32)], "short_factor": [1.5] * 32}
+SCALINGS = {
+    "longrope": {"original_max_position_embeddings": 16, "factor": 4.0, **RISING},
+    "yarn": {"original_max_position_embeddings": 4, "factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "linear": {"factor": 4.0},
+}
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("kind", SCALINGS)
+def test_scaled_rope_within_and_beyond_the_trained_length(kind, ops):
+    scaling = {"rope_type": kind, "rope_theta": 1e4, **SCALINGS[kind]}
+    model = random_model("llama", rope_parameters=scaling, max_position_embeddings=16).float()
+    patched, tokens = patch_model(copy.deepcopy(model)), TOKENS[:, :6].repeat(2, 1)
+    for start in (3, 50, 0):
+        positions = torch.arange(6) * torch.tensor([[1], [2]]) + start
+        got, expected = (each(tokens, torch.ones(2, 6), positions).logits for each in (patched, model))
+        assert error_of(got, expected) < CLOSE[torch.float32]
+    assert ops.count("rope") == 6
+
+
+def test_module_that_computes_something_else_is_left_alone_and_named(monkeypatch, ops):
+    """As if a later transformers clamped its rows, and turned the other way."""
+    model = random_model("granite").float()
+    modeling, norm = sys.modules[type(model).__module__], type(model.model.norm)
+    forward = norm.forward
+    monkeypatch.setattr(norm, "forward", functools.wraps(forward)(lambda m, x: forward(m, x.clamp(max=1e3))))
+    monkeypatch.setattr(modeling, "rotate_half", lambda x: x.roll(x.shape[-1] // 2, -1))
+    with pytest.raises(UnsupportedError, match="has no RMSNorm or rotary module"):
+        patch_model(model)
+    monkeypatch.setattr(norm, "forward", forward)
+    with pytest.warns(UserWarning, match="do not compute GraniteRotaryEmbedding"):
+        patch_model(model)(TOKENS)
+    assert set(ops) == {"reduce"}
+
+
+def test_unpatching_gives_the_model_back(ops):
+    model = random_model("llama")
+    kinds, before, state = list(map(type, model.modules())), model(TOKENS).logits, torch.get_rng_state()
+    assert unpatch_model(patch_model(patch_model(model))) is model
+    assert list(map(type, model.modules())) == kinds and torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(model(TOKENS).logits, before) and not ops
 
 
 class RMSNorm(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -21,6 +22,26 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": None,
 }
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_SIZES = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "initializer_range": 1 / 24,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100000.0},
+}
+
+
+def real_smollm2():
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            SMOLLM2, dtype=torch.bfloat16, attn_implementation="eager"
+        )
+        return model, transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be had: {error}")
 
 
 def random_model(family, device="cpu", **fields):

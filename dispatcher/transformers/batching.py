@@ -1,0 +1,100 @@
+"""Continuous batching: `generate_batch`, and transformers' paged cache under it.
+
+transformers treats us as it treats FlashAttention: it builds no masks, replays CUDA graphs, and decodes
+straight from the pages. In a step with a prompt, it gathers each sequence's keys itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+from transformers.generation.continuous_batching import cache as paged_cache
+
+from dispatcher.transformers.families import NAME, is_ours
+from dispatcher.transformers.packed import offsets_of
+
+
+@cache
+def allow_batching() -> None:
+    """transformers has a fixed list of the implementations that can do this, so this wraps its questions."""
+    _skip_for_ours(ContinuousBatchingManager, "switch_to_cb_friendly_attn", lambda _, model: is_ours(model))
+    for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
+        _skip_for_ours(initialization, name, lambda config, _: config._attn_implementation == NAME)
+    for module in (initialization, paged_cache):
+        _skip_for_ours(module, "is_flash_attention_requested", _is_our_config, answer=True)
+
+
+def _is_our_config(config: Any = None, _: Any = None) -> bool:
+    return getattr(config, "_attn_implementation", None) == NAME
+
+
+def _skip_for_ours(owner: Any, name: str, applies: Callable[..., bool], answer: Any = None) -> None:
+    """`applies` gets the call's first two arguments. Not every version has every name."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @wraps(original)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        return answer if applies(*arguments[:2]) else original(*arguments, **options)
+
+    setattr(owner, name, wrapper)
+
+
+def is_batched(options: dict[str, Any]) -> bool:
+    return "read_index" in options and "write_index" in options
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend_in_cache(
+    attend: Callable[..., Any], module: Any, query: Any, key: Any, value: Any, options: dict[str, Any]
+) -> Any:
+    """The new tokens of all sequences lie in one row. A compiled graph would copy the cache to update it."""
+    kind = _layer_type(module)
+    if isinstance(options.get("cache"), paged_cache.PagedAttentionCache):  # Or else the model has done this.
+        key, value = _update(options["cache"], key, value, module.layer_idx, kind, options)
+    window = module.config.sliding_window - 1 if kind == "sliding_attention" else None
+    offsets_q, offsets_k = offsets_of(module, options, query.device)
+    if (table := options.get("block_table")) is None:
+        return attend(query, key, value, None, "bottom_right", window, offsets_q, offsets_k)
+    # Each sequence has one token, but those that pad the batch for a graph have no keys and no pages.
+    lengths, pools = offsets_k.diff(), (options["k_cache"], options["v_cache"])
+    _append(key, value, *pools, table, lengths)
+    pages = (pool.transpose(1, 2) for pool in pools)
+    output = attend(query.transpose(0, 2), *pages, None, "bottom_right", window, None, None, lengths, table)
+    return output.transpose(0, 1)
+
+
+def _layer_type(module: Any) -> str:
+    """By the rule of transformers' cache. Not every model tells its attention of the window."""
+    if kinds := getattr(module.config, "layer_types", None):
+        return str(kinds[module.layer_idx])
+    return "full_attention" if getattr(module.config, "sliding_window", None) is None else "sliding_attention"
+
+
+def _update(paged: Any, key: Any, value: Any, layer: int, kind: str, options: dict[str, Any]) -> Any:
+    """Gives the layer's keys and values, old and new, or puts its pages in `options`. So too its offsets."""
+    if not hasattr(paged, "key_cache"):
+        return paged.update(key, value, layer, options)
+    # transformers 5.17 leaves that to the attention.
+    if isinstance(options["cu_seq_lens_k"], dict):
+        options["cu_seq_lens_k"] = options["cu_seq_lens_k"][kind]
+    if options.get("block_table") is None:
+        gathered = paged.update(key, value, layer, options["read_index"], options["write_index"])
+        return (each.transpose(0, 1)[None] for each in gathered)
+    group, place = paged.layer_index_to_group_indices[layer]
+    options["block_table"] = options["block_table"][group]
+    options["k_cache"] = paged.key_cache[place].unflatten(0, (-1, paged.block_size))
+    options["v_cache"] = paged.value_cache[place].unflatten(0, (-1, paged.block_size))
+    return key, value
+
+
+def _append(key: Any, value: Any, k_pages: Any, v_pages: Any, table: Any, lengths: Any) -> None:
+    """The padding, which comes last, repeats the first sequence's write."""
+    rows = torch.arange(len(lengths), device=lengths.device) * (lengths > 0)
+    last, size = (lengths[rows] - 1).long(), k_pages.shape[1]
+    place = table[rows, last // size].long(), last % size
+    k_pages[place], v_pages[place] = (each[0].transpose(0, 1)[rows] for each in (key, value))
