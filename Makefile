@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-sweeps test-check test-models test-amd test-hopper test-isa lint format clean
+.PHONY: demo test test-sweeps test-check test-models test-gguf test-amd test-hopper test-isa lint format clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -51,6 +51,13 @@ test-check: $(VENV)/.dev
 # `test` holds a few of transformers' model families against `eager`. This holds them all, or those in FAMILIES.
 test-models: $(VENV)/.dev
 	$(BIN)/python -m tests.pytorch.sweep $(FAMILIES)
+
+# `test` loads tiny GGUF files. This loads real ones, with llama.cpp as their quantizer and as the oracle.
+test-gguf: export PATH := $(PATH):$(CURDIR)/.toolchains/llama.cpp/bin
+test-gguf: $(VENV)/.dev
+	command -v llama-quantize || "$$(command -v micromamba || command -v mamba || echo conda)" create -q -y \
+		-p "$(CURDIR)/.toolchains/llama.cpp" --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+	$(BIN)/python -m pytest -qm '' -rP tests/pytorch/against_llama_cpp.py
 
 # `test` executes a part of the AMD machine code. This executes all of the thorough suite's, from every compiler.
 test-isa: $(VENV)/.dev

@@ -75,7 +75,9 @@ def planned(ours: Ours, arguments: Arguments, arch: Architecture) -> tuple[str, 
 
 
 def tensor_bytes(arguments: Arguments) -> int:
-    return sum(value.nbytes for value in arguments.values() if isinstance(value, torch.Tensor))
+    models = [value for value in arguments.values() if isinstance(value, torch.nn.Module)]
+    values = [*arguments.values(), *(weight for model in models for weight in model.parameters())]
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
 
 
 def tensors_of(output: Any) -> list[Any]:

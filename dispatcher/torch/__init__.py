@@ -9,5 +9,6 @@ if find_spec("torch") is None:
 
 from dispatcher.torch.attention import scaled_dot_product_attention
 from dispatcher.torch.operator import Operator
+from dispatcher.torch.quantized import QuantizedEmbedding, QuantizedLinear
 
-__all__ = ["Operator", "scaled_dot_product_attention"]
+__all__ = ["Operator", "QuantizedEmbedding", "QuantizedLinear", "scaled_dot_product_attention"]

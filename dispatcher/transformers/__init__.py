@@ -12,8 +12,9 @@ for _package in ("torch", "transformers"):
         )
 
 from dispatcher.transformers.attention import register  # noqa: E402
+from dispatcher.transformers.gguf_model import load_gguf  # noqa: E402
 from dispatcher.transformers.layers import patch_model, unpatch_model  # noqa: E402
 
 register()  # So that a pickled model, which imports this package, runs in a new process.
 
-__all__ = ["patch_model", "register", "unpatch_model"]
+__all__ = ["load_gguf", "patch_model", "register", "unpatch_model"]
