@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dispatcher.ops.fmha import FmhaProblem as FmhaProblem
     from dispatcher.ops.fmha_bwd import FmhaBackwardConfig as FmhaBackwardConfig
     from dispatcher.ops.gemv import GemvConfig as GemvConfig
+    from dispatcher.ops.kv_append import KvAppendConfig as KvAppendConfig
     from dispatcher.ops.reduce import ReduceBackwardConfig as ReduceBackwardConfig
     from dispatcher.ops.reduce import ReduceConfig as ReduceConfig
     from dispatcher.ops.rope import RopeConfig as RopeConfig
@@ -38,6 +39,7 @@ _HOMES = {
     "FmhaKernelConfig": "ops.fmha",
     "FmhaProblem": "ops.fmha",
     "GemvConfig": "ops.gemv",
+    "KvAppendConfig": "ops.kv_append",
     "Packed": "core.tensors.packed",
     "ReduceBackwardConfig": "ops.reduce",
     "ReduceConfig": "ops.reduce",

@@ -239,4 +239,6 @@ def _alive(runners: list[_Runner]) -> list[_Runner]:
 
 
 def _same(output: Any, other: Any) -> bool:
-    return all(torch.equal(a, b) for a, b in zip(tensors_of(output), tensors_of(other), strict=True))
+    """By their bytes, since a cache keeps its poison wherever it is not written."""
+    pairs = zip(tensors_of(output), tensors_of(other), strict=True)
+    return all(torch.equal(*(each.flatten().view(torch.uint8) for each in pair)) for pair in pairs)

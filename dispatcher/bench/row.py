@@ -32,7 +32,7 @@ Clock: TypeAlias = Literal["device", "host", "compile"]
 
 @dataclass(frozen=True)
 class Ours:
-    """A call of our hot path. Its timed output is checked, so it must not work in place."""
+    """A call of our hot path. Its timed output is checked, so a repeat in place must change nothing."""
 
     config: OpConfig
     variant: str | Variant[Any, Any] | None = None

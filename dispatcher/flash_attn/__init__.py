@@ -1,4 +1,4 @@
-"""The six attention functions of the flash-attn 2 package, with its signatures, defaults and meaning."""
+"""The attention functions of the flash-attn 2 package, with its signatures, defaults and meaning."""
 
 from importlib.util import find_spec
 
@@ -14,6 +14,7 @@ from dispatcher.flash_attn.flash_attn_interface import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
 )
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]

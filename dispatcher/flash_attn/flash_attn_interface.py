@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dispatcher.errors import InputError, UnsupportedError
+from dispatcher.flash_attn.append import append
 from dispatcher.torch.fmha import attend
 
 _NO_LIMIT = 2**31 - 1
@@ -154,6 +155,93 @@ def flash_attn_varlen_qkvpacked_func(
     )
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes any k and v into the caches, after their `cache_seqlens` keys, and attends over the result.
+
+    A cache is [batch, room, heads, head size], or with `block_table` [pages, page size, heads, head size].
+    With `rotary_cos` and `rotary_sin`, k and q are turned first. Keys before `cache_leftpad` are hidden.
+    """
+    _expect_axes(_BATCHED, q=q)
+    _expect_axes(
+        _BATCHED if block_table is None else ("pages", "page size"), k_cache=k_cache, v_cache=v_cache
+    )
+    batch, room = q.shape[0], k_cache.shape[1]
+    if block_table is not None:
+        if cache_batch_idx is not None:
+            raise InputError(
+                "block_table and cache_batch_idx both say where the keys are; expected one of them"
+            )
+        _expect_indices("block_table", block_table, batch, axes=2)
+        room *= block_table.shape[1]
+    elif cache_batch_idx is not None:  # Each sequence of the cache is then a page.
+        block_table = _expect_indices("cache_batch_idx", cache_batch_idx, batch)[:, None]
+    elif k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+
+    appends = k is not None or v is not None
+    if appends and cache_seqlens is None:
+        raise InputError("k and v came without cache_seqlens; expected it, to say where they go")
+    if not appends and (rotary_cos is not None or rotary_sin is not None):
+        raise InputError("rotary_cos and rotary_sin came without k and v; expected new keys to turn")
+    lengths = room if cache_seqlens is None and block_table is not None else cache_seqlens
+    if isinstance(lengths, (Integral, torch.SymInt)):
+        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=k_cache.device)
+    elif lengths is not None:
+        _expect_indices("cache_seqlens", lengths, batch)
+    shown = None
+    if cache_leftpad is not None:
+        first = _expect_indices("cache_leftpad", cache_leftpad, batch)[:, None, None, None]
+        shown = torch.arange(room, device=first.device) >= first
+    window = _window(window_size, causal)
+    if appends:
+        _expect_axes(_BATCHED, k=k, v=v)
+        lengths = lengths + k.shape[1]  # type: ignore[operator, union-attr]
+        tensors = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "seqlens_k": lengths}
+        tensors |= {"block_table": block_table, "cos": rotary_cos, "sin": rotary_sin}
+        q = append(tensors, bool(rotary_interleaved), queries_advance=min(window) < _NO_LIMIT)
+
+    tensors = {
+        "q": q,
+        "k": k_cache,
+        "v": v_cache,
+        "seqlens_k": lengths,
+        "block_table": block_table,
+        "bias": shown,
+    }
+    options = 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False
+    result = _attend(tensors, None, *options, return_softmax_lse, num_splits or None)
+    return result[:2] if return_softmax_lse else result
+
+
+def _expect_indices(name: str, tensor: Any, batch: int, axes: int = 1) -> Any:
+    if not (isinstance(tensor, Tensor) and tensor.dtype == torch.int32):
+        raise InputError(f"{name} is no int32 tensor; expected one")
+    if tensor.ndim != axes or tensor.shape[0] != batch:
+        wanted = ", pages per sequence" * (axes - 1)
+        raise InputError(f"{name} has shape {tuple(tensor.shape)}; expected [{batch}{wanted}], for q's batch")
+    return tensor
+
+
 def _expect_axes(leading: Sequence[str], **tensors: Any) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.ndim != len(leading) + 2:
@@ -169,6 +257,15 @@ def _unpacked(name: str, tensor: Tensor, leading: Sequence[str]) -> Any:
     return tensor.unbind(-3)
 
 
+def _window(window_size: Sequence[int], causal: bool) -> tuple[int, int]:
+    """The keys that a query sees before and after its own."""
+    sides = window_size if isinstance(window_size, (tuple, list)) else ()
+    if [isinstance(side, (Integral, torch.SymInt)) for side in sides] != [True, True]:
+        raise InputError(f"window_size is {window_size!r}; expected (left, right), with -1 for no limit")
+    left, right = [_NO_LIMIT if side < 0 else min(side, _NO_LIMIT) for side in window_size]
+    return left, 0 if causal else right
+
+
 def _attend(
     tensors: dict[str, Any],
     max_seqlen_k: int | None,
@@ -180,19 +277,16 @@ def _attend(
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
+    num_splits: int | None = None,
 ) -> Any:
     if return_attn_probs and dropout_p:
         raise UnsupportedError(
             "return_attn_probs with dropout asks for the attention weights, which the kernels never form; "
             "expected dropout_p=0, which gives the LSE"
         )
-    sides = window_size if isinstance(window_size, (tuple, list)) else ()
-    if [isinstance(side, (Integral, torch.SymInt)) for side in sides] != [True, True]:
-        raise InputError(f"window_size is {window_size!r}; expected (left, right), with -1 for no limit")
+    left, right = _window(window_size, causal)
     if not isinstance(softcap, (Real, torch.SymFloat)):
         raise InputError(f"softcap is {softcap!r}; expected a number, with 0 for no cap")
-    left, right = [_NO_LIMIT if side < 0 else min(side, _NO_LIMIT) for side in window_size]
-    right = 0 if causal else right
     masked = left < _NO_LIMIT or right < _NO_LIMIT
     output, *lse = attend(
         tensors | {"alibi_slopes": alibi_slopes},
@@ -205,6 +299,7 @@ def _attend(
         dropout_p=dropout_p,
         max_seqlen_k=max_seqlen_k,
         deterministic=bool(deterministic),
+        num_splits=num_splits,
     )
     if not return_attn_probs:
         return output

@@ -47,6 +47,8 @@ def choices(op: Op[Any, Any]) -> dict[str, list[Any]]:
         for kind in alternatives(field.annotation):
             if name != "op" and (kind is bool or get_origin(kind) is Literal):
                 found.setdefault(name, []).extend(get_args(kind) or (False, True))
+        if name in found and field.default is None:
+            found[name].insert(0, None)
     return found
 
 

@@ -53,13 +53,14 @@ def attend(
     dropout_p: float = 0.0,
     max_seqlen_k: int | None = None,
     deterministic: bool = False,
+    num_splits: int | None = None,
 ) -> list[Any]:
     """The output, and any LSE. `tensors` are the op's by name, with q, k and v first; None is left out."""
     if not isinstance(dropout_p, (Real, torch.SymFloat)) or not 0 <= dropout_p <= 1:
         raise InputError(f"dropout_p is {dropout_p!r}; expected a number from 0 to 1")
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     refuse_opaque(given)
-    options = (layout, mask, *window, softcap, lse, scale, dropout_p, max_seqlen_k, deterministic)
+    options = (layout, mask, *window, softcap, lse, scale, dropout_p, max_seqlen_k, deterministic, num_splits)
     # Dynamo could not trace the making of a dispatcher.
     body = _OP if torch.compiler.is_dynamo_compiling() else _attend
     return list(body(" ".join(given), list(given.values()), *options))
@@ -78,6 +79,7 @@ def _attend(
     dropout_p: float,
     max_seqlen_k: int | None,
     deterministic: bool,
+    num_splits: int | None = None,
 ) -> list[Any]:
     q, _, v, *_ = tensors
     fmha = attention_for(
@@ -94,7 +96,7 @@ def _attend(
         dropout=bool(dropout_p),
     )
     arguments = dict(zip(names.split(), tensors, strict=True))
-    numbers = {"scale": scale, "max_seqlen_k": max_seqlen_k}
+    numbers = {"scale": scale, "max_seqlen_k": max_seqlen_k, "num_splits": num_splits}
     arguments |= {name: number for name, number in numbers.items() if number is not None}
     if dropout_p:
         arguments |= {"dropout_p": dropout_p, "dropout_seed": draw_seed(q)}
@@ -103,7 +105,7 @@ def _attend(
 
 _OP = define_composite(
     "attention(str names, Tensor[] tensors, str layout, str mask, int? window_left, int? window_right, "
-    "float? softcap, bool lse, float? scale, float dropout_p, SymInt? max_seqlen_k, bool deterministic) "
-    "-> Tensor[]",
+    "float? softcap, bool lse, float? scale, float dropout_p, SymInt? max_seqlen_k, bool deterministic, "
+    "int? num_splits=None) -> Tensor[]",
     _attend,
 )

@@ -4,9 +4,26 @@
 // reduction to one quadrant are done in double, which takes four operations, and only the rest in float.
 #pragma once
 
-#include "rope/params.h"
+#include "arch/arch.h"
 
 namespace kd::rope {
+
+KD_CONSTANT(kFromTables, false);
+KD_TYPE(Table, float);
+KD_CONSTANT(kFromFrequencies, false);
+KD_TYPE(Frequency, float);
+
+// How a kernel's `Params` begin.
+struct Angles {
+  int wide_positions;     // They have 64 bits.
+  const void* positions;  // If null, they count up from `first_token`.
+  i64 positions_strides[2], first_token;
+  f64 pair_ratio, chunk_ratio;  // From a frequency to the next pair's, and to the next chunk's.
+  const Frequency* inv_freq;
+  i64 inv_freq_stride;
+  const Table *cos, *sin;
+  i64 cos_strides[2], sin_strides[2], table_rows;
+};
 
 struct Rotation {
   float cos, sin;
@@ -42,7 +59,7 @@ KD_DEVICE f64 geometric_term(f64 first, f64 ratio, int exponent) {
   return first;
 }
 
-KD_DEVICE i64 position_of(const Params& p, int batch, int token) {
+KD_DEVICE i64 position_of(const Angles& p, int batch, int token) {
   if (!p.positions) return p.first_token + token;
   const i64 at = batch * p.positions_strides[0] + token * p.positions_strides[1];
   return p.wide_positions ? static_cast<const i64*>(p.positions)[at]
@@ -56,7 +73,7 @@ KD_DEVICE Vec<Table, kCount> table_run(const Table* table, const i64 (&strides)[
 
 // The rotations of the kPairs pairs from `chunk * kPairs` on.
 template <int kPairs>
-KD_DEVICE void find_rotations(Rotation (&rotations)[kPairs], const Params& p, i64 position, int chunk) {
+KD_DEVICE void find_rotations(Rotation (&rotations)[kPairs], const Angles& p, i64 position, int chunk) {
   // The hot path cannot refuse a position or a frequency that is out of range, so it gives NaN.
   const float nan = not_a_number();
   const f64 scale = position == i32(position) ? f64(position) * kQuadrantsPerRadian : f64(nan);

@@ -4,7 +4,7 @@
 // while they are under way, and then turns and stores. Both members of a pair are in one thread, so the
 // output may be the input.
 #include "arch/streaming.h"
-#include "rope/angles.h"
+#include "rope/params.h"
 
 namespace kd::rope {
 

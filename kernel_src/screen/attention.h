@@ -68,25 +68,11 @@ struct Query {
   int diagonal, begin, end;
 };
 
-// Of a packed token. That of a spare one is `p.sequences`.
-KD_DEVICE int sequence_of(const Attention& p, const int* offsets, i64 stride, int token) {
-  int b = 0;
-  for (int after = p.sequences + 1; after - b > 1;) {
-    const int middle = b + (after - b) / 2;
-    if (offsets[middle * stride] <= token) {
-      b = middle;
-    } else {
-      after = middle;
-    }
-  }
-  return b;
-}
-
 // `batch` and `token` are its place in Q. A spare token sees no key.
 KD_DEVICE Query find_query(const Attention& p, int batch, int head, int token) {
   int b = batch, i = token, queries = p.tokens, keys = p.keys;
   if (p.cu_seqlens_q) {
-    b = sequence_of(p, p.cu_seqlens_q, p.cu_seqlens_q_stride, token);
+    b = sequence_of(p.cu_seqlens_q, p.cu_seqlens_q_stride, p.sequences, token);
     if (b == p.sequences) return {};
     i = token - p.cu_seqlens_q[b * p.cu_seqlens_q_stride];
     queries = p.cu_seqlens_q[(b + 1) * p.cu_seqlens_q_stride] - (token - i);

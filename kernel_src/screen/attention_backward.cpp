@@ -94,7 +94,7 @@ KD_DEVICE float gradient_distance(const Params& p, i64 row, bool stores) {
   if constexpr (kOfKeys) {
     int j = token, first = 0, end = p.tokens;
     if (p.cu_seqlens_k) {
-      const int b = sequence_of(p, p.cu_seqlens_k, p.cu_seqlens_k_stride, token);
+      const int b = sequence_of(p.cu_seqlens_k, p.cu_seqlens_k_stride, p.sequences, token);
       j -= p.cu_seqlens_k[b * p.cu_seqlens_k_stride];
       first = p.cu_seqlens_q[b * p.cu_seqlens_q_stride];
       end = p.cu_seqlens_q[min(b + 1, p.sequences) * p.cu_seqlens_q_stride];

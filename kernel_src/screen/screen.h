@@ -41,6 +41,20 @@ KD_DEVICE float team_max(float x) {
   return wave_reduce<kTeam>(x, [](float a, float b) { return max(a, b); });
 }
 
+// Of a packed token. That of a spare one is `sequences`.
+KD_DEVICE int sequence_of(const int* offsets, i64 stride, int sequences, int token) {
+  int b = 0;
+  for (int after = sequences + 1; after - b > 1;) {
+    const int middle = b + (after - b) / 2;
+    if (offsets[middle * stride] <= token) {
+      b = middle;
+    } else {
+      after = middle;
+    }
+  }
+  return b;
+}
+
 // How far `got` is from `want` beyond one rounding. Never NaN.
 template <class T>
 KD_DEVICE float excess(T given, float want) {

@@ -7,7 +7,7 @@ import torch
 from dispatcher import setup_dispatcher
 from dispatcher.bench.request import BenchRequest
 from dispatcher.bench.row import Ours
-from dispatcher.bench.rows import fmha, fmha_bwd
+from dispatcher.bench.rows import fmha, fmha_bwd, kv_append
 from dispatcher.plugin import get_architecture
 
 
@@ -49,6 +49,22 @@ def test_both_forms_of_our_call_are_the_same_attention(tiny_rows, group):
     inputs = row.inputs()
     ours, dense = (torch.from_numpy(reference(each, inputs)) for each in row.contenders)
     torch.testing.assert_close(ours, dense.transpose(1, 2).flatten(0, 1) if group == "packed" else dense)
+
+
+def test_the_fp8_cache_holds_the_same_keys(tiny_rows):
+    row = next(row for row in tiny_rows if row.group == "fp8-paged")
+    inputs = row.inputs()
+    narrow, wide = (torch.from_numpy(reference(each, inputs)) for each in row.contenders)
+    assert 0 < (narrow - wide).norm() / wide.norm() < 0.06
+
+
+def test_the_appends_peer_writes_what_we_do():
+    for row in (row for row in kv_append.rows() if " 1 new" in row.name):
+        inputs = row.inputs.func(row.ours.config, 2, 3, 32)
+        ours, theirs = reference(row.ours, inputs), arguments(row.peers[0], inputs)
+        got = row.peers[0].call(**theirs), theirs["k_cache"], theirs["v_cache"]
+        for each, expected in zip(got, map(torch.from_numpy, ours), strict=True):
+            assert (each.double() - expected).norm() / expected.norm() < 0.04
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

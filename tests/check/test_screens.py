@@ -37,6 +37,7 @@ CASES = {
         FMHA | MODS | {"data_type": "bf16", "layout": "bshd", "vlayout": "c"},
         HEADS | {"bias": "float32", "alibi_slopes": True, "seqlens_k": True},
     ),
+    "fp8 cache": (FMHA | {"kv_data_type": "fp8"}, HEADS | {"page_size": 3}),
     "boolean bias": (FMHA | {"lse": False}, HEADS | {"bias": "bool"}),
     "float32 with dropout": (FMHA | {"data_type": "fp32", "dropout": True}, HEADS | {"packed": True}),
     "gradients": (FMHA | {"op": "fmha_bwd", "mask": "top_left"}, HEADS | {"seqlens_k": True}),
@@ -49,6 +50,8 @@ CASES = {
     "rope": ({"op": "rope", "data_type": "fp32", "hdim": 40, "rotary_dim": 36}, {"seqlen": 5}),
     "rope tables": ({"op": "rope", "style": "half", "layout": "bhsd"}, {"seqlen": 5, "angles": "tables"}),
     "frequencies": ({"op": "rope"}, {"seqlen": 5, "angles": "inv_freq", "max_position": 0, "nhead_k": 0}),
+    "append": ({"op": "kv_append", "hdim": 40, "rotary_dim": 36, "layout": "bhsd"}, {"placed_by": "both"}),
+    "paged append": ({"op": "kv_append", "hdim": 16, "hdim_v": 24}, {"packed": True, "page_size": 3}),
     "layernorm": ({"op": "reduce", "function": "layernorm"}, {"rows": 7, "length": 77}),
     "row value": (
         {"op": "reduce", "function": log_sum_exp_gap, "data_type": "fp32"},

@@ -24,6 +24,7 @@ BELOW = {
     "reduce": {"arch"},
     "screen": {"arch"},
     "rope": {"arch"},
+    "kv_append": {"arch", "rope"},
     "": {"arch"},
 }
 FILES = {

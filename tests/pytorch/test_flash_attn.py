@@ -48,7 +48,7 @@ def offsets(*values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-@pytest.mark.parametrize("name", flash_attn.__all__)
+@pytest.mark.parametrize("name", REQUIRED)
 def test_signatures_and_defaults(name):
     expected = dict.fromkeys(REQUIRED[name].split(), inspect.Parameter.empty) | DEFAULTS
     expected |= {"block_table": None} if name == "flash_attn_varlen_func" else {}

@@ -5,6 +5,7 @@ operand brings a new backend, and that must fail.
 """
 
 import itertools
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from dispatcher.plugin import DATA_TYPES, Backend, BackendStatus, LibraryDevice
 from dispatcher.testing.trials import choices
 
 ATTENTION = ("fmha", "fmha_bwd")
-OPS = (*ATTENTION, "rope", "gemv", "dequantize", "reduce", "reduce_bwd")
+OPS = (*ATTENTION, "rope", "kv_append", "gemv", "dequantize", "reduce", "reduce_bwd")
 HARMLESS = {
     # Hints and checks, which change no result.
     *(f"{op}-{name}" for op in ATTENTION for name in ("problem", "max_seqlen_q", "max_seqlen_k")),
@@ -32,7 +33,7 @@ HARMLESS = {
     # A wider type is no less right.
     *(f"{op}-data_type={kind} as fp32" for op in OPS for kind in ("fp16", "bf16")),
     # The library decides which outputs it takes, and where they go.
-    *("fmha-lse=False as True", "rope-inplace"),
+    *("fmha-lse=False as True", "rope-inplace", "kv_append-inplace"),
     *("fmha_bwd-bias_grad=False as True", "fmha_bwd-sinks_grad=False as True"),
 }
 
@@ -72,7 +73,18 @@ def _take_value_as(field, other, job):
         if config["op"] == "dequantize":  # It has no floats but its output.
             job.output_type = DATA_TYPES[other]
         return
-    if field == "layout":
+    if field == "kv_data_type":
+        for name in inputs.keys() & ({"k_cache", "v_cache"} if "k_cache" in inputs else {"k", "v"}):
+            inputs[name] = inputs[name].astype(DATA_TYPES[other or config["data_type"]])
+        job.inputs = {name: x for name, x in inputs.items() if not name.endswith("_scale")}
+    elif field == "rope" and not other:
+        inputs["positions"] = np.zeros(inputs["k"].shape[config["layout"].index("s") - 4], np.int32)
+        return
+    elif field == "layout" and config["op"] == "kv_append":
+        for name in inputs.keys() & {"q", "k", "v", *["k_cache", "v_cache"] * ("block_table" not in inputs)}:
+            if inputs[name].ndim == 4:
+                inputs[name] = _resized(inputs[name], config[field], other)
+    elif field == "layout":
         for name in inputs.keys() & {"q", "k", "o", "dout", *["v"] * (config.get("vlayout") != "c")}:
             if inputs[name].ndim == 4 and (name == "q" or "block_table" not in inputs):
                 inputs[name] = _resized(inputs[name], config[field], other)
@@ -105,6 +117,11 @@ def _reset(field, default, job):
     config, inputs = job.config, job.inputs
     if field == "hdim_q":  # The rest of its part is in the tensors' shapes.
         inputs.setdefault("scale", default**-0.5)
+    elif field == "hdim_v" and "v_cache" in inputs:
+        config[field] = None
+        inputs |= {
+            name: inputs[name].take(range(config["hdim"]), -1, mode="wrap") for name in ("v", "v_cache")
+        }
     elif field == "hdim_v":
         config[field] = config["hdim_q"]
         axis = 2 if config["vlayout"] == "c" else -1
@@ -121,7 +138,9 @@ def _reset(field, default, job):
 
 def _drop(name, required, job):
     inputs = job.inputs
-    if name.startswith("cu_seqlens"):
+    if name == "cu_seqlens_q" and "k_cache" in inputs:  # Any other guess would leave the cache.
+        inputs[name] = np.minimum(inputs[name], inputs[name][1])
+    elif name.startswith("cu_seqlens"):
         inputs[name] = np.linspace(0, inputs[name][-1], len(inputs[name])).astype(np.int32)
     elif name == "block_table":
         inputs[name] = np.arange(inputs[name].size, dtype=np.int32).reshape(inputs[name].shape)
@@ -131,10 +150,12 @@ def _drop(name, required, job):
         del inputs["cos"], inputs["sin"]
     elif name == "seqlens_k" and "block_table" in inputs:
         return
-    elif required or name == "k":
+    elif required or name in ("q", "k", "v", "k_cache", "v_cache"):
         inputs[name] = np.full_like(inputs[name], name != "bias")
     else:
         del inputs[name]
+        if name == "seqlens_k":  # They would take its place.
+            inputs.pop("positions", None)
         if job.config.get(f"{name}_grad"):
             job.config[f"{name}_grad"] = False
 
@@ -191,8 +212,9 @@ def _neglects_of(name):
             yield new(field, concerns, partial(_reset, field, info.default))
     operands = {}
     for values in itertools.product(*enumerated.values()):
-        required, optional = op.parameters(op.config_type(**dict(zip(enumerated, values, strict=True))))
-        operands |= dict.fromkeys(required, True) | dict.fromkeys(optional, False)
+        with suppress(ValueError):  # Some values do not go together.
+            required, optional = op.parameters(op.config_type(**dict(zip(enumerated, values, strict=True))))
+            operands |= dict.fromkeys(required, True) | dict.fromkeys(optional, False)
     for operand, required in operands.items():
         concerns = partial(lambda operand, job: operand in job.inputs, operand)
         yield new(operand, concerns, partial(_drop, operand, required))
@@ -228,6 +250,7 @@ def _neglects_of_strides():
         "fmha": "q k v bias alibi_slopes sinks seqlens_k cu_seqlens_q cu_seqlens_k block_table",
         "fmha_bwd": "dout q k v o lse dlse bias sinks cu_seqlens_q cu_seqlens_k",
         "rope": "q k positions inv_freq cos sin",
+        "kv_append": "q k v k_cache v_cache inv_freq cos sin",
         "gemv": "weight x weight_scale weight_zero_point input_scale input_zero_point",
         "dequantize": "weight indices",
         "reduce": "x weight bias",

@@ -186,6 +186,7 @@ def test_a_shipped_suite_has_every_op(name):
         "fmha",
         "fmha_bwd",
         "rope",
+        "kv_append",
         "gemv",
         "reduce",
         "reduce_bwd",

@@ -33,6 +33,7 @@ class Shape:
     bias: bool = False
     dropout: bool = False
     data_type: str = "bf16"
+    fp8_cache: bool = False
 
     @property
     def name(self) -> str:
@@ -42,6 +43,7 @@ class Shape:
     def ours(self, **options: Any) -> Ours:
         mask = "causal" if self.causal else "no"
         options |= {"data_type": self.data_type, "dropout": self.dropout}
+        options |= {"kv_data_type": "fp8" if self.fp8_cache else None}
         return Ours(FmhaKernelConfig(hdim_q=self.hdim, mask=mask, **options))
 
     def inputs(self) -> Arguments:
@@ -58,7 +60,8 @@ class Shape:
     def row(self, group: str, peers: Sequence[Peer | Ours], ours: Ours | None = None) -> Row:
         row = Row(group, self.name, ours or self.ours(), self.inputs, peers)
         if self.decode:
-            return replace(row, bytes=4 * self.batch * self.hdim * (self.kv_heads * self.keys + self.heads))
+            cached = self.kv_heads * self.keys / (1 + self.fp8_cache)
+            return replace(row, bytes=4 * self.batch * self.hdim * (cached + self.heads))
         return replace(
             row, flops=(2 if self.causal else 4) * self.batch * self.heads * self.keys**2 * self.hdim
         )
@@ -136,6 +139,8 @@ TUNING = {
     "decode": ("dense", [*DECODE[:2], *ODD_DECODE[:2]]),
     "paged_decode": ("paged", DECODE[:2]),
     "column_decode": ("column", COLUMN_V_DECODE),
+    "fp8": ("dense", [replace(MODIFIED, fp8_cache=True)]),
+    "fp8_decode": ("paged", [replace(shape, fp8_cache=True) for shape in DECODE[:2]]),
 }
 """For each case of the tile tables, how K and V are stored, and the workloads."""
 
@@ -167,6 +172,18 @@ def rows() -> Iterator[Row]:
         peer = "ours, row-major" if group.startswith("column") else "ours, dense"
         for shape in shapes:
             yield shape.row(group, [replace(shape.ours(), name=peer)], _stored_as(storage, shape))
+    for group, shapes, storage in (
+        ("fp8-decode", DECODE, "dense"),
+        ("fp8-decode-odd", ODD_DECODE, "dense"),
+        ("fp8-paged", DECODE, "paged"),
+        ("fp8-prefill", [MODIFIED], "paged"),
+    ):
+        for shape in shapes:
+            narrow, wide = (
+                replace(shape, fp8_cache=True),
+                replace(_stored_as(storage, shape), name="ours, bf16"),
+            )
+            yield narrow.row(group, [wide], _stored_as(storage, narrow))
     yield from (shape.row("dropout", [shape.cudnn(), shape.flash()]) for shape in DROPOUT)
     yield from (shape.row("float32", [shape.efficient()]) for shape in FLOAT32)
     yield from _modified_rows()
@@ -212,7 +229,18 @@ def _stored_as(storage: str, shape: Shape) -> Ours:
         "unaligned": ("c", _columns),
     }
     vlayout, prepare = storages[storage]
-    return replace(shape.ours(vlayout=vlayout), prepare=prepare)
+    return replace(
+        shape.ours(vlayout=vlayout), prepare=partial(_in_fp8, prepare) if shape.fp8_cache else prepare
+    )
+
+
+def _in_fp8(store: Callable[..., Arguments] | None, **inputs: Any) -> Arguments:
+    """With a scale for each head, which takes its largest value to 448."""
+    scales = {name: inputs[name].abs().amax((0, 2, 3)).float() / 448 for name in "kv"}
+    inputs |= {name: (inputs[name] / scale[:, None, None]).bfloat16() for name, scale in scales.items()}
+    inputs = store(**inputs) if store else inputs
+    inputs |= {name: inputs[name].to(torch.float8_e4m3fn) for name in scales}
+    return inputs | {f"{name}_scale": scale for name, scale in scales.items()}
 
 
 def _columns(q: Any, k: Any, v: Any) -> Arguments:

@@ -1,30 +1,45 @@
-"""The scales of an fp8 KV cache. The true value is the stored one times its scale."""
+"""An fp8 KV cache and its scales. The true value is the stored one times its scale."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
+from pydantic import ModelWrapValidatorHandler, model_validator
 
 from dispatcher.errors import InputError
 from dispatcher.ops.common.interface import Interface
-from dispatcher.plugin import DATA_TYPES, Array, Call, Scalar, TensorSpec, expect_tensor
+from dispatcher.plugin import DATA_TYPES, Array, Call, DType, OpConfig, Scalar, TensorSpec, expect_tensor
 
-KvDataType: TypeAlias = Literal["fp16", "bf16", "fp32", "fp8"]
 ScaleForm: TypeAlias = Literal["tensor", "number", "none"]
 """How sample inputs give the scales."""
 FP8 = DATA_TYPES["fp8"]
 SCALES = {"k_scale": Scalar(or_axes=True), "v_scale": Scalar(or_axes=True)}
 
 
-def check_kv_data_type(data_type: str, kv_data_type: str | None) -> None:
-    if kv_data_type not in (None, data_type) and (kv_data_type != "fp8" or data_type == "fp32"):
-        raise ValueError(
-            f"kv_data_type is {kv_data_type!r} and data_type is {data_type!r}; "
-            "expected the same for both, or 'fp8' under 'fp16' or 'bf16'"
-        )
+class KvCacheConfig(OpConfig):
+    """For a config that has a `data_type` too."""
+
+    kv_data_type: Literal["fp8"] | None = None
+    """`"fp8"` is a cache of `float8_e4m3fn`, with `k_scale` and `v_scale`. None is `data_type`."""
+
+    @property
+    def kv_dtype(self) -> DType:
+        return DATA_TYPES[self.kv_data_type or vars(self)["data_type"]]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _accept_data_type(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        repeats = isinstance(given, dict) and given.get("kv_data_type") == given.get("data_type", "fp16")
+        return handler(given | {"kv_data_type": None} if repeats else given)
+
+    @model_validator(mode="after")
+    def _refuse_float32(self) -> Self:
+        if self.kv_data_type and vars(self)["data_type"] == "fp32":
+            raise ValueError("kv_data_type is 'fp8' and data_type is 'fp32'; expected 'fp16' or 'bf16' there")
+        return self
 
 
 def check_scales(arguments: Mapping[str, Any], is_fp8: bool, heads: int) -> None:

@@ -17,9 +17,10 @@ def distances_of(output: str, shape: Sequence[int]) -> TensorSpec:
 
 
 class ScreenInterface(Interface):
-    def __init__(self, distances: TensorSpec, team: int, dtype: DType) -> None:
-        """`team` lanes take each row of an output of `dtype`."""
+    def __init__(self, distances: TensorSpec, team: int, dtype: DType, rows: int = 0) -> None:
+        """`team` lanes take each row of an output of `dtype`, or so many `rows` of it."""
         super().__init__()
+        rows = rows or distances.size
         kind = element_type(dtype)
         self.constants = {
             "kTeam": team,
@@ -28,8 +29,8 @@ class ScreenInterface(Interface):
             "kLargest": kind.largest,
         }
         self.add("float*", distances=distances)
-        self.add("i64", rows=distances.size)
-        self._blocks = min(math.ceil(distances.size * team / _THREADS), _MAX_BLOCKS)
+        self.add("i64", rows=rows)
+        self._blocks = min(math.ceil(rows * team / _THREADS), _MAX_BLOCKS)
 
     def read(self, name: str, tensor: TensorSpec | None, axes: int) -> None:
         """A tensor of any dtype, or null. The type of `inv_freq` is called `InvFreqType`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.ops.common.rotary.samples import sample_angles
 from dispatcher.ops.rope.config import RopeConfig
 from dispatcher.ops.rope.problem import shape_of
 from dispatcher.ops.rope.sizes import RopeSizes
@@ -26,11 +27,5 @@ def sample_inputs(config: RopeConfig, rng: np.random.Generator, **sizes: Any) ->
     if last:
         inputs["positions"] = rng.integers(0, last + 1, (batch, seqlen)).astype(np.int32)
         inputs["positions"][-1:, -1:] = last
-    # No sine or power below: their last bit differs between machines.
-    if angles == "inv_freq":
-        inputs["inv_freq"] = rng.random(config.pairs, np.float32)
-    elif angles == "tables":
-        t = 4 * rng.random((read.table_rows, config.pairs)) - 2
-        inputs["cos"] = ((1 - t * t) / (1 + t * t)).astype(np.float32)
-        inputs["sin"] = (2 * t / (1 + t * t)).astype(np.float32)
+    inputs |= sample_angles(config, rng, angles, read.table_rows)
     return inputs | ({"inplace": True} if read.inplace else {})

@@ -94,6 +94,7 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
             "kRuns": chunk.runs,
             "kHeads": heads_per_thread,
         }
+        add_angles(interface, config, {**call.arguments, **views}, tokens.start, chunk.pairs)
         for name in "qk":
             heads = problem.heads.get(name, 0)
             groups = -(-heads // heads_per_thread)
@@ -108,7 +109,6 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         )
         _, token_stride, head_stride, _ = map(abs, views["q"].strides)
         interface.add("i32", q_blocks=blocks["q"], heads_inner=head_stride <= token_stride)
-        add_angles(interface, config, {**call.arguments, **views}, tokens.start, chunk.pairs)
         return interface.launch("rope/rope.cpp", "rope", sum(blocks.values()), threads, 0)
 
 

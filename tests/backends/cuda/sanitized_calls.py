@@ -21,6 +21,7 @@ ATTENTION = [
     (FMHA | {"hdim_q": 64, "vlayout": "c"}, RAGGED | {"bias": "bool"}),
     (FMHA | {"hdim_q": 256}, RAGGED),
     (CAUSAL, DECODE | {"page_size": 16}),
+    (CAUSAL | {"kv_data_type": "fp8"}, DECODE | {"page_size": 16}),
     (FMHA | {"vlayout": "c"}, RAGGED | {"seqlen_k": 393}),
 ]
 BACKWARD = {"op": "fmha_bwd", "mask": "bottom_right"}
@@ -46,7 +47,7 @@ GROUPS = {
         ({"op": "rope", "style": style, "hdim": 80, "rotary_dim": 22}, {})
         for style in ("half", "interleaved")
     ]
-    + [({"op": "rope"}, {"angles": "tables"})],
+    + [({"op": "rope"}, {"angles": "tables"}), ("kv_append_fp8", {"packed": True, "page_size": 16})],
     "gemv": [
         ({"op": "gemv", "weight_format": name}, {"n": 37, "k": 768, "m": m})
         for name in FORMATS

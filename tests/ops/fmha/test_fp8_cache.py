@@ -93,6 +93,6 @@ def test_wrong_arguments():
 
 @pytest.mark.parametrize(("data_type", "kv_data_type"), [("fp32", "fp8"), ("fp16", "bf16")])
 def test_types_that_do_not_go_together(data_type, kv_data_type):
-    with pytest.raises(ValueError, match="expected the same for both, or 'fp8' under"):
+    with pytest.raises(ValueError, match="kv_data_type"):
         FmhaKernelConfig(data_type=data_type, kv_data_type=kv_data_type)
     assert not FmhaKernelConfig(data_type=data_type, kv_data_type=data_type).fp8_cache

@@ -44,9 +44,9 @@ def lengths_of(call: AttentionCall, inputs: Mapping[str, Any]) -> Lengths:
     queries = np.full(problem.batch, problem.seqlen_q, np.int64)
     keys = np.full(problem.batch, problem.seqlen_k, np.int64)
     if "cu_seqlens_q" in call.arguments:
-        queries = _packed_lengths(inputs, "q", problem.seqlen_q)
+        queries = packed_lengths(inputs, "q", problem.seqlen_q)
     if "cu_seqlens_k" in call.arguments:
-        keys = _packed_lengths(inputs, "k", problem.seqlen_k)
+        keys = packed_lengths(inputs, "k", problem.seqlen_k)
     if "seqlens_k" in call.arguments:
         keys = inputs["seqlens_k"].astype(np.int64)
         expect_within("seqlens_k", keys, 0, problem.seqlen_k, "the room for keys in a sequence")
@@ -121,7 +121,7 @@ def live_keys(config: AttentionConfig, seqlen_q: Array, seqlen_k: Array) -> tupl
     return first, np.where(seqlen_q > 0, end, 0)
 
 
-def _packed_lengths(inputs: Mapping[str, Any], tensor: str, tokens: int) -> Array:
+def packed_lengths(inputs: Mapping[str, Any], tensor: str, tokens: int) -> Array:
     name = f"cu_seqlens_{tensor}"
     offsets = inputs[name].astype(np.int64)
     if offsets[0] != 0 or offsets[-1] > tokens:

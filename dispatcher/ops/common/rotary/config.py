@@ -8,12 +8,12 @@ from pydantic import Field, model_validator
 
 from dispatcher.plugin import OpConfig
 
-_MAX_HDIM = 65536
+MAX_HDIM = 65536
 
 
 class RotaryConfig(OpConfig):
     data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
-    hdim: int = Field(default=128, ge=2, le=_MAX_HDIM)
+    hdim: int = Field(default=128, ge=2, le=MAX_HDIM)
     style: Literal["interleaved", "half"] = "interleaved"
     """Pair p is columns 2p and 2p + 1, or columns p and p + rotary_dim / 2."""
     base: float = Field(default=10000.0, ge=1, allow_inf_nan=False)
@@ -29,7 +29,7 @@ class RotaryConfig(OpConfig):
     @model_validator(mode="after")
     def _check_rotary_width(self) -> Self:
         if self.rotary_dim is None:
-            if self.hdim % 2:
+            if self.hdim % 2 and self.pairs:
                 raise ValueError(
                     f"hdim is {self.hdim}, which is odd; columns turn in pairs, so give an even rotary_dim"
                 )
