@@ -32,4 +32,5 @@ def expected(
         with np.errstate(invalid="ignore", over="ignore"):
             value, _ = format.terms(inputs["weight"][inputs["indices"][index]])
             error = 0.0 if dtype == np.float32 else np.abs(value) * 2.0**-24
-            yield Expected("rows", index, value, rounding_bound(value, error, dtype))
+            bound = rounding_bound(value, error, dtype)
+        yield Expected("rows", index, value, bound)
