@@ -41,7 +41,7 @@ class Gpu:
 
     def versions(self) -> dict[str, str]:
         versions = {"torch": str(torch.__version__), "cudnn": str(torch.backends.cudnn.version())}
-        for package in ("triton", "liger-kernel", "kernel-dispatcher"):
+        for package in ("triton", "liger-kernel", "humming-kernels", "kernel-dispatcher"):
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
         return versions

@@ -27,22 +27,34 @@ KD_DEVICE void await_blocks() { emu::await_blocks(); }
 KD_DEVICE void send(int rank, float* slot, float value, Mailbox* box) {
   emu::send(rank, slot, bit_cast<u32>(value), box);
 }
+KD_DEVICE void send(int rank, Vec<float, 4>* slot, const Vec<float, 4>& values, Mailbox* box) {
+  for (int e = 0; e < 4; ++e) send(rank, slot->values + e, values[e], box);
+}
 
 #else
 // Every thread calls one and later the other, once. After that all blocks run and their mailboxes are open.
 KD_DEVICE void announce_block() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 KD_DEVICE void await_blocks() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// Where block `rank` has what this block has at `own`.
+KD_DEVICE u32 address_in(int rank, const void* own) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(rank));
+  return address;
+}
+
 // Stores `value` in block `rank`, at that block's `slot`. That block must not end before `await_mail`.
 KD_DEVICE void send(int rank, float* slot, float value, Mailbox* box) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+                   address_in(rank, slot)),
+               "r"(address_in(rank, box)), "f"(value)
+               : "memory");
+}
+KD_DEVICE void send(int rank, Vec<float, 4>* slot, const Vec<float, 4>& values, Mailbox* box) {
   asm volatile(
-      "{\n"
-      ".reg .b32 slot, box;\n"
-      "mapa.shared::cluster.u32 slot, %0, %2;\n"
-      "mapa.shared::cluster.u32 box, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [box];\n"
-      "}" ::"r"(shared_address(slot)),
-      "r"(shared_address(box)), "r"(rank), "r"(bit_cast<u32>(value))
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          address_in(rank, slot)),
+      "r"(address_in(rank, box)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
       : "memory");
 }
 #endif

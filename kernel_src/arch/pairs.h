@@ -6,6 +6,19 @@
 
 namespace kd {
 
+// Its low (kHalf 0) or high value, twice. In this form NVIDIA's instructions select it for free.
+template <int kHalf>
+KD_DEVICE u32 repeat_half(u32 word) {
+#if KD_NVIDIA && !KD_EMULATED
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[kHalf]));
+  return word;
+#else
+  return u16(word >> 16 * kHalf) * 0x10001u;
+#endif
+}
+
 // a * b + c. Where there is no such instruction, it is rounded to float first.
 template <class T>
 KD_DEVICE u32 fma2(u32 a, u32 b, u32 c) {

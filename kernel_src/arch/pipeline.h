@@ -84,7 +84,23 @@ KD_DEVICE void copy_box(void* shared, const TensorMap& map, Barrier& barrier, in
 #undef KD_COPY_BOX
 }
 
-// Brings such a box into the L2 cache.
+// The same for a range of bytes. Addresses and size are multiples of 16.
+template <bool kReadOnce = false>
+KD_DEVICE void copy_range(void* shared, const void* global, int bytes, Barrier& barrier) {
+#define KD_COPY_RANGE(hint, policy)                                                       \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" hint   \
+               " [%0], [%1], %2, [%3]" policy ";" ::"r"(shared_address(shared)),          \
+               "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(evict_first()) \
+               : "memory")
+  if constexpr (kReadOnce) {
+    KD_COPY_RANGE(".L2::cache_hint", ", %4");
+  } else {
+    KD_COPY_RANGE("", "");
+  }
+#undef KD_COPY_RANGE
+}
+
+// Brings a box into the L2 cache.
 KD_DEVICE void prefetch_box(const TensorMap& map, int i0, int i1, int i2, int i3) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(i3),
                "r"(i2), "r"(i1), "r"(i0)

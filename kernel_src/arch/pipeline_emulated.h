@@ -35,6 +35,11 @@ KD_DEVICE void copy_box(void* shared, const TensorMap& map, Barrier& barrier, in
   emu::load_box(shared, &map, &barrier, indices, 4);
 }
 
+template <bool kReadOnce = false>
+KD_DEVICE void copy_range(void* shared, const void* global, int bytes, Barrier& barrier) {
+  emu::load_range(shared, global, bytes, &barrier);
+}
+
 KD_DEVICE void store_box(const void* shared, const TensorMap& map, int i0, int i1, int i2, int i3) {
   const int indices[] = {i0, i1, i2, i3};
   emu::store_box(shared, &map, indices, 4);

@@ -39,8 +39,8 @@ KD_DEVICE void pin(Vec<u32, 4> (&operands)[kTiles]) {
   emu::pin_operands(operands, sizeof operands);
 }
 
-template <int kPending, int kTiles>
-KD_DEVICE void wait_products(Vec<float, 8> (&)[kTiles]) {
+template <int kPending>
+KD_DEVICE void wait_products() {
   emu::wait_products(kPending);
 }
 
@@ -76,11 +76,10 @@ KD_DEVICE void pin(Vec<u32, 4> (&operands)[kTiles]) {
   for (int i = 0; i < kTiles * 4; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
 }
 
-// Waits until at most kPending batches are under way, which makes `sums` ready.
-template <int kPending, int kTiles>
-KD_DEVICE void wait_products(Vec<float, 8> (&sums)[kTiles]) {
+// Waits until at most kPending batches are under way.
+template <int kPending>
+KD_DEVICE void wait_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(sums);
 }
 
 // Has multiply<T, kTransposedB, kAccumulate>(sums, a, b), for kTiles from 1 to 16. With A in shared
@@ -171,5 +170,12 @@ KD_WGMMA(14, 224, 112, 113, 114, 115, 116, 117, 118)
 KD_WGMMA(15, 240, 120, 121, 122, 123, 124, 125, 126)
 KD_WGMMA(16, 256, 128, 129, 130, 131, 132, 133, 134)
 #endif
+
+// That wait, where it makes `sums` ready.
+template <int kPending, int kTiles>
+KD_DEVICE void wait_products(Vec<float, 8> (&sums)[kTiles]) {
+  wait_products<kPending>();
+  pin(sums);
+}
 
 }  // namespace kd

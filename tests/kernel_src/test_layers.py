@@ -21,6 +21,7 @@ BELOW = {
     "fmha/backward": {"arch", "tile", "fmha/common"},
     "dequantize": {"arch", "formats"},
     "gemv": {"arch", "tile", "formats"},
+    "gemv/gemm": {"arch", "tile", "formats", "gemv"},
     "reduce": {"arch"},
     "screen": {"arch"},
     "rope": {"arch"},

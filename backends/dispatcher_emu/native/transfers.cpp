@@ -82,6 +82,19 @@ Transfer box_at(Machine& m, Caller caller, const void* shared, const void* opaqu
   return box;
 }
 
+Transfer range_at(Machine& m, Caller caller, const void* shared, const void* global, int bytes,
+                  const char* verb) {
+  Transfer range = {nullptr, static_cast<char*>(const_cast<void*>(shared)), nullptr, {}, bytes};
+  range.site = site_of(m, caller, 0, true);
+  require_in_shared(m, caller, shared, bytes, 16, "TMA");
+  if ((uintptr_t(global) | bytes) % 16) {
+    report(m, kMisaligned, m.lane->id, range.site, 0,
+           "%s %d bytes at %d past a multiple of 16, but TMA takes only such multiples", verb, bytes,
+           int(uintptr_t(global) % 16));
+  }
+  return range;
+}
+
 void start(Machine& m, Barrier& barrier, const Transfer& transfer) {
   if (m.sanitizer) start_transfer(m, transfer, &barrier - m.cluster.barriers);
   memset(transfer.shared, kPoison, transfer.bytes);
@@ -110,7 +123,8 @@ void add_to_sums(Machine& m, const Transfer& range) {
 void land(Machine& m, Transfers& list) {
   const Transfer transfer = take_first(m, list);
   if (m.sanitizer) land_copy(m, transfer.shared, transfer.bytes);
-  if (!transfer.map) return void(memcpy(transfer.shared, &transfer.word, transfer.bytes));
+  if (!transfer.map)
+    return void(memcpy(transfer.shared, transfer.source ? transfer.source : &transfer.word, transfer.bytes));
   each_chunk(transfer, [](char* shared, const char* global, int valid) {
     if (valid == 16) return void(memcpy(shared, global, 16));
     for (int i = 0; i < 16; ++i) shared[i] = i < valid ? global[i] : 0;
@@ -121,6 +135,15 @@ void load_box(void* shared, const void* map, void* barrier, const int* indices, 
   Machine& m = *running;
   const Transfer box = box_at(m, KD_CALLER, shared, map, indices, axes, Touch::kRead);
   start(m, barrier_at(m, KD_CALLER, barrier, m.rank), box);
+}
+
+void load_range(void* shared, const void* global, int bytes, void* barrier) {
+  Machine& m = *running;
+  Transfer range = range_at(m, KD_CALLER, shared, global, bytes, "loads");
+  range.source = global;
+  for (int byte = 0; m.sanitizer && byte < bytes; byte += 16)
+    check_access(m, KD_CALLER, static_cast<const char*>(global) + byte, 16, Touch::kRead);
+  start(m, barrier_at(m, KD_CALLER, barrier, m.rank), range);
 }
 
 void send(int rank, void* slot, unsigned word, void* barrier) {
@@ -148,15 +171,8 @@ void store_box(const void* shared, const void* map, const int* indices, int axes
 
 void add_range(float* global, const void* shared, int bytes) {
   Machine& m = *running;
-  Transfer range = {nullptr, static_cast<char*>(const_cast<void*>(shared)), nullptr, {}, bytes};
-  range.site = site_of(m, KD_CALLER, 0, true);
+  Transfer range = range_at(m, KD_CALLER, shared, global, bytes, "adds");
   range.sums = global;
-  require_in_shared(m, KD_CALLER, shared, bytes, 16, "TMA");
-  if ((uintptr_t(global) | bytes) % 16) {
-    report(m, kMisaligned, m.lane->id, range.site, 0,
-           "adds %d bytes at %d past a multiple of 16, but TMA takes only such multiples", bytes,
-           int(uintptr_t(global) % 16));
-  }
   if (m.sanitizer) check_global_bounds(m, KD_CALLER, global, bytes, Touch::kAtomicWrite);
   start_store(m, range);
 }

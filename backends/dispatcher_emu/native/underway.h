@@ -24,8 +24,8 @@ struct TensorMap {
   int64_t strides[5];  // In bytes.
 };
 
-// A box that TMA loads or stores. With no map, a word on its way to a block of the cluster, or floats on
-// theirs to `sums`.
+// A box that TMA loads or stores. With no map, a word on its way to a block of the cluster, floats on
+// theirs to `sums`, or bytes from `source`.
 struct Transfer {
   Transfer* next;
   char* shared;
@@ -33,6 +33,7 @@ struct Transfer {
   int32_t indices[5], bytes, site;
   uint32_t word, group, time;
   float* sums;
+  const void* source;
 };
 
 struct Transfers {

@@ -19,21 +19,23 @@ from dispatcher.plugin import Architecture
 
 _GGUF_FORMATS = [name for name in FORMATS if name != "int8"]
 _LARGE = (28672, 8192)
-_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), _LARGE]
+SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), _LARGE]
 _UNEVEN_SHAPES = [(11008, 4096), (4096, 11008), (18944, 3584), (6144, 4096)]
 _INT_MM_ROWS = 32
 """`torch._int_mm` refuses a single vector."""
 
 
 def rows() -> Iterator[Row]:
-    yield from (_row("gemv q4_0", "q4_0", shape) for shape in _SHAPES)
-    yield from (_row("gemv q4_0, other sizes", "q4_0", shape) for shape in _UNEVEN_SHAPES)
-    yield from (_row("gemv formats", name, _LARGE) for name in FORMATS if name != "q4_0")
-    yield from (_row("gemv int8 x", "int8", shape, integer=True) for shape in [*_SHAPES, _UNEVEN_SHAPES[0]])
-    yield from (_row("gemv raw weights", name, _LARGE, packed=False) for name in _GGUF_FORMATS)
-    yield from (_row("gemv several vectors", "q4_0", _SHAPES[1], vectors) for vectors in (2, 4, 8))
-    yield _row("gemv several vectors", "int8", _SHAPES[1], 8, integer=True)
-    yield first_compile(_row("gemv", "q4_0", _SHAPES[0]))
+    yield from (gemv_row("gemv q4_0", "q4_0", shape) for shape in SHAPES)
+    yield from (gemv_row("gemv q4_0, other sizes", "q4_0", shape) for shape in _UNEVEN_SHAPES)
+    yield from (gemv_row("gemv formats", name, _LARGE) for name in FORMATS if name != "q4_0")
+    yield from (
+        gemv_row("gemv int8 x", "int8", shape, integer=True) for shape in [*SHAPES, _UNEVEN_SHAPES[0]]
+    )
+    yield from (gemv_row("gemv raw weights", name, _LARGE, packed=False) for name in _GGUF_FORMATS)
+    yield from (gemv_row("gemv several vectors", "q4_0", SHAPES[1], vectors) for vectors in (2, 4, 8))
+    yield gemv_row("gemv several vectors", "int8", SHAPES[1], 8, integer=True)
+    yield first_compile(gemv_row("gemv", "q4_0", SHAPES[0]))
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
@@ -42,20 +44,20 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     others = [MatrixTuning(*choice) for choice in choices]
     matrix = partial(Sweep.of, MATRIX, arch, others, MatrixGemv, x="bf16", weight="packed")
     for name, vectors in product(_GGUF_FORMATS, VECTORS):
-        shapes = _SHAPES[1::2] if vectors == 1 else _SHAPES[:2]
-        swept = [_row("gemv", name, at, vectors) for at in shapes]
+        shapes = SHAPES[1::2] if vectors == 1 else SHAPES[:2]
+        swept = [gemv_row("gemv", name, at, vectors) for at in shapes]
         yield matrix(swept, format=name, vectors=vectors, share=0)
     for tiles in ONE_ROUND:
         n = (tiles * arch.units - arch.units // 4) * TILE_ROWS
-        swept = [_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)]
+        swept = [gemv_row("gemv", "q4_0", (n, k)) for k in (4096, 8192)]
         yield matrix(swept, format="q4_0", vectors=1, share=tiles)
     dot = [DotTuning(*option) for option in product((64, 128), (2, 4), (1, 2), (1, 8), (0, 2048))]
     for vectors in VECTORS:
-        swept = [_row("gemv", "int8", at, vectors, integer=True) for at in _SHAPES[:3]]
+        swept = [gemv_row("gemv", "int8", at, vectors, integer=True) for at in SHAPES[:3]]
         yield Sweep.of(DOT, arch, dot, DotGemv, swept, vectors=vectors)
 
 
-def _row(
+def gemv_row(
     group: str,
     name: Any,
     shape: tuple[int, int],
@@ -64,7 +66,7 @@ def _row(
     integer: bool = False,
 ) -> Row:
     n, k = shape
-    peers = [Peer("bf16 cuBLAS", _dense, partial(_for_dense, shape), rival=False)]
+    peers = [dense_peer(shape, rival=False)]
     if name == "q4_0":
         peers.append(Peer("PyTorch int4", _int4, partial(_for_int4, shape)))
     elif integer:
@@ -92,6 +94,10 @@ def _inputs(name: str, shape: tuple[int, int], vectors: int, integer: bool) -> A
     for at in format.halves:
         blocks[:, at : at + 2] = (torch.randn(len(blocks), 1) / 1000).half().view(torch.uint8)
     return {"weight": blocks.reshape(n, -1), "x": x}
+
+
+def dense_peer(shape: tuple[int, int], rival: bool = True) -> Peer:
+    return Peer("bf16 cuBLAS", _dense, partial(_for_dense, shape), rival=rival)
 
 
 def _for_dense(shape: tuple[int, int], x: Any, **_: Any) -> Arguments:

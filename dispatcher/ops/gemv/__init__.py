@@ -1,10 +1,11 @@
-"""Quantized weights times one or several vectors (GEMV)."""
+"""Quantized weights times any number of vectors."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from dispatcher.ops.gemv.config import GemvConfig
+from dispatcher.ops.gemv.gemm import HopperGemm, PortableGemm
 from dispatcher.ops.gemv.op import GemvOp
 from dispatcher.ops.gemv.variants import DotGemv, MatrixGemv
 from dispatcher.plugin import Op, Variant, hookimpl
@@ -19,4 +20,4 @@ def dispatcher_ops() -> list[Op[Any, Any]]:
 
 @hookimpl
 def dispatcher_variants() -> list[Variant[Any, Any]]:
-    return [MatrixGemv(), DotGemv()]
+    return [MatrixGemv(), DotGemv(), PortableGemm(), HopperGemm()]

@@ -14,6 +14,8 @@ from dispatcher.ops.gemv.affine import check_affine
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.plugin import DATA_TYPES, Call, TensorSpec, expect_tensor
 
+EXACT_VECTORS = 8
+"""With more, a kernel may round the weights to the type of x."""
 _PER_VECTOR = ("input_scale", "input_zero_point")
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from dispatcher.ops.common.partial_sums import product_and_swing
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8, Format
 from dispatcher.ops.gemv.affine import ZERO_POINT_LIMIT, affine_values
-from dispatcher.ops.gemv.problem import GemvCall
+from dispatcher.ops.gemv.problem import EXACT_VECTORS, GemvCall
+from dispatcher.ops.gemv.rounded_weights import rounded_blocks, rounded_terms, rounding_errors
 from dispatcher.plugin import Array, Expected, Rounding, Sample, rounding_bound
 
 MIN_CHUNK_VECTORS = 8
@@ -78,12 +79,15 @@ def _integer(
 def _floating(
     format: Format, call: GemvCall, inputs: Mapping[str, Any], rows: Array, _: Array, x: Array
 ) -> tuple[Array, ...]:
-    """Products are exact. Sums are in float32: within groups of 16 or 32, then across them in any order.
+    """Products are exact, though many vectors may meet rounded weights. Sums are in float32: within groups of
+    16 or 32, then across them in any order.
 
     Gives the value, its worst error, and the noise and the drift of `Rounding`. The error is infinite where a
     sum may overflow.
     """
-    problem = call.problem
+    problem, dtype = call.problem, call.outputs["y"].dtype
+    many = problem.vectors > EXACT_VECTORS
+    rounds = many and dtype.itemsize == 2 and problem.length > 0
     raw = inputs["weight"][rows]
     if format is INT8:
         scale = affine_values(inputs, "weight_scale", rows)
@@ -94,7 +98,8 @@ def _floating(
         weight, sizes = (raw - zero) * scale, unscaled * np.abs(scale)
     else:
         weight, sizes = format.terms(raw)
-    roundings, magnitudes = _GROUP_ROUNDINGS + problem.length / 16, np.abs(x)
+    # Where a whole row is summed in the matrix unit, that may truncate every term.
+    roundings, magnitudes = _GROUP_ROUNDINGS + problem.length / (1 if rounds else 16), np.abs(x)
     growth = np.expm1(roundings * _FLOAT)
     (value, swing), total = product_and_swing(x, weight.T), magnitudes @ sizes.T
     # Additions across groups round to nearest, which makes a random walk. A sum of every other group averages
@@ -104,6 +109,18 @@ def _floating(
     # Below float32's normal range, hardware may flush a part of x, or any sum, to zero.
     lost = 4 * _SMALLEST * (sizes.sum(axis=1) + roundings)
     error = growth * total
+    if many and format is not INT8:
+        # The same goes for a small weight, which WMMA also aligns as a larger one.
+        least = _ALIGNMENT_UNITS * _FLOAT * _SMALLEST_HALF if dtype == np.float16 else 4 * _SMALLEST
+        lost = lost + least * magnitudes.sum(axis=1, keepdims=True)
+    if rounds:
+        if format is INT8:
+            rounded = rounded_terms(raw - middle, 1.0, middle - zero, dtype) * scale
+        else:
+            rounded = rounded_blocks(format, raw, dtype)
+        worst, more_noise, more_drift = rounding_errors(x, weight, rounded, dtype)
+        error = np.where(np.isfinite(worst), error + worst, np.inf)
+        noise, drift = np.hypot(noise, more_noise), drift + more_drift
     # Sums come before their scale: an int8 row's is applied at the end, and a group's after that group.
     if (magnitudes.sum(axis=1) * (ZERO_POINT_LIMIT + 256) * (1 + growth) >= _LARGEST).any():
         before_scale = magnitudes @ unscaled.T if format is INT8 else _largest_group(format, raw, magnitudes)

@@ -1,4 +1,4 @@
-"""The two kernels of GEMV, and the plans that launch them."""
+"""The two kernels for a few vectors, and the plans that launch them."""
 
 from __future__ import annotations
 
@@ -40,11 +40,13 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
             return ()
         copies, call = copy_kernels(call), flat_call(call, PlanBuilder())
         weight, x = call.arguments["weight"], call.arguments["x"]
-        if _needs_copy(weight):
+        if needs_copy(weight):
             copies.append(copy_kernel(1))
         alignments = (True, False) if weight.packing is None else (True,)
         regimes = starmap(Regime, product(VECTORS, alignments, (0, *ONE_ROUND)))
-        own = [self._design(_interface(call, weight, x, 1), call, arch, regime)[0] for regime in regimes]
+        own = [
+            self._design(common_interface(call, weight, x, 1), call, arch, regime)[0] for regime in regimes
+        ]
         return {kernel.key: kernel for kernel in own + copies}.values()
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
@@ -55,13 +57,13 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         call = flat_call(call, builder)
         weight, x = call.arguments["weight"], readable_x(call, builder)
         packed = weight.packing is not None
-        if _needs_copy(weight):
+        if needs_copy(weight):
             weight = builder.staged_input(weight, aligned_rows=not packed)
         vectors = next(count for count in VECTORS if count >= min(problem.vectors, VECTORS[-1]))
         passes = -(-problem.vectors // vectors)
         tiles = tiles_per_unit(arch, problem.rows, problem.length)
         regime = Regime(vectors, packed or weight.has_aligned_rows(), tiles)
-        interface = _interface(call, weight, x, passes)
+        interface = common_interface(call, weight, x, passes)
         kernel, block_rows = self._design(interface, call, arch, regime)
         blocks = -(-problem.rows // block_rows) * passes
         if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
@@ -150,8 +152,8 @@ class DotGemv(_Gemv):
         return kernel, tuning.rows
 
 
-def _interface(call: GemvCall, weight: TensorSpec, x: TensorSpec, passes: int) -> Interface:
-    """What both kernels take."""
+def common_interface(call: GemvCall, weight: TensorSpec, x: TensorSpec, passes: int) -> Interface:
+    """What every kernel takes of a flat call."""
     problem, y = call.problem, call.outputs["y"]
     interface = Interface(constants={"Element": y.dtype})
     interface.add("const kd::u8*", weight=weight)
@@ -177,7 +179,7 @@ def _is_symmetric(given: Mapping[str, Any]) -> bool:
     return all(given.get(zero, 0) == _flip(given[tensor]) & 128 for tensor, zero in zero_points.items())
 
 
-def _needs_copy(weight: TensorSpec) -> bool:
+def needs_copy(weight: TensorSpec) -> bool:
     """The kernels read raw rows of any stride and alignment, as long as each is contiguous."""
     if weight.packing is not None:
         return not streamable(weight)

@@ -62,4 +62,5 @@ def test_the_part_launches_every_kernel_file(isa, monkeypatch):
     assert {file for file in files - launched if not file.startswith("screen/")} == {
         "fmha/forward/hopper.cpp",
         "fmha/backward/hopper.cpp",
+        "gemv/gemm/hopper.cpp",
     }

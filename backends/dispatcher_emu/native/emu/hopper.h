@@ -20,6 +20,7 @@ void fence_proxy();
 // The indices are outermost first.
 void load_box(void* shared, const void* map, void* barrier, const int* indices, int axes);
 void store_box(const void* shared, const void* map, const int* indices, int axes);
+void load_range(void* shared, const void* global, int bytes, void* barrier);
 void add_range(float* global, const void* shared, int bytes);
 void commit_stores();
 void wait_stores(int pending);
