@@ -21,7 +21,7 @@ _IDLE = re.compile(
 )
 # On RDNA3 the compiler follows `s_trap` with code that stops the queue itself.
 _AFTER_TRAP = re.compile(r"s_sethalt|s_sendmsg\w* .*MSG_(RTN_GET_DOORBELL|INTERRUPT)")
-_MATRIX = re.compile(r"v_(?:mfma|wmma)_f32_(32x32x(?:8|16)|16x16x(?:16|32))_?(f16|bf16)(_1k)?")
+_MATRIX = re.compile(r"v_(?:mfma|wmma)_[fi]32_(32x32x(?:8|16)|16x16x(?:16|32))_?(f16|bf16|iu?8)(_1k)?")
 _BRANCH = re.compile(r"s_cbranch_(scc|vcc|exec)(0|1|z|nz)")
 _BARRIERS = {
     "s_barrier": Flag.SIGNAL | Flag.AWAIT,
@@ -80,15 +80,12 @@ def _steps(statement: Statement, arch: Architecture) -> list[Step]:
     if matrix := _MATRIX.fullmatch(name):
         result, *sources = map(operands.whole, texts)
         size, _, depth = map(int, matrix[1].split("x"))
-        return [
-            step(
-                Kind.MATRIX,
-                [result],
-                sources,
-                numbers=(size, depth),
-                flags=Flag.BFLOAT * (matrix[2] != "f16"),
-            )
-        ]
+        if matrix[2] == "iu8" and statement.numbers("neg_lo") != [1, 1, 0]:
+            raise UnknownError("a product of unsigned bytes")
+        if matrix[2].endswith("8") and size != 16:
+            raise UnknownError("a product of bytes of that size")
+        flags = {"f16": 0, "bf16": Flag.BFLOAT}.get(matrix[2], Flag.SIGNED)
+        return [step(Kind.MATRIX, [result], sources, numbers=(size, depth), flags=flags)]
     if re.match(r"s_load|(global|flat|scratch|buffer)_|ds_(?!b?permute|swizzle)", name):
         return [memory_step(statement, arch)]
     return alu_steps(statement, arch)

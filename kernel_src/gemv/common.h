@@ -1,13 +1,11 @@
-// What both kernels take.
+// What all the kernels take.
 #pragma once
 
 #include "arch/arch.h"
 
 namespace kd::gemv {
 
-KD_TYPE(Element, bf16);    // Of y, and of a floating-point x.
-KD_CONSTANT(kVectors, 1);  // In one pass over the weights.
-KD_CONSTANT(kDepth, 2);    // The steps along a row whose loads are under way at once.
+KD_TYPE(Element, bf16);  // Of y, and of a floating-point x.
 
 struct Problem {
   const u8* weight;
@@ -50,5 +48,27 @@ KD_DEVICE f64 affine(const Problem& p, i64 index) {
 // Unsigned bytes become signed ones when their top bits are flipped, which lowers them by 128. `flip` is
 // that mask for a word, or 0; the zero point moves along.
 KD_DEVICE i64 signed_zero_point(f64 zero_point, u32 flip) { return i64(zero_point) - (flip & 128); }
+
+// A row of the weights or a vector, as signed bytes. Their zero points stay out of the loops:
+// sum (w - a)(x - b) = sum wx - b sum w - a sum x + K a b.
+struct Line {
+  f64 scale;
+  i64 zero, sum;
+};
+KD_DEVICE Line row_line(const Problem& p, int row, i64 sum) {
+  return {affine<kWeightScale>(p, row), signed_zero_point(affine<kWeightZero>(p, row), p.weight_flip), sum};
+}
+KD_DEVICE Line vector_line(const Problem& p, int vector, i64 sum, u32 flip) {
+  return {affine<kInputScale>(p, vector), signed_zero_point(affine<kInputZero>(p, vector), flip), sum};
+}
+
+KD_DEVICE Element integer_output(const Problem& p, i64 products, const Line& row, const Line& vector) {
+  constexpr i64 kReach = 32768 + 128;
+  const i64 a = row.zero, b = vector.zero;
+  // With larger zero points, which only `run` can refuse, 64 bits may not hold the sum.
+  const bool fits = u64(a + kReach) <= 2 * kReach && u64(b + kReach) <= 2 * kReach;
+  const i64 sum = products - u64(b) * row.sum - u64(a) * vector.sum + u64(p.length) * a * b;
+  return from_float<Element>(fits ? float(row.scale * vector.scale * f64(sum)) : not_a_number());
+}
 
 }  // namespace kd::gemv

@@ -1,13 +1,14 @@
 // 8-bit weights times 8-bit vectors, with dot-product instructions. The sums are exact.
 //
-// A block takes kRows rows and kVectors vectors; a thread takes every kThreads-th piece of 16 bytes. The zero
-// points stay out of the loop: sum (w - a)(x - b) = sum wx - b sum w - a sum x + K a b.
+// A block takes kRows rows and kVectors vectors; a thread takes every kThreads-th piece of 16 bytes.
 #include "arch/quantized.h"
 #include "arch/streaming.h"
 #include "gemv/common.h"
 
 namespace kd::gemv {
 
+KD_CONSTANT(kVectors, 1);  // In one pass over the weights.
+KD_CONSTANT(kDepth, 2);    // The steps along a row whose loads are under way at once.
 KD_CONSTANT(kRows, 4);
 KD_CONSTANT(kPrefetchBytes, 0);  // Of each row, while the launch ahead ends.
 
@@ -23,7 +24,6 @@ using Piece = Vec<u32, 4>;
 constexpr int kColumns = kVectors + 1, kSums = (kRows + 1) * kColumns - 1;
 // A product is at most 2^14, so 32 bits hold a wave's sum over this many of the block's pieces.
 constexpr int kStretch = (1 << 16) / 16 * kWaves;
-constexpr i64 kZeroPointReach = 32768 + 128;  // Once the bytes are signed.
 
 // Piece `piece` of a row of any alignment, as signed bytes, with zeros past the end.
 KD_DEVICE Piece read_anywhere(const u8* row, int length, int piece, u32 flip) {
@@ -153,16 +153,9 @@ KD_KERNEL(gemv_dot) {
   const int r = thread_id() % kRows, v = thread_id() / kRows;
   const int row = operands.first_row + r, vector = operands.first_vector + v;
   if (v >= kVectors || row >= p.rows || vector >= p.vectors) return;
-  const i64 a = signed_zero_point(affine<kWeightZero>(p, row), p.weight_flip);
-  const i64 b = signed_zero_point(affine<kInputZero>(p, vector), p.x_flip);
-  // With larger zero points, which only `run` can refuse, 64 bits may not hold the sum.
-  const bool fits =
-      u64(a + kZeroPointReach) <= 2 * kZeroPointReach && u64(b + kZeroPointReach) <= 2 * kZeroPointReach;
-  const i64 sum = totals[r * kColumns + v] - u64(b) * totals[r * kColumns + kVectors] -
-                  u64(a) * totals[kRows * kColumns + v] + u64(p.length) * a * b;
-  const f64 scale = affine<kWeightScale>(p, row) * affine<kInputScale>(p, vector);
   p.y[vector * p.y_strides[0] + row * p.y_strides[1]] =
-      from_float<Element>(fits ? float(scale * f64(sum)) : not_a_number());
+      integer_output(p, totals[r * kColumns + v], row_line(p, row, totals[r * kColumns + kVectors]),
+                     vector_line(p, vector, totals[kRows * kColumns + v], p.x_flip));
 }
 
 }  // namespace kd::gemv

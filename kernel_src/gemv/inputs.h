@@ -10,6 +10,8 @@ namespace kd::gemv {
 
 using namespace formats;
 
+KD_CONSTANT(kVectors, 1);  // In one pass over the weights.
+KD_CONSTANT(kDepth, 2);    // The steps along a row whose loads are under way at once.
 KD_CONSTANT(kFormat, 1);
 KD_CONSTANT(kPacked, true);
 KD_CONSTANT(kTiles, 2);            // Of 16 rows, that a wave takes.

@@ -90,7 +90,7 @@ FAULTS = {
     ),
     "no zero point": Fault(
         {"op": "gemv"},
-        ("gemv/dot", "gemv/dot.cpp", "affine<kWeightZero>(p, row)", "0."),
+        ("gemv/dot", "gemv/common.h", "affine<kWeightZero>(p, row)", "0."),
         {"m": 3},
         cause="weight_zero_point is ignored",
     ),

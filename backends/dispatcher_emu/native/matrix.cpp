@@ -36,9 +36,8 @@ float flushed(float x, float smallest) {
 
 // Collects an operand as [k][i] or [k][j]. Where the lanes must hold two copies, a difference gives poison.
 template <class Layout, int kSize, Place place(int, int)>
-void gather(float (&values)[Layout::kK][kSize], const Lane* wave, int operand, bool flush) {
+void gather_bits(uint16_t (&bits)[Layout::kK][kSize], const Lane* wave, int operand) {
   constexpr int kOwners = Layout::kLanes / Layout::kCopies, kEach = Layout::kK * kSize / kOwners;
-  uint16_t bits[Layout::kK][kSize];
   for (int l = 0; l < kOwners; ++l) {
     const uint16_t* own = static_cast<const uint16_t*>(wave[l].inputs[operand]);
     const uint16_t* twin = static_cast<const uint16_t*>(wave[l + Layout::kLanes - kOwners].inputs[operand]);
@@ -48,11 +47,34 @@ void gather(float (&values)[Layout::kK][kSize], const Lane* wave, int operand, b
       bits[at.second][at.first] = own[e] == twin[e] ? own[e] : kPoison * 0x0101;
     }
   }
-  widen(values[0], bits[0], Layout::kK * kSize, wave->word, flush);
+}
+
+template <class Layout, int kSize, Place place(int, int)>
+void gather(float (&values)[Layout::kK][kSize], const Lane* wave, int operand, bool flush) {
+  uint16_t bits[Layout::kK][kSize];
+  gather_bits<Layout, kSize, place>(bits, wave, operand);
+  widen(values[0], bits[0], Layout::kK * kSize, wave->word == kBfloats, flush);
+}
+
+template <class Layout>
+void multiply_bytes(Lane* wave) {
+  uint16_t a[Layout::kK][Layout::kM], b[Layout::kK][Layout::kN];
+  gather_bits<Layout, Layout::kM, Layout::a>(a, wave, 0);
+  gather_bits<Layout, Layout::kN, Layout::b>(b, wave, 1);
+  for (int l = 0; l < Layout::kLanes; ++l) {
+    for (int e = 0; e < Layout::kM * Layout::kN / Layout::kLanes; ++e) {
+      const auto [i, j] = Layout::d(l, e);
+      for (int k = 0; k < Layout::kK; ++k) {
+        static_cast<uint32_t*>(wave[l].output)[e] +=
+            int8_t(a[k][i]) * int8_t(b[k][j]) + int8_t(a[k][i] >> 8) * int8_t(b[k][j] >> 8);
+      }
+    }
+  }
 }
 
 template <class Layout>
 void multiply_as(Lane* wave, bool flush) {
+  if (wave->word == kBytes) return multiply_bytes<Layout>(wave);
   constexpr int kM = Layout::kM, kN = Layout::kN, kK = Layout::kK, kEach = kM * kN / Layout::kLanes;
   using Floats = float __attribute__((vector_size(32)));
   alignas(Floats) float a[kK][kM], b[kK][kN], product[kM][kN];
@@ -79,6 +101,7 @@ void multiply_as(Lane* wave, bool flush) {
 
 template <class Layout, int kGeneration>
 void multiply_as_rdna(Lane* wave) {
+  if (wave->word == kBytes) return multiply_bytes<Layout>(wave);
   float a[16][16], b[16][16], d[16][16];
   gather<Layout, 16, Layout::a>(a, wave, 0, false);
   gather<Layout, 16, Layout::b>(b, wave, 1, false);

@@ -17,6 +17,9 @@ struct Mma16x8x16 {
   static Place d(int l, int e) { return {l / 4 + e / 2 * 8, l % 4 * 2 + e % 2}; }
 };
 
+// A lane's `word` at a matrix instruction.
+enum Operands : unsigned { kHalves, kBfloats, kBytes };
+
 void widen(float* values, const uint16_t* bits, int count, bool is_bf16, bool flush);
 
 }  // namespace emu

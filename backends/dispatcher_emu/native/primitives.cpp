@@ -1,6 +1,7 @@
 // Indices, barriers, lane exchanges and asynchronous copies.
 #include <string.h>
 
+#include "matrix.h"
 #include "sanitizer.h"
 
 namespace emu {
@@ -171,15 +172,24 @@ void ldmatrix(unsigned* words, const void* row, bool transposed) {
   meet(m, State::kLoadMatrix, KD_CALLER);
 }
 
-void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, const unsigned* b) {
+static void meet_at_matrix(Caller caller, Instruction instruction, Operands operands, void* d,
+                           const unsigned* a, const unsigned* b) {
   Machine& m = *running;
   Lane& lane = *m.lane;
   lane.selector = int(instruction);
-  lane.word = is_bf16;
+  lane.word = operands;
   lane.output = d;
   lane.inputs[0] = a;
   lane.inputs[1] = b;
-  meet(m, State::kMatrix, KD_CALLER);
+  meet(m, State::kMatrix, caller);
+}
+
+void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, const unsigned* b) {
+  meet_at_matrix(KD_CALLER, instruction, is_bf16 ? kBfloats : kHalves, d, a, b);
+}
+
+void byte_matrix(Instruction instruction, int* d, const unsigned* a, const unsigned* b) {
+  meet_at_matrix(KD_CALLER, instruction, kBytes, d, a, b);
 }
 
 // The hardware may write at any time up to the wait. So the old bytes go at once and the new ones come last,

@@ -1,4 +1,4 @@
-// MFMA and WMMA with f16 or bf16 operands: d[i][j] = c[i][j] + a[i][k] * b[k][j], in the manuals' layouts.
+// MFMA and WMMA on f16, bf16 or signed bytes: d[i][j] = c[i][j] + a[i][k] * b[k][j], in the manuals' layouts.
 #pragma once
 
 #include "operands.h"
@@ -41,8 +41,32 @@ void gather(float (&values)[kDepth][kSize], const u32* rows, bool is_bf16, bool 
   }
 }
 
+// A and B have each k in the same byte of the same register, in the same sixteen lanes.
+template <int kRdna, int kDepth>
+void multiply_bytes(Wave& wave, const Step& step) {
+  constexpr int kWave = kRdna ? 32 : 64, kOwners = kRdna == 3 ? 16 : kWave, kValues = 256 / kWave;
+  const auto word = [&](int source, int at) {
+    const u32* row = wave.vector(step.sources[source]);
+    return kRdna == 3 && row[at] != row[at + 16] ? kPoison : row[at];
+  };
+  const Operand& c = step.sources[2];
+  u32 d[kValues][kWave];
+  for (int e = 0; e < kValues; ++e) {
+    for (int lane = 0; lane < kWave; ++lane) {
+      d[e][lane] = is_vector(c) ? wave.vector(c)[e * kLanes + lane] : u32(scalar(wave, c));
+      for (int i = 0; i < kDepth / 4; ++i) {
+        const int first = i * 16 / kOwners * kLanes + i * 16 % kOwners;
+        const u32 a = word(0, first + row_of<kRdna, 16>(lane, e)), b = word(1, first + lane % 16);
+        for (int shift = 0; shift < 32; shift += 8) d[e][lane] += int8_t(a >> shift) * int8_t(b >> shift);
+      }
+    }
+  }
+  for (int e = 0; e < kValues; ++e) memcpy(wave.vector(step.results[0]) + e * kLanes, d[e], sizeof d[e]);
+}
+
 template <int kRdna, int kSize, int kDepth>
 void multiply(Wave& wave, const Step& step, bool flush) {
+  if (step.flags & kSigned) return multiply_bytes<kRdna, kDepth>(wave, step);
   constexpr int kWave = kRdna ? 32 : 64;
   const bool is_bf16 = step.flags & kBfloat;
   float a[kDepth][kSize], b[kDepth][kSize], d[kSize][kSize];

@@ -13,9 +13,9 @@ from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8
 from dispatcher.ops.common.quantized.packing import UNIT, add_packing, packing_kernel
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.gemm_tuning import HOPPER, PORTABLE, HopperTuning, PortableTuning
+from dispatcher.ops.gemv.gemm_tuning import HOPPER, PORTABLE, HopperTuning, PortableTuning, Tile
 from dispatcher.ops.gemv.problem import EXACT_VECTORS, GemvCall, GemvProblem
-from dispatcher.ops.gemv.variants import common_interface, needs_copy
+from dispatcher.ops.gemv.variants import common_interface, expect_blocks, needs_copy
 from dispatcher.ops.gemv.vectors import copy_kernels, flat_call, readable_x
 from dispatcher.plugin import (
     DATA_TYPES,
@@ -111,26 +111,24 @@ class PortableGemm(_Gemm[PortableTuning]):
         self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: PortableTuning
     ) -> Plan:
         problem, y = call.problem, call.outputs["y"]
-        interface, tiles = _tiling(call, tuning)
+        interface, tiles = _interface(call, tuning), tuning.tiles(call.problem)
         # As many as run at once, with two units each at the least.
         room = arch.units * max(tuning.min_blocks, 2) // tiles
-        parts = max(min(room, interface.arguments["units"] // 2, _MAX_PARTS), 1)
+        parts = max(min(room, _units(problem) // 2, _MAX_PARTS), 1)
         shape = (parts, problem.vectors, problem.rows)
         partial = builder.scratch(shape, DATA_TYPES["fp32"], aligned_rows=True) if parts > 1 else None
         interface.add("float*", partial=partial)
         interface.add("i64", partial_stride=partial.strides[1] if partial else 0)
         interface.add("i32", parts=parts)
         threads = tuning.waves * arch.wave_size
-        if tiles > min(2**31 - 1, arch.max_threads_x // threads):
-            raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")
+        blocks = expect_blocks(call, arch, tiles * parts, threads)
         shared = tuning.stages * tuning.vectors * (_SLAB + 8) * y.dtype.itemsize
         file = "gemv/gemm/portable.cpp"
-        builder.add(
-            interface.launch(file, "gemm_portable", tiles * parts, threads, shared, tuning.min_blocks)
-        )
+        builder.add(interface.launch(file, "gemm_portable", blocks, threads, shared, tuning.min_blocks))
         if partial:
             builder.add(_sum(partial, y))
-        return builder.build(**_notes(call, arch, tuning, parts))
+        products = arch.describe_products(y.dtype.name, keep_subnormals=True)
+        return builder.build(**tile_notes(call, tuning), parts_of_k=parts, products=products)
 
 
 class HopperGemm(_Gemm[HopperTuning]):
@@ -148,18 +146,18 @@ class HopperGemm(_Gemm[HopperTuning]):
     def _choose(
         self, tunings: Sequence[HopperTuning], problem: GemvProblem, arch: Architecture
     ) -> HopperTuning:
-        able = (each for each in tunings if each.split <= min(-(-problem.length // UNIT), arch.units))
+        able = (each for each in tunings if each.split <= min(_units(problem), arch.units))
         return min(able, key=lambda each: each.nanoseconds(problem, arch))
 
     def _launch(self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: HopperTuning) -> Plan:
         x = call.arguments["x"]
-        interface, tiles = _tiling(call, tuning)
-        if interface.arguments["units"] < tuning.split or tiles * tuning.split >= 2**31:
+        interface, tiles = _interface(call, tuning), tuning.tiles(call.problem)
+        if _units(call.problem) < tuning.split or tiles * tuning.split >= 2**31:
             raise UnsupportedError(f"x has shape {x.shape}, which does not suit {tuning}")
         interface.add(
             "TensorMap", x_map=TensorMap(x.broadcast_to((1, 1, *x.shape)), (1, 1, tuning.vectors, PANEL))
         )
-        waves = 4 * tuning.consumers
+        waves = tuning.waves
         letters = -(-waves // tuning.split) * (tuning.split - 1) * tuning.rows // waves * tuning.vectors * 4
         fixed = tuning.stages * tuning.vectors * tuning.span * 2 + letters + 2 * _BARRIER_BYTES
         stage = tuning.rows * FORMATS[call.config.weight_format].row_bytes(UNIT)
@@ -170,13 +168,14 @@ class HopperGemm(_Gemm[HopperTuning]):
         interface.constants |= {"kSplit": tuning.split, "kSpan": tuning.span, "kWeightStages": stages}
         interface.constants |= {"kPrefetch": tuning.prefetch, "kTrial": tuning.trial}
         blocks = tiles * tuning.split if tuning.split > 1 else min(tiles, arch.units * tuning.min_blocks)
-        threads, shared = 128 * (tuning.consumers + 1), fixed + stages * stage
+        threads, shared = (waves + 4) * arch.wave_size, fixed + stages * stage
         launch = interface.launch(
             "gemv/gemm/hopper.cpp", "gemm_hopper", blocks, threads, shared, tuning.min_blocks
         )
         builder.add(replace(launch, kernel=replace(launch.kernel, cluster=tuning.split)))
-        notes = _notes(call, arch, tuning, tuning.split)
-        return builder.build(**notes | {"products": f"wgmma in {x.dtype}"})
+        return builder.build(
+            **tile_notes(call, tuning), parts_of_k=tuning.split, products=f"wgmma in {x.dtype}"
+        )
 
 
 def _has_units(call: GemvCall) -> bool:
@@ -199,19 +198,28 @@ def _staged(call: GemvCall, builder: PlanBuilder) -> GemvCall:
     return replace(call, arguments={**call.arguments, "weight": weight, "x": x}, outputs={"y": y})
 
 
-def _tiling(call: GemvCall, tuning: PortableTuning | HopperTuning) -> tuple[Interface, int]:
-    """What both kernels take, and the number of tiles."""
+def tiling(call: GemvCall, weight: TensorSpec, x: TensorSpec, tile: Tile) -> Interface:
+    """What every kernel for many vectors takes."""
     problem = call.problem
-    passes, row_blocks = -(-problem.vectors // tuning.vectors), -(-problem.rows // tuning.rows)
-    interface = common_interface(call, call.arguments["weight"], call.arguments["x"], passes)
-    interface.add("i32", row_blocks=row_blocks, units=-(-problem.length // UNIT))
-    interface.constants |= {
-        "kFormat": FORMATS[call.config.weight_format].index,
-        "kVectors": tuning.vectors,
-        "kStrips": tuning.strips,
-        "kDepth": tuning.stages,
-    }
-    return interface, passes * row_blocks
+    interface = common_interface(call, weight, x, -(-problem.vectors // tile.vectors))
+    interface.add("i32", row_blocks=-(-problem.rows // tile.rows), units=_units(problem))
+    interface.constants |= {"kVectors": tile.vectors, "kStrips": tile.strips, "kStages": tile.stages}
+    return interface
+
+
+def tile_notes(call: GemvCall, tile: Tile) -> dict[str, int]:
+    passes = -(-call.problem.vectors // tile.vectors)
+    return {"rows_per_block": tile.rows, "vectors_per_pass": tile.vectors, "passes": passes}
+
+
+def _interface(call: GemvCall, tile: Tile) -> Interface:
+    interface = tiling(call, call.arguments["weight"], call.arguments["x"], tile)
+    interface.constants["kFormat"] = FORMATS[call.config.weight_format].index
+    return interface
+
+
+def _units(problem: GemvProblem) -> int:
+    return -(-problem.length // UNIT)
 
 
 def _sum(partial: TensorSpec, y: TensorSpec) -> Launch:
@@ -224,15 +232,3 @@ def _sum(partial: TensorSpec, y: TensorSpec) -> Launch:
     return interface.launch(
         "gemv/gemm/sum.cpp", "gemm_sum", -(-vectors * rows // _SUM_THREADS), _SUM_THREADS, 0
     )
-
-
-def _notes(
-    call: GemvCall, arch: Architecture, tuning: PortableTuning | HopperTuning, parts: int
-) -> dict[str, object]:
-    return {
-        "rows_per_block": tuning.rows,
-        "vectors_per_pass": tuning.vectors,
-        "passes": -(-call.problem.vectors // tuning.vectors),
-        "parts_of_k": parts,
-        "products": arch.describe_products(call.outputs["y"].dtype.name, keep_subnormals=True),
-    }

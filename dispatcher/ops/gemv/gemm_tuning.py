@@ -14,31 +14,34 @@ from dispatcher.tuning.table import Table
 
 
 @dataclass(frozen=True)
-class PortableTuning:
+class Tile:
     vectors: int
     waves: int
+    """Those that compute."""
     strips: int
-    """Tiles of 16 rows in a wave. They share the loads of x."""
+    """Tiles of 16 rows in each of them."""
     stages: int
-    min_blocks: int
+    """Of x, in shared memory."""
 
     @property
     def rows(self) -> int:
         return self.waves * self.strips * TILE_ROWS
 
+    def tiles(self, problem: GemvProblem) -> int:
+        return -(-problem.rows // self.rows) * -(-problem.vectors // self.vectors)
+
 
 @dataclass(frozen=True)
-class HopperTuning:
-    vectors: int
-    consumers: int
-    """Warpgroups."""
-    strips: int
-    """Tiles of 16 rows in each of their waves."""
+class PortableTuning(Tile):
+    min_blocks: int
+
+
+@dataclass(frozen=True)
+class HopperTuning(Tile):
     split: int
     """Blocks of a cluster, which share a tile."""
     span: int
     """Columns of x in a stage."""
-    stages: int
     unit_ns: int = 0
     """What a block takes for each 256 weights of a row."""
     tile_ns: int = 0
@@ -47,13 +50,6 @@ class HopperTuning:
     prefetch: int = 2
     weight_stages: int = 8
     trial: int = 0
-
-    @property
-    def rows(self) -> int:
-        return 4 * self.consumers * self.strips * TILE_ROWS
-
-    def tiles(self, problem: GemvProblem) -> int:
-        return -(-problem.rows // self.rows) * -(-problem.vectors // self.vectors)
 
     def nanoseconds(self, problem: GemvProblem, arch: Architecture) -> int:
         rounds = -(-self.tiles(problem) // (arch.units // self.split))
@@ -71,17 +67,26 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     *       *     | 128      8      1       2       1
 """)  # fmt: skip
 
+INTEGER = Table("gemv.integer", PortableTuning, """
+    arch    | vectors  waves  strips  stages  min_blocks
+    nvidia  | 32       2      1       8       1
+    nvidia  | 64       4      1       5       2
+    nvidia  | 128      4      2       2       2
+    *       | 32       2      1       2       1
+    *       | 64       4      2       2       1
+""")  # fmt: skip
+
 # The one with the least `nanoseconds`.
 HOPPER = Table("gemv.hopper", HopperTuning, """
-    arch  | vectors  consumers  strips  split  span  stages  unit_ns  tile_ns
-    *     | 16       2          1       1      128   8       750      1500
-    *     | 16       2          1       4      128   8       750      2000
-    *     | 32       2          1       1      128   8       780      1500
-    *     | 32       2          1       4      128   8       780      2100
-    *     | 64       2          1       1      128   8       850      1600
-    *     | 64       2          1       2      128   6       850      2300
-    *     | 64       2          1       4      128   6       850      2400
-    *     | 128      2          1       1      128   4       1400     2000
-    *     | 128      2          1       2      128   4       1400     3000
-    *     | 256      2          1       1      64    5       2700     3000
+    arch  | vectors  waves      strips  split  span  stages  unit_ns  tile_ns
+    *     | 16       8          1       1      128   8       750      1500
+    *     | 16       8          1       4      128   8       750      2000
+    *     | 32       8          1       1      128   8       780      1500
+    *     | 32       8          1       4      128   8       780      2100
+    *     | 64       8          1       1      128   8       850      1600
+    *     | 64       8          1       2      128   6       850      2300
+    *     | 64       8          1       4      128   6       850      2400
+    *     | 128      8          1       1      128   4       1400     2000
+    *     | 128      8          1       2      128   4       1400     3000
+    *     | 256      8          1       1      64    5       2700     3000
 """)  # fmt: skip

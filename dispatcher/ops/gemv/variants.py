@@ -65,9 +65,7 @@ class _Gemv(Variant[GemvConfig, GemvProblem]):
         regime = Regime(vectors, packed or weight.has_aligned_rows(), tiles)
         interface = common_interface(call, weight, x, passes)
         kernel, block_rows = self._design(interface, call, arch, regime)
-        blocks = -(-problem.rows // block_rows) * passes
-        if blocks > min(2**31 - 1, arch.max_threads_x // kernel.threads):
-            raise UnsupportedError(f"y has shape {y.shape}, too large for one launch on {arch.name}; split x")
+        blocks = expect_blocks(call, arch, -(-problem.rows // block_rows) * passes, kernel.threads)
         builder.launch(kernel, blocks, interface.arguments, early_start=True)
         floats = arch.describe_products(x.dtype.name, keep_subnormals=True)
         return builder.build(
@@ -139,8 +137,8 @@ class DotGemv(_Gemv):
         # Each sum has a total of 64 bits, and 32 bits from every wave.
         sums = (tuning.rows + 1) * (regime.vectors + 1)
         pieces = call.problem.length // 16 if regime.aligned else 0
-        interface.add("u32", x_flip=_flip(call.arguments["x"]))
-        interface.add("i32", symmetric=call.computed(_is_symmetric), aligned_pieces=pieces)
+        interface.add("u32", x_flip=flip_of(call.arguments["x"]))
+        interface.add("i32", symmetric=call.computed(is_symmetric), aligned_pieces=pieces)
         interface.constants |= {
             "kVectors": regime.vectors,
             "kRows": tuning.rows,
@@ -163,20 +161,27 @@ def common_interface(call: GemvCall, weight: TensorSpec, x: TensorSpec, passes: 
     interface.add("i64[2]", y_strides=y.strides)
     interface.add("i32", rows=problem.rows, length=x.shape[-1], vectors=problem.vectors)
     interface.add("Divisor", passes=passes)
-    interface.add("u32", weight_flip=_flip(weight))
+    interface.add("u32", weight_flip=flip_of(weight))
     add_affine(interface, call)
     return interface
 
 
-def _flip(tensor: TensorSpec) -> int:
+def expect_blocks(call: GemvCall, arch: Architecture, blocks: int, threads: int) -> int:
+    if blocks > min(2**31 - 1, arch.max_threads_x // threads):
+        shape = (*call.problem.vector_shape, call.problem.rows)
+        raise UnsupportedError(f"y has shape {shape}, too large for one launch on {arch.name}; split x")
+    return blocks
+
+
+def flip_of(tensor: TensorSpec) -> int:
     """The mask that turns a word of its bytes into signed ones."""
     return 0x80808080 if tensor.dtype == np.uint8 else 0
 
 
-def _is_symmetric(given: Mapping[str, Any]) -> bool:
+def is_symmetric(given: Mapping[str, Any]) -> bool:
     """Whether both zero points are known to be 0, once the bytes are signed."""
     zero_points = {"weight": "weight_zero_point", "x": "input_zero_point"}
-    return all(given.get(zero, 0) == _flip(given[tensor]) & 128 for tensor, zero in zero_points.items())
+    return all(given.get(zero, 0) == flip_of(given[tensor]) & 128 for tensor, zero in zero_points.items())
 
 
 def needs_copy(weight: TensorSpec) -> bool:

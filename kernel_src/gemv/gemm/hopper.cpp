@@ -13,7 +13,7 @@
 namespace kd::gemv {
 
 KD_CONSTANT(kSplit, 1);
-KD_CONSTANT(kSpan, 64);         // The columns of each of the kDepth stages of x.
+KD_CONSTANT(kSpan, 64);         // The columns of each of the kStages stages of x.
 KD_CONSTANT(kWeightStages, 2);  // Of one unit each.
 KD_CONSTANT(kPrefetch, 2);      // The units that a block asks for while the launch ahead ends.
 KD_CONSTANT(kTrial, 0);
@@ -36,9 +36,9 @@ constexpr int kChunks = kStrips * sizeof(Sums<1>) / sizeof(Chunk);
 using Letter = Chunk[kChunks][kWaveSize];  // A wave's sums.
 
 struct Shared {
-  SharedTile<Element, kVectors, kSpan, Swizzled<>> x[kDepth];
+  SharedTile<Element, kVectors, kSpan, Swizzled<>> x[kStages];
   alignas(16) u8 weights[kWeightStages][kBlockTiles][kBytes];
-  Ring<kDepth, kConsumerWaves> x_ring;
+  Ring<kStages, kConsumerWaves> x_ring;
   Ring<kWeightStages, kConsumerWaves> weight_ring;
   Mailbox mailbox;
 };
@@ -77,7 +77,7 @@ KD_DEVICE void produce_x(const Params& p, Shared& shared) {
   for_each_tile(p, [&](Place place, int first, int end) {
     KD_NO_UNROLL
     for (int k = first * kUnit; k < end * kUnit; k += kSpan, ++n)
-      shared.x[n % kDepth].load(p.x_map, {0, 0, place.first_vector, k}, shared.x_ring.await_empty(n));
+      shared.x[n % kStages].load(p.x_map, {0, 0, place.first_vector, k}, shared.x_ring.await_empty(n));
   });
 }
 
@@ -125,7 +125,7 @@ class Consumer {
       const bool starts_span = i % (kSpanSlabs * kStrips) == 0;
       weights[strip].decode(slabs[i % 2].fragments[0], slab);
       if (starts_span) shared.x_ring.await_full(spans++);
-      const auto x = columns_of<kSlab>(shared.x[(spans - 1) % kDepth], slab % kSpanSlabs * kSlab);
+      const auto x = columns_of<kSlab>(shared.x[(spans - 1) % kStages], slab % kSpanSlabs * kSlab);
       start_product<true>(sums[strip], slabs[i % 2], transposed(x));
       if (i == (kTrial & 1 ? kSlabs * kStrips - 1 : 0)) {
         if (!(kTrial & 1)) finish_shared_accesses();

@@ -16,7 +16,10 @@ struct Params : Tiling {
 };
 
 using Inputs = SharedTile<Element, kVectors, kSlab>;
-KD_SHARED_BYTES(kDepth * sizeof(Inputs));
+KD_SHARED_BYTES(kStages * sizeof(Inputs));
+
+// RDNA3 wants a whole row in each lane, which leaves no registers for a second unit.
+constexpr bool kLoadsAhead = sizeof(Matrix<bf16, 16>::A) <= 16;
 
 KD_KERNEL(gemm_portable) {
   const int part = u32(block_x()) % p.parts, first = first_unit_of(p, part, p.parts);
@@ -32,7 +35,7 @@ KD_KERNEL(gemm_portable) {
     for (int strip = 0; strip < kStrips; ++strip)
       next[strip].load(unit_at(p, first_row / kTileRows + strip, first + unit));
   };
-  load_unit(0);
+  if (kLoadsAhead) load_unit(0);
   float row_offsets[kStrips][Unit::kRows];
   KD_UNROLL
   for (int strip = 0; strip < kStrips; ++strip)
@@ -44,12 +47,13 @@ KD_KERNEL(gemm_portable) {
     KD_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (u32(step) % kSlabs != slab) continue;
+      if (slab == 0 && !kLoadsAhead) load_unit(step / kSlabs);
       KD_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         if (slab == 0) weights[strip] = next[strip], weights[strip].prepare(row_offsets[strip]);
         weights[strip].decode(slabs.fragments[strip], slab);
       }
-      if (slab == 0 && step / kSlabs + 1 < units) load_unit(step / kSlabs + 1);
+      if (slab == 0 && kLoadsAhead && step / kSlabs + 1 < units) load_unit(step / kSlabs + 1);
     }
     multiply_add<0, true>(sums, slabs, transposed(x));
   };
@@ -57,8 +61,8 @@ KD_KERNEL(gemm_portable) {
   const auto x_at = [&](int step) {
     return x.tile<kVectors, kSlab>(place.first_vector / kVectors, first * kSlabs + step);
   };
-  run_steps<kDepth>(units * kSlabs, multiply_slab,
-                    CopyStream(reinterpret_cast<Inputs*>(shared_memory()), x_at));
+  run_steps<kStages>(units * kSlabs, multiply_slab,
+                     CopyStream(reinterpret_cast<Inputs*>(shared_memory()), x_at));
 
   if (p.parts == 1) return store_sums(p, p.y, p.y_strides[0], sums, {first_row, place.first_vector});
   float* partial = p.partial + i64(part) * p.vectors * p.partial_stride;

@@ -13,7 +13,6 @@ namespace kd::gemv {
 using namespace formats;
 
 KD_CONSTANT(kFormat, 1);
-KD_CONSTANT(kStrips, 1);  // Tiles of 16 rows that a wave takes.
 
 using Format = FormatAt<kFormat>;
 using Unit = Matrix<Element, 16, kKeepsSubnormals<Element>>;

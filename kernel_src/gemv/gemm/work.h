@@ -5,6 +5,10 @@
 
 namespace kd::gemv {
 
+KD_CONSTANT(kVectors, 32);
+KD_CONSTANT(kStrips, 1);  // Tiles of 16 rows that a wave takes.
+KD_CONSTANT(kStages, 2);  // Of x, in shared memory.
+
 struct Tiling : Problem {
   int row_blocks, units;
 };

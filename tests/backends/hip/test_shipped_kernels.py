@@ -39,12 +39,13 @@ ATTENTION = {
 }
 
 
-def kernels_of(arch, config, sizes=None, packed=False):
+def kernels_of(arch, config, sizes=None, packed=False, entry=""):
     dispatcher = setup_dispatcher(config, f"emu:{arch.name}")
     inputs = sample_inputs(dispatcher.config, sizes or {}, 0)
     if packed:
         inputs["weight"] = dispatcher.pack(inputs["weight"])
     kernels = [kernel for kernel in dispatcher.kernels(arch, **inputs) if kernel.entry != "strided_copy"]
+    kernels = [kernel for kernel in kernels if kernel.entry.startswith(entry)]
     assert kernels
     return kernels
 
@@ -178,7 +179,8 @@ def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
 def test_gemv(arch, weight_format, packed):
     data_type = "bf16" if packed else "fp32"
     config = {"op": "gemv", "weight_format": weight_format, "data_type": data_type}
-    for kernel in kernels_of(arch, config, {"x_type": "float"} if weight_format == "int8" else {}, packed):
+    sizes = {"x_type": "float"} if weight_format == "int8" else {}
+    for kernel in kernels_of(arch, config, sizes, packed, "gemv"):
         # The fewest vectors and the most stand for those between, but for the format nearest the limit.
         if (arch.name, weight_format) == ("gfx1100", "int8") or kernel.constants["kVectors"] in (1, 8):
             assembly = build(arch, kernel)
@@ -191,7 +193,7 @@ def test_gemv(arch, weight_format, packed):
 )
 def test_packed_float32_gemv_stays_in_rdnas_registers(name, weight_format):
     arch, config = get_architecture(name), {"op": "gemv", "weight_format": weight_format, "data_type": "fp32"}
-    for kernel in kernels_of(arch, config, packed=True):
+    for kernel in kernels_of(arch, config, packed=True, entry="gemv"):
         if kernel.constants["kVectors"] >= 4:
             build(arch, kernel)
 
@@ -199,9 +201,22 @@ def test_packed_float32_gemv_stays_in_rdnas_registers(name, weight_format):
 @pytest.mark.one_in(3)
 @five
 def test_integer_gemv(arch):
-    for kernel in kernels_of(arch, {"op": "gemv", "weight_format": "int8"}):
+    for kernel in kernels_of(arch, {"op": "gemv", "weight_format": "int8"}, entry="gemv"):
         assembly = build(arch, kernel)
         assert "v_dot4" in assembly and has_wide_loads(assembly)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("arch", "weight_format", "data_type"),
+    in_turn(["int8", "q8_0", "q5_k", "q6_k"], ["bf16", "fp16", "fp32"]),
+)
+def test_many_vectors(arch, weight_format, data_type):
+    config = {"op": "gemv", "weight_format": weight_format, "data_type": data_type}
+    entry, sums = ("gemm_integer", "i32") if weight_format == "int8" else ("gemm_portable", "f32")
+    for kernel in kernels_of(arch, config, entry=entry):
+        assembly = build(arch, kernel)
+        assert f"v_{arch.matrix}_{sums}_16x16" in assembly and has_wide_loads(assembly)
 
 
 @pytest.mark.one_in(6, start=3)

@@ -24,8 +24,8 @@ FAULTS = {
         "&term == b ? take_terms(x[0], x[kSecond]) : 0",
     ),
     "x not zero past its end": ("int8", "gemv/inputs.h", "k < length_ ? -1 : 0", "-1"),
-    "no product of zero points": ("dot", "gemv/dot.cpp", "u64(p.length) * a * b", "0"),
-    "a sum off by one": ("dot", "gemv/dot.cpp", "f64(sum)", "f64(sum + 1)"),
+    "no product of zero points": ("dot", "gemv/common.h", "u64(p.length) * a * b", "0"),
+    "a sum off by one": ("dot", "gemv/common.h", "f64(sum)", "f64(sum + 1)"),
 }
 
 

@@ -56,7 +56,7 @@ def test_each_count_of_vectors_gives_what_single_vectors_give(target, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_eight_vectors_read_the_weights_once_and_nothing_is_expanded(kind):
     gemv = Gemv(kind, "emu:sm_80")
-    for m, passes in ((8, 1), (9, 2 if kind in ("int8", "dot") else 1)):
+    for m, passes in ((8, 1), (9, 2 if kind == "int8" else 1)):
         inputs = gemv.inputs(n=64, k=768, m=m)
         packed = gemv.dispatcher.pack(inputs["weight"])
         assert packed.nbytes == inputs["weight"].nbytes

@@ -39,6 +39,8 @@ enum class Instruction { kMma16x8x16, kMfma32x32x8, kMfma16x16x16, kWmmaRdna3, k
 
 // d += a * b, each being this lane's registers.
 void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, const unsigned* b);
+// The same with two signed bytes in place of each 16-bit element.
+void byte_matrix(Instruction instruction, int* d, const unsigned* a, const unsigned* b);
 void ldmatrix(unsigned* words, const void* row, bool transposed);
 
 #ifndef __F16C__
