@@ -9,7 +9,7 @@ from dispatcher.ops.common.quantized.op import QuantizedConfig
 
 
 class GemvConfig(QuantizedConfig):
-    """Quantized weights times one or several vectors: `y[m, n] = sum(weight[n, k] * x[m, k] for k)`."""
+    """Quantized weights times any number of vectors: `y[m, n] = sum(weight[n, k] * x[m, k] for k)`."""
 
     op: Literal["gemv"] = "gemv"
     weight_format: Literal["int8", GgufFormat] = "int8"

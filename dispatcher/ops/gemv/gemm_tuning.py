@@ -59,6 +59,7 @@ class HopperTuning(Tile):
 # The first that holds all vectors, or else the last.
 PORTABLE = Table("gemv.portable", PortableTuning, """
     arch    x     | vectors  waves  strips  stages  min_blocks
+    rdna3   fp32  | 16       4      1       2       1
     *       fp32  | 32       4      1       2       1
     nvidia  *     | 32       4      1       4       3
     nvidia  *     | 64       4      1       4       3

@@ -21,6 +21,7 @@ TYPICAL_SIZES: tuple[dict[str, Any], ...] = ({}, _ROUND, _ROUND | {"m": 16}, {"x
 def options() -> Iterator[Option]:
     yield wide_bf16("x")
     yield Option("several vectors", sizes={"m": 5})
+    yield Option("many vectors", sizes={"m": 40})
     for kind in ("int8", "uint8"):
         yield Option(f"weight_type={kind}", _INT8, {"weight_type": kind}, _weight_scale_only)
     for kind in ("int8", "uint8", "float"):

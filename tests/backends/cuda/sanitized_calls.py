@@ -53,6 +53,8 @@ GROUPS = {
         for name in FORMATS
         for m in (1, 5)
     ]
+    + [({"op": "gemv", "weight_format": name}, {"n": 37, "k": 1024, "m": 40}) for name in ("int8", "q4_k")]
+    + [({"op": "gemv", "weight_format": "q4_0", "data_type": "fp32"}, {"n": 37, "k": 1056, "m": 40})]
     + [
         ({"op": op, "weight_format": name}, {}) for op in ("gemv", "dequantize") for name in ("q3_k", "mxfp4")
     ],

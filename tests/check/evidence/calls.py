@@ -48,7 +48,7 @@ def _gemv(rng, _):
 
     def draw(op, config, numbers):
         length = 256 * _length(rng, 512)
-        sizes = {"k": length, "n": max(_length(rng, 2**19 // length), 3), "m": rng.choice([1, 3, 8])}
+        sizes = {"k": length, "n": max(_length(rng, 2**19 // length), 3), "m": rng.choice([1, 3, 8, 40])}
         inputs = op.sample_inputs(config, numbers, **sizes, **({"x_type": "float"} if name == "int8" else {}))
         x, weight = inputs["x"], inputs["weight"]
         character = rng.choice(["normal", "degenerate", "repeated"])
