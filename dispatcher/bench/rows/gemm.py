@@ -37,14 +37,27 @@ def rows() -> Iterator[Row]:
     yield from (
         _row("gemm formats", name, SHAPES[1], vectors) for name in GGUF_FORMATS for vectors in (32, 2048)
     )
+    for vectors in (32, 128, 4096):
+        yield _row("gemm int8 x", "int8", SHAPES[1], vectors, [Peer("PyTorch int8", _int8)], integer=True)
     yield first_compile(_row("gemm", "q4_0", SHAPES[0], 512))
 
 
-def _row(group: str, name: str, shape: tuple[int, int], vectors: int, peers: list[Peer] | None = None) -> Row:
-    row = replace(gemv_row(group, name, shape, vectors), peers=peers or [dense_peer(shape)])
+def _row(
+    group: str,
+    name: str,
+    shape: tuple[int, int],
+    vectors: int,
+    peers: list[Peer] | None = None,
+    integer: bool = False,
+) -> Row:
+    row = replace(gemv_row(group, name, shape, vectors, integer=integer), peers=peers or [dense_peer(shape)])
     if vectors <= _STREAMING_VECTORS:
         return row
     return replace(row, bytes=0, flops=2 * vectors * shape[0] * shape[1])
+
+
+def _int8(weight: Any, x: Any, **_: Any) -> Any:
+    return torch._int_mm(x, weight.T)
 
 
 def _for_humming(shape: tuple[int, int], x: Any, **_: Any) -> Arguments:

@@ -166,7 +166,11 @@ class HopperGemm(_Gemm[HopperTuning]):
         if stages < 1:
             raise UnsupportedError(f"{tuning} leaves no shared memory for the weights")
         interface.constants |= {"kSplit": tuning.split, "kSpan": tuning.span, "kWeightStages": stages}
-        interface.constants |= {"kPrefetch": tuning.prefetch, "kTrial": tuning.trial}
+        interface.constants |= {
+            "kConsumers": waves // 4,
+            "kPrefetch": tuning.prefetch,
+            "kTrial": tuning.trial,
+        }
         blocks = tiles * tuning.split if tuning.split > 1 else min(tiles, arch.units * tuning.min_blocks)
         threads, shared = (waves + 4) * arch.wave_size, fixed + stages * stage
         launch = interface.launch(

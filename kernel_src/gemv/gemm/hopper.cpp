@@ -12,6 +12,7 @@
 
 namespace kd::gemv {
 
+KD_CONSTANT(kConsumers, 2);
 KD_CONSTANT(kSplit, 1);
 KD_CONSTANT(kSpan, 64);         // The columns of each of the kStages stages of x.
 KD_CONSTANT(kWeightStages, 2);  // Of one unit each.
@@ -22,7 +23,7 @@ struct Params : Tiling {
   TensorMap x_map;
 };
 
-constexpr int kConsumers = kThreads / kWarpgroupSize - 1, kConsumerWaves = 4 * kConsumers;
+constexpr int kConsumerWaves = 4 * kConsumers;
 constexpr int kBlockTiles = kConsumerWaves * kStrips, kBlockRows = kBlockTiles * kTileRows;
 constexpr int kBytes = kUnitBytes<Format>;
 
