@@ -5,7 +5,7 @@ Where a function has a corner, the choice is PyTorch's: `abs` has the slope 0 at
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -86,21 +86,26 @@ def _taken(y: Traced, args: Sequence[Traced], position: int) -> Any:
 
 
 def gradients(
-    graph: Graph, root: int, seed: Traced, inputs: Sequence[int], varying: Collection[int] = ()
+    graph: Graph, seeds: Sequence[tuple[int, Traced]], inputs: Sequence[int], varying: Collection[int] = ()
 ) -> list[Traced]:
-    """The gradient of each of `inputs`, where `seed` is that of `root`. It adds nodes to the graph.
+    """The gradient of each of `inputs`, given each result and its gradient. It adds nodes to the graph.
 
     `varying` are the parameters that vary along the row. Another's gradient is summed over the row.
     """
-    order, moved = graph.needed([root]), set(inputs)
+    order, moved = graph.needed(root for root, _ in seeds), set(inputs)
     for index in order:
         if graph.nodes[index].kind == "float" and moved.intersection(graph.nodes[index].args):
             moved.add(index)
-    flows = {root: _Flow(seed)} if root in moved else {}
+    flows: dict[int, _Flow] = {}
+
+    def add(arrivals: Iterable[tuple[int, _Flow]]) -> None:
+        for node, flow in arrivals:
+            flows[node] = flows[node].plus(flow) if node in flows else flow
+
+    add((root, _Flow(seed)) for root, seed in seeds if root in moved)
     for index in reversed(order):
         if index in flows and graph.nodes[index].args:
-            for arg, flow in _flows_into(_at(graph, index), flows[index], moved, varying):
-                flows[arg] = flows[arg].plus(flow) if arg in flows else flow
+            add(_flows_into(_at(graph, index), flows[index], moved, varying))
     return [flows[index].settled() if index in flows else constant(graph, 0.0) for index in inputs]
 
 
@@ -132,7 +137,7 @@ def _combined(g: Traced, y: Traced, x: Traced, identity: Traced, result: Traced)
     Where f_b is 0, x swallows all others, as 0 does in a product. It then counts only if it is alone in that.
     """
     graph, partials = y.graph, y.graph.partials(y.index)
-    slopes = [each.index for each in gradients(graph, result.index, constant(graph, 1.0), partials)]
+    slopes = [each.index for each in gradients(graph, [(result.index, constant(graph, 1.0))], partials)]
     _expect_smooth(graph, partials, identity.node.number, [result.index, *slopes])
 
     def slopes_at(other: Traced) -> list[Traced]:

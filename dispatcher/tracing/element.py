@@ -36,7 +36,7 @@ class ElementFunction:
         """By its first parameter, as a function of the same parameters."""
         graph = Graph(limited=False)
         *_, root = graph.copy(self._graph, [*range(len(self.parameters)), self._root])
-        (slope,) = gradients(graph, root, constant(graph, 1.0), [0])
+        (slope,) = gradients(graph, [(root, constant(graph, 1.0))], [0])
         return replace(self, _graph=graph, _root=slope.index)
 
     def cpp(self, name: str) -> str:

@@ -62,25 +62,24 @@ class RowFunction:
         """Each new shape asks again."""
         return {}
 
-    def gradients(self, seed: str, wanted: Sequence[str], tensors: Collection[str]) -> RowFunction:
+    def gradients(self, seeds: Sequence[str], wanted: Sequence[str], tensors: Collection[str]) -> RowFunction:
         """The function that gives one row's share in the gradient of each `wanted` parameter.
 
-        Its further parameter `seed` is the gradient of the one result, as a tensor: where that result is the
-        same along the row, so is `seed`. `tensors` vary along the row. Raises `InputError`.
+        Its further parameters `seeds` are the gradients of the results, as tensors: where a result is the
+        same along the row, so is its seed. `tensors` vary along the row. Raises `InputError`.
         """
         graph = Graph(limited=False, has_row=True)
         # Parameters are a graph's first nodes.
-        *_, incoming = (Traced(graph, Node("input", "float", data=name)) for name in (*self.parameters, seed))
-        (root,) = graph.copy(self.graph, self.roots)
-        varying = [*map(self.parameters.index, tensors), incoming.index]
+        parameters = (*self.parameters, *seeds)
+        inputs = [Traced(graph, Node("input", "float", data=name)) for name in parameters]
+        incoming = list(zip(graph.copy(self.graph, self.roots), inputs[-len(seeds) :], strict=True))
+        varying = [*map(parameters.index, (*tensors, *seeds))]
         try:
-            found = gradients(
-                graph, root, incoming, [self.parameters.index(name) for name in wanted], varying
-            )
+            found = gradients(graph, incoming, [self.parameters.index(name) for name in wanted], varying)
         except Untraceable as error:
             raise InputError(f"cannot differentiate {name_of(self.function)}: {error}") from None
         roots = tuple(each.index for each in found)
-        return RowFunction(self.function, (*self.parameters, seed), self.defaults, graph, roots)
+        return RowFunction(self.function, parameters, self.defaults, graph, roots)
 
     def evaluate(
         self, arguments: Mapping[str, Any], depth: int

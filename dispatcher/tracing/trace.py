@@ -72,7 +72,8 @@ def trace(
 
 def _result(graph: Graph, value: Any, kind: Kind) -> Traced:
     if value is None or isinstance(value, tuple | list | dict):
-        raise Untraceable(f"it returns {'None' if value is None else 'several values'}; return one value")
+        advice = "return one value" + ", or a flat tuple of them" * graph.has_row
+        raise Untraceable(f"it returns {'None' if value is None else 'several values'}; {advice}")
     traced = value if isinstance(value, Traced) else constant(graph, value)
     if traced.graph is not graph:
         raise Untraceable("it returns a value that was kept from another trace")

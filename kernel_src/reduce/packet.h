@@ -111,9 +111,8 @@ struct Span {
     }
   }
 
-  // The position must be `head()` plus whole packets.
-  KD_DEVICE void write(int position, const Packet& packet) const {
-    if (kAligned || stride == 1) {
+  KD_DEVICE void write(int position, const Packet& packet, bool wide) const {
+    if (kAligned || wide) {
       store_streaming(start + position, packet);
     } else {
       write_strided(position, packet);

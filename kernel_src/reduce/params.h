@@ -1,4 +1,4 @@
-// What reduce.cpp takes, apart from the inputs and scalars of the function: function.h adds those.
+// What reduce.cpp takes, apart from the inputs, outputs and scalars of the function: function.h adds those.
 #pragma once
 
 #include "arch/arch.h"
@@ -13,7 +13,8 @@ KD_CONSTANT(kTensors, 1);   // The first so many also differ between rows.
 KD_CONSTANT(kMixed, 0);     // The last so many are vectors of other types than Element.
 KD_CONSTANT(kStages, 1);
 KD_CONSTANT(kReductions, 1);
-KD_CONSTANT(kPerElement, true);  // Whether the result varies along the row.
+KD_CONSTANT(kOutputs, 1);
+KD_CONSTANT(kPerElement, 1);  // The first so many vary along the row. The others have one value for each.
 // Where the tensors wait between the stages. With neither, each stage reads them.
 KD_CONSTANT(kInRegisters, true);
 KD_CONSTANT(kInShared, false);
@@ -26,9 +27,8 @@ KD_CONSTANT(kAxes, 3);             // Those that count the rows.
 
 // row.h has the terms.
 struct Problem {
-  Element* output;
-  float* partials;                             // [row][reduction][slice], where each stage is a launch.
-  i64 strides[(kOperands + 1) * (kAxes + 1)];  // Of the operands and then the output, the row's own last.
+  float* partials;  // [row][reduction][slice], where each stage is a launch.
+  i64 strides[(kOperands + kOutputs) * (kAxes + 1)];  // Of operands, then outputs; the row's own last.
   Divisor inner_rows, middle_rows, slices;
   int rows, length, slice_packets, lanes_log2, stage, partial_slices;
 };

@@ -1,7 +1,7 @@
 // Applies a traced Python function to every row.
 //
 // `row_function` is generated from it. It calls `Row::reduce` once for each stage, which is a set of
-// reductions that need only earlier stages, and then one of Row's `write_` methods.
+// reductions that need only earlier stages, and then Row's `write_` methods.
 #include "reduce/row.h"
 
 namespace rows {

@@ -1,8 +1,9 @@
 // A thread's share of one row.
 //
-// The packets of a row start on the output's multiples of 16 bytes. They are cut into `slices`, one for each
-// block, and `lanes` threads take turns at a slice. Where that is fewer than kThreads, a block serves several
-// rows. The few elements before and after the packets are the edges, which the first slice takes one by one.
+// The packets of a row start on the first output's multiples of 16 bytes. They are cut into `slices`, one for
+// each block, and `lanes` threads take turns at a slice. Where that is fewer than kThreads, a block serves
+// several rows. The few elements before and after the packets are the edges, which the first slice takes one
+// by one.
 #pragma once
 
 #include "arch/hints.h"
@@ -82,17 +83,28 @@ class Row {
   template <u32 kReads, class Function>
   KD_DEVICE void write_elements(Function function) {
     visit_packets<kReads>([&](int position, const Operands& operands) {
-      float results[kWidth];
+      float results[kWidth][kOutputs];
       KD_UNROLL
-      for (int e = 0; e < kWidth; ++e) results[e] = function(operands[e]);
-      output_.write(position, pack(results));
+      for (int e = 0; e < kWidth; ++e) function(operands[e], results[e]);
+      KD_UNROLL
+      for (int o = 0; o < kPerElement; ++o) {
+        float values[kWidth];
+        KD_UNROLL
+        for (int e = 0; e < kWidth; ++e) values[e] = results[e][o];
+        outputs_[o].write(position, pack(values), o ? outputs_[o].is_wide(run_) : outputs_[0].stride == 1);
+      }
     });
-    visit_edges<kReads>(
-        [&](int index, const float* operands) { output_[index] = from_float<Element>(function(operands)); });
+    visit_edges<kReads>([&](int index, const float* operands) {
+      float results[kOutputs];
+      function(operands, results);
+      KD_UNROLL
+      for (int o = 0; o < kPerElement; ++o) outputs_[o][index] = from_float<Element>(results[o]);
+    });
   }
 
+  template <int kOutput>
   KD_DEVICE void write_value(float value) {
-    if (row_ < p.rows && slice_ == 0 && lane() == 0) *output_.start = from_float<Element>(value);
+    if (row_ < p.rows && slice_ == 0 && lane() == 0) *outputs_[kOutput].start = from_float<Element>(value);
   }
 
   // For an output whose rows have room for N floats.
@@ -100,7 +112,7 @@ class Row {
   KD_DEVICE void write_floats(const float (&values)[N]) {
     if (row_ >= p.rows || slice_ != 0 || lane() != 0) return;
     KD_UNROLL
-    for (int i = 0; i < N; ++i) reinterpret_cast<float*>(output_.start)[i] = values[i];
+    for (int i = 0; i < N; ++i) reinterpret_cast<float*>(outputs_[0].start)[i] = values[i];
   }
 
  private:
@@ -141,10 +153,13 @@ class Row {
     for (int i = 0; i < kPlain; ++i) {
       inputs_[i] = {i < kTensors ? pinned(input(p, i) + offset(i)) : input(p, i), stride(i)};
     }
-    output_ = {pinned(p.output + offset(kOperands)), stride(kOperands)};
+    KD_UNROLL
+    for (int o = 0; o < kOutputs; ++o) {
+      outputs_[o] = {pinned(output(p, o) + offset(kOperands + o)), stride(kOperands + o)};
+    }
 
     const int length = row_ < p.rows ? p.length : 0;
-    head_ = kAligned ? 0 : min(kPerElement ? output_.head() : inputs_[0].head(), length);
+    head_ = kAligned ? 0 : min(kPerElement ? outputs_[0].head() : inputs_[0].head(), length);
     const int packets = u32(length - head_) / kWidth, before = slice_ * p.slice_packets + lane();
     const int count = (min(packets - before, p.slice_packets - lane()) + lanes() - 1) >> p.lanes_log2;
     run_ = {pinned(head_ + before * kWidth), lanes() * kWidth, pinned(count)};
@@ -272,7 +287,7 @@ class Row {
   int head_, edges_;  // Edges before the packets, and in all.
   Run run_;
   Span<const Element> inputs_[kPlain];
-  Span<Element> output_;
+  Span<Element> outputs_[kOutputs];
   Packet held_[kTensors][kPackets];
   float first_edge_[kTensors];
 };

@@ -87,14 +87,14 @@ def test_the_error_names_the_line_and_the_remedy(trace, function, advice):
     assert advice in reason
 
 
-def test_a_graph_has_several_results_and_a_config_takes_one():
+def test_a_graph_has_several_results_and_a_config_takes_eight():
     def moments(x):
         return fn.mean(x), x - fn.mean(x)
 
     mean, centred = trace_row_function(moments).evaluate({"x": np.array([1.0, 2.0, 6.0])}, depth=3)
     assert (mean[0].tolist(), centred[0].tolist()) == ([3], [-2, -1, 3])
-    with pytest.raises(ValueError, match="return one value"):
-        ReduceConfig(function=moments)
+    with pytest.raises(ValueError, match="returns 10 values; the limit is 8"):
+        ReduceConfig(function=lambda x: moments(x) * 5)
 
 
 def test_the_advice_lists_all_of_fn():

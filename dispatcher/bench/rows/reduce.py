@@ -21,6 +21,7 @@ _SHAPES = {
     "rmsnorm": [*_POWERS_OF_TWO, (60000, 576), (12000, 5120), (10000, 11008)],
 }
 _WORKLOADS = [(function, *shape) for function, shapes in _SHAPES.items() for shape in shapes]
+_WITH_RESIDUAL = [(32768, 1024), (16384, 4096), (60000, 576), (12000, 5120), (4096, 16384)]
 _FEW_LONG_ROWS = ("softmax", 8, 4194304)
 _PACKET_ELEMENTS = PACKET_BYTES // DATA_TYPES["bf16"].itemsize
 _SWEEP_ELEMENTS = 2**26
@@ -31,6 +32,7 @@ _LIGER_LONGEST = 65536
 def rows() -> Iterator[Row]:
     yield from (_row(*workload) for workload in _WORKLOADS)
     yield replace(_row(*_FEW_LONG_ROWS), group="softmax, few long rows")
+    yield from (_residual_row(*shape) for shape in _WITH_RESIDUAL)
     yield first_compile(_row("softmax", *_POWERS_OF_TWO[1]))
 
 
@@ -104,6 +106,36 @@ def _row(function: Any, count: int, length: int) -> Row:
         peers=peers,
         bytes=4 * count * length,
     )
+
+
+def _residual_row(count: int, length: int) -> Row:
+    def inputs() -> Arguments:
+        x, residual = (torch.randn(count, length, dtype=torch.bfloat16) for _ in range(2))
+        return {"x": x, "residual": residual, "weight": torch.randn_like(x[0]), "eps": _EPS}
+
+    return Row(
+        group="residual add and rmsnorm",
+        name=f"{count} x {length}",
+        ours=Ours(ReduceConfig(data_type="bf16", function="add_rmsnorm")),
+        inputs=inputs,
+        peers=[
+            Peer("eager", _add_rmsnorm),
+            Peer("torch.compile", _add_rmsnorm, compiled=True),
+            Peer("Liger", _liger_add),
+        ],
+        bytes=8 * count * length,
+    )
+
+
+def _add_rmsnorm(x: Any, residual: Any, weight: Any, eps: float) -> Any:
+    total = x + residual
+    return _rmsnorm(total, weight, eps), total
+
+
+def _liger_add(x: Any, residual: Any, weight: Any, eps: float) -> Any:
+    from liger_kernel.ops.fused_add_rms_norm import fused_add_rms_norm_forward
+
+    return fused_add_rms_norm_forward(x, residual, weight, eps, 0.0, "llama")[:2]
 
 
 def _softmax(x: Any) -> Any:

@@ -12,6 +12,7 @@ from dispatcher.plugin import OpConfig
 from dispatcher.tracing.row import RowFunction, trace_row_function
 from dispatcher.tracing.trace import name_of, refusal
 
+MAX_OUTPUTS = 8
 _RESERVED = ("out", "check", "seed")
 
 
@@ -19,7 +20,7 @@ class RowConfig(OpConfig):
     """What both passes take."""
 
     data_type: Literal["fp16", "bf16", "fp32"] = "fp16"
-    function: Literal["softmax", "log_softmax", "rmsnorm", "layernorm"] | Callable[..., Any]
+    function: Literal["softmax", "log_softmax", "rmsnorm", "add_rmsnorm", "layernorm"] | Callable[..., Any]
     """A preset, or a Python function written with operators and `dispatcher.fn`. It is traced here, once."""
 
     @field_validator("function", mode="before")
@@ -51,11 +52,16 @@ def traced(config: RowConfig) -> RowFunction:
     return config._traced("function", function, _trace_function)
 
 
+def numbered(name: str, count: int) -> tuple[str, ...]:
+    """A name for each of a function's results."""
+    return (name,) if count == 1 else tuple(f"{name}{number}" for number in range(count))
+
+
 def _trace_function(function: Callable[..., Any]) -> RowFunction:
     row_function = trace_row_function(function)
-    if len(row_function.roots) > 1:
-        raise refusal(function, "", "it returns several values; return one value")
+    if (count := len(row_function.roots)) > MAX_OUTPUTS:
+        raise refusal(function, "", f"it returns {count} values; the limit is {MAX_OUTPUTS}")
     for name in row_function.parameters:
-        if name in _RESERVED:
+        if name in (*_RESERVED, *numbered("out", count)):
             raise ValueError(f"{name_of(function)} has a parameter {name!r}, as run() has; rename it")
     return row_function

@@ -9,8 +9,8 @@ import numpy as np
 
 from dispatcher.ops.common.diagnosis import COLUMN, ROW
 from dispatcher.ops.reduce.config import traced
-from dispatcher.ops.reduce.presets import layernorm, rmsnorm
-from dispatcher.ops.reduce.problem import OUTPUT, ReduceCall
+from dispatcher.ops.reduce.presets import add_rmsnorm, layernorm, rmsnorm
+from dispatcher.ops.reduce.problem import ReduceCall
 from dispatcher.plugin import Axis, Mistake
 from dispatcher.tracing import fn
 
@@ -28,10 +28,19 @@ def _eps_outside(x: Any, weight: Any, eps: float = 1e-6) -> Any:
     return x / (fn.sqrt(fn.mean(x * x)) + eps) * weight
 
 
+def _swapped(x: Any, residual: Any, weight: Any, eps: float = 1e-6) -> Any:
+    return add_rmsnorm(x, residual, weight, eps)[::-1]
+
+
+def _added_late(x: Any, residual: Any, weight: Any, eps: float = 1e-6) -> Any:
+    return rmsnorm(x, weight, eps), x + residual
+
+
 _OF_PRESETS: dict[object, dict[str, Callable[..., Any]]] = {
     "softmax": {"the exponentials are not divided by their sum": lambda x: fn.fast_exp(x - fn.max(x))},
     "log_softmax": {"the logarithm of the sum is not taken off": lambda x: x - fn.max(x)},
     "rmsnorm": {"eps is added outside the square root": _eps_outside},
+    "add_rmsnorm": {"the outputs are swapped": _swapped, "the norm leaves the residual out": _added_late},
     "layernorm": {"the mean is not taken off": _unshifted, "the variance is over n - 1": _unbiased},
 }
 
@@ -40,7 +49,8 @@ def axes(call: ReduceCall) -> Mapping[str, tuple[Axis, ...]]:
     count = len(call.problem.shape)
     named: list[Axis] = [""] * count
     named += [ROW, COLUMN]
-    return {OUTPUT: tuple(named[-count : None if call.problem.per_element else -1])}
+    outputs = call.problem.outputs.items()
+    return {name: tuple(named[-count : None if varies else -1]) for name, varies in outputs}
 
 
 def mistakes(call: ReduceCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:

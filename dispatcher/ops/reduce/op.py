@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dispatcher.ops.reduce import mistakes, reference, samples, screen
 from dispatcher.ops.reduce.config import ReduceConfig, traced
 from dispatcher.ops.reduce.options import TYPICAL_SIZES, options
-from dispatcher.ops.reduce.problem import OUTPUT, SCALAR, SEED, ReduceCall, ReduceProblem, infer_problem
+from dispatcher.ops.reduce.problem import SCALAR, ReduceCall, ReduceProblem, infer_problem, seeds_of
 from dispatcher.ops.reduce.sizes import sizes_type
 from dispatcher.plugin import DATA_TYPES, Gradient, Op, Output, Scalar, Work
 from dispatcher.tracing.row import RowFunction
@@ -35,25 +35,27 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         return dict.fromkeys(traced(config).parameters[1:], SCALAR)
 
     def outputs(self, config: ReduceConfig, problem: ReduceProblem) -> Mapping[str, Output]:
-        return {OUTPUT: Output(problem.output_shape, DATA_TYPES[config.data_type])}
+        dtype = DATA_TYPES[config.data_type]
+        return {name: Output(problem.output_shape(varies), dtype) for name, varies in problem.outputs.items()}
 
     def gradient(
         self, config: ReduceConfig, given: Collection[str], wanted: Collection[str], deterministic: bool
     ) -> Gradient:
         names = tuple(wanted)
         backward = {"op": "reduce_bwd", "data_type": config.data_type, "function": config.function}
-        return Gradient(backward | {"wanted": names}, incoming=(SEED,), arguments=given, gives=names)
+        return Gradient(backward | {"wanted": names}, incoming=seeds_of(config), arguments=given, gives=names)
 
     def work(self, call: ReduceCall) -> Work:
         problem, function = call.problem, traced(call.config)
         operands = problem.tensors + problem.vectors
-        nbytes = sum(call.arguments[name].nbytes for name in operands) + call.outputs[OUTPUT].nbytes
+        outputs = call.outputs.values()
+        nbytes = sum(each.nbytes for each in (*(call.arguments[name] for name in operands), *outputs))
         graph, varying = function.graph, function.varying(operands)
         nodes = [graph.nodes[index] for index in graph.needed(function.roots)]
         operations = sum(node.op != "size" and not varying.isdisjoint(node.args) for node in nodes)
         combining = sum(len(graph.needed(node.args[2:])) for node in nodes if node.op == "reduce")
         elements = problem.rows * problem.length
-        values = elements * (1 + operations + combining) + call.outputs[OUTPUT].size
+        values = elements * (1 + operations + combining) + sum(each.size for each in outputs)
         held = min(problem.length, elements) * (1 + _most_held(function, varying))
         return Work(elements * operations, nbytes, values=values, held=held)
 

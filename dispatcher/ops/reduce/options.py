@@ -18,6 +18,7 @@ def options() -> Iterator[Option]:
     yield wide_bf16("x")
     yield Option("a Python function", {"function": _shrunk})
     yield Option("one value for each row", {"function": _spread})
+    yield Option("several outputs", {"function": "add_rmsnorm"})
     yield Option("three axes", {}, {"rows": 16}, lambda given: {"x": given["x"].reshape(2, 8, -1)})
     for norm in ("rmsnorm", "layernorm"):
         config = {"function": norm}
@@ -34,6 +35,7 @@ def backward_options() -> Iterator[Option]:
     yield wide_bf16("x")
     yield Option("a Python function", {"function": _shrunk})
     yield Option("one value for each row", {"function": _spread})
+    yield Option("several outputs", {"function": "add_rmsnorm"})
     yield Option("wanted", {"function": "layernorm", "wanted": ("bias", "x")})
     yield Option("eps", {"function": "rmsnorm"}, {"eps": 0.5})
     for norm in ("rmsnorm", "layernorm"):

@@ -22,6 +22,11 @@ def rmsnorm(x: Any, weight: Any, eps: float = 1e-6) -> Any:
     return x * fn.rsqrt(fn.dot(x, x) / fn.size(x) + eps) * weight
 
 
+def add_rmsnorm(x: Any, residual: Any, weight: Any, eps: float = 1e-6) -> tuple[Any, Any]:
+    total = x + residual
+    return rmsnorm(total, weight, eps), total
+
+
 def layernorm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
     # Far from zero, the mean's rounding would drown the spread. Moving the row's range to zero loses nothing.
     shifted = x - fn.minimum(fn.maximum(fn.min(x), 0.0), fn.max(x))
@@ -29,4 +34,6 @@ def layernorm(x: Any, weight: Any, bias: Any, eps: float = 1e-5) -> Any:
     return centred * fn.rsqrt(fn.dot(centred, centred) / fn.size(x) + eps) * weight + bias
 
 
-PRESETS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (softmax, log_softmax, rmsnorm, layernorm)}
+PRESETS: dict[str, Callable[..., Any]] = {
+    f.__name__: f for f in (softmax, log_softmax, rmsnorm, add_rmsnorm, layernorm)
+}

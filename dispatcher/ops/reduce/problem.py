@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from dispatcher.errors import InputError
-from dispatcher.ops.reduce.config import ReduceConfig, RowConfig, traced
+from dispatcher.ops.reduce.config import ReduceConfig, RowConfig, numbered, traced
 from dispatcher.plugin import DATA_TYPES, Call, DType, Scalar, TensorSpec, expect_tensor
 
 OUTPUT = "out"
@@ -30,8 +30,8 @@ class ReduceProblem:
     mixed: int
     """How many of the vectors have another dtype than the row. They come last."""
     scalars: tuple[str, ...]
-    per_element: bool
-    """Whether the result varies along the row. If not, there is one value for each row."""
+    per_element: tuple[bool, ...]
+    """For each output, whether it varies along the row. If not, it has one value for each row."""
     vector_dtypes: tuple[DType, ...]
     as_floats: bool = False
     """For the backward pass: each row has several values, in float32 from its element of the output on."""
@@ -45,11 +45,24 @@ class ReduceProblem:
         return math.prod(self.shape[:-1])
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self.shape if self.per_element else self.shape[:-1]
+    def outputs(self) -> dict[str, bool]:
+        """`per_element` by name."""
+        return dict(zip(numbered(OUTPUT, len(self.per_element)), self.per_element, strict=True))
+
+    @property
+    def seeds(self) -> dict[str, bool]:
+        """The same by the names of the outputs' gradients."""
+        return dict(zip(numbered(SEED, len(self.per_element)), self.per_element, strict=True))
+
+    def output_shape(self, per_element: bool) -> tuple[int, ...]:
+        return self.shape if per_element else self.shape[:-1]
 
 
 ReduceCall: TypeAlias = Call[ReduceConfig, ReduceProblem]
+
+
+def seeds_of(config: RowConfig) -> tuple[str, ...]:
+    return numbered(SEED, len(traced(config).roots))
 
 
 def infer_problem(config: RowConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
@@ -79,7 +92,7 @@ def infer_problem(config: RowConfig, arguments: Mapping[str, Any]) -> ReduceProb
                 f"a tensor of {row}'s shape {shape}, or a scalar"
             )
     vectors += mixed
-    per_element = function.roots[0] in function.varying(tensors + vectors)
+    per_element = tuple(map(function.varying(tensors + vectors).__contains__, function.roots))
     dtypes = tuple(arguments[name].dtype for name in vectors)
     return ReduceProblem(
         shape, tuple(tensors), tuple(vectors), len(mixed), tuple(scalars), per_element, dtypes

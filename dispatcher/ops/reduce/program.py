@@ -30,6 +30,7 @@ class RowProgram:
     """Passes that reduce. Reductions that do not depend on each other share one."""
     reductions: int
     per_element: bool
+    """Whether any result varies along the row."""
 
     @property
     def passes(self) -> int:
@@ -48,6 +49,7 @@ def program_of(
 ) -> RowProgram:
     """The kernel's operands are the tensors and then the vectors. Its scalars keep the function's order.
 
+    So do its outputs, but those that vary along the row come first.
     The last `mixed` vectors have another dtype than the row. With `as_floats`, the results are the same along
     the row, and are stored side by side in float32.
     """
@@ -86,9 +88,12 @@ class _Writer:
         self._write()
         plain = len(self._operands) - mixed
         inputs = _choice("operand", (f"p.input{number}" for number in range(plain)), "nullptr")
+        count = 1 if self._as_floats else len(self._roots)
+        outputs = _choice("number", (f"p.output{number}" for number in range(count)), "nullptr")
         counts = _choice("stage", (str(len(reductions)) for reductions in stages), "0")
         text = [
             f"KD_DEVICE const Element* input(const Params& p, int operand) {{ return {inputs}; }}",
+            f"KD_DEVICE Element* output(const Params& p, int number) {{ return {outputs}; }}",
             f"KD_DEVICE int stage_reductions(int stage) {{ return {counts}; }}",
             "template <int N>",
             "KD_DEVICE void read_mixed(const Params& p, int input, int at, kd::i64 stride, float (&to)[N]) {",
@@ -109,7 +114,7 @@ class _Writer:
             operands=len(self._operands),
             stages=len(stages),
             reductions=first,
-            per_element=self._roots[0] in self._varying,
+            per_element=not self._varying.isdisjoint(self._roots),
         )
 
     def _stages(self) -> list[list[int]]:
@@ -179,15 +184,17 @@ class _Writer:
         return [*lines, f"return {no_a} ? b : {no_b} ? a : {result};"]
 
     def _write(self) -> None:
-        lines, results, reads = self._element_body(self._roots)
-        result = results[0]
+        if varying := [root for root in self._roots if root in self._varying]:
+            lines, results, reads = self._element_body(varying)
+            lines += [f"results[{number}] = {result};" for number, result in enumerate(results)]
+            self._lines += cpp.closure("compute", "const float* v, float* results", lines)
+            self._lines.append(f"row.template write_elements<{reads}>(compute);")
+        _, values, _ = self._element_body([root for root in self._roots if root not in self._varying])
         if self._as_floats:
-            self._lines.append(f"row.write_floats({{{', '.join(results)}}});")
-        elif self._roots[0] in self._varying:
-            self._lines += cpp.closure("result", "const float* v", [*lines, f"return {result};"])
-            self._lines.append(f"row.template write_elements<{reads}>(result);")
-        else:
-            self._lines.append(f"row.write_value({result});")
+            self._lines.append(f"row.write_floats({{{', '.join(values)}}});")
+            return
+        for number, value in enumerate(values, len(varying)):
+            self._lines.append(f"row.template write_value<{number}>({value});")
 
 
 def _choice(variable: str, values: Iterable[str], otherwise: str) -> str:

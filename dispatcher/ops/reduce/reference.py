@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.reduce.config import traced
-from dispatcher.ops.reduce.problem import MAX_CHAIN, OUTPUT, ReduceCall, ReduceProblem
+from dispatcher.ops.reduce.problem import MAX_CHAIN, ReduceCall, ReduceProblem
 from dispatcher.plugin import DATA_TYPES, Array, Expected, Sample, rounding_bound
 
 PART_ELEMENTS = 2**15
@@ -20,7 +20,7 @@ _TREE_DEPTH = 8 + 32
 
 def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None) -> Iterator[Expected]:
     problem, function = call.problem, traced(call.config)
-    if not call.outputs[OUTPUT].size:
+    if not any(each.size for each in call.outputs.values()):
         return
     shared = {name: inputs[name].astype(np.float64) for name in problem.vectors}
     shared |= {name: float(inputs.get(name, function.defaults.get(name))) for name in problem.scalars}
@@ -32,15 +32,17 @@ def expected(call: ReduceCall, inputs: Mapping[str, Any], sample: Sample | None)
         index = np.unravel_index(chosen, problem.shape[:-1]) if len(problem.shape) > 1 else ()
         tensors = {name: inputs[name][index] for name in problem.tensors}
         shape = tensors[problem.tensors[0]].shape
-        (parts,) = function.evaluate(shared | tensors, depth)
-        if problem.per_element:
-            value, error, may_overflow = (np.broadcast_to(part, shape) for part in parts)
-        else:
-            value, error, may_overflow = (np.broadcast_to(part, (*shape[:-1], 1))[..., 0] for part in parts)
-        # An infinite result must be met exactly; its own size would allow any error.
-        size = np.where(np.isfinite(value), value, 0.0)
-        bound = rounding_bound(size, error, DATA_TYPES[call.config.data_type])
-        yield Expected(OUTPUT, index, value, bound, may_overflow)
+        results = function.evaluate(shared | tensors, depth)
+        for (name, varies), parts in zip(problem.outputs.items(), results, strict=True):
+            value, error, may_overflow = (
+                np.broadcast_to(part, shape) if varies else np.broadcast_to(part, (*shape[:-1], 1))[..., 0]
+                for part in parts
+            )
+            # An infinite result must be met exactly; its own size would allow any error.
+            size = np.where(np.isfinite(value), value, 0.0)
+            bound = rounding_bound(size, error, DATA_TYPES[call.config.data_type])
+            if value.size:
+                yield Expected(name, index, value, bound, may_overflow)
 
 
 def depth_of(length: int) -> int:
@@ -57,7 +59,8 @@ def _sampled_rows(problem: ReduceProblem, sample: Sample) -> Array:
     Unless a screen has seen them, also one for each index of the axes before the last two, as of each head.
     """
     outer = problem.shape[:-1]
-    suspects = sample.suspects.get(OUTPUT, np.zeros((0, len(outer)), np.int64))[:, : len(outer)]
+    found = (each[:, : len(outer)] for each in sample.suspects.values())
+    suspects = np.concatenate([np.zeros((0, len(outer)), np.int64), *found])
     required = [0, problem.rows - 1, *(np.ravel_multi_index(tuple(suspects.T), outer) if outer else ())]
     if len(outer) > 1 and not sample.screened:
         firsts = np.arange(0, problem.rows, outer[-1])

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.reduce.config import RowConfig, traced
-from dispatcher.ops.reduce.sizes import sample_scalar, sizes_type
+from dispatcher.ops.reduce.sizes import RESIDUAL, sample_scalar, sizes_type
 from dispatcher.plugin import DATA_TYPES, Array
 
 
 def sample_inputs(config: RowConfig, rng: np.random.Generator, **sizes: Any) -> dict[str, Any]:
     """A parameter is a scalar if it has a default, is annotated `float` or `int`, or has a usual name.
 
-    The others are vectors.
+    The others are vectors, but for `residual`.
     """
     read = sizes_type(config).read(config, sizes)
     rows, length = read.rows, read.length
@@ -23,8 +23,12 @@ def sample_inputs(config: RowConfig, rng: np.random.Generator, **sizes: Any) -> 
     row, *others = function.parameters
     inputs: dict[str, Any] = {row: _rows(rng, rows, length).astype(dtype)}
     for name in others:
-        scalar = sample_scalar(function, name)
-        inputs[name] = (0.5 + rng.random(length, np.float32)).astype(dtype) if scalar is None else scalar
+        if (scalar := sample_scalar(function, name)) is not None:
+            inputs[name] = scalar
+        elif name == RESIDUAL:
+            inputs[name] = _rows(rng, rows, length)[::-1].astype(dtype, order="C")
+        else:
+            inputs[name] = (0.5 + rng.random(length, np.float32)).astype(dtype)
     return inputs | read.model_dump(include={"eps"}, exclude_none=True)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from dispatcher.ops.common.screening import ScreenInterface, distances_of
 from dispatcher.ops.reduce.config import traced
-from dispatcher.ops.reduce.problem import OUTPUT, ReduceCall
-from dispatcher.plugin import DATA_TYPES, Architecture, Plan, Screen, TensorSpec, cpp_type
+from dispatcher.ops.reduce.problem import ReduceCall
+from dispatcher.plugin import DATA_TYPES, Architecture, Launch, Plan, Screen, TensorSpec, cpp_type
 from dispatcher.tracing import cpp
 from dispatcher.tracing.graph import REDUCTIONS
 from dispatcher.tracing.numeric import IDENTITIES
@@ -18,10 +19,20 @@ _BUILT_IN = {"sum": "a + b", "max_of": "max_or_nan(a, b)", "min_of": "min_or_nan
 
 
 def screen(call: ReduceCall, arch: Architecture) -> Screen:
-    problem, function, out = call.problem, traced(call.config), call.outputs[OUTPUT]
-    distances, rank = distances_of(OUTPUT, problem.shape[:-1]), len(problem.shape)
+    function = traced(call.config)
+    distances = {name: distances_of(name, call.problem.shape[:-1]) for name in call.problem.outputs}
+    launches = (
+        _launch(call, replace(function, roots=(root,)), name, distances[name])
+        for name, root in zip(distances, function.roots, strict=True)
+    )
+    return Screen(Plan(tuple(launches)), distances)
+
+
+def _launch(call: ReduceCall, function: RowFunction, output: str, distances: TensorSpec) -> Launch:
+    problem, out = call.problem, call.outputs[output]
+    rank, per_element = len(problem.shape), problem.outputs[output]
     interface = ScreenInterface(distances, _TEAM, DATA_TYPES[call.config.data_type])
-    interface.constants |= {"kRank": rank, "kPerElement": problem.per_element, "OutType": out.dtype}
+    interface.constants |= {"kRank": rank, "kPerElement": per_element, "OutType": out.dtype}
     interface.add(f"const {cpp_type(out.dtype)}*", out=out)
     interface.add(f"i64[{rank}]", out_strides=(*out.strides, 0)[:rank], shape=problem.shape)
     fields, inputs = [], {}
@@ -43,11 +54,11 @@ def screen(call: ReduceCall, arch: Architecture) -> Screen:
             "namespace kd::screen {",
             f"struct Params : Output {{ {' '.join(fields)} }};",
             "KD_DEVICE float evaluate(const Params& p, const Row& row) {",
-            *cpp.indented(_statements(function, inputs, problem.per_element)),
+            *cpp.indented(_statements(function, inputs, per_element)),
             "}}\n",
         ]
     )
-    return Screen(Plan((interface.screen("rows.cpp", "screen_row_function"),)), {OUTPUT: distances})
+    return interface.screen("rows.cpp", "screen_row_function")
 
 
 def _statements(function: RowFunction, inputs: Mapping[int, str], per_element: bool) -> list[str]:

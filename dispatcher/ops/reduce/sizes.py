@@ -12,6 +12,8 @@ from dispatcher.tracing.row import RowFunction
 
 _USUAL_SCALARS = {"eps": 1e-5, "epsilon": 1e-5}
 _SCALAR = 1.5
+RESIDUAL = "residual"
+"""The usual name of a tensor like the row."""
 _SCALAR_ANNOTATIONS = (float, int, "float", "int")
 _DRAWS_PER_ROW = 3
 """Even for an empty one."""
@@ -27,7 +29,8 @@ class ReduceSizes(Sizes):
         outline: dict[str, Any] = {row: TensorSpec.dense(row, (self.rows, length), dtype)}
         for name in others:
             scalar = sample_scalar(function, name)
-            outline[name] = TensorSpec.dense(name, (length,), dtype) if scalar is None else scalar
+            shape = (self.rows, length) if name == RESIDUAL else (length,)
+            outline[name] = TensorSpec.dense(name, shape, dtype) if scalar is None else scalar
         return outline
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.reduce.config import ReduceConfig, traced
-from dispatcher.ops.reduce.problem import MAX_CHAIN, OUTPUT, ReduceCall, ReduceProblem
+from dispatcher.ops.reduce.problem import MAX_CHAIN, ReduceCall, ReduceProblem
 from dispatcher.ops.reduce.program import RowProgram, program_of
 from dispatcher.ops.reduce.tuning import GLOBAL, PACKET_BYTES, TILES, RowTile
 from dispatcher.ops.reduce.views import merge_rows, pieces
@@ -69,13 +69,13 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         splits = [_RowShares(tile) for tile in self._tiles(call, arch)]
         kernels = [self._launch(call, arch, split, views, None, _EVERY_STAGE).kernel for split in splits]
         may_copy = len(call.problem.shape) - 1 > _AXES
-        return [*kernels, copy_kernel(call.outputs[OUTPUT].dtype.itemsize)] if may_copy else kernels
+        return [*kernels, copy_kernel(views[0].dtype.itemsize)] if may_copy else kernels
 
     def plan(self, call: ReduceCall, arch: Architecture) -> Plan:
         problem, program, builder = call.problem, _program(call), PlanBuilder()
         views = _row_views(call, builder)
         vectors = [call.arguments[name] for name in problem.vectors]
-        along_rows = views if program.per_element else views[:-1]
+        along_rows = views[: program.tensors + sum(problem.per_element)]
         split = self._split(call, arch, [*along_rows, *vectors])
         staged = split.tile.storage == "global" and split.slices > 1 and program.stages > 0
         max_rows = max(self.max_threads // (split.slices * split.lanes), 1)
@@ -138,22 +138,22 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         partials: TensorSpec | None,
         stage: int,
     ) -> Launch:
-        problem, program, tile, output = call.problem, _program(call), split.tile, views[-1]
-        inputs = [*views[:-1], *(call.arguments[name] for name in problem.vectors)]
+        problem, program, tile = call.problem, _program(call), split.tile
+        outputs, shape = views[program.tensors :], views[0].shape[:-1]
+        inputs = [*views[: program.tensors], *(call.arguments[name] for name in problem.vectors)]
         strides = [
-            step for view in (*inputs, output) for step in (0,) * (_AXES + 1 - view.ndim) + view.strides
+            step for view in (*inputs, *outputs) for step in (0,) * (_AXES + 1 - view.ndim) + view.strides
         ]
-        *_, middle, inner = (1, 1, *output.shape[:-1])
-        rows, lanes_log2 = math.prod(output.shape[:-1]), split.lanes.bit_length() - 1
+        *_, middle, inner = (1, 1, *shape)
+        rows, lanes_log2 = math.prod(shape), split.lanes.bit_length() - 1
         slices = 1 if stage == program.stages and not program.per_element else split.slices
         interface = Interface()
-        interface.add("Element*", output=output)
         interface.add("float*", partials=partials)
         interface.add(f"i64[{len(strides)}]", strides=strides)
         interface.add("Divisor", inner_rows=inner, middle_rows=middle, slices=slices)
         interface.add("i32", rows=rows, length=problem.length, slice_packets=split.packets)
         interface.add("i32", lanes_log2=lanes_log2, stage=stage, partial_slices=split.slices)
-        own = _add_operands(interface, call, inputs)
+        own = _add_operands(interface, call, inputs, outputs)
         interface.headers = {"reduce/function.h": call.for_any_sizes(_header, *own.items())}
         interface.constants, shared = call.for_any_sizes(_constants, arch, tile)
         kernel = interface.kernel(
@@ -177,7 +177,8 @@ def _constants(call: ReduceCall, arch: Architecture, tile: RowTile) -> tuple[dic
         "kMixed": mixed,
         "kStages": program.stages,
         "kReductions": program.reductions,
-        "kPerElement": program.per_element,
+        "kOutputs": len(call.outputs),
+        "kPerElement": sum(call.problem.per_element),
         "kInRegisters": tile.storage == "registers",
         "kInShared": tile.storage == "shared",
         "kAligned": tile.aligned,
@@ -202,10 +203,13 @@ def _written(call: ReduceCall) -> RowProgram:
     return program_of(traced(call.config), problem.tensors, problem.vectors, problem.mixed, problem.as_floats)
 
 
-def _add_operands(interface: Interface, call: ReduceCall, inputs: Sequence[TensorSpec]) -> dict[str, str]:
+def _add_operands(
+    interface: Interface, call: ReduceCall, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+) -> dict[str, str]:
     """The params that only this function has. Gives their types."""
     defaults = traced(call.config).defaults
     own = {f"input{n}": (f"const {cpp_type(view.dtype)}*", view) for n, view in enumerate(inputs)}
+    own |= {f"output{n}": ("Element*", view) for n, view in enumerate(outputs)}
     for number, name in enumerate(call.problem.scalars):
         own[f"scalar{number}"] = call.scalar(name, "f32", defaults.get(name))
     for name, (kind, value) in own.items():
@@ -238,12 +242,13 @@ def _shared_bytes(tile: RowTile, program: RowProgram, arch: Architecture) -> int
 
 
 def _row_views(call: ReduceCall, builder: PlanBuilder) -> list[TensorSpec]:
-    """The tensors and then the output, with at most `_AXES` axes before the row."""
-    tensors, output = [call.arguments[name] for name in call.problem.tensors], call.outputs[OUTPUT]
-    if not call.problem.per_element:
-        output = output.view((*output.shape, 1), (*output.strides, 1))
-    views = merge_rows([*tensors, output])
+    """The tensors and then the outputs, in the kernel's order, with at most `_AXES` axes before the row."""
+    tensors, kinds = [call.arguments[name] for name in call.problem.tensors], call.problem.outputs.items()
+    values = [call.outputs[name] for name, varies in kinds if not varies]
+    outputs = [call.outputs[name] for name, varies in kinds if varies]
+    outputs += [each.view((*each.shape, 1), (*each.strides, 1)) for each in values]
+    views = merge_rows([*tensors, *outputs])
     if views[0].ndim - 1 <= _AXES:
         return views
     dense = [tensor if tensor.is_dense else builder.staged_input(tensor) for tensor in tensors]
-    return merge_rows([*dense, output if output.is_dense else builder.staged_output(output)])
+    return merge_rows([*dense, *(each if each.is_dense else builder.staged_output(each) for each in outputs)])

@@ -78,7 +78,7 @@ def test_the_reference_agrees_with_autograd():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.one_in(4, start=2)
+@pytest.mark.one_in(5, start=2)
 def test_a_preset(preset, target):
     dispatcher = backward(preset, target)
     result = run(dispatcher, target, sample(dispatcher, rows=37, length=300))

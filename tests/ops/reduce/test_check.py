@@ -19,7 +19,7 @@ FAULTS = {
     "a wave reads another row's total": ("rmsnorm", 3000, TEAM, "(wave_id() & -waves) + ", ""),
     "an edge is lost": ("rmsnorm", 1001, ROW, "add(totals, operands);", ""),
     "edges count in every slice": ("softmax", 100_003, ROW, "(slice_ == 0 ?", "(true ?"),
-    "an edge is not written": ("softmax", 1001, ROW, "output_[index] = ", "if (index) output_[index] = "),
+    "an edge is not written": ("softmax", 1001, ROW, "o < kPerElement; ++o) o", "index && !o; ++o) o"),
     "a slice is lost": ("softmax", 500_003, ROW, "< p.partial_slices", "< p.partial_slices - 2"),
     "the copies are not awaited": ("softmax", 9001, ROW, "wait_copies<0>();", ""),
     "sums have 16 bits": ("rmsnorm", 1000, FUNCTION, "a + b", ROUNDED),

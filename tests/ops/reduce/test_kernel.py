@@ -8,7 +8,6 @@ import pytest
 
 from dispatcher import fn
 from dispatcher.core.plugins.targets import get_device
-from dispatcher.ops.reduce.presets import PRESETS
 from dispatcher.ops.reduce.tuning import TILES
 from dispatcher.ops.reduce.variants import PortableReduce
 from dispatcher.plugin import DATA_TYPES
@@ -31,7 +30,8 @@ def textbook(name, x, weight=None, bias=None, eps=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "data_type"), list(zip(PRESETS, ("bf16", "fp32", "fp16", "fp32"), strict=True))
+    ("name", "data_type"),
+    [("softmax", "bf16"), ("log_softmax", "fp32"), ("rmsnorm", "fp16"), ("layernorm", "fp32")],
 )
 def test_presets_are_the_textbooks(target, name, data_type):
     reduce = Reduce(name, target, data_type)

@@ -7,12 +7,12 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from dispatcher.ops.reduce.config import RowConfig, traced
-from dispatcher.ops.reduce.problem import SEED
+from dispatcher.ops.reduce.problem import seeds_of
 from dispatcher.plugin import nearest
 
 
 class ReduceBackwardConfig(RowConfig):
-    """The gradients of a `ReduceConfig`'s call, given that of its output."""
+    """The gradients of a `ReduceConfig`'s call, given those of its outputs."""
 
     op: Literal["reduce_bwd"] = "reduce_bwd"
     wanted: tuple[str, ...] | None = None
@@ -25,8 +25,8 @@ class ReduceBackwardConfig(RowConfig):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         parameters = traced(self).parameters
-        if SEED in parameters:
-            raise ValueError(f"the function has a parameter {SEED!r}, as its backward pass has; rename it")
+        for seed in set(seeds_of(self)).intersection(parameters):
+            raise ValueError(f"the function has a parameter {seed!r}, as its backward pass has; rename it")
         if self.wanted == () or len(set(self.names)) < len(self.names):
             raise ValueError(f"wanted is {self.wanted}; expected some of {', '.join(parameters)}, once each")
         for name in self.names:

@@ -14,7 +14,7 @@ from dispatcher.ops.reduce.backward.problem import BackwardCall, derivative, inf
 from dispatcher.ops.reduce.backward.sizes import sizes_type
 from dispatcher.ops.reduce.config import traced
 from dispatcher.ops.reduce.options import TYPICAL_SIZES, backward_options
-from dispatcher.ops.reduce.problem import SCALAR, SEED, ReduceProblem
+from dispatcher.ops.reduce.problem import SCALAR, ReduceProblem, seeds_of
 from dispatcher.plugin import DATA_TYPES, Op, Output, Scalar, TensorSpec, Work
 
 
@@ -30,7 +30,7 @@ class ReduceBackwardOp(Op[ReduceBackwardConfig, ReduceProblem]):
     def parameters(self, config: ReduceBackwardConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
         function = traced(config)
         required = tuple(name for name in function.parameters if name not in function.defaults)
-        return (SEED, *required), tuple(function.defaults)
+        return (*seeds_of(config), *required), tuple(function.defaults)
 
     def scalars(self, config: ReduceBackwardConfig) -> Mapping[str, Scalar]:
         return dict.fromkeys(traced(config).parameters[1:], SCALAR)
@@ -46,7 +46,7 @@ class ReduceBackwardOp(Op[ReduceBackwardConfig, ReduceProblem]):
         problem, function = call.problem, derivative(call.config, call.problem)
         tensors = (*call.arguments.values(), *call.outputs.values())
         nbytes = sum(each.nbytes for each in tensors if isinstance(each, TensorSpec))
-        varying = function.varying((*problem.tensors, *problem.vectors, SEED))
+        varying = function.varying((*problem.tensors, *problem.vectors, *problem.seeds))
         operations = len(varying.intersection(function.graph.needed(function.roots)))
         flops = problem.rows * problem.length * operations
         return Work(flops, nbytes, values=flops, held=min(problem.length * operations, flops))
@@ -56,5 +56,7 @@ class ReduceBackwardOp(Op[ReduceBackwardConfig, ReduceProblem]):
     ) -> dict[str, Any]:
         inputs = samples.sample_inputs(config, rng, **sizes)
         row = inputs[traced(config).parameters[0]]
-        shape = row.shape[: sizes_type(config)().outline(config, rng)[SEED].ndim]
-        return {SEED: rng.standard_normal(shape, np.float32).astype(row.dtype), **inputs}
+        outline = sizes_type(config)().outline(config, rng)
+        shapes = {seed: row.shape[: outline[seed].ndim] for seed in seeds_of(config)}
+        seeds = {seed: rng.standard_normal(shape, np.float32) for seed, shape in shapes.items()}
+        return {seed: values.astype(row.dtype) for seed, values in seeds.items()} | inputs

@@ -10,7 +10,7 @@ from dispatcher.errors import InputError
 from dispatcher.ops.reduce import problem as forward
 from dispatcher.ops.reduce.backward.config import ReduceBackwardConfig
 from dispatcher.ops.reduce.config import traced
-from dispatcher.ops.reduce.problem import SEED, ReduceProblem
+from dispatcher.ops.reduce.problem import ReduceProblem
 from dispatcher.plugin import DATA_TYPES, Call, expect_tensor
 from dispatcher.tracing.row import RowFunction
 
@@ -27,18 +27,17 @@ def output_name(parameter: str) -> str:
 def infer_problem(config: ReduceBackwardConfig, arguments: Mapping[str, Any]) -> ReduceProblem:
     """That of the forward call."""
     problem = forward.infer_problem(config, arguments)
-    expect_tensor(arguments, SEED, DATA_TYPES[config.data_type], problem.output_shape)
-    if not problem.length and not problem.per_element and set(config.names) & set(problem.scalars):
+    for seed, varies in problem.seeds.items():
+        expect_tensor(arguments, seed, DATA_TYPES[config.data_type], problem.output_shape(varies))
+    if not problem.length and not all(problem.per_element) and set(config.names) & set(problem.scalars):
         raise InputError("the rows are empty; expected at least one element for the gradient of a scalar")
     derivative(config, problem)
     return problem
 
 
 def derivative(config: ReduceBackwardConfig, problem: ReduceProblem) -> RowFunction:
-    """Gives one row's share in each wanted gradient. Its last parameter is `SEED`."""
-    return _derivative(traced(config), config.names, problem.tensors + problem.vectors)
+    """Gives one row's share in each wanted gradient. Its last parameters are the seeds."""
+    return _derivative(traced(config), tuple(problem.seeds), config.names, problem.tensors + problem.vectors)
 
 
-@lru_cache(maxsize=256)
-def _derivative(function: RowFunction, wanted: tuple[str, ...], varying: tuple[str, ...]) -> RowFunction:
-    return function.gradients(SEED, wanted, varying)
+_derivative = lru_cache(maxsize=256)(RowFunction.gradients)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.reduce.backward.problem import GROUP_ROWS, BackwardCall, derivative, output_name
-from dispatcher.ops.reduce.problem import SEED
 from dispatcher.ops.reduce.reference import PART_ELEMENTS, depth_of
 from dispatcher.plugin import Expected, Sample, rounding_bound
 from dispatcher.tracing.intervals import FLOAT_MAX, ROUNDOFF
@@ -22,9 +21,8 @@ def expected(call: BackwardCall, inputs: Mapping[str, Any], sample: Sample | Non
     shared = {name: inputs[name] for name in problem.vectors}
     shared |= {name: float(inputs.get(name, function.defaults.get(name))) for name in problem.scalars}
     tensors = {name: inputs[name] for name in problem.tensors}
-    tensors[SEED] = np.broadcast_to(
-        inputs[SEED] if problem.per_element else inputs[SEED][..., None], problem.shape
-    )
+    for seed, varies in problem.seeds.items():
+        tensors[seed] = np.broadcast_to(inputs[seed] if varies else inputs[seed][..., None], problem.shape)
     # The value, its error, where it may overflow, and the size of its terms.
     sums = {
         name: np.zeros((4, *call.outputs[output_name(name)].shape)) for name in names if name not in tensors
@@ -34,10 +32,11 @@ def expected(call: BackwardCall, inputs: Mapping[str, Any], sample: Sample | Non
         rows = np.arange(first, min(first + step, problem.rows))
         index = np.unravel_index(rows, problem.shape[:-1]) if len(problem.shape) > 1 else ()
         part = {name: tensor[index] for name, tensor in tensors.items()}
+        shape = part[problem.tensors[0]].shape
         for name, result in zip(
             names, function.evaluate(shared | part, depth_of(problem.length)), strict=True
         ):
-            value, error, may_overflow = (np.broadcast_to(each, part[SEED].shape) for each in result)
+            value, error, may_overflow = (np.broadcast_to(each, shape) for each in result)
             if name in tensors:
                 yield _expected(call, name, index, value, error, may_overflow)
                 continue

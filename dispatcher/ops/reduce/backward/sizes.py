@@ -1,11 +1,11 @@
-"""The forward pass's sizes, for a call that also has the gradient of its output."""
+"""The forward pass's sizes, for a call that also has the gradients of its outputs."""
 
 from typing import Any
 
 import numpy as np
 
 from dispatcher.ops.reduce.config import RowConfig
-from dispatcher.ops.reduce.problem import SEED, infer_problem
+from dispatcher.ops.reduce.problem import infer_problem
 from dispatcher.ops.reduce.sizes import NormSizes, ReduceSizes
 from dispatcher.ops.reduce.sizes import sizes_type as forward_sizes_type
 from dispatcher.plugin import DATA_TYPES, TensorSpec
@@ -14,8 +14,9 @@ from dispatcher.plugin import DATA_TYPES, TensorSpec
 class BackwardSizes(ReduceSizes):
     def outline(self, config: RowConfig, rng: np.random.Generator) -> dict[str, Any]:
         outline = super().outline(config, rng)
-        shape = infer_problem(config, outline).output_shape
-        return {SEED: TensorSpec.dense(SEED, shape, DATA_TYPES[config.data_type]), **outline}
+        problem, dtype = infer_problem(config, outline), DATA_TYPES[config.data_type]
+        shapes = {seed: problem.output_shape(varies) for seed, varies in problem.seeds.items()}
+        return {seed: TensorSpec.dense(seed, shape, dtype) for seed, shape in shapes.items()} | outline
 
 
 class NormBackwardSizes(BackwardSizes, NormSizes):

@@ -14,7 +14,7 @@ from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.reduce.backward.config import ReduceBackwardConfig
 from dispatcher.ops.reduce.backward.problem import GROUP_ROWS, BackwardCall, derivative, output_name
 from dispatcher.ops.reduce.config import ReduceConfig
-from dispatcher.ops.reduce.problem import OUTPUT, SEED, ReduceCall, ReduceProblem
+from dispatcher.ops.reduce.problem import OUTPUT, ReduceCall, ReduceProblem
 from dispatcher.ops.reduce.variants import MAX_LENGTH, PortableReduce
 from dispatcher.ops.reduce.views import merge_rows
 from dispatcher.plugin import (
@@ -50,7 +50,7 @@ class PortableReduceBackward(Variant[ReduceBackwardConfig, ReduceProblem]):
     def kernels(self, call: BackwardCall, arch: Architecture) -> Iterable[Kernel]:
         steps = _Steps(call, arch)
         totals = PortableReduce().kernels(steps.totals_call(), arch) if steps.totals else ()
-        copy = copy_kernel(call.arguments[SEED].dtype.itemsize)
+        copy = copy_kernel(DATA_TYPES[call.config.data_type].itemsize)
         return [*totals, *(launch.kernel for launch in steps.launches()), copy]
 
     def plan(self, call: BackwardCall, arch: Architecture) -> Plan:
@@ -65,12 +65,11 @@ class _Steps:
     def __init__(self, call: BackwardCall, arch: Architecture) -> None:
         problem, self.builder = call.problem, PlanBuilder()
         self._call, self._arch, self._function = call, arch, derivative(call.config, problem)
-        self.totals = _totals(self._function, (*problem.tensors, *problem.vectors, SEED))
+        self.totals = _totals(self._function, (*problem.tensors, *problem.vectors, *problem.seeds))
         self._stored = self.builder.scratch((problem.rows, len(self.totals)), _FLOAT)
-        seed = call.arguments[SEED]
-        if not problem.per_element:
-            seed = replace(seed, shape=problem.shape, strides=(*seed.strides, 0))
-        tensors = {name: call.arguments[name] for name in problem.tensors} | {SEED: seed}
+        tensors = {name: call.arguments[name] for name in (*problem.tensors, *problem.seeds)}
+        for name in (name for name, varies in problem.seeds.items() if not varies):
+            tensors[name] = tensors[name].view(problem.shape, (*tensors[name].strides, 0))
         self._views = {name: self._matrix(tensor, is_output=False) for name, tensor in tensors.items()}
 
     def _matrix(self, tensor: TensorSpec, is_output: bool) -> TensorSpec:
@@ -85,9 +84,9 @@ class _Steps:
         call, function = self._call, replace(self._function, roots=self.totals)
         config = ReduceConfig.model_construct(data_type=call.config.data_type, function=function.function)
         config._traced("function", function.function, lambda _: function)
-        shape, element = self._views[SEED].shape, self._views[SEED].dtype
+        shape, element = (call.problem.rows, call.problem.length), DATA_TYPES[call.config.data_type]
         problem = replace(
-            call.problem, shape=shape, tensors=tuple(self._views), per_element=False, as_floats=True
+            call.problem, shape=shape, tensors=tuple(self._views), per_element=(False,), as_floats=True
         )
         step = len(self.totals) * _FLOAT.itemsize // element.itemsize
         output = replace(self._stored, shape=shape[:1], strides=(step,), dtype=element)
@@ -100,7 +99,7 @@ class _Steps:
         interface.constants = {"kGroupRows": GROUP_ROWS}
         interface.add("i32", rows=problem.rows, length=problem.length, groups=groups)
         interface.add("const float*", totals=self._stored if self.totals else None)
-        common, reads = set(interface.params), {}
+        common, reads, matrix = set(interface.params), {}, (problem.rows, problem.length)
         for index, name in enumerate(function.parameters):
             param = f"input{index}"
             if name in problem.scalars:
@@ -108,7 +107,7 @@ class _Steps:
                 interface.add(kind, **{param: value})
                 reads[index] = f"read_scalar<float>(p.{param})"
             else:
-                view = self._views.get(name) or call.arguments[name].broadcast_to(self._views[SEED].shape)
+                view = self._views.get(name) or call.arguments[name].broadcast_to(matrix)
                 interface.add_tensor(f"const {cpp_type(view.dtype)}*", param, view, 2)
                 reads[index] = f"to_float(at(p.{param}, p.{param}_strides, row, column))"
         reads |= {node: f"p.totals[row * {len(self.totals)} + {n}]" for n, node in enumerate(self.totals)}
