@@ -143,7 +143,7 @@ def test_a_plugins_config_is_read_the_same_way():
         ('op = "fmha"\ndata_type = "flaot16"', "did you mean 'fp16'"),
         ('op = "fmha"\nvlayout = "colum"', "did you mean 'c'"),
         ('op = "rop"', "did you mean 'rope'"),
-        ("hdim_q = 64", "expected one of: fmha"),
+        ("hdim_q = 64", "expected one of: .*fmha"),
         ('op = "rope"\ndata_type = "float"', "ambiguous: it is 32 bits in C"),
         ('op = "rope"\ndata_type = 16', "ambiguous: both fp16 and bf16"),
         ('op = "fmha"\nmask = true', "unknown value True"),
