@@ -14,8 +14,12 @@ import torch
 from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 from transformers.generation.continuous_batching import cache as paged_cache
 
+from dispatcher import KvAppendConfig
+from dispatcher.torch.dispatchers import shared_dispatcher
+from dispatcher.torch.fmha import target_of
 from dispatcher.transformers.families import NAME, is_ours
 from dispatcher.transformers.packed import offsets_of
+from dispatcher.transformers.probing import data_type
 
 
 @cache
@@ -62,7 +66,7 @@ def attend_in_cache(
         return attend(query, key, value, None, "bottom_right", window, offsets_q, offsets_k)
     # Each sequence has one token, but those that pad the batch for a graph have no keys and no pages.
     lengths, pools = offsets_k.diff(), (options["k_cache"], options["v_cache"])
-    _append(key, value, *pools, table, lengths)
+    _append(key, value, *pools, table, lengths, offsets_q)
     pages = (pool.transpose(1, 2) for pool in pools)
     output = attend(query.transpose(0, 2), *pages, None, "bottom_right", window, None, None, lengths, table)
     return output.transpose(0, 1)
@@ -92,9 +96,11 @@ def _update(paged: Any, key: Any, value: Any, layer: int, kind: str, options: di
     return key, value
 
 
-def _append(key: Any, value: Any, k_pages: Any, v_pages: Any, table: Any, lengths: Any) -> None:
-    """The padding, which comes last, repeats the first sequence's write."""
-    rows = torch.arange(len(lengths), device=lengths.device) * (lengths > 0)
-    last, size = (lengths[rows] - 1).long(), k_pages.shape[1]
-    place = table[rows, last // size].long(), last % size
-    k_pages[place], v_pages[place] = (each[0].transpose(0, 1)[rows] for each in (key, value))
+def _append(key: Any, value: Any, k_pages: Any, v_pages: Any, table: Any, lengths: Any, offsets: Any) -> None:
+    # In later versions V's pool is K's, one page on, and K has the even pages. Outputs must not overlap.
+    if v_pages.data_ptr() == k_pages[1:].data_ptr():
+        k_pages, v_pages, table = k_pages[::2], v_pages[::2], table // 2
+    fields = {"data_type": data_type(k_pages.dtype), "hdim": key.shape[3], "hdim_v": value.shape[3]}
+    append = shared_dispatcher(KvAppendConfig, target_of(key), rope=False, **fields)
+    key, value = (each[0].transpose(0, 1) for each in (key, value))
+    append(None, key, value, k_pages, v_pages, seqlens_k=lengths, block_table=table, cu_seqlens_q=offsets)

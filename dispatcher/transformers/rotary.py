@@ -9,16 +9,14 @@ from __future__ import annotations
 import inspect
 import sys
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import product
 from typing import Any
 
 import torch
 
-from dispatcher import Dispatcher, RopeConfig
-from dispatcher.core.plugins.targets import expect_target
-from dispatcher.support.forks import delays_forks
+from dispatcher import RopeConfig
 from dispatcher.torch.custom_op import define_composite
+from dispatcher.torch.dispatchers import shared_dispatcher
 from dispatcher.torch.fmha import target_of
 from dispatcher.torch.graph_ops import call
 from dispatcher.transformers.lazy import can_be_lazy, lazy, plain, recipe_of
@@ -185,17 +183,10 @@ def _route(modeling: Any) -> None:
 
 def _turn(tensors: list[Any], cos: Any, sin: Any, rows: Any, style: str, layout: str) -> list[Any]:
     q = tensors[0]
-    rope = _rope_for(q.dtype, int(q.shape[3]), 2 * int(cos.shape[1]), style, layout, target_of(q))
+    fields = {"hdim": int(q.shape[3]), "rotary_dim": 2 * int(cos.shape[1]), "style": style, "layout": layout}
+    rope = shared_dispatcher(RopeConfig, target_of(q), data_type=data_type(q.dtype), **fields)
     arguments = dict(zip("qk", tensors, strict=False), cos=cos, sin=sin)
     return call(rope, arguments if rows is None else arguments | {"positions": rows})
-
-
-@lru_cache(maxsize=256)
-@delays_forks()
-def _rope_for(dtype: Any, hdim: int, rotary_dim: int, style: Any, layout: Any, target: str) -> Dispatcher:
-    fields = {"hdim": hdim, "rotary_dim": rotary_dim, "style": style, "layout": layout}
-    chosen = expect_target(target, "DISPATCHER_TARGET") if target else None
-    return Dispatcher(RopeConfig(data_type=data_type(dtype), **fields), chosen, None)
 
 
 _OP = define_composite(
