@@ -23,6 +23,8 @@ _FLOATS = ("f16", "f32")
 def alu_steps(statement: Statement, arch: Architecture) -> list[Step]:
     name = statement.name
     flags = Flag(0)
+    if "fp8" in name and arch.name == "gfx942":
+        raise UnknownError(f"{name} on gfx942, whose fp8 is not OCP's")
     if name == "v_dual_cndmask_b32":
         statement.operands.append("vcc_lo")
     elif name == "v_writelane_b32":

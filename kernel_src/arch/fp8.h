@@ -24,34 +24,31 @@ KD_DEVICE u32 interleave_bytes(u32 a, u32 b) {
 // The four fp8 of a word, as two pairs of f16 or bf16. Either type holds them exactly.
 template <class T>
 KD_DEVICE Vec<u32, 2> widen4(u32 word) {
-  const auto as_bf16 = [](float low, float high) {
-    return join_halves<1>(bit_cast<u32>(low), bit_cast<u32>(high));
+  const auto pair_of = [](float low, float high) {
+    return kSame<T, f16> ? pack2<f16>(low, high) : join_halves<1>(bit_cast<u32>(low), bit_cast<u32>(high));
   };
-  Vec<u32, 2> pairs;
+#if (KD_CDNA >= 4 || KD_RDNA >= 4) && !KD_EMULATED
+  const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(word, false);
+  const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(word, true);
+  return {{pair_of(low[0], low[1]), pair_of(high[0], high[1])}};
+#else
+  Vec<u32, 2> halves;
 #if KD_SM >= 89 && !KD_EMULATED
   asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
       "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
-      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "=r"(halves[0]), "=r"(halves[1])
       : "r"(word));
-  constexpr float kFactor = 1.f;
 #else
   // With one more bit in its exponent, an fp8 is an f16 that is 256 times too small. NaN sets that bit.
-  constexpr u32 kTops = 0x80808080u;
+  constexpr u32 kTops = 0x80808080u, kFactors = 0x5c005c00u, kNegativeZeros = 0x80008000u;
   const u32 magnitudes = word & ~kTops, marked = magnitudes | ((magnitudes + 0x01010101u) & kTops);
-  const u32 high = (word & kTops) | (marked >> 1 & ~kTops), low = word << 7 & kTops;
-  pairs = {{interleave_bytes<0>(low, high), interleave_bytes<2>(low, high)}};
-  constexpr float kFactor = 256.f;
+  const u32 upper = (word & kTops) | (marked >> 1 & ~kTops), lower = word << 7 & kTops;
+  halves[0] = fma2<f16>(interleave_bytes<0>(lower, upper), kFactors, kNegativeZeros);
+  halves[1] = fma2<f16>(interleave_bytes<2>(lower, upper), kFactors, kNegativeZeros);
 #endif
-  KD_UNROLL
-  for (u32& pair : pairs.values) {
-    if constexpr (kSame<T, bf16>) {
-      const Vec<float, 2> values = unpack2<f16>(pair);
-      pair = as_bf16(values[0] * kFactor, values[1] * kFactor);
-    } else if constexpr (kFactor != 1.f) {
-      pair = fma2<f16>(pair, 0x5c005c00u, 0x80008000u);  // Times 256, plus -0.
-    }
-  }
-  return pairs;
+  const Vec<float, 2> low = unpack2<f16>(halves[0]), high = unpack2<f16>(halves[1]);
+  return kSame<T, f16> ? halves : Vec<u32, 2>{{pair_of(low[0], low[1]), pair_of(high[0], high[1])}};
+#endif
 }
 
 template <class T>

@@ -182,6 +182,12 @@ inline float from_half(u32 half) {
   return as_float((half & 0x8000) << 16 | size);
 }
 
+// Of OCP's E4M3, in the low byte.
+inline u32 fp8_to_float_bits(u32 byte) {
+  const u32 size = (byte & 0x7f) == 0x7f ? 0x7fc00000 : bits(256 * from_half((byte & 0x7f) << 7));
+  return (byte & 0x80) << 24 | size;
+}
+
 inline u32 to_half(float x) {
   const i32 size = bits(abs(x));
   const u32 subnormal = bits(abs(x) + 0.5f) - bits(0.5f);

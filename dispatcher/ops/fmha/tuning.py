@@ -154,7 +154,7 @@ FP8_CACHE = Table("fmha.fp8_cache", PortableTile, """
     mma   decode  256   | 64    32    4      no                    2       2
     mma   decode  256   | 64    32    4      no                    1       2
     mma   *       64    | 128   64    4      no                    2       0
-    mma   *       128   | 128   128   8      yes                   1       0
+    mma   *       128   | 128   64    8      yes                   1       0
     mma   *       256   | 64    32    4      no                    1       0
 """)  # fmt: skip
 
