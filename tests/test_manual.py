@@ -84,8 +84,8 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 
 
 def example_case(path):
-    runs_a_model = "transformers" in path.read_text()
-    return pytest.param(path, id=name_of(path), marks=[pytest.mark.sweep] * runs_a_model)
+    is_slow = any(word in path.read_text() for word in ("transformers", "CUDAGraph"))
+    return pytest.param(path, id=name_of(path), marks=[pytest.mark.sweep] * is_slow)
 
 
 @pytest.mark.parametrize("example", [example_case(path) for path in sorted(ROOT.glob("examples/*.py"))])

@@ -142,7 +142,7 @@ def test_wrong_arguments(change, message):
         flash_attn_with_kvcache(**arguments(**change))
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(3, start=3)
 @pytest.mark.parametrize("case", ["decode", "paged", "queries at one position"])
 def test_compiled(one_device, case):
     given = arguments(**CASES[case])

@@ -28,7 +28,7 @@ class PortableAppend(Variant[KvAppendConfig, AppendProblem]):
         return None
 
     def kernels(self, call: AppendCall, arch: Architecture) -> Iterable[Kernel]:
-        return [_launch(call, run).kernel for run in {_widest_run(call.config), 1}]
+        return [_launch(call, run).kernel for run in dict.fromkeys((_widest_run(call.config), 1))]
 
     def plan(self, call: AppendCall, arch: Architecture) -> Plan:
         run = _widest_run(call.config)

@@ -28,16 +28,17 @@ KD_DEVICE float with_scale(const Problem& p, float factor) {
   return kDeviceScale ? factor * read_scalar<float>(in_global(p.scale)) : factor;
 }
 
-// The scales of an fp8 cache are not applied to its values, but to the products of those.
+// The scales of an fp8 cache are not applied to its values, but to the products of those. A choice between
+// the number and the tensor would become a flat load on AMD, so the number is 1 beside a tensor.
 KD_DEVICE float key_scale(const Problem& p, const Work& work) {
   if constexpr (!kFp8Cache) return 1.f;
   const auto& own = static_cast<const WithScales&>(static_cast<const Sequences&>(p));
-  return own.k_scales ? in_global(own.k_scales)[kv_head(p, work) * own.k_scales_stride] : own.k_scale;
+  return own.k_scale * (own.k_scales ? in_global(own.k_scales)[kv_head(p, work) * own.k_scales_stride] : 1.f);
 }
 KD_DEVICE float value_scale(const Problem& p, const Work& work) {
   if constexpr (!kFp8Cache) return 1.f;
   const auto& own = static_cast<const WithScales&>(static_cast<const Sequences&>(p));
-  return own.v_scales ? in_global(own.v_scales)[kv_head(p, work) * own.v_scales_stride] : own.v_scale;
+  return own.v_scale * (own.v_scales ? in_global(own.v_scales)[kv_head(p, work) * own.v_scales_stride] : 1.f);
 }
 
 KD_DEVICE float softcap_exponent(const Problem& p, const Work& work) {

@@ -132,3 +132,11 @@ def test_attention_without_its_barriers_or_waits_is_caught(target, variant, file
         run_clean(FmhaKernelConfig(hdim_q=32), target, [heads(130, 129)], faulty)
     assert caught.value.kind in ("race", "unwritten")
     assert caught.value.stack[-1].file == "fmha/forward/portable.cpp"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", FAMILIES)
+def test_an_fp8_cache(target):
+    attention = FmhaKernelConfig(hdim_q=64, kv_data_type="fp8", mask="bottom_right")
+    run_clean(attention, target, [*RAGGED, DECODING | {"page_size": 16}])
+    run_clean("kv_append_fp8", target, [{"packed": True, "page_size": 16}, {"angles": "tables"}])

@@ -234,3 +234,16 @@ def test_rope(arch, style, angles):
     kernels = kernels_of(arch, {"op": "rope", "hdim": 128, "style": style}, {"angles": angles})
     wide, _narrow = [build(arch, kernel) for kernel in kernels]
     assert has_wide_loads(wide)
+
+
+@pytest.mark.sweep
+@five
+@pytest.mark.parametrize("hdim", [64, 128, 256])
+def test_an_fp8_cache(arch, hdim):
+    types = {"data_type": "bf16", "kv_data_type": "fp8"}
+    attention = kernels_of(arch, {"op": "fmha", "hdim_q": hdim, **types}, {"page_size": 16})
+    append = kernels_of(arch, {"op": "kv_append", "hdim": hdim, **types})
+    for kernel in (*(each for each in attention if each.entry == "attention"), append[0]):
+        assembly = build(arch, kernel)
+        assert has_wide_loads(assembly)
+        assert arch.name != "gfx942" or not re.search(r"v_\w*_fp8", assembly)

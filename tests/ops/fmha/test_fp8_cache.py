@@ -62,7 +62,7 @@ def test_every_byte_is_read_as_ocp_has_it(engine):
     np.testing.assert_array_equal(out.astype(np.float32), v.astype(np.float32) / 2)
 
 
-@pytest.mark.one_in(2, start=1)
+@pytest.mark.one_in(2)
 def test_scales_of_any_form_and_views_of_any_alignment(engine):
     fmha = engine.setup(**FIELDS)
     inputs = sample(fmha.config, **DECODE, kv_scales="number")

@@ -49,6 +49,7 @@ def placed(inputs, target):
     return {name: on_target(value, target) for name, value in inputs.items()}
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(("fields", "cases"), CASES.values(), ids=CASES)
 def test_right(target, fields, cases):
     append = setup_dispatcher(KvAppendConfig(**fields), target)
@@ -161,7 +162,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6, start=1)
 @pytest.mark.parametrize(("file", "old", "new", "cause"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_rejected(file, old, new, cause):
     faulty = planted("kv_append/portable", f"kv_append/{file}", old, new)
