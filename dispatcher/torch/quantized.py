@@ -17,7 +17,7 @@ from dispatcher.core.contract.expect import describe
 from dispatcher.errors import InputError
 from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.ops.common.quantized.packing import Packing
-from dispatcher.torch.fmha import DATA_TYPES, target_of
+from dispatcher.torch.fmha import DATA_TYPES
 from dispatcher.torch.quantized_ops import dispatcher_for, product, rows
 
 
@@ -28,7 +28,7 @@ class _Quantized(torch.nn.Module):  # type: ignore[misc]
         self.weight_format: str = DequantizeConfig(weight_format=weight_format).weight_format
         data, tag = (weight.data, weight.tag) if isinstance(weight, Packed) else (weight, None)
         data = _tensor("weight", data, device)
-        gemv = dispatcher_for(GemvConfig, self.weight_format, dtype, target_of(data))
+        gemv = dispatcher_for(GemvConfig, self.weight_format, dtype, data)
         packed = gemv.pack(data if tag is None else Packed(data, tag))
         self.tag: str = packed.tag
         if not isinstance(packed.data, torch.Tensor):  # Bytes on the host, which a GPU has packed.

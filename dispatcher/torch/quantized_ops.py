@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
 
 from dispatcher import DequantizeConfig, Dispatcher, GemvConfig, Packed
-from dispatcher.core.plugins.targets import expect_target
 from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.ops.common.quantized.packing import Packing
-from dispatcher.support.forks import delays_forks
 from dispatcher.torch.autograd import no_gradient
 from dispatcher.torch.custom_op import define, is_plain_eager, refuse_opaque
+from dispatcher.torch.dispatchers import shared_dispatcher
 from dispatcher.torch.fmha import DATA_TYPES, target_of
 
 SLAB_WEIGHTS = 2**26
 """The most that a gradient holds decoded at a time."""
 
 
-@lru_cache(maxsize=256)
-@delays_forks()
-def dispatcher_for(config_type: Any, weight_format: str, dtype: Any, target: str) -> Dispatcher:
-    """Layers share one, so that a new shape is planned once. `target` is from `target_of`."""
-    chosen = expect_target(target, "DISPATCHER_TARGET") if target else None
-    return Dispatcher(config_type(weight_format=weight_format, data_type=DATA_TYPES[dtype]), chosen, None)
+def dispatcher_for(config_type: Any, weight_format: str, dtype: Any, tensor: Any) -> Dispatcher:
+    """For calls on that tensor."""
+    return shared_dispatcher(
+        config_type, target_of(tensor), weight_format=weight_format, data_type=DATA_TYPES[dtype]
+    )
 
 
 def product(x: Any, weight: Any, weight_format: str, tag: str, transposed: bool = False) -> Any:
@@ -48,7 +45,7 @@ def rows(indices: Any, weight: Any, weight_format: str, tag: str, dtype: Any) ->
 def _product(x: Any, weight: Any, weight_format: str, tag: str, transposed: bool) -> Any:
     if transposed:
         return _by_slabs(x, weight, weight_format, tag)
-    return dispatcher_for(GemvConfig, weight_format, x.dtype, target_of(x))(Packed(weight, tag), x)
+    return dispatcher_for(GemvConfig, weight_format, x.dtype, x)(Packed(weight, tag), x)
 
 
 def _by_slabs(x: Any, weight: Any, weight_format: str, tag: str) -> Any:
@@ -84,7 +81,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _rows(indices: Any, weight: Any, weight_format: str, tag: str, dtype: Any) -> Any:
-    dequantize = dispatcher_for(DequantizeConfig, weight_format, dtype, target_of(indices))
+    dequantize = dispatcher_for(DequantizeConfig, weight_format, dtype, indices)
     return dequantize(Packed(weight, tag), indices)
 
 
