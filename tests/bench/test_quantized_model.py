@@ -12,6 +12,7 @@ def test_both_sides_are_one_model_and_a_step_repeats(monkeypatch):
     for name, value in (("_LLAMA", dict(sizes)), ("_CACHED", 7), ("_PROMPT", 9)):
         monkeypatch.setattr(quantized_model, name, value)
     for row in quantized_model.rows():
+        torch.manual_seed(0)
         inputs, outputs, held = row.inputs(), [], []
         for contender in row.contenders:
             torch.manual_seed(1)

@@ -28,8 +28,8 @@ _LLAMA = {
     "num_key_value_heads": 8,
 }
 _FORMAT = FORMATS["q4_k"]
-_SCALE = 5e-5
-"""Of a block's two factors. The weights then have a trained model's size, about 0.016."""
+_SCALE = 1e-4
+"""Of a block's factor. The weights then have a trained model's size, about 0.017."""
 _CACHED, _PROMPT = 512, 2048
 
 
@@ -79,13 +79,24 @@ def _model(quantized: bool, device: Any) -> Any:
             module.weight = torch.nn.Parameter(torch.ones_like(parameter, device=device))
             continue
         kind = QuantizedEmbedding if isinstance(module, torch.nn.Embedding) else QuantizedLinear
-        ours = kind(random_weight(_FORMAT.name, parameter.shape, _SCALE), _FORMAT.name)
+        ours = kind(_centred_weight(parameter.shape), _FORMAT.name)
         if quantized:
             model.set_submodule(owner, ours)
         else:
             module.weight = torch.nn.Parameter(ours.dequantize())
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     return patch_model(model).eval()
+
+
+def _centred_weight(shape: tuple[int, int]) -> Any:
+    """Each group's offset is 7.5 steps. Random ones would dominate, and their sums would magnify rounding."""
+    weight = random_weight(_FORMAT.name, shape, _SCALE)
+    blocks = weight.view(-1, _FORMAT.block_bytes)
+    factors = blocks.view(torch.float16)
+    factors[:, 1] = 7.5 * factors[:, 0]
+    blocks[:, 8:12] = blocks[:, 4:8]
+    blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+    return weight
 
 
 def _cache_maker(config: Any, batch: int, cached: int) -> Callable[[], Any]:
