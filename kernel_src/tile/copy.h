@@ -170,7 +170,8 @@ class TileCopy {
     schedule_fence();  // Else hiprtc may merge the last store with one to `held_`, which puts that in memory.
   }
 
-  Words held_[kDirect ? 1 : kRowPasses][kDirect ? 1 : kColumnPasses];
+  // Left undefined, they would keep their registers all around a loop that makes a new copy each time.
+  Words held_[kDirect ? 1 : kRowPasses][kDirect ? 1 : kColumnPasses] = {};
   bool whole_ = false;
 };
 

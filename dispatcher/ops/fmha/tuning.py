@@ -12,6 +12,9 @@ from dispatcher.tuning.table import Table
 Shape: TypeAlias = Literal["prefill", "decode"]
 """Many query rows for each KV head, or so few that the keys may be split across blocks."""
 
+SHARE_BYTES = 256
+"""Of shared memory: room for `Share` in shares.h."""
+
 
 @dataclass(frozen=True)
 class PortableTile:
@@ -29,14 +32,15 @@ class PortableTile:
     prefetch: int = 0
     """Tiles of keys that a block asks the L2 cache for while the launch ahead is ending."""
 
-    def shared_bytes(self, arch: Architecture, operands: Operands) -> int:
-        """The size of `Shared` in portable.cpp."""
+    def shared_bytes(self, arch: Architecture, operands: Operands, shape: Shape) -> int:
+        """The size of `Shared` in portable.cpp, and of what follows it."""
         config, padding = operands.config, 4 if arch.matrix == "mfma" else 8
         dim_q, dim_v, size = padded(config.hdim_q), padded(config.hdim_v), config.dtype.itemsize
         by_key = (arch.matrix == "mma" or size == 4) and not operands.column_major_v
         values = self.keys * (dim_v + padding) if by_key else dim_v * (self.keys + padding)
         queries = 0 if self.queries_in_registers else self.rows * (dim_q + padding)
-        return size * (self.stages * (self.keys * (dim_q + padding) + values) + queries)
+        share = SHARE_BYTES if shape == "decode" else 0
+        return size * (self.stages * (self.keys * (dim_q + padding) + values) + queries) + share
 
 
 @dataclass(frozen=True)
@@ -167,7 +171,9 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Porta
     key: dict[str, int | str] = {"case": _case(operands, shape), "hdim": _size_class(operands)}
     tiles = (operands.config.fp8_cache and FP8_CACHE.choices(arch, **key)) or table.choices(arch, **key)
     room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
-    fitting = (tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, operands) + kept) <= room)
+    fitting = (
+        tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, operands, shape) + kept) <= room
+    )
     return _with_room_for_bias(next(fitting, tiles[-1]), operands)
 
 

@@ -59,7 +59,8 @@ struct Problem : Outputs, Either<kFp8Cache, WithScales, Either<kDropout, WithDro
   const void* sinks;  // Null where there are none.
   i64 sinks_stride;
   int bias_aligned, float_slopes, float_sinks;
-  // With split keys, each split's rows of kDimV floats and their denominators, which the strides count.
+  // With split keys, the parts of a row, each kDimV floats, and their denominators. A tile's rows follow each
+  // other. Where the host fixes `splits`, the strides lead to a KV head's token.
   Divisor splits;
   float *parts, *denominators;
   i64 part_strides[3];

@@ -65,6 +65,7 @@ KD_DEVICE float bias_at(const Problem& p, const Bias* row, int key) {
 
 // Element `index` of a tensor that is either float or Element.
 KD_DEVICE float load_number(const void* numbers, bool is_float, i64 index) {
+  numbers = in_global(numbers);
   return is_float ? static_cast<const float*>(numbers)[index]
                   : to_float(static_cast<const Element*>(numbers)[index]);
 }

@@ -1,7 +1,7 @@
 // Where a sequence's queries and keys are, and which keys a query sees.
 //
 // The hot path never reads the offsets, lengths and pages on the host. Whatever they hold, they cause no
-// stray access here, and the rows that depend on a wrong one end as NaN: by `is_sound`, or else by guard.cpp.
+// stray access here, and the rows that depend on a wrong one end as NaN: by `is_sound`, or else by guard.h.
 #pragma once
 
 #include "arch/arch.h"

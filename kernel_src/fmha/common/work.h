@@ -8,10 +8,14 @@
 
 namespace kd::fmha {
 
+constexpr int kAllTiles = 1 << 30;
+
 struct Work : Sequence {
   int head;       // The KV head with kGroupedRows, else the query head.
   int first_row;  // Negative for a first tile that is not full: see `rows_ahead`.
-  int split;
+  // With kCanSplit: which of the tile's parts this is, and where they all are. See `Problem::parts`.
+  int split, splits = 1, first_part = 0;
+  Range own_tiles = {0, kAllTiles};  // See `share_of`.
 };
 
 struct Row {
@@ -77,6 +81,12 @@ KD_DEVICE Place place_of(const Problem& p, int index) {
   return {section * p.section_heads.value + within - step * heads.value, step};
 }
 
+KD_DEVICE bool take_tile(const Problem& p, int tile, Work& work) {
+  if (tile < 0 || tile >= ceil_div(row_count(p, work), kBlockM)) return false;
+  work.first_row = tile * kBlockM - rows_ahead(row_count(p, work));
+  return true;
+}
+
 // Finds a work item. False for a number that stands for no rows. The last tiles, which under a causal mask
 // are the longest, go first.
 KD_DEVICE bool find_work(const Problem& p, int item, Work& work) {
@@ -94,18 +104,13 @@ KD_DEVICE bool find_work(const Problem& p, int item, Work& work) {
   }
   static_cast<Sequence&>(work) = find_sequence(p, batch);
   if (p.cu_seqlens_q) tile -= first_tile(p, batch, work.q_start);
-  if (tile < 0 || tile >= ceil_div(row_count(p, work), kBlockM)) return false;
-  work.first_row = tile * kBlockM - rows_ahead(row_count(p, work));
+  if (!take_tile(p, tile, work)) return false;
+  if constexpr (kCanSplit) {
+    work.splits = p.splits.value;
+    work.first_part =
+        int(offset_of(p.part_strides, batch, work.head, work.q_start)) + work.first_row * work.splits;
+  }
   return true;
-}
-
-// Which of these tiles of keys are this split's.
-KD_DEVICE Range share_of(const Problem& p, const Work& work, Range tiles) {
-  if (!kCanSplit) return tiles;
-  const int count = tiles.end - tiles.begin, share = p.splits.divide(count);
-  const int longer = count - share * p.splits.value;
-  const auto start = [&](int split) { return tiles.begin + split * share + min(split, longer); };
-  return {start(work.split), start(work.split + 1)};
 }
 
 }  // namespace kd::fmha

@@ -27,8 +27,11 @@ struct Destination {
   const Work& work;
   Row row;
 
-  KD_DEVICE bool is_part() const { return kCanSplit && p.splits.value > 1; }
-  KD_DEVICE i64 part_index() const { return offset_of(p.part_strides, work, row) + work.split; }
+  KD_DEVICE bool is_part() const { return kCanSplit && work.splits > 1; }
+  KD_DEVICE i64 part_index() const {
+    const int in_tile = (row.token - work.head) * rows_per_token(p) + row.head - work.first_row;
+    return work.first_part + in_tile * work.splits + work.split;
+  }
   KD_DEVICE float* part() const { return in_global(p.parts) + part_index() * kDimV; }
   KD_DEVICE Element* out() const { return in_global(p.out) + offset_of(p.out_strides, work, row); }
 

@@ -12,7 +12,8 @@
 namespace kd::fmha {
 
 // The consumers share what the other warpgroups leave of the registers that the block starts with.
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24, kWidenerRegisters = 32;
+constexpr int kProducerRegisters = kCanSplit && kPaged ? 56 : kConsumers == 3 ? 32 : 24;
+constexpr int kWidenerRegisters = 32;
 constexpr int kStartRegisters = 65536 / kMinBlocks / kThreads / 8 * 8;
 constexpr int kConsumerRegisters =
     min((kStartRegisters * kThreads / kWarpgroupSize - kProducerRegisters - kFp8Cache * kWidenerRegisters) /
@@ -162,13 +163,11 @@ class Consumer {
   Accumulator<16, kDimV> output;
 };
 
-KD_DEVICE void recompute_own_rows(const Params& p, int wave_row) {
-  for (int item = block_x(); item < p.items; item = p.item_counter ? p.next_items[item] : item + grid_x()) {
-    Work work;
-    if (!find_work(p, item, work)) continue;
-    const Job job = job_of(p, work);
-    recompute(p, work, work.first_row + wave_row, 16, {job.first_key, key_step(p), job.tiles});
-  }
+KD_DEVICE void recompute_own_rows(const Params& p, const Share& share, int wave_row) {
+  const auto drawn_after = [&](int item) { return p.next_items[item]; };
+  for_each_job(p, share, drawn_after, [&](const Job& job) {
+    recompute(p, job.work, job.work.first_row + wave_row, 16, {job.first_key, key_step(p), job.tiles});
+  });
 }
 
 KD_KERNEL(attention_hopper) {
@@ -185,9 +184,9 @@ KD_KERNEL(attention_hopper) {
     publish_barriers();
   }
   sync_block();
-  if (kPrefetchTiles > 0 && wave == 1 && (kPaged || elect_lane())) prefetch_first_tiles(p);
-  await_previous_launch();
-  allow_next_launch();
+  start_schedule(p, true, shared.share, [&] {
+    if (wave == 1 && (kPaged || elect_lane())) prefetch_first_tiles(p, shared.share);
+  });
 
   if (wave < 4) {
     shrink_registers<kProducerRegisters>();
@@ -200,7 +199,8 @@ KD_KERNEL(attention_hopper) {
     Consumer<> consumer(p, shared, wave - 4);
     consumer.run();
     // At a head size of 256, keeping `wave` would spill.
-    if (consumer.needs_recompute()) recompute_own_rows(p, (uniform(wave_id()) - 4) * 16);
+    if (consumer.needs_recompute()) recompute_own_rows(p, shared.share, (uniform(wave_id()) - 4) * 16);
+    end_schedule(p);
   }
 }
 

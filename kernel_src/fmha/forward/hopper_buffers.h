@@ -1,7 +1,7 @@
 // What hopper.cpp takes, and its shared memory.
 #pragma once
 
-#include "fmha/common/work.h"
+#include "fmha/forward/schedule.h"
 #include "tile/warpgroup.h"
 
 namespace kd::fmha {
@@ -10,14 +10,13 @@ KD_CONSTANT(kThreads, 384);
 KD_CONSTANT(kQueryStages, 1);
 KD_CONSTANT(kValuePanel, 64);  // The columns of a box of `v_map`.
 
-struct Params : Problem {
+struct Params : Scheduled {
   TensorMap q_map, k_map, v_map;
   TensorMap v_row_map;  // With kPaged: boxes of one key.
   int v_on_lines;       // Whether the rows of V start on cache lines.
   int piece_keys;       // See hopper_pages.h.
   // Where items differ in length, blocks draw them from the counter, and note which one followed each.
   i32 *item_counter, *next_items;
-  int items;
 };
 
 constexpr int kConsumers = kBlockM / 64, kConsumerWaves = kConsumers * kWarpgroupSize / kWaveSize;
@@ -54,7 +53,8 @@ struct Shared {
   KeyTile keys[kStages];
   ValueTile values[kStages];
   Job jobs[kQueryStages];  // They travel with the queries.
-  int drawn_items[2];      // From the producer's wave that draws them to the others.
+  Share share;
+  int drawn_items[2];  // From the producer's wave that draws them to the others.
   Ring<kQueryStages, kConsumerWaves, 1, true> query_ring;
   Ring<kStages, kFp8Cache ? kWidenerWaves : kConsumerWaves, kProducerWaves> key_ring, value_ring;
   bool needs_recompute[kConsumerWaves];  // The consumers have no register for it.

@@ -25,7 +25,8 @@ KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const Range share = share_of(p, work, {0, max(ceil_div(end - keys.begin, kBlockN), 0)});
   // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
   if (share.end == share.begin) return {work, -kBlockN, 1};
-  return {work, end - ((kInterleaved ? work.split : share.begin) + 1) * kBlockN, share.end - share.begin};
+  return {work, end - ((kInterleaved && !has_shares(p) ? work.split : share.begin) + 1) * kBlockN,
+          share.end - share.begin};
 }
 
 // The maps of packed K and V have a batch for every token that a sequence could start at.
@@ -37,11 +38,10 @@ KD_DEVICE Coordinates queries_at(const Params& p, const Work& work) {
   return {p.cu_seqlens_q ? 0 : work.batch, work.head, work.q_start + work.first_row, 0};
 }
 
-// A block may start while the launch ahead is ending and memory has time to spare. Lengths that it reads this
-// early may be stale, which only wastes the hint.
-KD_DEVICE void prefetch_first_tiles(const Params& p) {
+// Lengths and pages may be stale here, which only wastes the hint.
+KD_DEVICE void prefetch_first_tiles(const Params& p, const Share& share) {
   Work work;
-  if (!find_work(p, block_x(), work)) return;
+  if (!find_first_work(p, share, work)) return;
   const Job job = job_of(p, work);
   const int tiles = min(job.tiles, kPrefetchTiles);
   if constexpr (kPaged) {
@@ -106,7 +106,7 @@ KD_DEVICE void load_job(const Params& p, Shared& shared, int wave, const Job& jo
 KD_DEVICE int draw_item(const Params& p, Shared& shared, int wave, int item, u32 turn) {
   int next = 0;
   if (is_leader(wave)) {
-    p.next_items[item] = next = grid_x() + atomic_add(p.item_counter, 1);
+    p.next_items[item] = next = (has_list(p) ? 0 : grid_x()) + atomic_add(p.item_counter, 1);
     if (kPaged) shared.drawn_items[turn % 2] = next;
   }
   if (!kPaged) return next;
@@ -115,15 +115,24 @@ KD_DEVICE int draw_item(const Params& p, Shared& shared, int wave, int item, u32
   return uniform(shared.drawn_items[turn % 2]);
 }
 
-// It takes the block's own item, then whichever is next, until none is left.
-KD_DEVICE void produce(const Params& p, Shared& shared, int wave) {
-  u32 jobs = 0, tiles = 0, turn = 0;
-  for (int item = block_x(); item < p.items;) {
+// The block's share; or its own item, and then whichever is next. A block that waits for decodes to leave its
+// multiprocessor has no item of its own, so that none waits with it.
+template <class Draw, class Visit>
+KD_DEVICE void for_each_job(const Params& p, const Share& share, Draw drawn_after, Visit visit) {
+  Cursor at = first_cursor(p, share);
+  if (has_list(p)) at.item = drawn_after(p.items + block_x());
+  while (is_inside(p, share, at)) {
     Work work;
-    if (find_work(p, item, work)) load_job(p, shared, wave, job_of(p, work), jobs, tiles);
-    item = p.item_counter ? draw_item(p, shared, wave, item, turn++) : item + grid_x();
+    if (take_work(p, share, at, work)) visit(job_of(p, work));
+    if (!has_shares(p)) at.item = p.item_counter ? drawn_after(at.item) : at.item + grid_x();
     if (kPaged) sync_wave();  // Else the compiler takes the loop for divergent.
   }
+}
+
+KD_DEVICE void produce(const Params& p, Shared& shared, int wave) {
+  u32 jobs = 0, tiles = 0, turn = 0;
+  const auto draw = [&](int item) { return draw_item(p, shared, wave, item, turn++); };
+  for_each_job(p, shared.share, draw, [&](const Job& job) { load_job(p, shared, wave, job, jobs, tiles); });
   publish_job(p, shared, wave, {}, jobs);
   if (kFp8Cache) stop_widener(shared, wave, tiles);
 }

@@ -1,8 +1,9 @@
 // Joins the parts of attention whose keys were split: each is weighted by its share of the whole sum, which
 // their denominators tell. The order is fixed, so every run gives the same bits.
 //
-// The threads form teams, each a row wide. Where there are many parts, several teams divide those of a row.
-#include "fmha/common/outputs.h"
+// With shares.h it finds the cuts anew, while attention still runs, and it is the guard too.
+#include "fmha/forward/guard.h"
+#include "fmha/forward/shares.h"
 #include "tile/softmax.h"
 
 namespace kd::fmha {
@@ -10,27 +11,41 @@ namespace kd::fmha {
 using Mixture = PartialRow<4>;
 
 KD_CONSTANT(kPartsAtOnce, 4);  // That a thread loads before it adds any.
-KD_SHARED_BYTES(sizeof(Mixture) * kThreads);
 
-struct Params : Outputs {
+struct Shared {
+  Mixture mixtures[kThreads];  // Before that, the votes of `block_any`.
+  Share share;
+};
+KD_SHARED_BYTES(sizeof(Shared));
+
+struct Params : Guarded, Schedule {
   const float *parts, *denominators;  // Both [row][split]. A part is divided by its denominator's sum.
-  int rows, splits;
-  Divisor heads, tokens, teams;  // `teams` share a row.
+  int rows, splits;                   // Without shares.
+  Divisor group, head_rows, sequence_heads;
+  Divisor copies;  // The blocks here for each of attention's.
 };
 
-constexpr int kTeamSize = kDimV / 4, kTeams = kThreads / kTeamSize;
+// Rows with the same number of parts. They are counted through the batch, the KV heads and then as in work.h.
+struct Span {
+  int first_row, rows, first_part, splits;
+  int block, blocks;  // That share them.
+};
 
-KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) {
+// The threads form crews, each a row wide. Where there are many parts, several crews divide those of a row.
+constexpr int kCrewSize = kDimV / 4, kCrews = kThreads / kCrewSize;
+
+KD_DEVICE Mixture gather(const Params& p, i64 first_part, int splits, int first_split, int crews,
+                         int column) {
   const Mixture nothing = {{}, {-infinity(), 0.f}};
   Mixture mixture = nothing;
-  for (int first = first_split; first < p.splits; first += kPartsAtOnce * p.teams.value) {
+  for (int first = first_split; first < splits; first += kPartsAtOnce * crews) {
     Mixture parts[kPartsAtOnce];
     KD_UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      const int split = first + i * p.teams.value;
-      const i64 part = row * p.splits + split;
+      const int split = first + i * crews;
+      const i64 part = first_part + split;
       parts[i] = nothing;
-      if (split >= p.splits) continue;
+      if (split >= splits) continue;
       const auto v = load<Vec<float, 4>>(p.parts + part * kDimV + column);
       parts[i] = {{v[0], v[1], v[2], v[3]}, load<Denominator>(p.denominators + 2 * part)};
     }
@@ -41,8 +56,9 @@ KD_DEVICE Mixture gather(const Params& p, i64 row, int first_split, int column) 
 }
 
 KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture& mixture) {
-  const int heads_before = p.tokens.divide(row), batch = p.heads.divide(heads_before);
-  const int head = heads_before - batch * p.heads.value, token = row - heads_before * p.tokens.value;
+  const int heads_before = p.head_rows.divide(row), batch = p.sequence_heads.divide(heads_before);
+  const int within = row - heads_before * p.head_rows.value, token = p.group.divide(within);
+  const int head = (heads_before - batch * p.kv_heads - token) * p.group.value + within;
   Element* out = p.out + offset_of(p.out_strides, batch, head, token);
   const float reciprocal = mixture.denominator.reciprocal();
   KD_UNROLL
@@ -51,23 +67,48 @@ KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture
   if (p.lse && column == 0) p.lse[offset_of(p.lse_strides, batch, head, token)] = mixture.denominator.lse();
 }
 
+// The tile of rows in which this block's share begins. All that begin there divide its rows.
+KD_DEVICE Span span_at_cut(const Params& p, Share& share) {
+  const int block = p.copies.divide(block_x()), copy = block_x() - block * p.copies.value;
+  const int team = p.team_size.divide(block), member = block - team * p.team_size.value;
+  find_share(p, team, member, share);
+  const Cut cut = share.begin;
+  const Sequence& sequence = cut.sequence;
+  if (cut.tile == 0) return {};
+  const RowTile tile = row_tile_at(p, row_tiles_of(p, sequence, share.most_keys), cut.step, member);
+  if (tile.head >= p.kv_heads || is_spoilt(p, sequence)) return {};
+  const int heads_before = (p.cu_seqlens_q ? 0 : sequence.batch) * p.kv_heads + tile.head;
+  return {heads_before * p.head_rows.value + sequence.q_start * p.group.value + tile.first_row,
+          min(sequence.seqlen_q * p.group.value - tile.first_row, p.tile_rows.value),
+          cut.first_part,
+          cut.splits,
+          (cut.split - 1) * p.copies.value + copy,
+          (cut.splits - 1) * p.copies.value};
+}
+
 KD_KERNEL(attention_merge) {
-  Mixture* shared = reinterpret_cast<Mixture*>(shared_memory());
-  const int team = thread_id() / kTeamSize, column = thread_id() % kTeamSize * 4;
-  const int rows_at_once = p.teams.divide(kTeams), own_row = p.teams.divide(team);
-  const int member = team - own_row * p.teams.value;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   allow_next_launch();
+  const bool overlap = p.teams && sequences_overlap(p);
+  Span span = {0, overlap ? 0 : p.rows, 0, p.splits, block_x(), grid_x()};
+  if (p.teams && !overlap) span = span_at_cut(p, shared.share);
+
+  const int crew = thread_id() / kCrewSize, column = thread_id() % kCrewSize * 4;
+  const int crews = clamp(ceil_div(span.splits, kPartsAtOnce), 1, kCrews);  // For each row.
+  const int rows_at_once = kCrews / crews, own_row = crew / crews, member = crew - own_row * crews;
+  if (p.teams) guard(p, overlap);
   await_previous_launch();
 
-  for (i64 first = i64(block_x()) * rows_at_once; first < p.rows; first += grid_x() * rows_at_once) {
-    const bool valid = own_row < rows_at_once && first + own_row < p.rows;
-    if (valid) shared[thread_id()] = gather(p, first + own_row, member, column);
+  for (i64 first = i64(span.block) * rows_at_once; first < span.rows; first += span.blocks * rows_at_once) {
+    const i64 row = first + own_row;
+    const bool valid = own_row < rows_at_once && row < span.rows;
+    Mixture* own = shared.mixtures + thread_id();
+    if (valid) *own = gather(p, span.first_part + row * span.splits, span.splits, member, crews, column);
     sync_block();
     if (valid && member == 0) {
-      Mixture mixture = shared[thread_id()];
-      for (int other = 1; other < p.teams.value; ++other)
-        mixture.add(shared[thread_id() + other * kTeamSize]);
-      store_mixture(p, int(first + own_row), column, mixture);
+      Mixture mixture = *own;
+      for (int other = 1; other < crews; ++other) mixture.add(own[other * kCrewSize]);
+      store_mixture(p, span.first_row + int(row), column, mixture);
     }
     sync_block();
   }

@@ -3,6 +3,7 @@
 // Each wave owns kWaveRows of the block's rows. The tiles of K and V go from the last keys to the first,
 // because under a causal mask the largest scores tend to be near the diagonal.
 #include "fmha/forward/recompute.h"
+#include "fmha/forward/schedule.h"
 #include "tile/alternating.h"
 #include "tile/product.h"
 
@@ -10,7 +11,7 @@ namespace kd::fmha {
 
 KD_CONSTANT(kMatrixSize, 16);  // The side of one instruction.
 
-struct Params : Problem {
+struct Params : Scheduled {
   int resident_blocks;  // So many fit on the GPU at once.
 };
 
@@ -29,7 +30,8 @@ struct Shared {
   Either<kColumnMajorV, SharedTile<Element, kDimV, kBlockN>, ValuesByKey> values[kStages];
   SharedTile<Element, kBlockM, kDimQ> queries;  // The launch has no room for them if kQueriesInRegisters.
 };
-KD_SHARED_BYTES(sizeof(Shared) - (kQueriesInRegisters ? sizeof(Shared::queries) : 0));
+constexpr int kTileBytes = sizeof(Shared) - (kQueriesInRegisters ? sizeof(Shared::queries) : 0);
+KD_SHARED_BYTES(kTileBytes + (kCanSplit ? sizeof(Share) : 0));
 
 // The tiles of keys that some of these rows see.
 KD_DEVICE Range visible_tiles(const Params& p, const Work& work, int first_row, int rows) {
@@ -42,11 +44,10 @@ KD_DEVICE Range own_tiles(const Params& p, const Work& work) {
   return share_of(p, work, visible_tiles(p, work, work.first_row, kBlockM));
 }
 
-// A block may start while the launch ahead is ending and memory has time to spare. Lengths and pages that it
-// reads this early may be stale, which only wastes the hint.
-KD_DEVICE void prefetch_first_tiles(const Params& p) {
+// Lengths and pages may be stale here, which only wastes the hint.
+KD_DEVICE void prefetch_first_tiles(const Params& p, const Share& share) {
   Work work;
-  if (block_x() >= p.resident_blocks || !find_work(p, block_x(), work)) return;
+  if (!find_first_work(p, share, work)) return;
   const Range tiles = own_tiles(p, work);
   for (int tile = tiles.end - 1; tile >= max(tiles.begin, tiles.end - kPrefetchTiles); --tile) {
     prefetch(key_tile<true>(p, work, tile * kBlockN), kBlockN);
@@ -76,12 +77,23 @@ KD_DEVICE void finish(const Params& p, const Work& work, const Softmax<Scores>& 
   recompute(p, work, first_row, kWaveRows, {(tiles.end - 1) * kBlockN, kBlockN, tiles.end - tiles.begin});
 }
 
-KD_KERNEL(attention) {
-  if constexpr (kPrefetchTiles > 0) prefetch_first_tiles(p);
-  await_previous_launch();
-  allow_next_launch();
+// What comes from shared memory would take vector registers.
+template <class T>
+KD_DEVICE void make_uniform(T& value) {
+  struct Words {
+    int at[sizeof(T) / 4];
+  } words = bit_cast<Words>(value);
+  KD_UNROLL
+  for (int& word : words.at) word = uniform(word);
+  value = bit_cast<T>(words);
+}
+
+// Takes the work at the cursor.
+KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
+  const Cursor at = cursor;
   Work work;
-  if (!find_work(reloaded(p), block_x(), work)) return;
+  if (!take_work(reloaded(p), share, cursor, work)) return;
+  if (kCanSplit) make_uniform(work), make_uniform(cursor);
   const Range tiles = own_tiles(p, work);
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_tiles = visible_tiles(p, work, first_row, kWaveRows);
@@ -112,8 +124,21 @@ KD_KERNEL(attention) {
   }
   wait_copies<0>();
   // Only in plain decoding has the main loop registers for what only the stores need.
-  if (!kCanSplit || kHasBias) find_work(reloaded(p), pinned(block_x()), work);
+  Cursor again = {pinned(kCanSplit ? at.item : block_x()), at.step};
+  if (!kCanSplit || kHasBias) take_work(reloaded(p), share, again, work);
   finish(reloaded(p), work, softmax, output);
+}
+
+KD_KERNEL(attention) {
+  Share& share = *reinterpret_cast<Share*>(shared_memory() + kTileBytes);
+  start_schedule(reloaded(p), block_x() < p.resident_blocks, share, [&] { prefetch_first_tiles(p, share); });
+  Cursor cursor = first_cursor(p, share);
+  while (is_inside(reloaded(p), share, cursor)) {
+    attend(reloaded(p), share, cursor);
+    if (!has_shares(p)) break;
+    sync_block();
+  }
+  end_schedule(p);
 }
 
 }  // namespace kd::fmha

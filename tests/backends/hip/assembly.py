@@ -35,13 +35,22 @@ class Assembly:
             self._next.append([at + 1] * falls + jumps)
 
     def main_loop(self):
-        """The indices of the lines that lie on a cycle with the first matrix instruction."""
+        """The indices of the lines of the innermost loop around the first matrix instruction."""
         before = [[] for _ in self.lines]
         for at, following in enumerate(self._next):
             for other in following:
                 before[other].append(at)
         start = next(at for at, line in enumerate(self.lines) if _MATRIX.match(line))
-        return sorted(_reachable(self._next, start) & _reachable(before, start))
+        loop, inside = set(), set(range(len(self.lines)))
+        while start in inside:
+            after, ahead = (
+                [[to for to in own if to in inside] for own in edges] for edges in (self._next, before)
+            )
+            cycles = _reachable(after, start) & _reachable(ahead, start)
+            if not cycles:
+                break
+            loop, inside = cycles, {at for at in cycles if cycles.issuperset(before[at])}
+        return sorted(loop)
 
     def early_barriers(self):
         """The indices of the barriers that some path reaches with a write to LDS still in flight."""

@@ -9,6 +9,8 @@ from tests.ops.fmha.inputs import same_bits, sample
 from tests.support import to_host
 
 WILD = [2**31 - 1, -(2**31), -1, 100_000]
+OTHER_CUTS = 3e-3
+"""One sequence's length moves the places where the others' keys are split."""
 SHAPES = pytest.mark.parametrize(
     "shape", [{"seqlen_q": 1}, {"seqlen_q": 2, "num_splits": 3}, {"seqlen_q": 140}], ids=str
 )
@@ -37,12 +39,12 @@ def changed(inputs, name, index, value):
     return inputs | {name: array}
 
 
-def assert_only_these_are_nan(got, expected, rows):
+def assert_only_these_are_nan(got, expected, rows, atol=0):
     """`rows` indexes the first axis of the output: sequences, or packed tokens."""
     out, lse = (array.copy() for array in expected)
     out[rows] = (lse if lse.ndim == 3 else lse.T)[rows] = np.nan
-    np.testing.assert_array_equal(got[0], out)
-    np.testing.assert_array_equal(got[1], lse)
+    np.testing.assert_allclose(got[0], out, rtol=0, atol=atol)
+    np.testing.assert_allclose(got[1], lse, rtol=0, atol=atol)
 
 
 @SHAPES
@@ -69,7 +71,9 @@ def test_so_does_a_wrong_length(engine, hot_path, shape, storage):
     inputs = sample(fmha.config, nhead_q=2, nhead_k=1, seqlens_k=[96, 5, 30], **shape, **storage)
     expected = engine.run(fmha, inputs)
     for length in (*WILD[:3], 97):
-        assert_only_these_are_nan(hot_path(fmha, changed(inputs, "seqlens_k", 1, length)), expected, 1)
+        assert_only_these_are_nan(
+            hot_path(fmha, changed(inputs, "seqlens_k", 1, length)), expected, 1, OTHER_CUTS
+        )
     with pytest.raises(InputError, match="seqlens_k"):
         fmha.run(**engine.place(changed(inputs, "seqlens_k", 1, 97)))
 
@@ -85,8 +89,10 @@ def test_a_wrong_offset_gives_nan_in_the_sequences_on_both_sides(engine, hot_pat
     expected, offsets = engine.run(fmha, inputs), inputs["cu_seqlens_q"]
     for index, wild in zip((0, 1, 2, 5, 3), (*WILD, 235), strict=True):
         rows = slice(offsets[max(index - 1, 0)], offsets[min(index + 1, 5)])
-        assert_only_these_are_nan(hot_path(fmha, changed(inputs, name, index, wild)), expected, rows)
-    assert_only_these_are_nan(hot_path(fmha, changed(inputs, name, 0, 2)), expected, slice(140))
+        assert_only_these_are_nan(
+            hot_path(fmha, changed(inputs, name, index, wild)), expected, rows, OTHER_CUTS
+        )
+    assert_only_these_are_nan(hot_path(fmha, changed(inputs, name, 0, 2)), expected, slice(140), OTHER_CUTS)
     with pytest.raises(InputError, match=name):
         fmha.run(**engine.place(changed(inputs, name, 5, 235)))
 

@@ -1,4 +1,4 @@
-"""The launch that follows attention on packed sequences or a paged cache: see guard.cpp."""
+"""The launch that follows attention on packed sequences or a paged cache: see guard.h."""
 
 from __future__ import annotations
 
@@ -12,12 +12,20 @@ _THREADS, _ROWS_IN_BLOCK = 256, 256
 def guard_launches(operands: Operands, arch: Architecture) -> list[Launch]:
     if not (operands.packed or operands.paged):
         return []
-    _, heads, tokens, _ = operands.out.shape
+    interface, blocks = guard_interface(operands), guard_blocks(operands, arch)
+    votes = 4 * _THREADS // arch.wave_size
+    return [interface.launch("fmha/forward/guard.cpp", "attention_guard", blocks, _THREADS, votes)]
+
+
+def guard_interface(operands: Operands) -> Interface:
     interface = Interface(constants={"kReadsEarly": True})
     operands.add_sequences(interface)
     operands.add_outputs(interface)
-    interface.add("Divisor", heads=max(heads, 1))
+    interface.add("Divisor", heads=max(operands.out.shape[1], 1))
+    return interface
+
+
+def guard_blocks(operands: Operands, arch: Architecture) -> int:
+    _, heads, tokens, _ = operands.out.shape
     spare_rows = heads * tokens if operands.packed else 0  # At the most.
-    blocks = min(max(operands.problem.batch, spare_rows // _ROWS_IN_BLOCK), arch.units)
-    votes = 4 * _THREADS // arch.wave_size
-    return [interface.launch("fmha/forward/guard.cpp", "attention_guard", blocks, _THREADS, votes)]
+    return min(max(operands.problem.batch, spare_rows // _ROWS_IN_BLOCK), arch.units)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.tuning import HopperTile, Shape, hopper_tile
-from dispatcher.ops.fmha.variants.splitting import Split
+from dispatcher.ops.fmha.variants.portable import PortableVariant
+from dispatcher.ops.fmha.variants.splitting import Schedule, lengths_vary
 from dispatcher.ops.fmha.variants.tensor_maps import add_maps, needs_copy, tma_refusal
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.plugin import Architecture, Kernel, Launch, PlanBuilder, copy_kernel
@@ -22,6 +24,7 @@ _COUNTER = np.dtype(np.int32)
 
 class HopperVariant(TiledVariant[HopperTile]):
     name = "wgmma"
+    groups_prefill = False
 
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         if refusal := super().refusal(call, arch):
@@ -35,6 +38,8 @@ class HopperVariant(TiledVariant[HopperTile]):
         """Above the portable kernel's 0, unless decoding lacks a tile, or a copy of V would not pay."""
         operands = self.operands(call, PlanBuilder())
         tiles = self.tiles(operands, arch)
+        if self.is_mixed(operands, arch, tiles):
+            return 1
         if "prefill" not in tiles or _needs_decode(operands, arch, tiles["prefill"]):
             return 1 if "decode" in tiles and not operands.copied_v else -1
         return -1 if operands.copied_v and "seqlens_k" in operands.given else 1
@@ -66,18 +71,24 @@ class HopperVariant(TiledVariant[HopperTile]):
         one_round = operands.item_count(_GROUP_ROWS, grouped=True) <= arch.units
         return one_round or _needs_decode(operands, arch, prefill)
 
+    def decode_queries(self, operands: Operands) -> int:
+        return _GROUP_ROWS
+
+    def decoder(self, tiles: dict[Shape, HopperTile]) -> TiledVariant[Any]:
+        return self if "decode" in tiles else PortableVariant("mma")
+
     def attention(
         self,
         operands: Operands,
         arch: Architecture,
         shape: Shape,
         tile: HopperTile,
-        split: Split,
+        schedule: Schedule,
         builder: PlanBuilder,
     ) -> Launch:
         config, decode = operands.config, shape == "decode"
         interface = operands.interface(arch, tile.rows, tile.keys, grouped=decode)
-        split.add_to(interface, operands)
+        items = schedule.add_to(interface, operands, arch, shape, tile)
         interface.constants |= {
             "kStages": tile.stages,
             "kQueryStages": tile.query_stages,
@@ -87,15 +98,14 @@ class HopperVariant(TiledVariant[HopperTile]):
             "kReadsEarly": tile.prefetch > 0,
         }
         add_maps(interface, operands, tile, with_q=not decode)
-        items = operands.item_count(tile.rows, grouped=decode) * split.count
-        take_as_long = (config.mask == "no" or decode) and not (
-            operands.packed or "seqlens_k" in operands.given
-        )
-        dealt = items > arch.units and not take_as_long
-        counter = builder.scratch((1,), _COUNTER, zeroed=True) if dealt else None
-        next_items = builder.scratch((items,), _COUNTER) if dealt else None
+        has_shares = decode and schedule.teams > 0
+        blocks = items if has_shares else min(items, arch.units)
+        counter = None if decode else schedule.item_counter
+        take_as_long = (config.mask == "no" or decode) and not lengths_vary(operands)
+        if not counter and items > blocks and not take_as_long:
+            counter = builder.scratch((1,), _COUNTER, zeroed=True)
+        next_items = counter and builder.scratch((items + blocks,), _COUNTER)
         interface.add("kd::i32*", item_counter=counter, next_items=next_items)
-        interface.add("i32", items=items)
         threads = (tile.rows // _GROUP_ROWS + 1 + config.fp8_cache) * _GROUP_THREADS
         # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then
         # keep a second block of its own away, or that one would leave another multiprocessor idle.
@@ -104,7 +114,7 @@ class HopperVariant(TiledVariant[HopperTile]):
         return interface.launch(
             "fmha/forward/hopper.cpp",
             "attention_hopper",
-            min(items, arch.units),
+            blocks,
             threads,
             shared,
             2 if decode and not config.fp8_cache else 1,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.fmha.tuning import PortableTile, Shape, portable_tile
-from dispatcher.ops.fmha.variants.splitting import Split
+from dispatcher.ops.fmha.variants.splitting import Schedule
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.plugin import Architecture, Launch, PlanBuilder
 
@@ -13,6 +13,8 @@ _FEW_ROWS = 64
 
 class PortableVariant(TiledVariant[PortableTile]):
     """Named after the matrix unit that it needs."""
+
+    groups_prefill = True
 
     def __init__(self, name: str, forced: tuple[Shape, PortableTile] | None = None) -> None:
         super().__init__(forced)
@@ -32,17 +34,20 @@ class PortableVariant(TiledVariant[PortableTile]):
         few_items = 2 * operands.item_count(prefill.rows, grouped=True) <= arch.units
         return few_items or operands.typical_queries * operands.group <= _FEW_ROWS
 
+    def decode_queries(self, operands: Operands) -> int:
+        return max(_FEW_ROWS // operands.group, 1)
+
     def attention(
         self,
         operands: Operands,
         arch: Architecture,
         shape: Shape,
         tile: PortableTile,
-        split: Split,
+        schedule: Schedule,
         builder: PlanBuilder,
     ) -> Launch:
         interface = operands.interface(arch, tile.rows, tile.keys, grouped=True)
-        split.add_to(interface, operands)
+        blocks = schedule.add_to(interface, operands, arch, shape, tile)
         prefetch = tile.prefetch if "tma" in arch.features else 0
         interface.constants |= {
             "kMatrixSize": tile.matrix,
@@ -53,8 +58,7 @@ class PortableVariant(TiledVariant[PortableTile]):
             "kReadsEarly": prefetch > 0,
         }
         interface.add("i32", resident_blocks=arch.units * tile.blocks)
-        blocks = operands.item_count(tile.rows, grouped=True) * split.count
-        shared = tile.shared_bytes(arch, operands)
+        shared = tile.shared_bytes(arch, operands, shape)
         return interface.launch(
             "fmha/forward/portable.cpp", "attention", blocks, tile.waves * arch.wave_size, shared, tile.blocks
         )

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Generic, get_args
+from typing import Any, ClassVar, Generic, get_args
 
 from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.tuning import Shape, TileT
-from dispatcher.ops.fmha.variants.guard import guard_launches
-from dispatcher.ops.fmha.variants.splitting import Split, choose_splits
+from dispatcher.ops.fmha.variants.splitting import Schedule, longest_queries
 from dispatcher.plugin import Architecture, Kernel, Launch, Plan, PlanBuilder, Variant
 
 
@@ -21,6 +20,8 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
 
     op = "fmha"
     takes_scalars = True
+    groups_prefill: ClassVar[bool]
+    """The query heads of one KV head share a tile in prefill too."""
 
     def __init__(self, forced: tuple[Shape, TileT] | None = None) -> None:
         self._forced: tuple[Shape, TileT] | None = forced
@@ -37,13 +38,17 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         """Whether the prefill tile would be mostly empty, or leave most units idle."""
 
     @abstractmethod
+    def decode_queries(self, operands: Operands) -> int:
+        """The most of a sequence that takes the tile for decoding, in a call that has both."""
+
+    @abstractmethod
     def attention(
         self,
         operands: Operands,
         arch: Architecture,
         shape: Shape,
         tile: TileT,
-        split: Split,
+        schedule: Schedule,
         builder: PlanBuilder,
     ) -> Launch:
         """`builder` is for scratch memory."""
@@ -62,32 +67,76 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         operands = Operands(call)
         return self.lasting_refusal(operands, arch) or operands.size_refusal()
 
+    def decoder(self, tiles: dict[Shape, TileT]) -> TiledVariant[Any]:
+        """Whose kernel decodes in a call that also has prompts."""
+        return self
+
+    def is_mixed(self, operands: Operands, arch: Architecture, tiles: dict[Shape, TileT]) -> bool:
+        """Whether packed sequences may need both tiles, and are too many for the small one alone."""
+        problem = operands.problem
+        if self._forced or not operands.packed or problem.batch < 2 or "num_splits" in operands.given:
+            return False
+        if longest_queries(operands) <= self.decode_queries(operands) or not operands.out.size:
+            return False
+        if self.suits_decode(operands, arch, tiles["prefill"]):
+            return operands.item_count(tiles["prefill"].rows, grouped=True) * 2 > arch.units
+        return operands.config.mask != "causal" and (operands.paged or problem.seqlen_k > problem.seqlen_q)
+
     def plan(self, call: FmhaCall, arch: Architecture) -> Plan:
         builder = PlanBuilder()
         operands = self.operands(call, builder)
-        tiles, splits = self.tiles(operands, arch), int(call.arguments.get("num_splits", 0))
+        tiles = self.tiles(operands, arch)
+        if self.is_mixed(operands, arch, tiles):
+            return self._plan_both(operands, arch, tiles, builder)
         wants_decode = (
-            splits > 1 or "prefill" not in tiles or self.suits_decode(operands, arch, tiles["prefill"])
+            call.arguments.get("num_splits", 1) > 1
+            or "prefill" not in tiles
+            or self.suits_decode(operands, arch, tiles["prefill"])
         )
         shape: Shape = "decode" if wants_decode and "decode" in tiles else "prefill"
         tile = tiles[shape]
-        splits = (splits or choose_splits(operands, arch, tile)) if shape == "decode" else 1
-        split = Split.reserve(operands, splits, builder)
-        builder.add(self.attention(operands, arch, shape, tile, split, builder))
-        if splits > 1:
-            builder.add(split.merge(operands))
-        builder.add(*guard_launches(operands, arch))
-        order = "column" if operands.column_major_v else "row"
-        copied = ", copied" if operands.copied_v else ""
-        return builder.build(
-            shape=shape, tile=f"{tile.rows} x {tile.keys}", splits=splits, v=f"{order}-major{copied}"
+        schedule = (
+            Schedule.for_decoding(operands, arch, tile, builder) if shape == "decode" else Schedule(tile)
         )
+        builder.add(self.attention(operands, arch, shape, tile, schedule, builder))
+        return _finish(operands, arch, schedule, builder, {shape: tile})
+
+    def _plan_both(
+        self, operands: Operands, arch: Architecture, tiles: dict[Shape, TileT], builder: PlanBuilder
+    ) -> Plan:
+        decoder, prefill = self.decoder(tiles), tiles["prefill"]
+        decode = tiles.get("decode") or decoder.tiles(operands, arch)["decode"]
+        schedule = Schedule.for_decoding(operands, arch, decode, builder, self.decode_queries(operands))
+        schedule = schedule.surveyed(operands, arch, prefill, self.groups_prefill, builder)
+        builder.add(decoder.attention(operands, arch, "decode", decode, schedule, builder))
+        builder.add(self.attention(operands, arch, "prefill", prefill, schedule, builder))
+        return _finish(operands, arch, schedule, builder, {"prefill": prefill, "decode": decode})
 
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
+        builder = PlanBuilder()
         operands = self.operands(call, PlanBuilder())
         if self.lasting_refusal(operands, arch):
             return []
         tiles = self.tiles(operands, arch)
-        launches = [self.attention(operands, arch, *entry, Split(), PlanBuilder()) for entry in tiles.items()]
-        launches += [Split().merge(operands)] if "decode" in tiles else []
-        return [launch.kernel for launch in launches + guard_launches(operands, arch)]
+        launches = [
+            self.attention(operands, arch, *entry, Schedule(entry[1]), builder) for entry in tiles.items()
+        ]
+        if operands.packed and not self._forced:
+            launches += self._plan_both(operands, arch, tiles, builder).launches
+        schedule = Schedule(next(iter(tiles.values())))
+        launches += [schedule.merge(operands, arch)] if "decode" in tiles or operands.packed else []
+        launches += schedule.last_launches(operands, arch)
+        return {launch.kernel.key: launch.kernel for launch in launches}.values()
+
+
+def _finish(
+    operands: Operands, arch: Architecture, schedule: Schedule, builder: PlanBuilder, tiles: dict[Shape, Any]
+) -> Plan:
+    builder.add(*schedule.last_launches(operands, arch))
+    order = "column" if operands.column_major_v else "row"
+    return builder.build(
+        shape=" and ".join(tiles),
+        tile=" and ".join(f"{tile.rows} x {tile.keys}" for tile in tiles.values()),
+        splits="by length" if schedule.teams else schedule.splits,
+        v=f"{order}-major{', copied' * operands.copied_v}",
+    )
