@@ -84,10 +84,8 @@ class _Traced(torch.Tensor):  # type: ignore[misc]
 
 
 def can_be_lazy(device: Any) -> bool:
-    """Other tracers than Dynamo, and transforms, need plain tensors."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-    return is_plain_eager(torch.empty(0, device=device))
+    """Tracers other than `torch.compile` and `torch.export`, and transforms, need plain tensors."""
+    return torch.compiler.is_compiling() or is_plain_eager(torch.empty(0, device=device))
 
 
 def is_capturing() -> bool:

@@ -12,7 +12,6 @@ from dispatcher import InputError, MismatchError, UnsupportedError, setup_dispat
 from dispatcher.transformers import attention, patch_model, register  # noqa: E402
 from tests.pytorch.tiny_models import (  # noqa: E402
     SMOLLM2_SIZES,
-    error_of,
     left_padded,
     on_our_kernels,
     random_model,
@@ -122,16 +121,6 @@ def test_encoder_decoder_with_position_bias(family):
     assert 0 < error < 1.25 * noise
 
 
-def test_padded_prefill_uses_the_kernels_own_causal_mask(monkeypatch):
-    calls, attend = [], attention._attend
-    monkeypatch.setattr(
-        attention, "_attend", lambda *a, **_: calls.append((a[3].shape, *a[5:7])) or attend(*a)
-    )
-    tokens, mask = left_padded([20, 5], 0, "cpu")
-    on_our_kernels(random_model("mistral", sliding_window=8))(tokens, attention_mask=mask)
-    assert calls == [((2, 1, 1, 20), "bottom_right", 7)] * 2
-
-
 def test_generate_gives_each_padded_prompt_its_own_logits(one_device):
     model = on_our_kernels(random_model("llama", one_device))
     tokens, mask = left_padded([20, 5], 0, one_device)
@@ -144,17 +133,6 @@ def test_generate_gives_each_padded_prompt_its_own_logits(one_device):
     batch = model.generate(tokens, attention_mask=mask, **options)
     alone = model(batch.sequences[1:, 15:-1]).logits[0, -4:].float()
     assert (torch.stack(batch.logits)[:, 1] - alone).norm() < 0.03 * alone.norm()
-
-
-def test_generate_with_a_static_cache():
-    model = random_model("mistral", sliding_window=8).half()
-    tokens, mask = left_padded([20, 5], 0, "cpu")
-    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
-    got = on_our_kernels(model).generate(
-        tokens, attention_mask=mask, cache_implementation="static", **options
-    )
-    expected = model(got.sequences[1:, 15:-1]).logits[0, -3:]
-    assert error_of(torch.stack(got.logits)[:, 1], expected) < 0.01
 
 
 def test_compiled_model(one_device):

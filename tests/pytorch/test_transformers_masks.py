@@ -145,7 +145,7 @@ def kernels(monkeypatch):
 
 
 @pytest.mark.one_in(4)
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [40, None])
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_generate_reads_only_the_filled_part_of_a_static_cache(one_device, kernels, backend, window):
     tokens, padding = left_padded([20, 5], 0, one_device)
@@ -213,6 +213,24 @@ def test_masks_that_a_compiled_model_makes(one_device, kernels, how, call):
     assert call is None or kernels[-2:] == [call] * 2
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("family", "mask"), [("llama", "bottom_right"), ("doge", "no")])
+def test_exported_model_keeps_its_causal_mask_unless_it_reads_it(kernels, family, mask, strict):
+    model, (tokens, padding) = (
+        random_model(family, num_hidden_layers=1).half(),
+        left_padded([20, 17], 0, "cpu"),
+    )
+    lengths = {1: torch.export.Dim.DYNAMIC}
+    shapes = {"input_ids": lengths, "attention_mask": lengths, "use_cache": None}
+    inputs = {"input_ids": tokens, "attention_mask": padding, "use_cache": False}
+    program = torch.export.export(on_our_kernels(model), (), inputs, dynamic_shapes=shapes, strict=strict)
+    inputs |= {"input_ids": tokens[:, :9], "attention_mask": padding[:, :9]}
+    assert error_of(program.module()(**inputs).logits[:, 3:], model(**inputs).logits[:, 3:]) < CLOSE
+    assert kernels[-1][0] == mask
+
+
+@pytest.mark.sweep
 def test_layers_that_are_compiled_one_by_one(one_device):
     tokens, padding = left_padded([20, 5], 0, one_device)
     model, _ = both(device=one_device)
