@@ -188,6 +188,7 @@ def _attend(
     offsets_k: Any = None,
     lengths: Any = None,
     block_table: Any = None,
+    *,
     dropout_p: float = 0.0,
 ) -> Any:
     tensors = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}

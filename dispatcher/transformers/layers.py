@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 import warnings
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -16,16 +16,6 @@ from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.transformers.norms import norm_in
 from dispatcher.transformers.probing import data_type
 from dispatcher.transformers.rotary import rotation_in
-
-
-class Computation(Protocol):
-    """What a module was found to compute. It is hashable, and can be pickled."""
-
-    def install(self) -> dict[str, Any]:
-        """The members that a patched class needs."""
-
-    def run(self, module: Any, original: Any, *arguments: Any, **options: Any) -> Any:
-        """In place of `original`, the module's own `forward`."""
 
 
 def patch_model(model: Any) -> Any:
@@ -43,7 +33,7 @@ def patch_model(model: Any) -> Any:
         )
     for module, computation in found.items():
         if computation:
-            _become(module, _patched_class(type(module), computation))
+            _become(module, _patched_class(module.__class__, computation))
     others = {type(module).__name__ for module, computation in found.items() if not computation}
     if left := sorted(name for name in others if re.search("RMSNorm|RotaryEmbedding", name)):
         warnings.warn(f"our kernels do not compute {', '.join(left)}, which stay as they are", stacklevel=2)
@@ -60,6 +50,8 @@ def unpatch_model(model: Any) -> Any:
 
 
 class _Patched(torch.nn.Module):  # type: ignore[misc]
+    """Its `_computation` is a `Norm` or a `Rotation`, whose `install` gives any further members."""
+
     def forward(self, *arguments: Any, **options: Any) -> Any:
         if self._original.forward is not type(self)._original_forward:  # The class has been redefined since.
             return super().forward(*arguments, **options)
@@ -71,12 +63,12 @@ class _Patched(torch.nn.Module):  # type: ignore[misc]
 
 
 @cache
-def _patched_class(original: Any, computation: Computation) -> Any:
+def _patched_class(original: Any, computation: Any) -> Any:
     members = {"_original": original, "_original_forward": original.forward, "_computation": computation}
     return type(f"Dispatcher{original.__name__}", (_Patched, original), members | computation.install())
 
 
-def _empty_module(original: type, computation: Computation) -> Any:
+def _empty_module(original: Any, computation: Any) -> Any:
     return object.__new__(_patched_class(original, computation))
 
 

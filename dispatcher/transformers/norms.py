@@ -39,7 +39,7 @@ class Norm:
         if len(arguments) != 1 or options:  # Such as a gate.
             return original(*arguments, **options)
         x, weight = arguments[0], getattr(module, "weight", None)
-        if self.promotes and weight.dtype != x.dtype:
+        if self.promotes and weight is not None and weight.dtype != x.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
         bias = (0.0,) if self.function == "layernorm" else ()
         operator = module._operators[data_type(x.dtype)]
