@@ -88,7 +88,7 @@ def test_smollm2(mix, where):
     ours = model.generate(**prompt, max_new_tokens=NEW_TOKENS, **options)
     tokens = ours.sequences.cpu()
     answer = tokenizer.decode(tokens[0])
-    assert answer == run("llama-simple", "-m", path, "-n", NEW_TOKENS, PROMPT).rstrip("\n")
+    assert answer + "\n" == run("llama-simple", "-m", path, "-n", NEW_TOKENS, PROMPT)
 
     plain = AutoModelForCausalLM.from_pretrained(FOLDER, gguf_file=path.name, dtype=torch.float32)
     assert {each.dtype for each in plain.parameters()} == {torch.float32}
