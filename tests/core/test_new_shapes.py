@@ -73,7 +73,7 @@ def resized(inputs, rng, device):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", ["fmha", "fmha_bwd", "gemv", "reduce", "reduce_bwd", "rope"])
+@pytest.mark.parametrize("name", ["fmha", "fmha_bwd", "gemv", "kv_append", "reduce", "reduce_bwd", "rope"])
 def test_earlier_sizes_leave_no_trace(remote, launches, monkeypatch, name, arch):
     monkeypatch.setattr(remote, "arch", ARCHITECTURES[arch])
     op, rng, served = registry().op(name), random.Random(0), 0

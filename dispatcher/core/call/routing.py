@@ -60,32 +60,35 @@ class Router:
         self.plans_by_value = not all(variant.takes_scalars for variant in self._candidates)
 
     def choose(self, call: Call[Any, Any], arch: Architecture, where: str) -> Variant[Any, Any]:
-        winner, losers = self.route(call, arch)
-        if winner is None:
-            reasons = "".join(f"\n  {name}: {why}" for name, why in losers.items())
-            raise UnsupportedError(f"no variant of {self._op} can serve this call on {where}{reasons}")
-        return winner
+        if able := self._sort(call, arch)[0]:
+            return able[0][2]
+        reasons = "".join(f"\n  {name}: {why}" for name, why in self.route(call, arch)[1].items())
+        raise UnsupportedError(f"no variant of {self._op} can serve this call on {where}{reasons}")
 
     def route(
         self, call: Call[Any, Any], arch: Architecture
     ) -> tuple[Variant[Any, Any] | None, dict[str, str]]:
         """The winner, and why each other variant lost."""
+        able, losers = self._sort(call, arch)
+        for rank, name, _ in able[1:]:
+            losers[name] = f"it can, but ranks {-rank:g} against {-able[0][0]:g} for this call"
+        if forced := self.forced:
+            losers |= {name: f"{forced.name} was asked for" for name in self._named if name != forced.name}
+        return able[0][2] if able else None, losers
+
+    def _sort(
+        self, call: Call[Any, Any], arch: Architecture
+    ) -> tuple[list[tuple[float, str, Variant[Any, Any]]], dict[str, str]]:
+        """Those that can, the best first, each after its negated rank; and why the others cannot."""
         losers, able = {}, []
         for variant in self._candidates:
             refusal = None if variant.takes_scalars else _scalar_refusal(variant, call)
             if (refusal := refusal or variant.refusal(call, arch)) is None:
-                able.append(variant)
+                able.append((-variant.rank(call, arch), variant.name, variant))
             else:
                 losers[variant.name] = refusal
-        if len(able) > 1:
-            ranks = {variant.name: variant.rank(call, arch) for variant in able}
-            able.sort(key=lambda variant: (-ranks[variant.name], variant.name))
-            for variant in able[1:]:
-                own, best = ranks[variant.name], ranks[able[0].name]
-                losers[variant.name] = f"it can, but ranks {own:g} against {best:g} for this call"
-        if forced := self.forced:
-            losers |= {name: f"{forced.name} was asked for" for name in self._named if name != forced.name}
-        return able[0] if able else None, losers
+        able.sort()
+        return able, losers
 
     def kernels(self, call: Call[Any, Any], arch: Architecture) -> list[Kernel]:
         self.choose(call, arch, arch.name)
@@ -114,7 +117,10 @@ def _scalar_refusal(variant: Variant[Any, Any], call: Call[Any, Any]) -> str | N
 
 def is_empty(call: Call[Any, Any]) -> bool:
     """Whether no output has an element. The other axes may still be vast, so nothing should walk them."""
-    return all(0 in output.shape for output in call.outputs.values())
+    for output in call.outputs.values():  # noqa: SIM110  (A generator takes a microsecond.)
+        if 0 not in output.shape:
+            return False
+    return True
 
 
 def plan_of(variant: Variant[Any, Any], call: Call[Any, Any], arch: Architecture) -> Plan:

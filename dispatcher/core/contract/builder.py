@@ -74,9 +74,9 @@ class PlanBuilder:
 
         It starts undefined, unless `zeroed`: then `copy_kernel(4, fill=True)` clears it here, on every call.
         """
-        padded = list(shape)
+        padded = shape
         if aligned_rows:
-            padded[-1] += -padded[-1] % (ALIGNMENT // dtype.itemsize)
+            padded = (*shape[:-1], shape[-1] + -shape[-1] % (ALIGNMENT // dtype.itemsize))
         nbytes = math.prod(padded) * dtype.itemsize
         offset = self._reserve(max(nbytes, 1))  # An empty tensor needs an address too.
         if zeroed:

@@ -62,7 +62,7 @@ class HopperTile:
         dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
         queries = self.rows * dim_q if self.rows > 64 else 8 * 64
         stages = 2 if fp8_cache else self.stages
-        narrow = self.stages * self.keys * sum(dim + -dim % 128 for dim in (dim_q, dim_v)) + 1024
+        narrow = self.stages * self.keys * (dim_q + -dim_q % 128 + dim_v + -dim_v % 128) + 1024
         return (
             2 * (self.query_stages * queries + stages * self.keys * (dim_q + dim_v))
             + 1024

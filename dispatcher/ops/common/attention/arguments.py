@@ -29,22 +29,25 @@ SCALARS = {
 INDEX = np.dtype(np.int32)
 MAX_SPLITS = 65535
 
-_Axes = dict[str, int | str]
-"""For each letter of a layout, the size that it must have, or its name where any size will do."""
+_Q_AXES = {"b": "B", "h": "Hq", "s": "Sq", "t": "tokens"}
+_K_AXES = {"h": "Hk", "s": "Sk", "t": "tokens", "p": "pages"}
 
 
 def infer_problem(config: AttentionConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
     """The sizes of a valid call. Raises `InputError` for any other."""
-    _check_combination(config, arguments)
-    _check_dropout(config, arguments)
+    has_operands = len(arguments) > len(REQUIRED) + ("scale" in arguments)
+    if has_operands or config.dropout:
+        _check_combination(config, arguments)
+        _check_dropout(config, arguments)
     problem = _measure(config, arguments)
     if problem.nhead_q % problem.nhead_k if problem.nhead_k else problem.nhead_q:
         raise InputError(
             f"q has {problem.nhead_q} heads and k has {problem.nhead_k}; "
             "expected a whole number of query heads for each KV head"
         )
-    _check_operands(config, arguments, problem)
-    check_scales(arguments, config.fp8_cache, problem.nhead_k)
+    if has_operands:
+        _check_operands(config, arguments, problem)
+        check_scales(arguments, config.fp8_cache, problem.nhead_k)
     if "bias" in arguments:
         _check_bias(config, arguments, problem)
     if "problem" in arguments:
@@ -93,34 +96,35 @@ def _check_dropout(config: AttentionConfig, arguments: Mapping[str, Any]) -> Non
 
 
 def _sizes(
-    config: AttentionConfig, arguments: Mapping[str, Any], name: str, order: str, axes: _Axes
+    config: AttentionConfig, arguments: Mapping[str, Any], name: str, order: str, known: dict[str, int]
 ) -> dict[str, int]:
-    """The size of each axis of a tensor whose axes are in `order`."""
-    wanted = [axes[letter] for letter in order]
+    """The size of each axis of a tensor whose axes are in `order`. Some are `known`."""
     tensor = expect_tensor(arguments, name, config.dtype if name == "q" else config.kv_dtype)
-    try:
-        expect_tensor(arguments, name, tensor.dtype, wanted)
-    except InputError as error:
-        meanings = {"b": "batch", "p": "pages", "h": "heads", "t": "tokens", "s": "length"}
-        meanings |= {"d": "hdim_v" if name == "v" else "hdim_q"} | (
-            {"s": "page size"} if "p" in order else {}
-        )
-        fields = f"layout {config.layout!r}" + (f" and vlayout {config.vlayout!r}" if name == "v" else "")
-        cause = f" under {fields}" if "b" in order else ""
-        raise InputError(f"{error}, which is [{', '.join(meanings[a] for a in order)}]{cause}") from None
-    return dict(zip(order, tensor.shape, strict=True))
+    sizes = dict(zip(order, tensor.shape, strict=False))
+    if len(tensor.shape) == len(order) and known.items() <= sizes.items():
+        return sizes
+    paged = {"s": "page size"} if "p" in order else {}
+    wanted = (_Q_AXES if name == "q" else _K_AXES) | paged | known
+    meanings = {"b": "batch", "p": "pages", "h": "heads", "t": "tokens", "s": "length"}
+    meanings |= {"d": "hdim_v" if name == "v" else "hdim_q"} | paged
+    fields = f"layout {config.layout!r}" + (f" and vlayout {config.vlayout!r}" if name == "v" else "")
+    raise InputError(
+        f"{name} has shape {tensor.shape}; expected [{', '.join(str(wanted[a]) for a in order)}], "
+        f"which is [{', '.join(meanings[a] for a in order)}]" + (f" under {fields}" if "b" in order else "")
+    )
 
 
 def _measure(config: AttentionConfig, arguments: Mapping[str, Any]) -> FmhaProblem:
     packed, paged = "cu_seqlens_q" in arguments, "block_table" in arguments
-    q_axes: _Axes = {"b": "B", "h": "Hq", "s": "Sq", "t": "tokens", "d": config.hdim_q}
-    q = _sizes(config, arguments, "q", "thd" if packed else config.layout, q_axes)
+    hdim_q, hdim_v = config.hdim_q, config.hdim_v
+    q = _sizes(config, arguments, "q", "thd" if packed else config.layout, {"d": hdim_q})
     batch = _count_sequences(arguments, q["t"]) if packed else q["b"]
 
     k_order = "pshd" if paged else "thd" if packed else config.layout
-    k_axes = q_axes | {"b": batch, "h": "Hk", "s": "page size" if paged else "Sk", "p": "pages"}
-    k = _sizes(config, arguments, "k", k_order, k_axes)
-    _sizes(config, arguments, "v", "bhds" if config.vlayout == "c" else k_order, {**k, "d": config.hdim_v})
+    k = _sizes(
+        config, arguments, "k", k_order, {"d": hdim_q} if packed or paged else {"b": batch, "d": hdim_q}
+    )
+    _sizes(config, arguments, "v", "bhds" if config.vlayout == "c" else k_order, {**k, "d": hdim_v})
 
     if "seqlens_k" in arguments:
         expect_tensor(arguments, "seqlens_k", INDEX, [batch])
@@ -135,7 +139,15 @@ def _measure(config: AttentionConfig, arguments: Mapping[str, Any]) -> FmhaProbl
     else:
         seqlen_k = k["s"]
     kind, seqlen_q = (PackedProblem, q["t"]) if packed else (FmhaProblem, q["s"])
-    return kind(batch, q["h"], k["h"], seqlen_q, seqlen_k, config.hdim_q, config.hdim_v)
+    return kind.measured(
+        batch=batch,
+        nhead_q=q["h"],
+        nhead_k=k["h"],
+        seqlen_q=seqlen_q,
+        seqlen_k=seqlen_k,
+        hdim_q=hdim_q,
+        hdim_v=hdim_v,
+    )
 
 
 def _count_sequences(arguments: Mapping[str, Any], tokens: int) -> int:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,11 @@ from dispatcher.plugin import Architecture, PlanBuilder, TensorSpec, cpp_type
 MAX_LENGTH = 2**29
 """Of the keys, and of the rows of one KV head: sums of a few such numbers must fit 32 bits."""
 
+_SWAPPED = itemgetter(0, 2, 1, 3)
 _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20
 _WIDE_SOFTCAP = 256
+_SCORE_TENSORS = frozenset(["bias", "alibi_slopes", "sinks"])
 _RUNS = {"mma": 2, "mfma": 4, "wmma": 8}
 """The most consecutive keys that a lane holds: `Matrix::kRun`."""
 
@@ -35,28 +37,56 @@ class Operands:
     """The tensors as [batch, head, token, column]. Packed, the batch is 1; paged, it is the pages."""
 
     def __init__(self, call: AttentionCall) -> None:
-        self.config, self.problem, self.given = call.config, call.problem, call.arguments
-        self._call, self._computed = call, call.computed
-        self.packed = "cu_seqlens_q" in self.given
-        self.paged = "block_table" in self.given
-        self.q, self.out = self.by_head(self.given["q"]), self.by_head(call.outputs["out"])
-        self.k = self.by_head(self.given["k"], self.paged)
-        self.v, self.lse = self.values_by_head(self.given["v"]), self.rows_by_head(call.outputs.get("lse"))
-        self.group = self.problem.nhead_q // max(self.problem.nhead_k, 1) or 1
-        self.column_major_v = self._is_column_major()
-        self.copied_v = False
+        config, problem, given = self.config, self.problem, self.given = (
+            call.config,
+            call.problem,
+            call.arguments,
+        )
+        self.call, self.packed, self.paged = call, "cu_seqlens_q" in given, "block_table" in given
+        q, out, k, v = given["q"], call.outputs["out"], given["k"], given["v"]
+        if self.packed or self.paged or config.layout != "bhsd" or config.vlayout != "r":
+            q, out, k, v = (
+                self.by_head(q),
+                self.by_head(out),
+                self.by_head(k, self.paged),
+                self.values_by_head(v),
+            )
+        self.q: TensorSpec = q
+        self.k: TensorSpec = k
+        self.v: TensorSpec = v
+        self.out, self.lse = out, self.rows_by_head(call.outputs.get("lse"))
+        self.group = problem.nhead_q // (problem.nhead_k or 1) or 1
+        self.column_major_v, self.copied_v = self._is_column_major(), False
+        self.typical_queries = (
+            -(-problem.seqlen_q // (problem.batch or 1)) if self.packed else problem.seqlen_q
+        )
+        """Of one sequence, for heuristics alone."""
+        self.typical_keys = self._typical_keys()
+        """That a tile of queries sees, for heuristics alone."""
 
-    def copy_v(self, builder: PlanBuilder, column_major: bool) -> None:
-        """From here on V is a copy in that order, with aligned rows."""
-        self.column_major_v, self.copied_v = column_major, True
-        self.v = builder.staged_input(self.v_as_read, aligned_rows=True)
-        self.v = self.v_as_read
+    @staticmethod
+    def of(call: AttentionCall) -> Operands:
+        """One object for all variants that look at the call, so none may change it."""
+        latest: list[Operands | None] = call.for_any_sizes(_none_yet)
+        operands = latest[0]
+        if operands is None or operands.call is not call:
+            operands = latest[0] = Operands(call)
+        return operands
+
+    def with_copy_of_v(self, builder: PlanBuilder, column_major: bool) -> Operands:
+        """V is then a copy in that order, with aligned rows."""
+        other = Operands(self.call)
+        other.column_major_v, other.copied_v = column_major, True
+        other.v = builder.staged_input(other.v_as_read, aligned_rows=True)
+        other.v = other.v_as_read
+        return other
 
     def _is_column_major(self) -> bool:
         """The strides decide. Where an axis of one element lets both orders fit, the config does."""
-        by_row, by_column = (self.v.shape[axis] <= 1 or self.v.strides[axis] == 1 for axis in (3, 2))
         if self.paged or "cu_seqlens_k" in self.given:
             return False
+        (_, _, keys, columns), (_, _, key_step, column_step) = self.v.shape, self.v.strides
+        by_row, by_column = columns <= 1 or column_step == 1, keys <= 1 or key_step == 1
         return self.config.vlayout == "c" if by_row == by_column else by_column
 
     @property
@@ -75,16 +105,7 @@ class Operands:
     def has_additive_bias(self) -> bool:
         return "bias" in self.given and self.given["bias"].dtype != bool
 
-    @property
-    def typical_queries(self) -> int:
-        """Of one sequence, for heuristics alone."""
-        return (
-            -(-self.problem.seqlen_q // max(self.problem.batch, 1)) if self.packed else self.problem.seqlen_q
-        )
-
-    @property
-    def typical_keys(self) -> int:
-        """That a tile of queries sees, for heuristics alone."""
+    def _typical_keys(self) -> int:
         keys: int = self.problem.seqlen_k
         if "max_seqlen_k" in self.given:
             keys = min(keys, int(self.given["max_seqlen_k"]))
@@ -98,7 +119,7 @@ class Operands:
         problem = self.problem
         if max(problem.seqlen_q * self.group, problem.seqlen_k, problem.batch) > MAX_LENGTH:
             return f"it takes at most {MAX_LENGTH} keys, sequences, and query rows for each KV head"
-        if math.prod(self.out.shape[:3]) + problem.batch * problem.nhead_q >= 2**31:
+        if (self.q.shape[0] * problem.seqlen_q + problem.batch) * problem.nhead_q >= 2**31:
             return "it takes fewer than 2^31 query rows in all"
         return None
 
@@ -110,92 +131,123 @@ class Operands:
     def item_count(self, block_m: int, grouped: bool) -> int:
         return self.tile_count(block_m, grouped) * self.q.shape[0] * (self.k if grouped else self.q).shape[1]
 
-    def interface(self, arch: Architecture, block_m: int, block_n: int, grouped: bool) -> Interface:
-        config, interface = self.config, Interface()
-        interface.constants = {
-            "kHeadQ": config.hdim_q,
-            "kBlockM": block_m,
-            "kBlockN": block_n,
-            "kGroupedRows": grouped,
-            "kPaged": self.paged,
-            "kDropout": config.dropout,
-            "kFp8Cache": config.fp8_cache,
-            "kColumnMajorV": self.column_major_v,
-        }
+    def interface(
+        self, arch: Architecture, block_m: int, block_n: int, grouped: bool, tile: Hashable = None
+    ) -> Interface:
+        """With a `tile`, it may come filled in for other sizes."""
+        config, call = self.config, self.call
+        interface = Interface.of(call, arch, tile, grouped, self.column_major_v) if tile else Interface()
+        is_new = interface.is_new
+        if is_new:
+            interface.constants = {
+                "kHeadQ": config.hdim_q,
+                "kBlockM": block_m,
+                "kBlockN": block_n,
+                "kGroupedRows": grouped,
+                "kPaged": self.paged,
+                "kDropout": config.dropout,
+                "kFp8Cache": config.fp8_cache,
+                "kColumnMajorV": self.column_major_v,
+            }
         self.add_outputs(interface)
         self.add_sequences(interface)
-        if config.dropout:
-            add_dropout(interface, self._call)
-        if config.fp8_cache:
-            add_scales(interface, self._call, self.problem.nhead_k)
+        if is_new and config.dropout:
+            add_dropout(interface, call)
+        if self.k.dtype != self.q.dtype:
+            add_scales(interface, call, self.problem.nhead_k)
         interface.add_tensors("const Element*", 4, q=self.q, k=self.k, v=self.v)
-        interface.params |= dict.fromkeys("kv", f"const {cpp_type(config.kv_dtype)}*")
-        as_read = {"q": self.q, "k": self.k, "v": self.v_as_read}
-        interface.add("i32", **{f"{name}_aligned": x.has_aligned_rows() for name, x in as_read.items()})
+        if is_new:
+            interface.params |= dict.fromkeys("kv", f"const {cpp_type(config.kv_dtype)}*")
+        interface.add(
+            "i32",
+            q_aligned=self.q.has_aligned_rows(),
+            k_aligned=self.k.has_aligned_rows(),
+            v_aligned=self.v_as_read.has_aligned_rows(),
+        )
         self._add_schedule(interface, block_m, grouped)
-        self._add_scores(interface, _RUNS[arch.matrix])
+        if is_new:
+            self._add_scores(interface)
+        if is_new or not _SCORE_TENSORS.isdisjoint(self.given):
+            self._add_score_tensors(interface, _RUNS[arch.matrix])
         return interface
 
     def add_outputs(self, interface: Interface) -> None:
-        hdim = self.config.hdim_v
-        wide = self.out.has_aligned_rows() and hdim % 8 == 0
-        interface.constants |= {"Element": self.config.dtype, "kHeadV": hdim, "kWideStores": wide}
+        hdim = self.problem.hdim_v
+        if interface.is_new:
+            interface.constants |= {"Element": self.config.dtype, "kHeadV": hdim}
+        interface.constants["kWideStores"] = hdim % 8 == 0 and self.out.has_aligned_rows()
         interface.add_tensors("Element*", 4, out=self.out)
-        interface.add_tensors("float*", 3, lse=self.lse)
+        if interface.is_new or self.lse:
+            interface.add_tensors("float*", 3, lse=self.lse)
 
     def _add_schedule(self, interface: Interface, block_m: int, grouped: bool) -> None:
-        heads = max((self.k if grouped else self.q).shape[1], 1)
-        all_heads, tiles = max(heads * self.q.shape[0], 1), max(self.tile_count(block_m, grouped), 1)
-        head_bytes = self.typical_keys * (self.config.hdim_q + self.config.hdim_v) * self.k.dtype.itemsize
+        problem, heads = self.problem, (self.k if grouped else self.q).shape[1] or 1
+        all_heads, tiles = heads * self.q.shape[0] or 1, self.tile_count(block_m, grouped) or 1
+        head_bytes = self.typical_keys * (problem.hdim_q + problem.hdim_v) * self.k.dtype.itemsize
         # With no mask all tiles take as long, and the fewest heads at a time use the cache best.
-        kv_heads = 1 if self.config.mask == "no" else max(_SECTION_BYTES // max(head_bytes, 1), 1)
+        kv_heads = 1 if self.config.mask == "no" else _SECTION_BYTES // (head_bytes or 1) or 1
         self.add_sections(
             interface, tiles, heads, -(-all_heads // (kv_heads * (1 if grouped else self.group)))
         )
 
     def add_sections(self, interface: Interface, tiles: int, heads: int, sections: int) -> None:
         """The order of the work items, for `place_of`: `tiles` for each of the `heads` of each sequence."""
-        all_heads = max(heads * self.q.shape[0], 1)
+        all_heads = heads * self.q.shape[0] or 1
         section = -(-all_heads // sections)
         interface.add("i32", tiles=tiles, whole_sections=all_heads // section)
-        interface.add("Divisor", heads=heads, group=self.group, section_items=section * tiles)
-        interface.add("Divisor", section_heads=section, last_section_heads=all_heads % section or 1)
+        interface.add(
+            "Divisor",
+            heads=heads,
+            group=self.group,
+            section_items=section * tiles,
+            section_heads=section,
+            last_section_heads=all_heads % section or 1,
+        )
 
     def add_sequences(self, interface: Interface) -> None:
-        config, problem, given = self.config, self.problem, self.given
-        tables = {name: given.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k")}
-        interface.add_tensors("const kd::i32*", 1, **tables)
-        interface.add_tensors("const kd::i32*", 2, block_table=given.get("block_table"))
+        config, problem, given, is_new = self.config, self.problem, self.given, interface.is_new
+        if is_new or self.packed or "seqlens_k" in given:
+            q, k, lengths = given.get("cu_seqlens_q"), given.get("cu_seqlens_k"), given.get("seqlens_k")
+            interface.add_tensors("const kd::i32*", 1, cu_seqlens_q=q, cu_seqlens_k=k, seqlens_k=lengths)
+        if is_new or self.paged:
+            interface.add_tensors("const kd::i32*", 2, block_table=given.get("block_table"))
         interface.add("i32", batch=problem.batch, seqlen_q=problem.seqlen_q, seqlen_k=problem.seqlen_k)
-        interface.add("Divisor", page_size=self.k.shape[2] if self.paged else 1)
+        if is_new or self.paged:
+            interface.add("Divisor", page_size=self.k.shape[2] if self.paged else 1)
         interface.add("i32", last_page=self.k.shape[0] - 1)
-        left = MAX_LENGTH if config.window_left is None else config.window_left
-        right = MAX_LENGTH if config.mask == "no" else config.window_right or 0
-        interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))
-        interface.add("i32", top_left=config.mask == "top_left", square_only=config.mask == "causal")
-        rows, keys = (1, 1) if self.bias is None else self.bias.shape[2:]
-        interface.add("i32", last_bias_row=rows - 1, last_bias_key=keys - 1)
+        if is_new:
+            left = MAX_LENGTH if config.window_left is None else config.window_left
+            right = MAX_LENGTH if config.mask == "no" else config.window_right or 0
+            interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))
+            interface.add("i32", top_left=config.mask == "top_left", square_only=config.mask == "causal")
+        if is_new or "bias" in given:
+            rows, keys = (1, 1) if self.bias is None else self.bias.shape[2:]
+            interface.add("i32", last_bias_row=rows - 1, last_bias_key=keys - 1)
 
-    def _add_scores(self, interface: Interface, run: int) -> None:
-        config, problem, given = self.config, self.problem, self.given
-        bias, slopes, sinks = self.bias, given.get("alibi_slopes"), given.get("sinks")
+    def _add_scores(self, interface: Interface) -> None:
+        """What no size changes."""
+        config = self.config
         score, mask = score_function(config), mask_function(config)
         natural = self._add_factors(
             interface, self.has_additive_bias or score is not None or config.fp8_cache
         )
         interface.constants |= {
-            "Bias": np.dtype(bool) if bias is None else bias.dtype,
-            "kHasBias": bias is not None,
             "kSoftcap": config.softcap is not None,
             "kWideSoftcap": (config.softcap or 0) > (0 if config.data_type == "fp32" else _WIDE_SOFTCAP),
-            "kAlibi": slopes is not None,
+            "kAlibi": "alibi_slopes" in self.given,
             "kNaturalUnits": natural,
         }
         for name, function in (("score_mod", score), ("mask_mod", mask)):
             if function:
                 interface.headers[f"fmha/common/{name}.h"] = function.cpp(name)
 
-        heads = (problem.batch, problem.nhead_q)
+    def _add_score_tensors(self, interface: Interface, run: int) -> None:
+        bias, slopes, sinks = self.bias, self.given.get("alibi_slopes"), self.given.get("sinks")
+        interface.constants |= {
+            "Bias": np.dtype(bool) if bias is None else bias.dtype,
+            "kHasBias": bias is not None,
+        }
+        heads = (self.problem.batch, self.problem.nhead_q)
         interface.add_tensors("const Bias*", 4, bias=bias)
         interface.add_tensors("const void*", 2, slopes=slopes and slopes.broadcast_to(heads))
         interface.add_tensors("const void*", 1, sinks=sinks)
@@ -221,10 +273,10 @@ class Operands:
         interface.add("const Scale*", scale=tensor)
         interface.add(
             "f32",
-            to_logit=cap or self._computed(scale),
-            to_exponent=0 if natural else self._computed(lambda given: (cap or scale(given)) * _LOG2E),
-            softcap_exponent=self._computed(lambda given: 2 * _LOG2E * scale(given) / cap) if cap else 0,
-            slope_factor=1 if natural else self._computed(lambda given: 1 / (cap or scale(given))),
+            to_logit=cap or self.call.computed(scale),
+            to_exponent=0 if natural else self.call.computed(lambda given: (cap or scale(given)) * _LOG2E),
+            softcap_exponent=self.call.computed(lambda given: 2 * _LOG2E * scale(given) / cap) if cap else 0,
+            slope_factor=1 if natural else self.call.computed(lambda given: 1 / (cap or scale(given))),
         )
         return natural
 
@@ -232,16 +284,19 @@ class Operands:
         return v.transpose(0, 1, 3, 2) if self.config.vlayout == "c" else self.by_head(v, self.paged)
 
     def rows_by_head(self, lse: TensorSpec | None) -> TensorSpec | None:
-        return _with_batch(lse) if lse and self.packed else lse
+        return lse.view((1, *lse.shape), (0, *lse.strides)) if lse and self.packed else lse
 
     def by_head(self, tensor: TensorSpec, paged: bool = False) -> TensorSpec:
-        if tensor.ndim == 3:
-            return _with_batch(tensor.transpose(1, 0, 2))
-        return tensor.transpose(0, 2, 1, 3) if paged or self.config.layout == "bshd" else tensor
+        shape, steps = tensor.shape, tensor.strides
+        if len(shape) == 3:
+            return tensor.view((1, shape[1], shape[0], shape[2]), (0, steps[1], steps[0], steps[2]))
+        if paged or self.config.layout == "bshd":
+            return tensor.view(_SWAPPED(shape), _SWAPPED(steps))
+        return tensor
 
 
-def _with_batch(tensor: TensorSpec) -> TensorSpec:
-    return replace(tensor, shape=(1, *tensor.shape), strides=(0, *tensor.strides))
+def _none_yet(call: AttentionCall) -> list[Any]:
+    return [None]
 
 
 def _is_float32(tensor: TensorSpec | None) -> bool:

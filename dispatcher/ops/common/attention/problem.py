@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, TypeAlias
+from typing import Annotated, Self, TypeAlias
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -31,6 +31,13 @@ class FmhaProblem:
     seqlen_k: Count = 128
     hdim_q: Positive = 128
     hdim_v: Positive = 128
+
+    @classmethod
+    def measured(cls, **sizes: int) -> Self:
+        """From tensors' extents, which need no validation. That would take longer than measuring them."""
+        problem = object.__new__(cls)
+        problem.__dict__.update(sizes)
+        return problem
 
     @property
     def scale(self) -> float:

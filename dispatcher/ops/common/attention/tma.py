@@ -11,9 +11,9 @@ _MAX_STRIDE_BYTES = 2**40
 
 
 def suits_tma(tensor: TensorSpec) -> bool:
-    steps = (
-        stride * tensor.dtype.itemsize
-        for n, stride in zip(tensor.shape, tensor.strides, strict=True)
-        if n > 1
-    )
-    return tensor.has_aligned_rows() and all(0 <= step < _MAX_STRIDE_BYTES for step in steps)
+    size, strides = tensor.dtype.itemsize, tensor.strides
+    if min(strides) < 0 or max(strides) * size >= _MAX_STRIDE_BYTES:
+        pairs = zip(tensor.shape, strides, strict=True)
+        if any(n > 1 and not 0 <= stride * size < _MAX_STRIDE_BYTES for n, stride in pairs):
+            return False
+    return tensor.has_aligned_rows()

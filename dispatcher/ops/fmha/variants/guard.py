@@ -12,16 +12,17 @@ _THREADS, _ROWS_IN_BLOCK = 256, 256
 def guard_launches(operands: Operands, arch: Architecture) -> list[Launch]:
     if not (operands.packed or operands.paged):
         return []
-    interface, blocks = guard_interface(operands), guard_blocks(operands, arch)
+    interface, blocks = guard_interface(operands, "guard"), guard_blocks(operands, arch)
     votes = 4 * _THREADS // arch.wave_size
     return [interface.launch("fmha/forward/guard.cpp", "attention_guard", blocks, _THREADS, votes)]
 
 
-def guard_interface(operands: Operands) -> Interface:
-    interface = Interface(constants={"kReadsEarly": True})
+def guard_interface(operands: Operands, kernel: str) -> Interface:
+    interface = Interface.of(operands.call, kernel)
+    interface.constants["kReadsEarly"] = True
     operands.add_sequences(interface)
     operands.add_outputs(interface)
-    interface.add("Divisor", heads=max(operands.out.shape[1], 1))
+    interface.add("Divisor", heads=operands.out.shape[1] or 1)
     return interface
 
 

@@ -29,14 +29,14 @@ class HopperVariant(TiledVariant[HopperTile]):
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         if refusal := super().refusal(call, arch):
             return refusal
-        operands = self.operands(call, PlanBuilder())
+        operands = self.operands(call)
         if call.arguments.get("num_splits", 1) > 1 and "decode" not in self.tiles(operands, arch):
             return "it does not split the keys at this head size"
         return tma_refusal(operands)
 
     def rank(self, call: FmhaCall, arch: Architecture) -> float:
         """Above the portable kernel's 0, unless decoding lacks a tile, or a copy of V would not pay."""
-        operands = self.operands(call, PlanBuilder())
+        operands = self.operands(call)
         tiles = self.tiles(operands, arch)
         if self.is_mixed(operands, arch, tiles):
             return 1
@@ -50,20 +50,20 @@ class HopperVariant(TiledVariant[HopperTile]):
         return own and [*own, copy_kernel(_COUNTER.itemsize, fill=True), *copies]
 
     def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
-        if not {"wgmma", "tma"} <= arch.features:
+        if "wgmma" not in arch.features or "tma" not in arch.features:
             return f"it needs a Hopper GPU (sm_90), and this is {arch.name}"
-        if operands.config.fp8_cache and operands.column_major_v:
+        if operands.column_major_v and operands.config.fp8_cache:
             return "it takes no column-major V in fp8"
         return "it takes fp16 and bf16, not fp32" if operands.config.data_type == "fp32" else None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
         return hopper_tile(operands, arch, shape)
 
-    def operands(self, call: FmhaCall, builder: PlanBuilder) -> Operands:
+    def operands(self, call: FmhaCall, builder: PlanBuilder | None = None) -> Operands:
         """Only the tiles of row-major V end with their sequence."""
-        operands = Operands(call)
+        operands = Operands.of(call)
         if needs_copy(operands) and not call.config.fp8_cache:
-            operands.copy_v(builder, column_major="seqlens_k" not in operands.given)
+            return operands.with_copy_of_v(builder or PlanBuilder(), "seqlens_k" not in operands.given)
         return operands
 
     def suits_decode(self, operands: Operands, arch: Architecture, prefill: HopperTile) -> bool:
@@ -86,17 +86,18 @@ class HopperVariant(TiledVariant[HopperTile]):
         schedule: Schedule,
         builder: PlanBuilder,
     ) -> Launch:
-        config, decode = operands.config, shape == "decode"
-        interface = operands.interface(arch, tile.rows, tile.keys, grouped=decode)
+        config, decode, fp8_cache = operands.config, shape == "decode", operands.k.dtype != operands.q.dtype
+        interface = operands.interface(arch, tile.rows, tile.keys, grouped=decode, tile=tile)
         items = schedule.add_to(interface, operands, arch, shape, tile)
-        interface.constants |= {
-            "kStages": tile.stages,
-            "kQueryStages": tile.query_stages,
-            "kQueriesInRegisters": tile.queries_in_registers,
-            "kCanSplit": decode,
-            "kPrefetchTiles": tile.prefetch,
-            "kReadsEarly": tile.prefetch > 0,
-        }
+        if interface.is_new:
+            interface.constants |= {
+                "kStages": tile.stages,
+                "kQueryStages": tile.query_stages,
+                "kQueriesInRegisters": tile.queries_in_registers,
+                "kCanSplit": decode,
+                "kPrefetchTiles": tile.prefetch,
+                "kReadsEarly": tile.prefetch > 0,
+            }
         add_maps(interface, operands, tile, with_q=not decode)
         has_shares = decode and schedule.teams > 0
         blocks = items if has_shares else min(items, arch.units)
@@ -106,10 +107,10 @@ class HopperVariant(TiledVariant[HopperTile]):
             counter = builder.scratch((1,), _COUNTER, zeroed=True)
         next_items = counter and builder.scratch((items + blocks,), _COUNTER)
         interface.add("kd::i32*", item_counter=counter, next_items=next_items)
-        threads = (tile.rows // _GROUP_ROWS + 1 + config.fp8_cache) * _GROUP_THREADS
+        threads = (tile.rows // _GROUP_ROWS + 1 + fp8_cache) * _GROUP_THREADS
         # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then
         # keep a second block of its own away, or that one would leave another multiprocessor idle.
-        used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v, config.fp8_cache)
+        used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v, fp8_cache)
         shared = max(used, arch.shared_per_unit // 2)
         return interface.launch(
             "fmha/forward/hopper.cpp",
@@ -117,7 +118,7 @@ class HopperVariant(TiledVariant[HopperTile]):
             blocks,
             threads,
             shared,
-            2 if decode and not config.fp8_cache else 1,
+            2 if decode and not fp8_cache else 1,
         )
 
 

@@ -46,7 +46,7 @@ class PortableVariant(TiledVariant[PortableTile]):
         schedule: Schedule,
         builder: PlanBuilder,
     ) -> Launch:
-        interface = operands.interface(arch, tile.rows, tile.keys, grouped=True)
+        interface = operands.interface(arch, tile.rows, tile.keys, grouped=True, tile=(shape, tile))
         blocks = schedule.add_to(interface, operands, arch, shape, tile)
         prefetch = tile.prefetch if "tma" in arch.features else 0
         interface.constants |= {

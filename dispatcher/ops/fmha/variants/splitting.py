@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -49,10 +50,14 @@ def choose_splits(operands: Operands, arch: Architecture, tile: PortableTile | H
     tiles, slots = -(-operands.typical_keys // tile.keys), arch.units * tile.blocks
     tile_bytes = operands.config.kv_dtype.itemsize * tile.keys * (problem.hdim_q + problem.hdim_v)
     part_bytes = 2 * 4 * min(rows, tile.rows) * problem.hdim_v
+    return _best_splits(items, tiles, slots, tile_bytes, part_bytes)
 
+
+@lru_cache(maxsize=4096)  # A growing sequence asks the same until it has another tile.
+def _best_splits(items: int, tiles: int, slots: int, tile_bytes: int, part_bytes: int) -> int:
     def time(splits: int) -> float:
         overhead, merge = (_BLOCK_START + part_bytes, _MERGE_LAUNCH) if splits > 1 else (_BLOCK_START, 0)
-        mean, longest = (count * tile_bytes + overhead for count in (tiles / splits, -(-tiles // splits)))
+        mean, longest = tiles / splits * tile_bytes + overhead, -(-tiles // splits) * tile_bytes + overhead
         rounds = items * splits / slots
         return rounds * mean + _LONE_BLOCK * (-rounds % 1) * longest + _LONE_BLOCK * (longest - mean) + merge
 
@@ -68,7 +73,7 @@ def _team_count(team_size: int, slots: int, rounds: int) -> int:
     return max(rounds * slots // team_size, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Schedule:
     """`tile` is the one for decoding, if the call has such a launch."""
 
@@ -123,7 +128,8 @@ class Schedule:
         prompts = min(problem.batch, problem.seqlen_q // (self.most_queries + 1))
         room = problem.seqlen_q * token_rows // prefill.rows + prompts
         schedule = replace(self, survey=builder.scratch((_SURVEY_WORDS + 2 * room,), _WORD))
-        interface = Interface(constants={"kReadsEarly": False})
+        interface = Interface.of(operands.call, "survey")
+        interface.constants["kReadsEarly"] = False
         operands.add_sequences(interface)
         schedule._add_line(interface, operands)
         interface.add("Divisor", prompt_rows=prefill.rows)
@@ -144,7 +150,7 @@ class Schedule:
     def item_counter(self) -> TensorSpec | None:
         """The one that the survey clears."""
         survey = self.survey
-        return survey and replace(survey, shape=(1,), offset=survey.offset + 3 * _WORD.itemsize)
+        return survey and survey.narrow(0, 3, 1)
 
     def add_to(
         self, interface: Interface, operands: Operands, arch: Architecture, shape: Shape, tile: Tile
@@ -196,7 +202,7 @@ class Schedule:
         else:
             crews = _THREADS // (padded(operands.config.hdim_v) // _THREAD_COLUMNS)
             blocks = min(-(-rows // max(crews // -(-self.splits // _PARTS_AT_ONCE), 1)), _MAX_BLOCKS)
-        interface = guard_interface(operands)
+        interface = guard_interface(operands, "merge")
         interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
         self._add_line(interface, operands)
         interface.add("const float*", parts=self.parts, denominators=self.denominators)

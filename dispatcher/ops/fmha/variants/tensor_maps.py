@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.ops.common.attention.tma import NEEDS, PANEL, suits_tma
@@ -21,7 +20,7 @@ def needs_copy(operands: Operands) -> bool:
 
 
 def tma_refusal(operands: Operands) -> str | None:
-    if not operands.k.size:
+    if 0 in operands.k.shape:
         return "TMA cannot describe an empty k"
     if operands.paged and operands.k.shape[2] % _MIN_PIECE:
         return f"TMA needs the pages of block_table to hold a multiple of {_MIN_PIECE} keys"
@@ -48,12 +47,9 @@ def add_maps(interface: Interface, operands: Operands, tile: HopperTile, with_q:
         v_map=TensorMap(v, (1, 1, v_rows, panel), v.dtype.itemsize * panel),
         v_row_map=TensorMap(v, (1, 1, 1, columns)) if operands.paged else None,
     )
-    interface.add("i32", v_on_lines=all(stride % PANEL == 0 for stride in v.strides[:3]))
-    interface.add("i32", piece_keys=keys)
+    interface.add("i32", v_on_lines=math.gcd(*v.strides[:3]) % PANEL == 0, piece_keys=keys)
 
 
 def _from_any_token(packed: TensorSpec) -> TensorSpec:
     """Batch b starts at token b. Tokens before a sequence then have negative indices, and read as 0."""
-    return replace(
-        packed, shape=(packed.shape[2], *packed.shape[1:]), strides=(packed.strides[2], *packed.strides[1:])
-    )
+    return packed.view((packed.shape[2], *packed.shape[1:]), (packed.strides[2], *packed.strides[1:]))

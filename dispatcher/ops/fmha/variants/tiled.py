@@ -54,17 +54,22 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         """`builder` is for scratch memory."""
 
     def tiles(self, operands: Operands, arch: Architecture) -> dict[Shape, TileT]:
+        return operands.call.for_any_sizes(self._tiles, arch, operands.column_major_v)
+
+    def _tiles(self, call: FmhaCall, arch: Architecture, column_major_v: bool) -> dict[Shape, TileT]:
         if self._forced:
             return dict([self._forced])
+        operands = Operands(call)
+        operands.column_major_v = column_major_v
         found = {shape: self.table_tile(operands, arch, shape) for shape in get_args(Shape)}
         return {shape: tile for shape, tile in found.items() if tile}
 
-    def operands(self, call: FmhaCall, builder: PlanBuilder) -> Operands:
+    def operands(self, call: FmhaCall, builder: PlanBuilder | None = None) -> Operands:
         """As the kernel reads them, after any copy."""
-        return Operands(call)
+        return Operands.of(call)
 
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
-        operands = Operands(call)
+        operands = Operands.of(call)
         return self.lasting_refusal(operands, arch) or operands.size_refusal()
 
     def decoder(self, tiles: dict[Shape, TileT]) -> TiledVariant[Any]:
@@ -114,7 +119,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
 
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
         builder = PlanBuilder()
-        operands = self.operands(call, PlanBuilder())
+        operands = self.operands(call)
         if self.lasting_refusal(operands, arch):
             return []
         tiles = self.tiles(operands, arch)
@@ -136,7 +141,7 @@ def _finish(
     order = "column" if operands.column_major_v else "row"
     return builder.build(
         shape=" and ".join(tiles),
-        tile=" and ".join(f"{tile.rows} x {tile.keys}" for tile in tiles.values()),
+        tile=" and ".join([f"{tile.rows} x {tile.keys}" for tile in tiles.values()]),
         splits="by length" if schedule.teams else schedule.splits,
         v=f"{order}-major{', copied' * operands.copied_v}",
     )
