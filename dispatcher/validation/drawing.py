@@ -123,7 +123,8 @@ def _schema(model: type[BaseModel], name: str) -> dict[str, Any]:
         schema = TypeAdapter(annotation).json_schema()
     except (PydanticUserError, PydanticOmit):
         return {}
-    kinds = [kind for kind in schema.get("anyOf", [schema]) if _is_drawable(kind)]
+    kinds = [{"enum": [kind["const"]]} if "const" in kind else kind for kind in schema.get("anyOf", [schema])]
+    kinds = list(filter(_is_drawable, kinds))
     if any(kind.get("type") == "number" for kind in kinds):
         kinds = [kind for kind in kinds if kind.get("type") != "integer"]
     return {"anyOf": kinds} if kinds else {}
