@@ -49,7 +49,7 @@ def _widest_run(config: KvAppendConfig) -> int:
 
 
 def _launch(call: AppendCall, run: int) -> Launch:
-    config, problem, given, interface = call.config, call.problem, call.arguments, Interface()
+    config, problem, given, interface = call.config, call.problem, call.arguments, Interface.of(call, run)
     interface.constants = {
         "Element": config.dtype,
         "Stored": config.kv_dtype,

@@ -147,7 +147,7 @@ class PortableReduce(Variant[ReduceConfig, ReduceProblem]):
         *_, middle, inner = (1, 1, *shape)
         rows, lanes_log2 = math.prod(shape), split.lanes.bit_length() - 1
         slices = 1 if stage == program.stages and not program.per_element else split.slices
-        interface = Interface()
+        interface = Interface.of(call, len(strides))
         interface.add("float*", partials=partials)
         interface.add(f"i64[{len(strides)}]", strides=strides)
         interface.add("Divisor", inner_rows=inner, middle_rows=middle, slices=slices)

@@ -53,15 +53,15 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         return None
 
     def kernels(self, call: RopeCall, arch: Architecture) -> Iterable[Kernel]:
-        chunks = dict.fromkeys((_widest_chunk(call.config), _SCALAR))
+        chunks = dict.fromkeys((_widest_chunk(call), _SCALAR))
         return [self._launch(call, arch, chunk, range(0), range(0)).kernel for chunk in chunks]
 
     def plan(self, call: RopeCall, arch: Architecture) -> Plan:
         config, problem, builder = call.config, call.problem, PlanBuilder()
-        chunk = _widest_chunk(config)
+        chunk = call.for_any_sizes(_widest_chunk)
         if not _can_access(call, chunk):
             chunk = _SCALAR
-        _, heads, chunks = self._shape(call, arch, chunk)
+        _, heads, chunks = call.for_any_sizes(self._shape, arch, chunk)
         items_per_token = chunks * -(-max(problem.heads.values()) // heads)
         for piece in _pieces(problem, self.max_items // items_per_token):
             builder.add(self._launch(call, arch, chunk, *piece))
@@ -78,13 +78,15 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         self, call: RopeCall, arch: Architecture, chunk: _Chunk, batches: range, tokens: range
     ) -> Launch:
         config, problem, element = call.config, call.problem, call.arguments["q"].dtype
-        threads, heads_per_thread, chunks = self._shape(call, arch, chunk)
+        threads, heads_per_thread, chunks = call.for_any_sizes(self._shape, arch, chunk)
         views = {name: token_major(config, tensor) for name, tensor in _tensors(call).items()}
         if "positions" in call.arguments:
             views["positions"] = call.arguments["positions"].broadcast_to((problem.batch, problem.seqlen))
-        for name, view in views.items():
+        for name, view in (
+            views.items() if len(batches) * len(tokens) < problem.batch * problem.seqlen else ()
+        ):
             views[name] = view.narrow(0, batches.start, len(batches)).narrow(1, tokens.start, len(tokens))
-        interface, blocks = Interface(), {}
+        interface, blocks = Interface.of(call, "rope", chunk.run), {}
         interface.constants = {
             "Element": element,
             "Word": np.dtype(np.uint32) if element.itemsize == 2 and chunk.run > 1 else element,
@@ -112,7 +114,8 @@ class PortableRope(Variant[RopeConfig, RopeProblem]):
         return interface.launch("rope/rope.cpp", "rope", sum(blocks.values()), threads, 0)
 
 
-def _widest_chunk(config: RopeConfig) -> _Chunk:
+def _widest_chunk(call: RopeCall) -> _Chunk:
+    config = call.config
     half = config.style == "half"
     limit = _ACCESS_BYTES // DATA_TYPES[config.data_type].itemsize
     run = math.gcd(limit, config.hdim, config.pairs if half else 2 * config.pairs)
