@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_void_p
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import Any
 
 import cupy
@@ -27,9 +27,11 @@ from dispatcher.plugin import (
     keep_alive,
 )
 from dispatcher_cuda.driver_calls import (
-    early_launcher,
     encode_tensor_map,
+    entry_point,
+    failure,
     is_pending,
+    launch_config,
     mark_graph,
     retain_primary_context,
     synchronize_context,
@@ -49,13 +51,6 @@ class _ForeignStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
-
-
-@lru_cache(maxsize=1024)  # The same blocks are launched again and again.
-def _argument_list(params: bytes) -> tuple[object, int]:
-    """A list of one pointer, to `params`, and its address."""
-    pointers = ctypes.c_char_p(params)
-    return pointers, ctypes.addressof(pointers)
 
 
 class CudaDevice(KernelDevice):
@@ -117,25 +112,22 @@ class CudaDevice(KernelDevice):
         return function
 
     def launcher(self, function: int, launch: Launch) -> Launcher:
-        kernel, context = launch.kernel, self._context
-        start: Callable[[int, int, int], None]
-        if launch.early_start and self.arch.generation >= _FIRST_WITH_EARLY_START:
-            start = early_launcher(function, launch.grid, kernel.threads, kernel.shared_bytes)
-        else:
-            start = partial(
-                driver.launchKernel, function, *launch.grid, kernel.threads, 1, 1, kernel.shared_bytes
-            )
+        start, handle, context = entry_point("cuLaunchKernelEx"), c_void_p(function), self._context
+        early = launch.early_start and self.arch.generation >= _FIRST_WITH_EARLY_START
+        latest = (-1, b"")
 
         def launcher(params: bytes, stream: int) -> None:
-            _pointers, address = _argument_list(params)
-            try:
-                if driver.ctxGetCurrent() == context:
-                    start(stream, address, 0)
-                else:
-                    with self._current():
-                        start(stream, address, 0)
-            except (driver.CUDADriverError, LaunchError) as error:
-                raise LaunchError(f"{self.target} cannot launch {kernel.entry}: {error}") from error
+            nonlocal latest
+            known, config = latest
+            if known != stream:
+                _, config = latest = stream, launch_config(launch, stream, early)
+            if driver.ctxGetCurrent() == context:
+                status = start(config, handle, byref(c_char_p(params)), None)
+            else:
+                with self._current():
+                    status = start(config, handle, byref(c_char_p(params)), None)
+            if status:
+                raise failure(f"{self.target} cannot launch {launch.kernel.entry}: cuLaunchKernelEx", status)
 
         return launcher
 

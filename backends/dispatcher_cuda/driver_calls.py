@@ -1,19 +1,29 @@
-"""The driver calls that CuPy lacks: contexts, tensor maps, launches with attributes, and lifetimes."""
+"""The driver calls that CuPy lacks: contexts, tensor maps, launches with attributes, and lifetimes.
+
+Launches and tensor maps go by ctypes: the bindings' objects cost several microseconds for each new shape.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from cuda.bindings import driver
 
 from dispatcher.errors import LaunchError
-from dispatcher.plugin import TensorMap
+from dispatcher.plugin import Launch, TensorMap
 from dispatcher_cuda.backend import FORK_HINT
 
-_TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+_MapMemory = ctypes.c_char * (_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+# CUtensorMapDataType by the element's bytes, and CUtensorMapSwizzle by its span.
+_UNSIGNED, _SWIZZLES = {1: 0, 2: 1, 4: 2, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}
+_NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_ZEROS = 0, 2, 0
+_LAUNCH_CONFIG = struct.Struct("7IPPI0P")
+"""CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their count."""
 
 # The driver reports a graph's end to a C function, on a thread of its own, perhaps as Python exits. Python's
 # plain C locks need no interpreter, and releasing one has the right signature.
@@ -27,8 +37,7 @@ _RELEASE_LOCK = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_voi
 
 def _checked(call: str, answer: tuple[Any, ...]) -> Any:
     if answer[0] != driver.CUresult.CUDA_SUCCESS:
-        forked = answer[0] == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED
-        raise LaunchError(f"{call} failed: {answer[0].name}" + (f". {FORK_HINT}" if forked else ""))
+        raise failure(call, answer[0])
     return answer[-1]
 
 
@@ -70,63 +79,53 @@ def mark_graph(stream: int) -> Callable[[], bool]:
     return is_gone
 
 
-@lru_cache(maxsize=1024)
-def _map_arguments(tensor_map: TensorMap) -> tuple[Any, ...]:
-    """The driver lists axes innermost first, and leaves out that one's stride."""
-    tensor, size = tensor_map.tensor, tensor_map.tensor.dtype.itemsize
-    # An axis of one element may have any stride, but the driver still wants a multiple of 16.
-    strides = [
-        stride * size if extent > 1 else 16
-        for extent, stride in zip(tensor.shape, tensor.strides, strict=True)
-    ]
-    swizzle = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes else "NONE"
-    return (
-        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-        [driver.cuuint64_t(extent) for extent in reversed(tensor.shape)],
-        [driver.cuuint64_t(stride) for stride in reversed(strides[:-1])],
-        [driver.cuuint32_t(extent) for extent in reversed(tensor_map.box)],
-        [driver.cuuint32_t(1)] * tensor.ndim,
-        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
+@cache
+def entry_point(name: str) -> Any:
+    """The driver's function as of CUDA 12. It takes an `int` as C's, and `bytes` by their address."""
+    answer = driver.cuGetProcAddress(name.encode(), 12000, 0)
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(_checked("cuGetProcAddress", answer[:2])))
+
+
+def failure(call: str, status: int) -> LaunchError:
+    forked = status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED
+    name = next((result.name for result in driver.CUresult if result == status), status)
+    return LaunchError(f"{call} failed: {name}" + (f". {FORK_HINT}" if forked else ""))
+
+
+@cache
+def _array_packers(rank: int) -> tuple[Callable[..., bytes], Callable[..., bytes], bytes]:
+    wide, narrow = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
+    return wide, narrow, narrow(*[1] * rank)
 
 
 def encode_tensor_map(tensor_map: TensorMap, ptr: int) -> bytes:
-    element, *rest = _map_arguments(tensor_map)
-    answer = driver.cuTensorMapEncodeTiled(element, tensor_map.tensor.ndim, ptr, *rest)
-    encoded = _checked("cuTensorMapEncodeTiled", answer)
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+    """The driver lists axes innermost first, and leaves out that one's stride."""
+    tensor = tensor_map.tensor
+    shape, size, strides = tensor.shape, tensor.dtype.itemsize, []
+    for axis in range(len(shape) - 2, -1, -1):
+        # An axis of one element may have any stride, but the driver still wants a multiple of 16.
+        strides.append(tensor.strides[axis] * size if shape[axis] > 1 else 16)
+    (wide, narrow, ones), memory = _array_packers(len(shape)), _MapMemory()
+    start = -ctypes.addressof(memory) % _TENSOR_MAP_ALIGNMENT
+    status = entry_point("cuTensorMapEncodeTiled")(
+        ctypes.byref(memory, start), _UNSIGNED[size], len(shape), ctypes.c_void_p(ptr),
+        wide(*shape[::-1]), wide(*strides, 0), narrow(*tensor_map.box[::-1]), ones,
+        _NOT_INTERLEAVED, _SWIZZLES[tensor_map.swizzle_bytes], _PROMOTE_128_BYTES, _FILL_ZEROS,
+    )  # fmt: skip
+    if status:
+        raise failure("cuTensorMapEncodeTiled", status)
+    return memory.raw[start : start + _TENSOR_MAP_BYTES]
 
 
 @cache
 def _early_start() -> Any:
+    """The attribute of a programmatic dependent launch."""
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
     return attribute
 
 
-@lru_cache(maxsize=1024)
-def early_launcher(
-    function: int, grid: tuple[int, int, int], threads: int, shared_bytes: int
-) -> Callable[[int, int, int], None]:
-    """A programmatic dependent launch, given a stream, the address of the parameter pointers, and 0."""
-    handle = driver.CUfunction(function)
-
-    @lru_cache(maxsize=64)
-    def configuration(stream: int) -> Any:
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        config.hStream = driver.CUstream(stream)
-        config.attrs = [_early_start()]
-        config.numAttrs = 1
-        return config
-
-    def start(stream: int, params: int, extra: int) -> None:
-        _checked("cuLaunchKernelEx", driver.cuLaunchKernelEx(configuration(stream), handle, params, extra))
-
-    return start
+def launch_config(launch: Launch, stream: int, early: bool) -> bytes:
+    block = launch.kernel.threads, 1, 1, launch.kernel.shared_bytes
+    return _LAUNCH_CONFIG.pack(*launch.grid, *block, stream, _early_start().getPtr(), early)

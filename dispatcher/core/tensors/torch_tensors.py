@@ -75,6 +75,8 @@ class TorchFramework(Framework):
         self._is_traced, self._forward_ad = tracing_test(torch), torch.autograd.forward_ad
         self._theirs = {ours.dtype: getattr(torch, name, None) for name, ours in ELEMENT_TYPES.items()}
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        # Inductor's allocation on the current GPU, which skips the parser of arguments and the dispatcher.
+        self._empty_here = torch._C._dynamo.guards._empty_strided_cuda
         self._places: dict[Any, Place] = {}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
@@ -114,14 +116,15 @@ class TorchFramework(Framework):
         return Layout(tuple(shape), strides, known, place)
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
-        torch = self._torch
-        where = torch.device("cpu") if device is None else torch.device("cuda", device.dlpack_device[1])
-        dtype = self._theirs[spec.dtype]
-        # PyTorch parses the arguments of `empty` more slowly.
-        empty = partial(torch.empty_strided, spec.shape, spec.strides, dtype=dtype, device=where)
+        torch, dtype, index = self._torch, self._theirs[spec.dtype], device and device.dlpack_device[1]
+        shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
 
         def allocate(stream: int) -> tuple[Any, int]:
-            tensor = empty()
+            if device and torch._C._cuda_getDevice() == index:
+                tensor = self._empty_here(shape, strides, dtype)
+            else:
+                where = f"cuda:{index}" if device else "cpu"
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=where)
             return tensor, tensor.data_ptr()
 
         return allocate
