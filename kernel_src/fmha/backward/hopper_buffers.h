@@ -22,6 +22,8 @@ constexpr bool kSharedKeys = kBlockN == 64;
 // A dQ too small to halve is each consumer's in turn.
 constexpr bool kDqInTurn = kBlockM == 64 && kWidth == 64;
 constexpr int kDqWaves = kDqInTurn ? kConsumerWaves / 2 : kConsumerWaves;
+// Then they share its buffer. compute-sanitizer sees their order only if each lane hands it over directly.
+constexpr bool kHandsOverDq = kDqInTurn && kStagedDq;
 
 using QueryTile = SharedTile<Element, kBlockM, kWidth, Swizzled<>>;
 using KeyTile = SharedTile<Element, kBlockN, kWidth, Swizzled<>>;
@@ -43,7 +45,7 @@ struct Shared {
   Ring<1, kConsumerWaves, 2> key_ring;
   Ring<kStages, kConsumerWaves, 3> query_ring;
   Ring<2, kDqWaves, kConsumerWaves> score_ring;
-  Ring<2, 1, kDqWaves> dq_ring;  // A stage for each writer.
+  Ring<2, 1, kHandsOverDq ? kDqWaves * kWaveSize : kDqWaves> dq_ring;  // A stage for each writer.
 };
 KD_SHARED_BYTES(sizeof(Shared));
 
