@@ -30,6 +30,16 @@ def allow_batching() -> None:
         _skip_for_ours(initialization, name, lambda config, _: config._attn_implementation == NAME)
     for module in (initialization, paged_cache):
         _skip_for_ours(module, "is_flash_attention_requested", _is_our_config, answer=True)
+    warm_up = ContinuousBatchingManager.warmup
+
+    @wraps(warm_up)
+    def warmup(manager: Any) -> None:
+        """transformers 5.17 does not wait, and a last replay may overwrite the first requests' tokens."""
+        warm_up(manager)
+        if is_ours(manager.model) and manager.model.device.type == "cuda":
+            torch.cuda.synchronize(manager.model.device)
+
+    ContinuousBatchingManager.warmup = warmup
 
 
 def _is_our_config(config: Any = None, _: Any = None) -> bool:

@@ -28,9 +28,10 @@ def served(model, prompts, steps, config):
     generation = transformers.GenerationConfig(max_new_tokens=steps, do_sample=False, eos_token_id=-1)
     with model.register_forward_hook(record):
         results = list(model.generate_batch(prompts, generation, config, progress_bar=False).values())
-    assert [result.error for result in results] == [None] * len(prompts)
+    assert not (errors := [result.error for result in results if result.error]), errors[0]
     assert [result.prompt_ids for result in results] == prompts
-    return [result.generated_tokens for result in results], rows[: int(count)]
+    # transformers warms up on a cache that nothing has written.
+    return [result.generated_tokens for result in results], rows[: int(count)].nan_to_num(0, 0, 0)
 
 
 def alone(model, prompt, new):
