@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from dispatcher.bench.row import Arguments, Ours, Peer, Row, Sweep, first_compile
-from dispatcher.ops.common.quantized.formats import FORMATS
+from dispatcher.bench.rows._weights import random_weight
+from dispatcher.ops.common.quantized.formats import FORMATS, GGUF_FORMATS
 from dispatcher.ops.common.quantized.packing import TILE_ROWS
 from dispatcher.ops.gemv import GemvConfig
 from dispatcher.ops.gemv.tuning import DOT, MATRIX, ONE_ROUND, DotTuning, MatrixTuning
 from dispatcher.ops.gemv.variants import VECTORS, DotGemv, MatrixGemv
 from dispatcher.plugin import Architecture
 
-_GGUF_FORMATS = [name for name in FORMATS if name != "int8"]
 _LARGE = (28672, 8192)
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), _LARGE]
 _UNEVEN_SHAPES = [(11008, 4096), (4096, 11008), (18944, 3584), (6144, 4096)]
@@ -28,11 +28,11 @@ _INT_MM_ROWS = 32
 def rows() -> Iterator[Row]:
     yield from (gemv_row("gemv q4_0", "q4_0", shape) for shape in SHAPES)
     yield from (gemv_row("gemv q4_0, other sizes", "q4_0", shape) for shape in _UNEVEN_SHAPES)
-    yield from (gemv_row("gemv formats", name, _LARGE) for name in FORMATS if name != "q4_0")
+    yield from (gemv_row("gemv formats", name, _LARGE) for name in FORMATS)
     yield from (
         gemv_row("gemv int8 x", "int8", shape, integer=True) for shape in [*SHAPES, _UNEVEN_SHAPES[0]]
     )
-    yield from (gemv_row("gemv raw weights", name, _LARGE, packed=False) for name in _GGUF_FORMATS)
+    yield from (gemv_row("gemv raw weights", name, _LARGE, packed=False) for name in GGUF_FORMATS)
     yield from (gemv_row("gemv several vectors", "q4_0", SHAPES[1], vectors) for vectors in (2, 4, 8))
     yield gemv_row("gemv several vectors", "int8", SHAPES[1], 8, integer=True)
     yield first_compile(gemv_row("gemv", "q4_0", SHAPES[0]))
@@ -43,7 +43,7 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 1), (16, 1, 1, 3, 1)]
     others = [MatrixTuning(*choice) for choice in choices]
     matrix = partial(Sweep.of, MATRIX, arch, others, MatrixGemv, x="bf16", weight="packed")
-    for name, vectors in product(_GGUF_FORMATS, VECTORS):
+    for name, vectors in product(GGUF_FORMATS, VECTORS):
         shapes = SHAPES[1::2] if vectors == 1 else SHAPES[:2]
         swept = [gemv_row("gemv", name, at, vectors) for at in shapes]
         yield matrix(swept, format=name, vectors=vectors, share=0)
@@ -82,7 +82,7 @@ def gemv_row(
 
 
 def _inputs(name: str, shape: tuple[int, int], vectors: int, integer: bool) -> Arguments:
-    format, (n, k) = FORMATS[name], shape
+    n, k = shape
     if integer:
         x = torch.randint(-128, 128, (vectors, k), dtype=torch.int8)
     else:
@@ -90,10 +90,7 @@ def _inputs(name: str, shape: tuple[int, int], vectors: int, integer: bool) -> A
     if name == "int8":
         weight = torch.randint(-128, 128, shape, dtype=torch.int8)
         return {"weight": weight, "x": x, "weight_scale": torch.rand(n) / k}
-    blocks = torch.randint(0, 256, (n * k // format.block_length, format.block_bytes), dtype=torch.uint8)
-    for at in format.halves:
-        blocks[:, at : at + 2] = (torch.randn(len(blocks), 1) / 1000).half().view(torch.uint8)
-    return {"weight": blocks.reshape(n, -1), "x": x}
+    return {"weight": random_weight(name, shape), "x": x}
 
 
 def dense_peer(shape: tuple[int, int], rival: bool = True) -> Peer:
