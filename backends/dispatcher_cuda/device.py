@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_void_p
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import cupy
@@ -51,6 +51,11 @@ class _ForeignStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
+
+
+@lru_cache(maxsize=1024)  # The same blocks are launched again and again.
+def _argument_list(params: bytes) -> object:
+    return byref(c_char_p(params))
 
 
 class CudaDevice(KernelDevice):
@@ -112,7 +117,7 @@ class CudaDevice(KernelDevice):
         return function
 
     def launcher(self, function: int, launch: Launch) -> Launcher:
-        start, handle, context = entry_point("cuLaunchKernelEx"), c_void_p(function), self._context
+        start, handle, context = entry_point("cuLaunchKernelEx"), c_void_p.from_param(function), self._context
         early = launch.early_start and self.arch.generation >= _FIRST_WITH_EARLY_START
         latest = (-1, b"")
 
@@ -122,10 +127,10 @@ class CudaDevice(KernelDevice):
             if known != stream:
                 _, config = latest = stream, launch_config(launch, stream, early)
             if driver.ctxGetCurrent() == context:
-                status = start(config, handle, byref(c_char_p(params)), None)
+                status = start(config, handle, _argument_list(params), None)
             else:
                 with self._current():
-                    status = start(config, handle, byref(c_char_p(params)), None)
+                    status = start(config, handle, _argument_list(params), None)
             if status:
                 raise failure(f"{self.target} cannot launch {launch.kernel.entry}: cuLaunchKernelEx", status)
 

@@ -132,8 +132,8 @@ class _Wrapped(Kernel):
     own: Definition
 
     @cached_property
-    def key(self) -> tuple[object, ...]:
-        return (*super().key, self.own.source)
+    def key(self) -> object:
+        return super().key, self.own.source
 
     def source(self, arch: Architecture) -> Source:
         unit = self.own.source.read()

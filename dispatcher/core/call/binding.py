@@ -32,7 +32,7 @@ class Binding(ABC):
         self._lead = 0 if request.lead is None else request.slots[request.lead]
         self._given, self._framework = len(request.values), request.framework
         self._slots = {name: request.slots[name] for name in call.arguments if name in request.layouts}
-        self._guards = {guard for library in request.frameworks.values() if (guard := library.guard())}
+        self._guards = [guard for library in {*request.frameworks.values()} if (guard := library.guard())]
         self._memory = device if isinstance(device, KernelDevice) and not self.on_host else None
         self._fresh: list[str] = []
         self._finishers = []

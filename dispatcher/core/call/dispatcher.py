@@ -105,10 +105,8 @@ class Dispatcher:
         if binding is None or binding.checks_values:
             with delays_forks():
                 if earlier:
-                    request, device = (
-                        earlier[0].resized(values, signatures, addresses, owners),
-                        earlier[1].device,
-                    )
+                    request = earlier[0].resized(values, signatures, addresses, owners)
+                    device: Device = earlier[1].device
                 else:
                     request = self._request(tensors, operands, out)
                     device = self._device(request) if binding is None else binding.device

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dispatcher.core.compile.loaded import Edition, functions_of, load_kernels
 from dispatcher.core.contract.backend import KernelDevice
-from dispatcher.core.contract.params import Field
+from dispatcher.core.contract.params import Field, ParamsLayout
 from dispatcher.core.contract.plan import SCRATCH, Launch, Plan, TensorMap
 from dispatcher.core.contract.scalars import Computed
 from dispatcher.core.contract.spec import TensorSpec
@@ -27,8 +27,7 @@ class _Step:
         self, launch: Launch, function: Any, device: KernelDevice, slots: Mapping[str, int], plan: Plan
     ) -> None:
         kernel, arguments, starts = launch.kernel, launch.arguments, plan.scratch_starts
-        layout = kernel.layout
-        fields, names = layout.fields, layout.names
+        layout, names = kernel.layout, kernel.layout.names
         if list(arguments) == names:
             values = list(arguments.values())
         elif odd := ", ".join(sorted(arguments.keys() ^ names)):
@@ -43,30 +42,44 @@ class _Step:
         self._pointers: list[tuple[int, int, int]] = []
         self._maps: list[tuple[int, int, int, TensorMap]] = []
         scratch = slots[SCRATCH] if plan.scratch_bytes else 0  # An empty part may point anywhere.
-        for index in layout.tensors:
-            field, value = fields[index], values[index]
-            tensor = value.tensor if type(value) is TensorMap else value
-            if isinstance(tensor, TensorSpec):
-                start = starts.get(tensor.buffer)
-                slot, shift = (slots[tensor.buffer], 0) if start is None else (scratch, start)
-                if tensor is value:
-                    self._pointers.append((field.offset, slot, shift + tensor.offset))
-                else:
-                    self._maps.append((field.offset, slot, shift + tensor.offset, value))
-            elif value is not None:
+        for index, offset, blank in layout.tensors:
+            value, values[index] = values[index], blank
+            if value is None:
                 continue
-            values[index] = field.blank
+            tensor = value.tensor if type(value) is TensorMap else value
+            if not isinstance(tensor, TensorSpec):
+                values[index] = value
+                continue
+            start = starts.get(tensor.buffer)
+            slot, shift = (slots[tensor.buffer], 0) if start is None else (scratch, start)
+            if tensor is value:
+                self._pointers.append((offset, slot, shift + tensor.offset))
+            else:
+                self._maps.append((offset, slot, shift + tensor.offset, value))
         self._computed: list[tuple[Field, Computed]] = []
         self._numbers: dict[str, int] = {}
-        kinds = list(map(type, values))
-        while Computed in kinds:
-            index = kinds.index(Computed)
-            self._computed.append((fields[index], values[index]))
-            for name in values[index].names:
-                self._numbers[name] = slots[name]
-            values[index], kinds[index] = fields[index].blank, object
-        self._latest: tuple[Mapping[str, Any], bytes | bytearray] = ({}, layout.pack(values))
+        try:
+            template = self._template(layout, values, layout.computed, slots)
+        except UnsupportedError:
+            found = [index for index, value in enumerate(values) if type(value) is Computed]
+            template, layout.computed = (
+                self._template(layout, values, found, slots),
+                layout.computed.union(found),
+            )
+        self._latest: tuple[Mapping[str, Any], bytes | bytearray] = ({}, template)
         self._device, self.launcher = device, device.launcher(function, launch)
+
+    def _template(
+        self, layout: ParamsLayout, values: list[Any], places: Iterable[int], slots: Mapping[str, int]
+    ) -> bytes:
+        """With blanks for those of the values at `places` that are `Computed`."""
+        for index in places:
+            if type(computed := values[index]) is Computed:
+                self._computed.append((layout.fields[index], computed))
+                values[index] = layout.fields[index].blank
+                for name in computed.names:
+                    self._numbers[name] = slots[name]
+        return layout.pack(values)
 
     def params(self, addresses: Sequence[int]) -> bytes:
         known, template = self._latest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -73,7 +73,7 @@ class Kernel:
         return params_layout(tuple(self.params), tuple(self.params.values()))
 
     @cached_property
-    def key(self) -> Hashable:
+    def key(self) -> object:
         """Equal for kernels that are the same within one process."""
         sizes = (self.threads, self.shared_bytes, self.min_blocks, self.cluster)
         values = tuple(self.constants.values())

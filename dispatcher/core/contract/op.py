@@ -55,7 +55,8 @@ class Call(Generic[ConfigT_co, ProblemT]):
     def for_any_sizes(self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(self, *arguments)`, or what it gave for an earlier call that differs in sizes alone.
 
-        Sizes are extents, strides and operands that are an `int`. It may depend on them only by `arguments`.
+        Sizes are extents, strides and operands that are an `int`. Only by `arguments` may it depend on
+        those, or on a scalar's value between two steps.
         """
         try:
             known: T = self._memo[function, arguments]

@@ -80,7 +80,11 @@ class ParamsLayout:
     def __init__(self, fields: Sequence[Field], size: int) -> None:
         self.fields, self.size = fields, size
         self.names = [field.name for field in fields]
-        self.tensors = [index for index, field in enumerate(fields) if field.takes_tensor]
+        self.tensors = [
+            (at, field.offset, field.blank) for at, field in enumerate(fields) if field.takes_tensor
+        ]
+        self.computed: frozenset[int] = frozenset()
+        """The fields that have had a `Computed`. To search all each time would take as long as packing."""
         self._arrays: list[tuple[int, Callable[..., bytes]]] = []
         self._divisors: list[int] = []
         codes, end = "<", 0

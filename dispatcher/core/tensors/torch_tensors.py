@@ -80,16 +80,9 @@ class TorchFramework(Framework):
         self._places: dict[Any, Place] = {}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
-        needs_grad = tensor.requires_grad and self._grad_enabled()
+        needs_grad, negated = tensor.requires_grad and self._grad_enabled(), tensor.is_neg()
         try:
-            signature = (
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                tensor.device,
-                needs_grad,
-                tensor.is_neg(),
-            )
+            signature = tensor.shape, tensor.stride(), tensor.dtype, tensor.device, needs_grad, negated
             return signature, tensor.data_ptr(), tensor
         except RuntimeError as error:
             cause = _TRACED if self._is_traced() else f"has no strided memory of its own: {error}"
@@ -117,11 +110,12 @@ class TorchFramework(Framework):
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
         torch, dtype, index = self._torch, self._theirs[spec.dtype], device and device.dlpack_device[1]
+        current, empty_here = device and torch._C._cuda_getDevice, self._empty_here
         shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
 
         def allocate(stream: int) -> tuple[Any, int]:
-            if device and torch._C._cuda_getDevice() == index:
-                tensor = self._empty_here(shape, strides, dtype)
+            if current and current() == index:
+                tensor = empty_here(shape, strides, dtype)
             else:
                 where = f"cuda:{index}" if device else "cpu"
                 tensor = torch.empty_strided(shape, strides, dtype=dtype, device=where)
