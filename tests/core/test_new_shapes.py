@@ -17,6 +17,7 @@ from dispatcher.testing.trials import options_of, trials
 from tests.core.lab import Axpy, Dense, numbers
 
 EXTENTS = (0, 1, 2, 8, 33, 64, 200, 1000, 4096, 70_001)
+BACKWARD = [pytest.param(name, marks=pytest.mark.sweep) for name in ("fmha_bwd", "reduce_bwd")]
 
 
 @pytest.fixture
@@ -40,7 +41,6 @@ def launches(remote, monkeypatch):
     monkeypatch.setattr(
         program, "functions_of", lambda _, kernels, __: [loaded.Loaded(0, "", ())] * len(kernels)
     )
-    monkeypatch.setattr(dispatcher_module, "_REMEMBERED_SIGNATURES", 1)
     return log
 
 
@@ -53,19 +53,26 @@ def outcome(call, inputs, launches):
     return [each.shape for each in (outputs if isinstance(outputs, tuple) else [outputs])], launches.copy()
 
 
-def resized(inputs, rng, device):
-    """One extent changes wherever it occurs, as does the next, for offsets. Some tensors are odd views."""
-    old = rng.choice(
-        [n for x in inputs.values() for n in getattr(x, "shape", ())[:-1] or getattr(x, "shape", ())]
-    )
-    new, given = rng.choice(EXTENTS), {}
+def variations(inputs, rng, device):
+    """The call as it is; then with each of its extents changed in turn; then with odd views."""
+    yield resized(inputs, {}, rng, device)
+    for old in sorted({n for x in inputs.values() for n in getattr(x, "shape", ())}):
+        new = rng.choice(EXTENTS)
+        yield resized(inputs, {old: new, old + 1: new + 1}, rng, device)  # Offsets have one more.
+    for odd in (0.3, 1):
+        yield resized(inputs, {}, rng, device, odd)
+
+
+def resized(inputs, extents, rng, device, odd=0):
+    given = {}
     for place, (name, x) in enumerate(inputs.items()):
         if isinstance(x, np.ndarray):
-            shape = [{old: new, old + 1: new + 1}.get(n, n) for n in x.shape]
-            order = rng.sample(range(x.ndim), x.ndim) if rng.random() < 0.1 else range(x.ndim)
-            whole = TensorSpec.dense("", [shape[axis] + (rng.random() < 0.03) for axis in order], x.dtype)
-            strides = tuple(whole.strides[order.index(axis)] for axis in range(x.ndim))
-            x = DLPackTensor(None, (place + 1) << 50, whole.view(tuple(shape), strides), device)
+            shape, is_odd = tuple(extents.get(n, n) for n in x.shape), rng.random() < odd
+            order = rng.sample(range(x.ndim), x.ndim) if is_odd else range(x.ndim)
+            whole = TensorSpec.dense("", [shape[axis] for axis in order], x.dtype)
+            step = 1 + (is_odd and (x.ndim == 1 or rng.random() < 0.3))
+            strides = tuple(step * whole.strides[order.index(axis)] for axis in range(x.ndim))
+            x = DLPackTensor(None, (place + 1) << 50, whole.view(shape, strides), device)
         elif type(x) in (int, float) and rng.random() < 0.3:
             x += x // 2 if type(x) is int else x / 8
         given[name] = x
@@ -73,17 +80,19 @@ def resized(inputs, rng, device):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx942", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", ["fmha", "fmha_bwd", "gemv", "kv_append", "reduce", "reduce_bwd", "rope"])
+@pytest.mark.parametrize("name", ["fmha", "gemv", "kv_append", "reduce", "rope", *BACKWARD])
 def test_earlier_sizes_leave_no_trace(remote, launches, monkeypatch, name, arch):
     monkeypatch.setattr(remote, "arch", ARCHITECTURES[arch])
     op, rng, served = registry().op(name), random.Random(0), 0
     config = {"op": name} | ({"function": "rmsnorm"} if "reduce" in name else {})
     for option in options_of(op):
         for trial in trials(option, [Option("", config, rng.choice(op.typical_sizes))], remote):
-            for _ in range(6):
-                inputs, fresh = resized(trial.inputs, rng, remote), setup_dispatcher(trial.dispatcher.config)
+            for inputs in variations(trial.inputs, rng, remote):
                 trial.dispatcher._bindings.clear()
-                got = outcome(trial.dispatcher, inputs, launches)
+                got, fresh = (
+                    outcome(trial.dispatcher, inputs, launches),
+                    setup_dispatcher(trial.dispatcher.config),
+                )
                 assert got == outcome(fresh, inputs, launches), (option.name, str(trial))
                 served += not isinstance(got, str)
     assert served > 20
