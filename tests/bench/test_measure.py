@@ -9,6 +9,7 @@ from dispatcher import GemvConfig, Packed, setup_dispatcher
 from dispatcher.bench.calls import InputSets
 from dispatcher.bench.measure import LONG_ROUNDS, MIN_ROUNDS, Measurement
 from dispatcher.bench.row import DropIn, Ours, Peer
+from dispatcher.ops.rope.variants import PortableRope
 from tests.bench.fakes import CONFIG, MACHINE, SETS, FakeGpu, peer, row
 
 
@@ -126,3 +127,15 @@ def test_the_other_clocks_read_the_wall(clock):
     ours = measure(replace(row("g", "r"), clock=clock)).timings[0]
     assert ours.problem is None and ours.microseconds > 2
     assert ours.error_over_bound <= 1
+
+
+def test_a_row_of_new_sizes_plans_every_call_and_checks_that_of_its_inputs(monkeypatch):
+    monkeypatch.setattr("dispatcher.bench.measure._NEW_SHAPES", 3)
+    monkeypatch.setattr("dispatcher.core.call.dispatcher._REMEMBERED_SIGNATURES", 2)
+    tokens, plan = [], PortableRope.plan
+    monkeypatch.setattr(
+        PortableRope, "plan", lambda *given: tokens.append(given[1].problem.seqlen) or plan(*given)
+    )
+    ours = measure(row("g", "r", clock="host", resized=lambda n, q: {"q": q[:, n:]})).timings[0]
+    assert ours.problem is None and ours.error_over_bound <= 1
+    assert tokens[-3 * MIN_ROUNDS :] == [3, 2, 4] * MIN_ROUNDS
