@@ -8,19 +8,6 @@ namespace kd {
 
 constexpr float kLargestFp8 = 448.f;
 
-// Bytes number kLow and kLow + 1 of `a`, each with that of `b` above it.
-template <int kLow>
-KD_DEVICE u32 interleave_bytes(u32 a, u32 b) {
-#if KD_EMULATED
-  a >>= 8 * kLow, b >>= 8 * kLow;
-  return (a & 0xff) | (b & 0xff) << 8 | (a & 0xff00) << 8 | (b & 0xff00) << 16;
-#elif KD_NVIDIA
-  return __byte_perm(a, b, 0x5140 + 0x1111 * kLow);
-#else
-  return __builtin_amdgcn_perm(b, a, 0x05010400u + 0x01010101u * kLow);
-#endif
-}
-
 // The four fp8 of a word, as two pairs of f16 or bf16. Either type holds them exactly.
 template <class T>
 KD_DEVICE Vec<u32, 2> widen4(u32 word) {
@@ -43,8 +30,8 @@ KD_DEVICE Vec<u32, 2> widen4(u32 word) {
   constexpr u32 kTops = 0x80808080u, kFactors = 0x5c005c00u, kNegativeZeros = 0x80008000u;
   const u32 magnitudes = word & ~kTops, marked = magnitudes | ((magnitudes + 0x01010101u) & kTops);
   const u32 upper = (word & kTops) | (marked >> 1 & ~kTops), lower = word << 7 & kTops;
-  halves[0] = fma2<f16>(interleave_bytes<0>(lower, upper), kFactors, kNegativeZeros);
-  halves[1] = fma2<f16>(interleave_bytes<2>(lower, upper), kFactors, kNegativeZeros);
+  halves[0] = fma2<f16>(pick_bytes<0x5140>(lower, upper), kFactors, kNegativeZeros);
+  halves[1] = fma2<f16>(pick_bytes<0x7362>(lower, upper), kFactors, kNegativeZeros);
 #endif
   const Vec<float, 2> low = unpack2<f16>(halves[0]), high = unpack2<f16>(halves[1]);
   return kSame<T, f16> ? halves : Vec<u32, 2>{{pair_of(low[0], low[1]), pair_of(high[0], high[1])}};

@@ -56,24 +56,34 @@ class HopperTile:
     """As in `PortableTile`."""
     blocks: ClassVar[int] = 1
 
+    @property
+    def slices(self) -> int:
+        """In decoding from an fp8 cache, which has 16 rows: the waves that divide a tile's keys."""
+        return min(self.keys // 16, 8) if self.rows == 16 else 0
+
+    def threads(self, fp8_cache: bool) -> int:
+        return 128 + (32 * self.slices or 2 * self.rows + 128 * fp8_cache)
+
+    def panel(self, hdim: int, fp8_cache: bool) -> int:
+        """The columns of a box of K, or of row-major V."""
+        return 128 if fp8_cache and (hdim > 64 or not self.slices) else 64
+
     def shared_bytes(self, hdim_q: int, hdim_v: int, column_major_v: bool, fp8_cache: bool = False) -> int:
         """The size of `Shared` in hopper_buffers.h."""
         dim_q = hdim_q + -hdim_q % 64
         dim_v = padded(hdim_v) if column_major_v else hdim_v + -hdim_v % 64
-        queries = self.rows * dim_q if self.rows > 64 else 8 * 64
-        stages = 2 if fp8_cache else self.stages
-        narrow = self.stages * self.keys * (dim_q + -dim_q % 128 + dim_v + -dim_v % 128) + 1024
-        return (
-            2 * (self.query_stages * queries + stages * self.keys * (dim_q + dim_v))
-            + 1024
-            + fp8_cache * narrow
-        )
+        common = 2 * self.query_stages * (self.rows * dim_q if self.rows > 64 else 8 * 64) + 1024
+        wide_stage = 2 * self.keys * (dim_q + dim_v)
+        if not fp8_cache:
+            return common + self.stages * wide_stage
+        stage = self.keys * sum(hdim + -hdim % self.panel(hdim, True) for hdim in (hdim_q, hdim_v))
+        return common + self.stages * stage + (self.slices * 64 * padded(hdim_v) or 2 * wide_stage) + 1024
 
 
 TileT = TypeVar("TileT", PortableTile, HopperTile)
 
-# The cases "causal", "bias" and "dropout" are prefill with those. Decoding holds Q in registers: no room for
-# an hdim of 256.
+# The cases "causal", "bias" and "dropout" are prefill with those. Decoding by wgmma holds Q in registers: no
+# room for an hdim of 256.
 HOPPER = Table("fmha.hopper", HopperTile, """
     case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
     prefill,causal  64    | 192   128   4       2             no                    0
@@ -94,8 +104,9 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     fp8             64    | 128   128   3       2             no                    0
     fp8             128   | 128   96    3       1             no                    0
     fp8             256   | 128   48    2       1             no                    0
-    fp8_decode      64    | 64    128   4       2             yes                   2
-    fp8_decode      128   | 64    64    5       2             yes                   4
+    fp8_decode      64    | 16    256   3       2             yes                   2
+    fp8_decode      128   | 16    128   3       2             yes                   2
+    fp8_decode      256   | 16    64    3       2             yes                   2
 """)  # fmt: skip
 
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
@@ -184,7 +195,7 @@ def hopper_tile(operands: Operands, arch: Architecture, shape: Shape) -> HopperT
     elif case == "decode" and (operands.column_major_v or operands.paged):
         case = "paged_decode" if operands.paged else "column_decode"
     tile = next(iter(HOPPER.choices(arch, case=case, hdim=_size_class(operands))), None)
-    return _with_room_for_bias(tile, operands) if tile and case != "bias" else tile
+    return _with_room_for_bias(tile, operands) if tile and case not in ("bias", "fp8_decode") else tile
 
 
 def _case(operands: Operands, shape: Shape) -> str:

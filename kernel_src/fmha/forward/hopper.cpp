@@ -5,7 +5,8 @@
 // under way. That overlap goes on from one job into the next. The consumers start their products in turn, so
 // that one's softmax hides behind the others' products.
 //
-// Decoding has one consumer, with kGroupedRows and kCanSplit.
+// Decoding has one consumer, with kGroupedRows and kCanSplit. From an fp8 cache it has hopper_fp8_decoder.h.
+#include "fmha/forward/hopper_fp8_decoder.h"
 #include "fmha/forward/hopper_producer.h"
 #include "fmha/forward/recompute.h"
 
@@ -13,10 +14,10 @@ namespace kd::fmha {
 
 // The consumers share what the other warpgroups leave of the registers that the block starts with.
 constexpr int kProducerRegisters = kCanSplit && kPaged ? 56 : kConsumers == 3 ? 32 : 24;
-constexpr int kWidenerRegisters = 32;
+constexpr int kWidenerRegisters = 56;
 constexpr int kStartRegisters = 65536 / kMinBlocks / kThreads / 8 * 8;
 constexpr int kConsumerRegisters =
-    min((kStartRegisters * kThreads / kWarpgroupSize - kProducerRegisters - kFp8Cache * kWidenerRegisters) /
+    min((kStartRegisters * kThreads / kWarpgroupSize - kProducerRegisters - kWidens * kWidenerRegisters) /
             kConsumers,
         256) /
     8 * 8;
@@ -163,10 +164,11 @@ class Consumer {
   Accumulator<16, kDimV> output;
 };
 
-KD_DEVICE void recompute_own_rows(const Params& p, const Share& share, int wave_row) {
+KD_DEVICE void recompute_own_rows(const Params& p, const Share& share, int wave) {
+  constexpr int kRows = kBlockM / kConsumerWaves;
   const auto drawn_after = [&](int item) { return p.next_items[item]; };
   for_each_job(p, share, drawn_after, [&](const Job& job) {
-    recompute(p, job.work, job.work.first_row + wave_row, 16, {job.first_key, key_step(p), job.tiles});
+    recompute(p, job.work, job.work.first_row + wave * kRows, kRows, {job.first_key, key_step(p), job.tiles});
   });
 }
 
@@ -180,7 +182,7 @@ KD_KERNEL(attention_hopper) {
     shared.query_ring.init();
     shared.key_ring.init();
     shared.value_ring.init();
-    if (kFp8Cache) prepare_widener(shared);
+    if (kWidens) prepare_widener(shared);
     publish_barriers();
   }
   sync_block();
@@ -189,17 +191,17 @@ KD_KERNEL(attention_hopper) {
   });
 
   if (wave < 4) {
-    shrink_registers<kProducerRegisters>();
+    if constexpr (kStartRegisters < 256) shrink_registers<kProducerRegisters>();
     if (kPaged || (wave == 0 && elect_lane())) produce(p, shared, kPaged ? wave : 0);
-  } else if (kFp8Cache && wave >= 4 + kConsumerWaves) {
+  } else if (kWidens && wave >= 4 + kConsumerWaves) {
     shrink_registers<kWidenerRegisters>();
     run_widener(shared);
   } else {
-    grow_registers<kConsumerRegisters>();
-    Consumer<> consumer(p, shared, wave - 4);
+    if constexpr (kStartRegisters < 256) grow_registers<kConsumerRegisters>();
+    Either<kDecodesFp8, Fp8Decoder<>, Consumer<>> consumer(p, shared, wave - 4);
     consumer.run();
     // At a head size of 256, keeping `wave` would spill.
-    if (consumer.needs_recompute()) recompute_own_rows(p, shared.share, (uniform(wave_id()) - 4) * 16);
+    if (consumer.needs_recompute()) recompute_own_rows(p, shared.share, uniform(wave_id()) - 4);
     end_schedule(p);
   }
 }

@@ -91,7 +91,7 @@ KD_DEVICE void load_job(const Params& p, Shared& shared, int wave, const Job& jo
     if (tile == 0) publish_job(p, shared, wave, job, jobs);
     Barrier& full = shared.value_ring.await_empty(tiles);
     if constexpr (kPaged) {
-      const int spare = key + kBlockN - work.seqlen_k;
+      const int spare = kDecodesFp8 ? 0 : key + kBlockN - work.seqlen_k;  // That one clears them itself.
       load_pieces(p, wave, p.v_map, values, full, head, piece, spare);
     } else if (kInterleaved && !p.v_on_lines) {  // The next tile needs the rest of a cache line.
       values.load(p.v_map, keys_at(p, work, key, kColumnMajorV), full);
@@ -134,7 +134,7 @@ KD_DEVICE void produce(const Params& p, Shared& shared, int wave) {
   const auto draw = [&](int item) { return draw_item(p, shared, wave, item, turn++); };
   for_each_job(p, shared.share, draw, [&](const Job& job) { load_job(p, shared, wave, job, jobs, tiles); });
   publish_job(p, shared, wave, {}, jobs);
-  if (kFp8Cache) stop_widener(shared, wave, tiles);
+  if (kWidens) stop_widener(shared, wave, tiles);
 }
 
 }  // namespace kd::fmha

@@ -1,5 +1,5 @@
-// wgmma cannot multiply fp8 by 16-bit values. So with an fp8 cache, one more warpgroup stands between the
-// producer of hopper.cpp and its consumers, and widens each tile. It knows nothing of jobs.
+// wgmma cannot multiply fp8 by 16-bit values. So in prefill from an fp8 cache, one more warpgroup stands
+// between the producer of hopper.cpp and its consumers, and widens each tile. It knows nothing of jobs.
 #pragma once
 
 #include "arch/fp8.h"
@@ -11,7 +11,7 @@ namespace kd::fmha {
 template <class Wide, class Narrow>
 KD_DEVICE void widen(Wide& to, const Narrow& from) {
   constexpr int kRowsAtOnce = kWarpgroupSize / 8, kRuns = Wide::kRows / kRowsAtOnce * Wide::kPanels;
-  constexpr int kRunsAtOnce = 4;
+  constexpr int kRunsAtOnce = 8;
   const u32 thread = thread_id() % kWarpgroupSize, run = thread % 8;
   const u32 row = thread / 64 * 8 + thread / 8 % 2 * 4 + thread / 16 % 4, swizzle = row % 8 * 16;
   const auto place = [&](auto& tile, int i) {
@@ -48,7 +48,7 @@ KD_DEVICE void run_widener(Shared& shared) {
   auto& wide = operands_in(shared);
   const auto pass_on = [](u32 tile, auto& from, auto& from_ring, auto& to, auto& to_ring) {
     to_ring.await_empty(tile);
-    if constexpr (kFp8Cache) widen(to[tile % kOperandStages], from[tile % kStages]);
+    if constexpr (kWidens) widen(to[tile % kOperandStages], from[tile % kStages]);
     finish_shared_accesses();
     to_ring.announce(tile);
     from_ring.release(tile);

@@ -90,7 +90,11 @@ def _left_to_mma(config, inputs):
         or not k.size
         or (config.fp8_cache and config.vlayout == "c")
         or ("block_table" in inputs and k.shape[1] % 8 != 0)
-        or ((inputs.get("num_splits") or 1) > 1 and max(config.hdim_q, config.hdim_v) > 128)
+        or (
+            (inputs.get("num_splits") or 1) > 1
+            and max(config.hdim_q, config.hdim_v) > 128
+            and not config.fp8_cache
+        )
     )
 
 

@@ -24,7 +24,7 @@ CASES = {
     "column-major": ({"vlayout": "c"}, [DECODE, PREFILL | {"seqlen_k": 208}]),
     "modified": (
         {"softcap": 9.0, "window_left": 70, "dropout": True},
-        [PREFILL | {"bias": "additive", "alibi_slopes": True, "sinks": True}],
+        [sizes | {"bias": "additive", "alibi_slopes": True, "sinks": True} for sizes in (PREFILL, DECODE)],
     ),
 }
 
@@ -71,6 +71,15 @@ def test_scales_of_any_form_and_views_of_any_alignment(engine):
     first, *others = engine.run_each(fmha, [inputs | form for form in forms])
     assert all(same_bits(other, first) for other in others)
     engine.run_each(fmha, [inputs | {"k_scale": -0.05}, inputs | {"k": shifted(inputs["k"], np.nan)}])
+
+
+@pytest.mark.one_in(2, start=2)
+def test_a_hidden_nan_takes_no_part(engine):
+    fmha = engine.setup(**FIELDS)
+    inputs = sample(fmha.config, **DECODE | {"seqlen_q": 2, "seqlens_k": [300]})
+    inputs["v"][:, :, -1] = np.nan
+    out, _ = engine.run(fmha, inputs)
+    assert np.isnan(out[:, :, 1]).all() and not np.isnan(out[:, :, 0]).any()
 
 
 def test_wrong_arguments():

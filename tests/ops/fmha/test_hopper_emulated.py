@@ -36,7 +36,7 @@ SUITE = {
     ),
     "fp8 cache": (
         CAUSAL | {"kv_data_type": "fp8", "data_type": "bf16"},
-        [DECODE | {"page_size": 16, "seqlens_k": [700, 0, 33]}],
+        [DECODE | {"page_size": 16, "seqlens_k": [700, 0, 33]}, LONG | {"page_size": 24}],
     ),
     "wide": ({"hdim_q": 200, "hdim_v": 72, "softcap": 9.0, "lse": False}, [SHORT | {"bias": "bool"}]),
     "modified": (

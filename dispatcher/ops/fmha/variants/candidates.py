@@ -38,8 +38,8 @@ HOPPER_CANDIDATES = Table("fmha.hopper", HopperTile, """
     column_decode   128   | 64    128   2       2             yes                   2
     column_decode   128   | 64    64    2       2             yes                   4
     fp8             128   | 128   64    4       2             no                    0
-    fp8_decode      128   | 64    96    4       2             yes                   2
-    fp8_decode      128   | 64    128   2       2             yes                   2
+    fp8_decode      128   | 16    64    6       2             yes                   2
+    fp8_decode      128   | 16    128   4       2             yes                   2
 """)  # fmt: skip
 
 PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """

@@ -16,7 +16,7 @@ from dispatcher.ops.fmha.variants.tensor_maps import add_maps, needs_copy, tma_r
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
 from dispatcher.plugin import Architecture, Kernel, Launch, PlanBuilder, copy_kernel
 
-_GROUP_ROWS, _GROUP_THREADS = 64, 128
+_GROUP_ROWS = 64
 _FEW_KEYS = 1024
 """Up to here, splitting the keys would not make up for idle multiprocessors."""
 _COUNTER = np.dtype(np.int32)
@@ -107,7 +107,6 @@ class HopperVariant(TiledVariant[HopperTile]):
             counter = builder.scratch((1,), _COUNTER, zeroed=True)
         next_items = counter and builder.scratch((items + blocks,), _COUNTER)
         interface.add("kd::i32*", item_counter=counter, next_items=next_items)
-        threads = (tile.rows // _GROUP_ROWS + 1 + fp8_cache) * _GROUP_THREADS
         # Decoding takes half the registers, so that the merge can start beside it. Shared memory must then
         # keep a second block of its own away, or that one would leave another multiprocessor idle.
         used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v, fp8_cache)
@@ -116,7 +115,7 @@ class HopperVariant(TiledVariant[HopperTile]):
             "fmha/forward/hopper.cpp",
             "attention_hopper",
             blocks,
-            threads,
+            tile.threads(fp8_cache),
             shared,
             2 if decode and not fp8_cache else 1,
         )

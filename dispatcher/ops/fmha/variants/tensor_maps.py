@@ -36,16 +36,19 @@ def add_maps(interface: Interface, operands: Operands, tile: HopperTile, with_q:
         k, v = map(_from_any_token, (k, v))
     keys = math.gcd(k.shape[2], tile.keys, _MAX_PIECE) if operands.paged else tile.keys
     by_column = operands.column_major_v
-    columns = 2 * PANEL // k.dtype.itemsize
+    k_panel, columns = (
+        tile.panel(k.shape[3], k.dtype.itemsize == 1),
+        tile.panel(v.shape[3], v.dtype.itemsize == 1),
+    )
     panel = math.gcd(tile.keys, PANEL) if by_column else columns
     v_rows = padded(operands.config.hdim_v) if by_column else keys
-    interface.constants["kValuePanel"] = panel
+    interface.constants["kKeyPanel"], interface.constants["kValuePanel"] = k_panel, panel
     interface.add(
         "TensorMap",
         q_map=TensorMap(operands.q, (1, 1, tile.rows, PANEL)) if with_q else None,
-        k_map=TensorMap(k, (1, 1, keys, columns)),
+        k_map=TensorMap(k, (1, 1, keys, k_panel), k.dtype.itemsize * k_panel),
         v_map=TensorMap(v, (1, 1, v_rows, panel), v.dtype.itemsize * panel),
-        v_row_map=TensorMap(v, (1, 1, 1, columns)) if operands.paged else None,
+        v_row_map=TensorMap(v, (1, 1, 1, columns)) if operands.paged and not tile.slices else None,
     )
     interface.add("i32", v_on_lines=math.gcd(*v.strides[:3]) % PANEL == 0, piece_keys=keys)
 
