@@ -23,7 +23,7 @@ def drawn(count, seed=0, source=None, select=()):
 @pytest.mark.one_in(3)
 @pytest.mark.parametrize("op", ["fmha", "rope", "reduce", "gemv", "kv_append"])
 def test_every_field_of_an_op_is_drawn(op):
-    count = 40 * len(registry().ops)
+    count = 60 * len(registry().ops)
     cases = drawn(count, select=[op])
     fields = set(registry().op(op).config_type.model_fields) - {"target"}
     sizes = {name for case in cases for name in registry().op(op).sizes_type(case.config).model_fields}
