@@ -85,19 +85,12 @@ KD_DEVICE void copy_box(void* shared, const TensorMap& map, Barrier& barrier, in
 }
 
 // The same for a range of bytes. Addresses and size are multiples of 16.
-template <bool kReadOnce = false>
 KD_DEVICE void copy_range(void* shared, const void* global, int bytes, Barrier& barrier) {
-#define KD_COPY_RANGE(hint, policy)                                                       \
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" hint   \
-               " [%0], [%1], %2, [%3]" policy ";" ::"r"(shared_address(shared)),          \
-               "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(evict_first()) \
-               : "memory")
-  if constexpr (kReadOnce) {
-    KD_COPY_RANGE(".L2::cache_hint", ", %4");
-  } else {
-    KD_COPY_RANGE("", "");
-  }
-#undef KD_COPY_RANGE
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // Brings a box into the L2 cache.

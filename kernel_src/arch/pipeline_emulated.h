@@ -35,7 +35,6 @@ KD_DEVICE void copy_box(void* shared, const TensorMap& map, Barrier& barrier, in
   emu::load_box(shared, &map, &barrier, indices, 4);
 }
 
-template <bool kReadOnce = false>
 KD_DEVICE void copy_range(void* shared, const void* global, int bytes, Barrier& barrier) {
   emu::load_range(shared, global, bytes, &barrier);
 }

@@ -11,7 +11,7 @@ from dispatcher.errors import UnsupportedError
 from dispatcher.ops.common.attention.tma import PANEL, suits_tma
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8
-from dispatcher.ops.common.quantized.packing import UNIT, add_packing, packing_kernel
+from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT, add_packing, packing_kernel
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.gemm_tuning import HOPPER, PORTABLE, HopperTuning, PortableTuning, Tile
 from dispatcher.ops.gemv.problem import EXACT_VECTORS, GemvCall, GemvProblem
@@ -36,7 +36,9 @@ _REPACKED_VECTORS = 24
 _SLAB = 64
 _SUM_THREADS = 256
 _MAX_PARTS = 16
-_BARRIER_BYTES = 1024
+_WEIGHT_STAGES = 4
+_BARRIER_BYTES = 1280
+"""With the padding of a team to a multiple of 1024."""
 
 
 class _Gemm(Variant[GemvConfig, GemvProblem], Generic[ChoiceT]):
@@ -100,7 +102,7 @@ class PortableGemm(_Gemm[PortableTuning]):
     _rank = 1
 
     def _tunings(self, call: GemvCall, arch: Architecture) -> Sequence[PortableTuning]:
-        return PORTABLE.choices(arch, x=call.config.data_type)
+        return PORTABLE.choices(arch, x=call.config.data_type, bits=FORMATS[call.config.weight_format].bits)
 
     def _choose(
         self, tunings: Sequence[PortableTuning], problem: GemvProblem, arch: Architecture
@@ -123,6 +125,8 @@ class PortableGemm(_Gemm[PortableTuning]):
         threads = tuning.waves * arch.wave_size
         blocks = expect_blocks(call, arch, tiles * parts, threads)
         shared = tuning.stages * tuning.vectors * (_SLAB + 8) * y.dtype.itemsize
+        buffers = tuning.waves * (tuning.strips if arch.vendor == "nvidia" else 1)
+        shared += buffers * TILE_ROWS * FORMATS[call.config.weight_format].row_bytes(UNIT)
         file = "gemv/gemm/portable.cpp"
         builder.add(interface.launch(file, "gemm_portable", blocks, threads, shared, tuning.min_blocks))
         if partial:
@@ -146,40 +150,39 @@ class HopperGemm(_Gemm[HopperTuning]):
     def _choose(
         self, tunings: Sequence[HopperTuning], problem: GemvProblem, arch: Architecture
     ) -> HopperTuning:
-        able = (each for each in tunings if each.split <= min(_units(problem), arch.units))
+        able = (each for each in tunings if each.parts <= _units(problem))
         return min(able, key=lambda each: each.nanoseconds(problem, arch))
 
     def _launch(self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: HopperTuning) -> Plan:
-        x = call.arguments["x"]
+        x, parts = call.arguments["x"], tuning.parts
         interface, tiles = _interface(call, tuning), tuning.tiles(call.problem)
-        if _units(call.problem) < tuning.split or tiles * tuning.split >= 2**31:
-            raise UnsupportedError(f"x has shape {x.shape}, which does not suit {tuning}")
+        if _units(call.problem) < parts:
+            raise UnsupportedError(f"K is {call.problem.length}, too short for {parts} parts")
         interface.add(
             "TensorMap", x_map=TensorMap(x.broadcast_to((1, 1, *x.shape)), (1, 1, tuning.vectors, PANEL))
         )
-        waves = tuning.waves
-        letters = -(-waves // tuning.split) * (tuning.split - 1) * tuning.rows // waves * tuning.vectors * 4
-        fixed = tuning.stages * tuning.vectors * tuning.span * 2 + letters + 2 * _BARRIER_BYTES
+        letters = -(-tuning.waves // parts) * (parts - 1) * tuning.strips * TILE_ROWS * tuning.vectors * 4
+        fixed = tuning.stages * tuning.vectors * tuning.span * x.dtype.itemsize + letters + _BARRIER_BYTES
         stage = tuning.rows * FORMATS[call.config.weight_format].row_bytes(UNIT)
-        room = min(arch.shared_per_block, arch.shared_per_unit // tuning.min_blocks - 1024) - fixed
-        stages = min(room // stage, tuning.weight_stages)
+        stages = min((arch.shared_per_block // tuning.teams - fixed) // stage, _WEIGHT_STAGES)
         if stages < 1:
             raise UnsupportedError(f"{tuning} leaves no shared memory for the weights")
-        interface.constants |= {"kSplit": tuning.split, "kSpan": tuning.span, "kWeightStages": stages}
-        interface.constants |= {
-            "kConsumers": waves // 4,
-            "kPrefetch": tuning.prefetch,
-            "kTrial": tuning.trial,
-        }
-        blocks = tiles * tuning.split if tuning.split > 1 else min(tiles, arch.units * tuning.min_blocks)
-        threads, shared = (waves + 4) * arch.wave_size, fixed + stages * stage
+        interface.constants |= {"kTeamWaves": tuning.waves, "kTeams": tuning.teams, "kParts": parts}
+        interface.constants |= {"kSpan": tuning.span, "kWeightStages": stages}
+        threads, shared = (
+            (tuning.teams * tuning.waves + 4) * arch.wave_size,
+            tuning.teams * (fixed + stages * stage),
+        )
+        blocks = expect_blocks(call, arch, tiles * tuning.cluster, threads)
         launch = interface.launch(
-            "gemv/gemm/hopper.cpp", "gemm_hopper", blocks, threads, shared, tuning.min_blocks
+            "gemv/gemm/hopper.cpp",
+            "gemm_hopper",
+            blocks if parts > 1 else min(blocks, arch.units),
+            threads,
+            shared,
         )
-        builder.add(replace(launch, kernel=replace(launch.kernel, cluster=tuning.split)))
-        return builder.build(
-            **tile_notes(call, tuning), parts_of_k=tuning.split, products=f"wgmma in {x.dtype}"
-        )
+        builder.add(replace(launch, kernel=replace(launch.kernel, cluster=tuning.cluster)))
+        return builder.build(**tile_notes(call, tuning), parts_of_k=parts, products=f"wgmma in {x.dtype}")
 
 
 def _has_units(call: GemvCall) -> bool:

@@ -38,34 +38,41 @@ class PortableTuning(Tile):
 
 @dataclass(frozen=True)
 class HopperTuning(Tile):
-    split: int
-    """Blocks of a cluster, which share a tile."""
     span: int
     """Columns of x in a stage."""
+    cluster: int
+    teams: int
+    """Of `waves` each, in a block. Those of a cluster share a tile."""
     unit_ns: int = 0
-    """What a block takes for each 256 weights of a row."""
+    """What a team takes for each 256 weights of a row."""
     tile_ns: int = 0
     """And for the rest of a tile."""
-    min_blocks: int = 1
-    prefetch: int = 2
-    weight_stages: int = 8
-    trial: int = 0
+
+    @property
+    def parts(self) -> int:
+        return self.cluster * self.teams
 
     def nanoseconds(self, problem: GemvProblem, arch: Architecture) -> int:
-        rounds = -(-self.tiles(problem) // (arch.units // self.split))
-        return rounds * (-(-problem.length // (UNIT * self.split)) * self.unit_ns + self.tile_ns)
+        # A cluster lies within one group of multiprocessors, so large ones leave some idle.
+        usable = arch.units if self.cluster <= 2 else arch.units * 10 // 11
+        rounds = -(-self.tiles(problem) // max(usable // self.cluster, 1))
+        return rounds * (-(-problem.length // (UNIT * self.parts)) * self.unit_ns + self.tile_ns)
 
 
 # The first that holds all vectors, or else the last.
 PORTABLE = Table("gemv.portable", PortableTuning, """
-    arch    x     | vectors  waves  strips  stages  min_blocks
-    rdna3   fp32  | 16       4      1       2       1
-    *       fp32  | 32       4      1       2       1
-    nvidia  *     | 32       4      1       4       3
-    nvidia  *     | 64       4      1       4       3
-    nvidia  *     | 128      8      1       4       1
-    *       *     | 32       4      1       2       1
-    *       *     | 128      8      1       2       1
+    arch    x     bits   | vectors  waves  strips  stages  min_blocks
+    rdna3   fp32  *      | 16       8      1       2       1
+    *       fp32  *      | 32       4      1       2       1
+    nvidia  *     2,3,4  | 32       4      2       4       2
+    nvidia  *     2,3,4  | 64       4      2       4       2
+    nvidia  *     2,3,4  | 128      4      2       3       2
+    nvidia  *     *      | 32       4      2       4       2
+    nvidia  *     *      | 64       4      2       4       2
+    mfma    *     *      | 32       4      1       2       1
+    mfma    *     *      | 128      4      2       2       1
+    rdna3   *     5,6,8  | 32       8      1       2       1
+    *       *     *      | 64       8      1       2       1
 """)  # fmt: skip
 
 INTEGER = Table("gemv.integer", PortableTuning, """
@@ -79,15 +86,16 @@ INTEGER = Table("gemv.integer", PortableTuning, """
 
 # The one with the least `nanoseconds`.
 HOPPER = Table("gemv.hopper", HopperTuning, """
-    arch  | vectors  waves      strips  split  span  stages  unit_ns  tile_ns
-    *     | 16       8          1       1      128   8       750      1500
-    *     | 16       8          1       4      128   8       750      2000
-    *     | 32       8          1       1      128   8       780      1500
-    *     | 32       8          1       4      128   8       780      2100
-    *     | 64       8          1       1      128   8       850      1600
-    *     | 64       8          1       2      128   6       850      2300
-    *     | 64       8          1       4      128   6       850      2400
-    *     | 128      8          1       1      128   4       1400     2000
-    *     | 128      8          1       2      128   4       1400     3000
-    *     | 256      8          1       1      64    5       2700     3000
+    arch  | vectors  waves  strips  stages  span  cluster  teams  unit_ns  tile_ns
+    *     | 16       8      1       8       128   1        1      750      1500
+    *     | 16       4      1       8       128   2        2      750      1900
+    *     | 32       8      1       8       128   1        1      860      1700
+    *     | 32       4      1       4       128   2        2      860      2100
+    *     | 32       8      1       4       128   8        1      860      2700
+    *     | 64       8      1       4       128   1        1      990      1900
+    *     | 64       8      1       4       128   2        1      990      2500
+    *     | 64       4      1       4       128   2        2      1100     2700
+    *     | 128      8      1       4       128   1        1      1360     2300
+    *     | 128      8      1       4       128   2        1      1360     3000
+    *     | 256      8      1       5       64    1        1      2400     3200
 """)  # fmt: skip

@@ -75,14 +75,12 @@ KD_KERNEL(gemm_integer) {
   };
   const InputMatrix weights(reinterpret_cast<const i8*>(p.weight), p.rows, p.length, p.weight_stride,
                             nullptr);
-  const InputMatrix x(static_cast<const i8*>(p.x), p.vectors, p.length, p.x_stride, nullptr);
   Stages& stages = *reinterpret_cast<Stages*>(shared_memory());
   run_steps<kStages>(
       steps, multiply_step,
       CopyStream(stages.weights,
                  [&](int step) { return weights.tile<kRows, kStep>(place.first_row / kRows, step); }),
-      CopyStream(stages.x,
-                 [&](int step) { return x.tile<kVectors, kStep>(place.first_vector / kVectors, step); }));
+      CopyStream(stages.x, [&](int step) { return vectors_at<i8, kStep>(p, place, step * kStep); }));
   sync_block();
 
   // The zeros after K were flipped too.

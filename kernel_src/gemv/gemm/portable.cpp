@@ -1,8 +1,8 @@
 // Quantized weights times many vectors, on any matrix unit.
 //
-// x comes through shared memory, a slab at a time. Each wave loads its rows' codes straight into registers, a
-// unit ahead, and decodes them there. Where there are too few tiles, `p.parts` blocks share one, each with a
-// part of K, and sum.cpp adds up what they leave.
+// x comes through shared memory, a slab at a time. Each wave loads its own rows' codes, a unit ahead, and
+// decodes them in registers. Where there are too few tiles, `p.parts` blocks share one, each with a part of
+// K, and sum.cpp adds up what they leave.
 #include "gemv/gemm/weights.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
@@ -15,31 +15,73 @@ struct Params : Tiling {
   int parts;
 };
 
-using Inputs = SharedTile<Element, kVectors, kSlab>;
-KD_SHARED_BYTES(kStages * sizeof(Inputs));
+constexpr int kBuffers = kHasAsyncCopy ? kStrips : 1;  // Of a wave.
 
-// RDNA3 wants a whole row in each lane, which leaves no registers for a second unit.
-constexpr bool kLoadsAhead = sizeof(Matrix<bf16, 16>::A) <= 16;
+// RDNA3's operands of three terms leave no registers for a second unit.
+constexpr bool kLoadsAhead = sizeof(Unit::A) < 96;
+
+struct Shared {
+  SharedTile<Element, kVectors, kSlab> x[kStages];
+  alignas(16) u8 units[kWaves][kBuffers][kUnitBytes<Format>];
+};
+KD_SHARED_BYTES(sizeof(Shared));
+
+// A unit comes in wide loads, and reaches the lanes that need its words through shared memory. Asynchronous
+// copies join the pipeline's, which has waited for them kStages steps later.
+class UnitCopy {
+  static_assert(kStages <= kSlabs);
+
+ public:
+  KD_DEVICE void start(const u8* unit, u8* buffer) {
+    for_each_chunk([&](int i, int at) {
+      if (kHasAsyncCopy) return copy_async(buffer + at, unit + at);
+      held_[i] = load<Vec<u32, 4>>(unit + at);
+    });
+  }
+  KD_DEVICE void finish(UnitWeights& weights, u8* buffer) {
+    if constexpr (!kHasAsyncCopy) {
+      for_each_chunk([&](int i, int at) { store(buffer + at, held_[i]); });
+      sync_wave();
+    }
+    weights.load(buffer);
+    sync_wave();
+  }
+
+ private:
+  static constexpr int kRound = 16 * kWaveSize, kRounds = (kUnitBytes<Format> + kRound - 1) / kRound;
+
+  template <class Visit>
+  static KD_DEVICE void for_each_chunk(Visit visit) {
+    KD_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      if (const int at = i * kRound + 16 * lane_id(); at < kUnitBytes<Format>) visit(i, at);
+    }
+  }
+
+  Vec<u32, 4> held_[kRounds] = {};
+};
 
 KD_KERNEL(gemm_portable) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int part = u32(block_x()) % p.parts, first = first_unit_of(p, part, p.parts);
-  const int units = first_unit_of(p, part + 1, p.parts) - first;
+  const int units = first_unit_of(p, part + 1, p.parts) - first, wave = uniform(wave_id());
   const Place place = place_of<kWaves * kStrips * kTileRows>(p, u32(block_x()) / p.parts);
-  const int first_row = place.first_row + uniform(wave_id()) * kStrips * kTileRows;
+  const int first_row = place.first_row + wave * kStrips * kTileRows;
   await_previous_launch();
   allow_next_launch();
 
-  UnitWeights weights[kStrips], next[kStrips];
-  const auto load_unit = [&](int unit) {
-    KD_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip)
-      next[strip].load(unit_at(p, first_row / kTileRows + strip, first + unit));
-  };
-  if (kLoadsAhead) load_unit(0);
+  UnitCopy copies[kStrips];
+  UnitWeights weights[kStrips];
   float row_offsets[kStrips][Unit::kRows];
+  const auto start_unit = [&](int strip, int unit) {
+    copies[strip].start(unit_at(p, first_row / kTileRows + strip, first + unit),
+                        shared.units[wave][strip % kBuffers]);
+  };
   KD_UNROLL
-  for (int strip = 0; strip < kStrips; ++strip)
+  for (int strip = 0; strip < kStrips; ++strip) {
+    if (kLoadsAhead) start_unit(strip, 0);
     find_row_offsets(p, first_row + strip * kTileRows, row_offsets[strip]);
+  }
 
   Sums<kStrips> sums = {};
   const auto multiply_slab = [&](int step, auto x) {
@@ -47,22 +89,23 @@ KD_KERNEL(gemm_portable) {
     KD_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
       if (u32(step) % kSlabs != slab) continue;
-      if (slab == 0 && !kLoadsAhead) load_unit(step / kSlabs);
       KD_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        if (slab == 0) weights[strip] = next[strip], weights[strip].prepare(row_offsets[strip]);
+        if (slab == 0) {
+          if (!kLoadsAhead) start_unit(strip, step / kSlabs);
+          copies[strip].finish(weights[strip], shared.units[wave][strip % kBuffers]);
+          if (kLoadsAhead && step / kSlabs + 1 < units) start_unit(strip, step / kSlabs + 1);
+          weights[strip].prepare(row_offsets[strip]);
+        }
         weights[strip].decode(slabs.fragments[strip], slab);
       }
-      if (slab == 0 && kLoadsAhead && step / kSlabs + 1 < units) load_unit(step / kSlabs + 1);
     }
     multiply_add<0, true>(sums, slabs, transposed(x));
   };
-  const InputMatrix x(static_cast<const Element*>(p.x), p.vectors, p.length, p.x_stride, nullptr);
   const auto x_at = [&](int step) {
-    return x.tile<kVectors, kSlab>(place.first_vector / kVectors, first * kSlabs + step);
+    return vectors_at<Element, kSlab>(p, place, first * kUnit + step * kSlab);
   };
-  run_steps<kStages>(units * kSlabs, multiply_slab,
-                     CopyStream(reinterpret_cast<Inputs*>(shared_memory()), x_at));
+  run_steps<kStages>(units * kSlabs, multiply_slab, CopyStream(shared.x, x_at));
 
   if (p.parts == 1) return store_sums(p, p.y, p.y_strides[0], sums, {first_row, place.first_vector});
   float* partial = p.partial + i64(part) * p.vectors * p.partial_stride;

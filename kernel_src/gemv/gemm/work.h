@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemv/common.h"
+#include "tile/global.h"
 
 namespace kd::gemv {
 
@@ -25,6 +26,16 @@ KD_DEVICE Place place_of(const Tiling& p, u32 tile) {
   const u32 first = tile / p.row_blocks / kBand * kBand, width = min(kBand, p.passes.value - first);
   const u32 within = tile - first * p.row_blocks;
   return {int(within / width) * kRows, int(first + within % width) * kVectors};
+}
+
+// The block's vectors, from column `k` on. Few calls fill a tile, and rows that are looked up are copied at
+// full speed even then.
+template <class T, int kColumns>
+KD_DEVICE auto vectors_at(const Tiling& p, Place place, int k) {
+  const EvenRows<const T> rows = {static_cast<const T*>(p.x) + place.first_vector * p.x_stride + k,
+                                  p.x_stride};
+  const auto look_up = [=](int row) { return rows(row); };
+  return global_tile<kColumns>(look_up, p.vectors - place.first_vector, p.length - k, 1, true);
 }
 
 // Where part `part` of `parts` of a row begins.

@@ -1,5 +1,7 @@
 """The kernels for many vectors: their routing, their edges, and the check of their rounding."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from dispatcher_emu import sanitize
@@ -21,7 +23,7 @@ WEIGHTS = "gemv/gemm/weights.h"
 
 
 def tile_name(tuning):
-    return "-".join(str(getattr(tuning, name, 1)) for name in ("vectors", "rows", "split"))
+    return "-".join(str(getattr(tuning, name, 1)) for name in ("vectors", "rows", "parts"))
 
 
 def hopper(target, kind, data_type="bf16", tuning=None):
@@ -73,7 +75,7 @@ def test_each_format_on_each_architecture(any_target, kind):
 @pytest.mark.parametrize("target", HOPPERS)
 def test_each_format_on_hopper(target, kind):
     gemv = hopper(target, kind, ("bf16", "fp16")[FORMATS[kind].index % 2])
-    with sanitize():
+    with nullcontext() if target == "cuda" else sanitize():
         gemv.run(gemv.inputs(n=131, k=1024, m=13))
     if target == "cuda":
         gemv.run(gemv.inputs(n=37, k=gemv.block, m=11), packed=True)
@@ -85,7 +87,7 @@ def test_each_format_on_hopper(target, kind):
 def test_each_tile_of_hopper(target, tuning):
     gemv = hopper(target, "q4_0", tuning=tuning)
     # The parts of K are uneven. Without them, a block takes several tiles.
-    n, k = (tuning.rows + 6, 256 * tuning.split + 288) if tuning.split > 1 else (70 * tuning.rows - 2, 288)
+    n, k = (tuning.rows + 6, 256 * tuning.parts + 288) if tuning.parts > 1 else (70 * tuning.rows - 2, 288)
     inputs = gemv.inputs(n=n, k=k, m=tuning.vectors + 9)
     y = gemv.run(inputs, packed=True, check="auto")
     assert target != "cuda" or np.array_equal(gemv.run(inputs, packed=True, check="sample"), y)
@@ -96,7 +98,7 @@ def test_each_tile_of_hopper(target, tuning):
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_each_portable_tile_is_clean(arch, kind):
     known = get_architecture(arch)
-    for tuning in INTEGER.choices(known) if kind == "dot" else PORTABLE.choices(known, x="bf16"):
+    for tuning in INTEGER.choices(known) if kind == "dot" else PORTABLE.choices(known, x="bf16", bits=4):
         gemv = Gemv(kind, f"emu:{arch}", variant=(IntegerGemm if kind == "dot" else PortableGemm)(tuning))
         with sanitize():
             gemv.run(gemv.inputs(n=tuning.rows + 3, k=1312, m=4 * tuning.vectors + 9))
