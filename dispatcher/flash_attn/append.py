@@ -32,7 +32,7 @@ def append(tensors: dict[str, Any], interleaved: bool, queries_advance: bool) ->
                     f"{name} is no table for this head size; expected [positions, 1 to {q.shape[3] // 2}]"
                 )
     # Dynamo could not trace the making of an operator.
-    body = _OP if torch.compiler.is_dynamo_compiling() else _append
+    body: Any = _OP if torch.compiler.is_dynamo_compiling() else _append
     turned = body(*tensors.values(), interleaved, queries_advance)
     return turned[0] if turned else q
 

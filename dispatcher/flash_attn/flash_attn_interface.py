@@ -215,7 +215,7 @@ def flash_attn_with_kvcache(
     window = _window(window_size, causal)
     if appends:
         _expect_axes(_BATCHED, k=k, v=v)
-        lengths = lengths + k.shape[1]  # type: ignore[operator, union-attr]
+        lengths = lengths + k.shape[1]  # type: ignore[union-attr]
         tensors = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "seqlens_k": lengths}
         tensors |= {"block_table": block_table, "cos": rotary_cos, "sin": rotary_sin}
         q = append(tensors, bool(rotary_interleaved), queries_advance=min(window) < _NO_LIMIT)

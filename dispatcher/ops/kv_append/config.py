@@ -14,6 +14,8 @@ from dispatcher.plugin import DATA_TYPES, DType
 class KvAppendConfig(KvCacheConfig, RotaryConfig):
     """Turns the new Q and K by RoPE, and writes K and V into a plain or paged cache."""
 
+    other_names = {"hdimq": "hdim"}  # noqa: RUF012
+
     op: Literal["kv_append"] = "kv_append"
     hdim_v: int | None = Field(default=None, ge=1, le=MAX_HDIM)
     """The head size of V. None is `hdim`."""

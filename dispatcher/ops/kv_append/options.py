@@ -7,7 +7,11 @@ from collections.abc import Iterator
 from dispatcher.ops.common.options import wide_bf16
 from dispatcher.plugin import Option
 
-TYPICAL_SIZES = ({}, {"seqlen_q": 1, "page_size": 16}, {"packed": True, "page_size": 16})
+TYPICAL_SIZES: tuple[dict[str, int], ...] = (
+    {},
+    {"seqlen_q": 1, "page_size": 16},
+    {"packed": True, "page_size": 16},
+)
 
 
 def options() -> Iterator[Option]:

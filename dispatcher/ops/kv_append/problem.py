@@ -119,3 +119,5 @@ def _check_combination(config: KvAppendConfig, arguments: Mapping[str, Any]) -> 
     inplace = arguments.get("inplace", False)
     if not isinstance(inplace, bool | np.bool_):
         raise InputError(f"inplace is {inplace!r:.60}; expected True or False")
+    if inplace and "q" not in arguments:
+        raise InputError("inplace came without q; expected q, since the caches are always written in place")

@@ -124,11 +124,16 @@ def test_a_token_with_no_place(target, monkeypatch, sizes, change, lost, message
         assert_array_equal(got.astype(np.float32), expected.astype(np.float32))
 
 
+def test_the_head_size_has_attentions_name_too():
+    assert KvAppendConfig(hdim_q=64) == KvAppendConfig(hdim=64)
+
+
 def test_wrong_arguments_change_nothing():
     append, inputs = setup_dispatcher(KvAppendConfig(**FP8), "emu"), small()
     before = inputs["k_cache"].tobytes()
     tables = dict.fromkeys(("cos", "sin"), np.ones((2, 32), np.float32))
     for change, message in (
+        ({"q": None, "inplace": True}, "inplace came without q"),
         ({"v_cache": None}, "v_cache is missing"),
         ({"v_cache": inputs["k_cache"]}, "k_cache is written and overlaps v_cache"),
         (
