@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dispatcher.bench.rows import gemv, reduce, rope
+from dispatcher.bench.rows import gemm, gemv, reduce, rope
 from dispatcher.core.call.routing import Router
 from dispatcher.core.plugins.registry import registry
 from dispatcher.ops.common.quantized.formats import FORMATS
@@ -44,7 +44,13 @@ def launches(variant, call, arch):
 
 @pytest.mark.parametrize(
     ("module", "arch_name"),
-    [(rope, "sm_90"), (gemv, "sm_90"), *((reduce, name) for name in ("sm_90", "sm_86", "gfx942"))],
+    [
+        (rope, "sm_90"),
+        (gemv, "sm_90"),
+        (gemm, "sm_90"),
+        (gemm, "gfx942"),
+        *((reduce, name) for name in ("sm_90", "sm_86", "gfx942")),
+    ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_candidates_differ_and_one_is_what_runs_today(module, arch_name):

@@ -10,9 +10,15 @@ from typing import Any
 
 import torch
 
-from dispatcher.bench.row import Arguments, Peer, Row, first_compile
+from dispatcher.bench.row import Arguments, Peer, Row, Sweep, first_compile
 from dispatcher.bench.rows.gemv import SHAPES, dense_peer, gemv_row
 from dispatcher.ops.common.quantized.formats import GGUF_FORMATS
+from dispatcher.ops.gemv.gemm import HopperGemm, PortableGemm
+from dispatcher.ops.gemv.gemm_tuning import HOPPER, INTEGER, PORTABLE, best_tile
+from dispatcher.ops.gemv.integer_gemm import IntegerGemm
+from dispatcher.ops.gemv.problem import GemvProblem
+from dispatcher.plugin import Architecture
+from dispatcher.tuning.table import describe
 
 _VECTORS = (16, 32, 64, 128, 512, 4096)
 _STREAMING_VECTORS = 64
@@ -40,6 +46,19 @@ def rows() -> Iterator[Row]:
     for vectors in (32, 128, 4096):
         yield _row("gemm int8 x", "int8", SHAPES[1], vectors, [Peer("PyTorch int8", _int8)], integer=True)
     yield first_compile(_row("gemm", "q4_0", SHAPES[0], 512))
+
+
+def sweeps(arch: Architecture) -> Iterator[Sweep]:
+    """Each races the tiles of a table against the one that its costs choose."""
+    portable = ("portable", PORTABLE.choices(arch, x="bf16", bits=4), PortableGemm)
+    floats = ("hopper", HOPPER.choices(arch), HopperGemm) if "wgmma" in arch.features else portable
+    kinds: list[tuple[str, Any, Any]] = [floats, ("integer", INTEGER.choices(arch), IntegerGemm)]
+    for (name, tiles, force), (n, k), vectors in product(kinds, SHAPES[:2], (16, 64, 256, 2048)):
+        integer = name == "integer"
+        current = best_tile(tiles, GemvProblem(n, k, vectors, (vectors,), integer), arch)
+        candidates = {describe(tile): force(tile) for tile in tiles}
+        row = _row("gemm", "int8" if integer else "q4_k", (n, k), vectors, integer=integer)
+        yield Sweep(f"gemv.{name} {row.name}", candidates, [row], describe(current))
 
 
 def _row(

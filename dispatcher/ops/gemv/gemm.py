@@ -13,10 +13,18 @@ from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.common.quantized.formats import FORMATS, INT8
 from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT, add_packing, packing_kernel
 from dispatcher.ops.gemv.config import GemvConfig
-from dispatcher.ops.gemv.gemm_tuning import HOPPER, PORTABLE, HopperTuning, PortableTuning, Tile
+from dispatcher.ops.gemv.gemm_tuning import (
+    HOPPER,
+    PORTABLE,
+    HopperTuning,
+    PortableTuning,
+    Tile,
+    TileT,
+    best_tile,
+)
 from dispatcher.ops.gemv.problem import EXACT_VECTORS, GemvCall, GemvProblem
 from dispatcher.ops.gemv.variants import common_interface, expect_blocks, needs_copy
-from dispatcher.ops.gemv.vectors import copy_kernels, flat_call, readable_x
+from dispatcher.ops.gemv.vectors import copy_kernels, flat_call, readable_x, with_tensors
 from dispatcher.plugin import (
     DATA_TYPES,
     Architecture,
@@ -29,7 +37,6 @@ from dispatcher.plugin import (
     Variant,
     copy_kernel,
 )
-from dispatcher.tuning.table import ChoiceT
 
 _REPACKED_VECTORS = 24
 """Up to here, reading a weight for every 8 vectors costs less than packing it first."""
@@ -41,24 +48,21 @@ _BARRIER_BYTES = 1280
 """With the padding of a team to a multiple of 1024."""
 
 
-class _Gemm(Variant[GemvConfig, GemvProblem], Generic[ChoiceT]):
+class _Gemm(Variant[GemvConfig, GemvProblem], Generic[TileT]):
     """A floating-point x. A sweep forces `tuning`."""
 
     op = "gemv"
     takes_scalars = True
     _rank: int
 
-    def __init__(self, tuning: ChoiceT | None = None) -> None:
+    def __init__(self, tuning: TileT | None = None) -> None:
         self._tuning = tuning
 
     @abstractmethod
-    def _tunings(self, call: GemvCall, arch: Architecture) -> Sequence[ChoiceT]: ...
+    def _tunings(self, call: GemvCall, arch: Architecture) -> Sequence[TileT]: ...
 
     @abstractmethod
-    def _choose(self, tunings: Sequence[ChoiceT], problem: GemvProblem, arch: Architecture) -> ChoiceT: ...
-
-    @abstractmethod
-    def _launch(self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: ChoiceT) -> Plan:
+    def _launch(self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: TileT) -> Plan:
         """For a call whose tensors the kernels can take as they are."""
 
     def _unfit(self, call: GemvCall, arch: Architecture) -> str | None:
@@ -76,7 +80,7 @@ class _Gemm(Variant[GemvConfig, GemvProblem], Generic[ChoiceT]):
         return self._rank if _has_units(call) or call.problem.vectors > _REPACKED_VECTORS else -1 / self._rank
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
-        tuning = self._tuning or self._choose(self._tunings(call, arch), call.problem, arch)
+        tuning = self._tuning or best_tile(self._tunings(call, arch), call.problem, arch)
         builder = PlanBuilder()
         return self._launch(builder, _staged(call, builder), arch, tuning)
 
@@ -103,11 +107,6 @@ class PortableGemm(_Gemm[PortableTuning]):
 
     def _tunings(self, call: GemvCall, arch: Architecture) -> Sequence[PortableTuning]:
         return PORTABLE.choices(arch, x=call.config.data_type, bits=FORMATS[call.config.weight_format].bits)
-
-    def _choose(
-        self, tunings: Sequence[PortableTuning], problem: GemvProblem, arch: Architecture
-    ) -> PortableTuning:
-        return next((each for each in tunings if each.vectors >= problem.vectors), tunings[-1])
 
     def _launch(
         self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: PortableTuning
@@ -147,12 +146,6 @@ class HopperGemm(_Gemm[HopperTuning]):
     def _tunings(self, call: GemvCall, arch: Architecture) -> Sequence[HopperTuning]:
         return HOPPER.choices(arch)
 
-    def _choose(
-        self, tunings: Sequence[HopperTuning], problem: GemvProblem, arch: Architecture
-    ) -> HopperTuning:
-        able = (each for each in tunings if each.parts <= _units(problem))
-        return min(able, key=lambda each: each.nanoseconds(problem, arch))
-
     def _launch(self, builder: PlanBuilder, call: GemvCall, arch: Architecture, tuning: HopperTuning) -> Plan:
         x, parts = call.arguments["x"], tuning.parts
         interface, tiles = _interface(call, tuning), tuning.tiles(call.problem)
@@ -174,14 +167,11 @@ class HopperGemm(_Gemm[HopperTuning]):
             tuning.teams * (fixed + stages * stage),
         )
         blocks = expect_blocks(call, arch, tiles * tuning.cluster, threads)
-        launch = interface.launch(
-            "gemv/gemm/hopper.cpp",
-            "gemm_hopper",
-            blocks if parts > 1 else min(blocks, arch.units),
-            threads,
-            shared,
+        interface.constants["kSharedBytes"] = shared
+        kernel = interface.kernel("gemv/gemm/hopper.cpp", "gemm_hopper", threads, shared, 1, tuning.cluster)
+        builder.launch(
+            kernel, blocks if parts > 1 else min(blocks, arch.units), interface.arguments, early_start=True
         )
-        builder.add(replace(launch, kernel=replace(launch.kernel, cluster=tuning.cluster)))
         return builder.build(**tile_notes(call, tuning), parts_of_k=parts, products=f"wgmma in {x.dtype}")
 
 
@@ -202,7 +192,7 @@ def _staged(call: GemvCall, builder: PlanBuilder) -> GemvCall:
         x = builder.staged_input(x, aligned_rows=True)
     if call.problem.rows % 2 or not y.has_aligned_rows(2 * y.dtype.itemsize):
         y = builder.staged_output(y, aligned_rows=True)
-    return replace(call, arguments={**call.arguments, "weight": weight, "x": x}, outputs={"y": y})
+    return with_tensors(call, y, weight=weight, x=x)
 
 
 def tiling(call: GemvCall, weight: TensorSpec, x: TensorSpec, tile: Tile) -> Interface:

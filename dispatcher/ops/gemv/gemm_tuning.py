@@ -5,7 +5,11 @@ Hopper's were timed on an H100. The others only fit each GPU's registers and sha
 
 from __future__ import annotations
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from dispatcher.ops.common.quantized.packing import TILE_ROWS, UNIT
 from dispatcher.ops.gemv.problem import GemvProblem
@@ -14,7 +18,7 @@ from dispatcher.tuning.table import Table
 
 
 @dataclass(frozen=True)
-class Tile:
+class Tile(ABC):
     vectors: int
     waves: int
     """Those that compute."""
@@ -30,10 +34,32 @@ class Tile:
     def tiles(self, problem: GemvProblem) -> int:
         return -(-problem.rows // self.rows) * -(-problem.vectors // self.vectors)
 
+    @abstractmethod
+    def cost(self, problem: GemvProblem, arch: Architecture) -> float:
+        """Of the tiles of a table's entry, a call takes the first with the least."""
+
+
+TileT = TypeVar("TileT", bound=Tile)
+
+
+def best_tile(tiles: Sequence[TileT], problem: GemvProblem, arch: Architecture) -> TileT:
+    return min(tiles, key=lambda tile: tile.cost(problem, arch))
+
 
 @dataclass(frozen=True)
 class PortableTuning(Tile):
     min_blocks: int
+
+    def cost(self, problem: GemvProblem, arch: Architecture) -> float:
+        """Each pass decodes the weights, which takes about as long as their products with 64 vectors."""
+        return -(-problem.vectors // self.vectors) * (64 + self.vectors)
+
+
+@dataclass(frozen=True)
+class IntegerTuning(PortableTuning):
+    def cost(self, problem: GemvProblem, arch: Architecture) -> float:
+        """What the busiest multiprocessor loads."""
+        return -(-self.tiles(problem) // arch.units) * (self.rows + self.vectors)
 
 
 @dataclass(frozen=True)
@@ -52,14 +78,15 @@ class HopperTuning(Tile):
     def parts(self) -> int:
         return self.cluster * self.teams
 
-    def nanoseconds(self, problem: GemvProblem, arch: Architecture) -> int:
+    def cost(self, problem: GemvProblem, arch: Architecture) -> float:
+        if -(-problem.length // UNIT) < self.parts:
+            return math.inf
         # A cluster lies within one group of multiprocessors, so large ones leave some idle.
         usable = arch.units if self.cluster <= 2 else arch.units * 10 // 11
         rounds = -(-self.tiles(problem) // max(usable // self.cluster, 1))
         return rounds * (-(-problem.length // (UNIT * self.parts)) * self.unit_ns + self.tile_ns)
 
 
-# The first that holds all vectors, or else the last.
 PORTABLE = Table("gemv.portable", PortableTuning, """
     arch    x     bits   | vectors  waves  strips  stages  min_blocks
     rdna3   fp32  *      | 16       8      1       2       1
@@ -75,7 +102,7 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     *       *     *      | 64       8      1       2       1
 """)  # fmt: skip
 
-INTEGER = Table("gemv.integer", PortableTuning, """
+INTEGER = Table("gemv.integer", IntegerTuning, """
     arch    | vectors  waves  strips  stages  min_blocks
     nvidia  | 32       2      1       8       1
     nvidia  | 64       4      1       5       2
@@ -84,7 +111,6 @@ INTEGER = Table("gemv.integer", PortableTuning, """
     *       | 64       4      2       2       1
 """)  # fmt: skip
 
-# The one with the least `nanoseconds`.
 HOPPER = Table("gemv.hopper", HopperTuning, """
     arch  | vectors  waves  strips  stages  span  cluster  teams  unit_ns  tile_ns
     *     | 16       8      1       8       128   1        1      750      1500

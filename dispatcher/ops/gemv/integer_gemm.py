@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dispatcher.ops.gemv.config import GemvConfig
 from dispatcher.ops.gemv.gemm import tile_notes, tiling
-from dispatcher.ops.gemv.gemm_tuning import INTEGER, PortableTuning
+from dispatcher.ops.gemv.gemm_tuning import INTEGER, IntegerTuning, best_tile
 from dispatcher.ops.gemv.problem import GemvCall, GemvProblem
 from dispatcher.ops.gemv.variants import VECTORS, expect_blocks, flip_of, is_symmetric
 from dispatcher.ops.gemv.vectors import copy_kernels, flat_call, readable_x
@@ -24,7 +24,7 @@ class IntegerGemm(Variant[GemvConfig, GemvProblem]):
     name = "integer"
     takes_scalars = True
 
-    def __init__(self, tuning: PortableTuning | None = None) -> None:
+    def __init__(self, tuning: IntegerTuning | None = None) -> None:
         self._tuning = tuning
 
     def refusal(self, call: GemvCall, arch: Architecture) -> str | None:
@@ -37,14 +37,7 @@ class IntegerGemm(Variant[GemvConfig, GemvProblem]):
         return 1 if call.problem.vectors > VECTORS[-1] else -1
 
     def plan(self, call: GemvCall, arch: Architecture) -> Plan:
-        """The largest tile that is half full, and gives most multiprocessors a block."""
-        problem, (smallest, *others) = call.problem, INTEGER.choices(arch)
-        able = [
-            each
-            for each in others
-            if each.vectors < 2 * problem.vectors and 4 * each.tiles(problem) >= 3 * arch.units
-        ]
-        return _plan(call, arch, self._tuning or [smallest, *able][-1])
+        return _plan(call, arch, self._tuning or best_tile(INTEGER.choices(arch), call.problem, arch))
 
     def kernels(self, call: GemvCall, arch: Architecture) -> Iterable[Kernel]:
         if not call.problem.integer:
@@ -56,7 +49,7 @@ class IntegerGemm(Variant[GemvConfig, GemvProblem]):
         return [*copy_kernels(call), *(launch.kernel for plan in plans for launch in plan.launches)]
 
 
-def _plan(call: GemvCall, arch: Architecture, tuning: PortableTuning, blocks: int | None = None) -> Plan:
+def _plan(call: GemvCall, arch: Architecture, tuning: IntegerTuning, blocks: int | None = None) -> Plan:
     builder = PlanBuilder()
     call = flat_call(call, builder)
     weight, x = call.arguments["weight"], readable_x(call, builder)

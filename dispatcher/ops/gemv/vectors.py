@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import pairwise
 
 from dispatcher.ops.gemv.problem import GemvCall, per_vector_tensors
-from dispatcher.plugin import Kernel, PlanBuilder, TensorSpec, copy_kernel
+from dispatcher.plugin import Call, Kernel, PlanBuilder, TensorSpec, copy_kernel
 
 
 def flat_call(call: GemvCall, builder: PlanBuilder, reads_y: bool = False) -> GemvCall:
     """The call with x as [M, K] and y as [M, N]. A view whose axes do not merge goes through a copy."""
     axes = len(call.problem.vector_shape)
+    if axes == 1:
+        return call
 
     def flat(tensor: TensorSpec, stage: Callable[[TensorSpec], TensorSpec]) -> TensorSpec:
         merged = _merged(tensor, axes) or _merged(stage(tensor), axes)
@@ -23,7 +24,11 @@ def flat_call(call: GemvCall, builder: PlanBuilder, reads_y: bool = False) -> Ge
     tensors = {"x": call.arguments["x"], **per_vector_tensors(call.arguments, call.problem.vector_shape)}
     arguments = {name: flat(tensor, builder.staged_input) for name, tensor in tensors.items()}
     y = flat(call.outputs["y"], builder.staged_input if reads_y else builder.staged_output)
-    return replace(call, arguments={**call.arguments, **arguments}, outputs={"y": y})
+    return with_tensors(call, y, **arguments)
+
+
+def with_tensors(call: GemvCall, y: TensorSpec, **arguments: TensorSpec) -> GemvCall:
+    return Call(call.config, call.problem, {**call.arguments, **arguments}, {"y": y}, call.scalars)
 
 
 def readable_x(call: GemvCall, builder: PlanBuilder) -> TensorSpec:
@@ -53,4 +58,4 @@ def _merged(tensor: TensorSpec, axes: int) -> TensorSpec | None:
     if any(outer != n * stride for (_, outer), (n, stride) in pairwise(long)):
         return None
     shape = (math.prod(tensor.shape[:axes]), *tensor.shape[axes:])
-    return replace(tensor, shape=shape, strides=(long[-1][1] if long else 0, *tensor.strides[axes:]))
+    return tensor.view(shape, (long[-1][1] if long else 0, *tensor.strides[axes:]))
