@@ -42,38 +42,46 @@ constexpr int kUnsound = -1;
 
 KD_DEVICE bool is_sound(const Sequence& sequence) { return sequence.seqlen_k != kUnsound; }
 
-KD_DEVICE int read_index(const i32* address) { return kReadsEarly ? read_early(address) : *address; }
+template <bool kEarly = kReadsEarly>
+KD_DEVICE int read_index(const i32* address) {
+  return kEarly ? read_early(address) : *address;
+}
 
+template <bool kEarly = kReadsEarly>
 KD_DEVICE int given_query_offset(const Sequences& p, int batch) {
-  return read_index(p.cu_seqlens_q + batch * p.cu_seqlens_q_stride);
+  return read_index<kEarly>(p.cu_seqlens_q + batch * p.cu_seqlens_q_stride);
 }
 
 // An offset outside Q counts as the next one inside it, so that it misleads no search for another sequence.
+template <bool kEarly = kReadsEarly>
 KD_DEVICE int query_offset(const Sequences& p, int batch, int given) {
   KD_NO_UNROLL
-  while (u32(given) > u32(p.seqlen_q)) given = ++batch > p.batch ? p.seqlen_q : given_query_offset(p, batch);
+  while (u32(given) > u32(p.seqlen_q))
+    given = ++batch > p.batch ? p.seqlen_q : given_query_offset<kEarly>(p, batch);
   return given;
 }
+template <bool kEarly = kReadsEarly>
 KD_DEVICE int query_offset(const Sequences& p, int batch) {
-  return query_offset(p, batch, given_query_offset(p, batch));
+  return query_offset<kEarly>(p, batch, given_query_offset<kEarly>(p, batch));
 }
 
+template <bool kEarly = kReadsEarly>
 KD_DEVICE Sequence find_sequence(const Sequences& p, int batch) {
   Sequence sequence = {batch, 0, p.seqlen_q, 0, p.seqlen_k};
   if (p.cu_seqlens_q) {
-    const int begin = given_query_offset(p, batch), end = given_query_offset(p, batch + 1);
-    sequence.q_start = query_offset(p, batch, begin);
-    sequence.seqlen_q = max(query_offset(p, batch + 1, end) - sequence.q_start, 0);
+    const int begin = given_query_offset<kEarly>(p, batch), end = given_query_offset<kEarly>(p, batch + 1);
+    sequence.q_start = query_offset<kEarly>(p, batch, begin);
+    sequence.seqlen_q = max(query_offset<kEarly>(p, batch + 1, end) - sequence.q_start, 0);
   }
   if (p.cu_seqlens_k) {
-    const int begin = read_index(p.cu_seqlens_k + batch * p.cu_seqlens_k_stride);
-    const int end = read_index(p.cu_seqlens_k + (batch + 1) * p.cu_seqlens_k_stride);
+    const int begin = read_index<kEarly>(p.cu_seqlens_k + batch * p.cu_seqlens_k_stride);
+    const int end = read_index<kEarly>(p.cu_seqlens_k + (batch + 1) * p.cu_seqlens_k_stride);
     const bool inside = u32(begin) <= u32(end) && u32(end) <= u32(p.seqlen_k);
     sequence.k_start = inside ? begin : 0;
     sequence.seqlen_k = inside ? end - begin : kUnsound;
   }
   if (p.seqlens_k) {
-    const int length = read_index(p.seqlens_k + batch * p.seqlens_k_stride);
+    const int length = read_index<kEarly>(p.seqlens_k + batch * p.seqlens_k_stride);
     sequence.seqlen_k = u32(length) <= u32(p.seqlen_k) ? length : kUnsound;
   }
   // What "causal" means where the lengths differ is not ours to guess.

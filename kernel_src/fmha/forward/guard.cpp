@@ -9,7 +9,7 @@ using Params = Guarded;
 
 KD_KERNEL(attention_guard) {
   allow_next_launch();
-  guard(p, sequences_overlap(p));
+  guard(p);
 }
 
 }  // namespace kd::fmha

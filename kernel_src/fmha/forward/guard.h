@@ -12,6 +12,7 @@ namespace kd::fmha {
 
 struct Guarded : Sequences, Outputs {
   Divisor heads;
+  int guards;  // The blocks that do it.
 };
 
 // Sets every head of these tokens. The work is shared by `blocks` blocks, of which this is number `block`.
@@ -59,9 +60,14 @@ KD_DEVICE bool has_wrong_page(const Guarded& p, const Sequence& sequence) {
   const int begin = first_live_key(p, sequence), end = visible_keys(p, sequence, sequence.seqlen_q - 1).end;
   if (sequence.seqlen_q == 0 || end <= begin) return false;
   bool wrong = false;
-  for (int index = p.page_size.divide(begin) + thread_id(); index <= p.page_size.divide(end - 1);
-       index += kThreads)
-    wrong |= u32(read_index(page_entry(p, sequence, index))) > u32(p.last_page);
+  constexpr int kAtOnce = 8;
+  const int last = p.page_size.divide(end - 1);
+  KD_NO_UNROLL
+  for (int first = p.page_size.divide(begin) + thread_id(); first <= last; first += kAtOnce * kThreads) {
+    KD_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      wrong |= u32(read_index(page_entry(p, sequence, min(first + i * kThreads, last)))) > u32(p.last_page);
+  }
   return wrong;
 }
 
@@ -77,13 +83,13 @@ KD_DEVICE bool is_spoilt(const Guarded& p, const Sequence& sequence) {
 }
 
 // It awaits attention even with nothing to write: what follows takes this launch's end for attention's.
-KD_DEVICE void guard(const Guarded& p, bool overlap) {
+KD_DEVICE void guard(const Guarded& p) {
   const float nan = not_a_number();
-  if (overlap) {
+  if (sequences_overlap(p)) {
     await_previous_launch();
-    return fill(p, 0, {0, p.seqlen_q}, nan, nan, block_x(), grid_x());
+    return fill(p, 0, {0, p.seqlen_q}, nan, nan, block_x(), p.guards);
   }
-  for (int batch = block_x(); batch < p.batch; batch += grid_x()) {
+  for (int batch = block_x(); batch < p.batch; batch += p.guards) {
     const Sequence sequence = find_sequence(p, batch);
     if (!is_spoilt(p, sequence)) continue;
     await_previous_launch();
@@ -91,7 +97,7 @@ KD_DEVICE void guard(const Guarded& p, bool overlap) {
   }
   const int used = p.cu_seqlens_q ? query_offset(p, p.batch) : p.seqlen_q;
   await_previous_launch();
-  fill(p, 0, {used, p.seqlen_q}, 0.f, -infinity(), block_x(), grid_x());
+  fill(p, 0, {used, p.seqlen_q}, 0.f, -infinity(), block_x(), p.guards);
 }
 
 }  // namespace kd::fmha

@@ -94,6 +94,8 @@ class Consumer {
     job = shared.jobs[jobs % kQueryStages];
     job.tiles = uniform(job.tiles);
     if (job.tiles == 0) return false;
+    if (kCanSplit)
+      job.work.splits = kHasShares ? uniform(job.work.splits) : p.splits.value;  // It decides branches.
     start_softmax(p, job.work, job.work.first_row + wave_row, softmax);
     unmasked = keys_of_all_rows(p, job.work, job.work.first_row + wave_row, 16);
     if constexpr (kGroupedRows) {

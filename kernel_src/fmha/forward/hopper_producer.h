@@ -12,7 +12,7 @@ namespace kd::fmha {
 KD_DEVICE bool is_leader(int wave) { return !kPaged || (wave == 0 && elect_lane()); }
 
 // The splits of column-major V take its tiles in turn, so that together they read long runs of each row.
-constexpr bool kInterleaved = kCanSplit && kColumnMajorV;
+constexpr bool kInterleaved = kCanSplit && !kHasShares && kColumnMajorV;
 
 // From one of a job's tiles to the next.
 KD_DEVICE int key_step(const Params& p) { return kBlockN * (kInterleaved ? p.splits.value : 1); }
@@ -25,8 +25,7 @@ KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const Range share = share_of(p, work, {0, max(ceil_div(end - keys.begin, kBlockN), 0)});
   // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
   if (share.end == share.begin) return {work, -kBlockN, 1};
-  return {work, end - ((kInterleaved && !has_shares(p) ? work.split : share.begin) + 1) * kBlockN,
-          share.end - share.begin};
+  return {work, end - ((kInterleaved ? work.split : share.begin) + 1) * kBlockN, share.end - share.begin};
 }
 
 // The maps of packed K and V have a batch for every token that a sequence could start at.
@@ -124,7 +123,7 @@ KD_DEVICE void for_each_job(const Params& p, const Share& share, Draw drawn_afte
   while (is_inside(p, share, at)) {
     Work work;
     if (take_work(p, share, at, work)) visit(job_of(p, work));
-    if (!has_shares(p)) at.item = p.item_counter ? drawn_after(at.item) : at.item + grid_x();
+    if (!kHasShares) at.item = p.item_counter ? drawn_after(at.item) : at.item + grid_x();
     if (kPaged) sync_wave();  // Else the compiler takes the loop for divergent.
   }
 }

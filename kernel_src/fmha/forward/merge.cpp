@@ -1,7 +1,7 @@
 // Joins the parts of attention whose keys were split: each is weighted by its share of the whole sum, which
 // their denominators tell. The order is fixed, so every run gives the same bits.
 //
-// With shares.h it finds the cuts anew, while attention still runs, and it is the guard too.
+// With kHasShares it finds the cuts anew, while attention still runs, and its first blocks are the guard.
 #include "fmha/forward/guard.h"
 #include "fmha/forward/shares.h"
 #include "tile/softmax.h"
@@ -10,10 +10,13 @@ namespace kd::fmha {
 
 using Mixture = PartialRow<4>;
 
+KD_CONSTANT(kHasShares, false);
 KD_CONSTANT(kPartsAtOnce, 4);  // That a thread loads before it adds any.
 
 struct Shared {
-  Mixture mixtures[kThreads];  // Before that, the votes of `block_any`.
+  // Each thread's Mixture, with no padding: two blocks must fit beside attention's. Before that, `block_any`.
+  Vec<float, 4> values[kThreads];
+  Denominator denominators[kThreads];
   Share share;
 };
 KD_SHARED_BYTES(sizeof(Shared));
@@ -34,6 +37,10 @@ struct Span {
 // The threads form crews, each a row wide. Where there are many parts, several crews divide those of a row.
 constexpr int kCrewSize = kDimV / 4, kCrews = kThreads / kCrewSize;
 
+KD_DEVICE Mixture mixture_of(Vec<float, 4> v, Denominator denominator) {
+  return {{v[0], v[1], v[2], v[3]}, denominator};
+}
+
 KD_DEVICE Mixture gather(const Params& p, i64 first_part, int splits, int first_split, int crews,
                          int column) {
   const Mixture nothing = {{}, {-infinity(), 0.f}};
@@ -46,8 +53,8 @@ KD_DEVICE Mixture gather(const Params& p, i64 first_part, int splits, int first_
       const i64 part = first_part + split;
       parts[i] = nothing;
       if (split >= splits) continue;
-      const auto v = load<Vec<float, 4>>(p.parts + part * kDimV + column);
-      parts[i] = {{v[0], v[1], v[2], v[3]}, load<Denominator>(p.denominators + 2 * part)};
+      parts[i] = mixture_of(load<Vec<float, 4>>(p.parts + part * kDimV + column),
+                            load<Denominator>(p.denominators + 2 * part));
     }
     KD_UNROLL
     for (int i = 0; i < kPartsAtOnce; ++i) mixture.add(parts[i], parts[i].denominator.sum);
@@ -69,14 +76,15 @@ KD_DEVICE void store_mixture(const Params& p, int row, int column, const Mixture
 
 // The tile of rows in which this block's share begins. All that begin there divide its rows.
 KD_DEVICE Span span_at_cut(const Params& p, Share& share) {
-  const int block = p.copies.divide(block_x()), copy = block_x() - block * p.copies.value;
-  const int team = p.team_size.divide(block), member = block - team * p.team_size.value;
-  find_share(p, team, member, share);
+  const int block = p.copies.divide(block_x() - p.guards),
+            copy = block_x() - p.guards - block * p.copies.value;
+  const int earlier = p.team_size.divide(block), member = block - earlier * p.team_size.value;
+  find_share(p, earlier + 1, member, share);  // The first team begins at no cut.
   const Cut cut = share.begin;
   const Sequence& sequence = cut.sequence;
   if (cut.tile == 0) return {};
   const RowTile tile = row_tile_at(p, row_tiles_of(p, sequence, share.most_keys), cut.step, member);
-  if (tile.head >= p.kv_heads || is_spoilt(p, sequence)) return {};
+  if (tile.head >= p.kv_heads || sequences_overlap(p) || is_spoilt(p, sequence)) return {};
   const int heads_before = (p.cu_seqlens_q ? 0 : sequence.batch) * p.kv_heads + tile.head;
   return {heads_before * p.head_rows.value + sequence.q_start * p.group.value + tile.first_row,
           min(sequence.seqlen_q * p.group.value - tile.first_row, p.tile_rows.value),
@@ -89,25 +97,26 @@ KD_DEVICE Span span_at_cut(const Params& p, Share& share) {
 KD_KERNEL(attention_merge) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   allow_next_launch();
-  const bool overlap = p.teams && sequences_overlap(p);
-  Span span = {0, overlap ? 0 : p.rows, 0, p.splits, block_x(), grid_x()};
-  if (p.teams && !overlap) span = span_at_cut(p, shared.share);
+  if (kHasShares && block_x() < p.guards) return guard(p);
+  const Span span =
+      kHasShares ? span_at_cut(p, shared.share) : Span{0, p.rows, 0, p.splits, block_x(), grid_x()};
 
   const int crew = thread_id() / kCrewSize, column = thread_id() % kCrewSize * 4;
   const int crews = clamp(ceil_div(span.splits, kPartsAtOnce), 1, kCrews);  // For each row.
   const int rows_at_once = kCrews / crews, own_row = crew / crews, member = crew - own_row * crews;
-  if (p.teams) guard(p, overlap);
   await_previous_launch();
 
   for (i64 first = i64(span.block) * rows_at_once; first < span.rows; first += span.blocks * rows_at_once) {
     const i64 row = first + own_row;
     const bool valid = own_row < rows_at_once && row < span.rows;
-    Mixture* own = shared.mixtures + thread_id();
-    if (valid) *own = gather(p, span.first_part + row * span.splits, span.splits, member, crews, column);
+    const i64 first_part = span.first_part + row * span.splits;
+    Mixture mixture = gather(p, first_part, valid ? span.splits : 0, member, crews, column);
+    shared.values[thread_id()] = bit_cast<Vec<float, 4>>(mixture.values);
+    shared.denominators[thread_id()] = mixture.denominator;
     sync_block();
     if (valid && member == 0) {
-      Mixture mixture = *own;
-      for (int other = 1; other < crews; ++other) mixture.add(own[other * kCrewSize]);
+      for (int other = thread_id() + kCrewSize; other < thread_id() + crews * kCrewSize; other += kCrewSize)
+        mixture.add(mixture_of(shared.values[other], shared.denominators[other]));
       store_mixture(p, span.first_row + int(row), column, mixture);
     }
     sync_block();

@@ -31,7 +31,7 @@ struct Shared {
   SharedTile<Element, kBlockM, kDimQ> queries;  // The launch has no room for them if kQueriesInRegisters.
 };
 constexpr int kTileBytes = sizeof(Shared) - (kQueriesInRegisters ? sizeof(Shared::queries) : 0);
-KD_SHARED_BYTES(kTileBytes + (kCanSplit ? sizeof(Share) : 0));
+KD_SHARED_BYTES(kTileBytes + (kHasShares ? sizeof(Share) : 0));
 
 // The tiles of keys that some of these rows see.
 KD_DEVICE Range visible_tiles(const Params& p, const Work& work, int first_row, int rows) {
@@ -93,7 +93,7 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
   const Cursor at = cursor;
   Work work;
   if (!take_work(reloaded(p), share, cursor, work)) return;
-  if (kCanSplit) make_uniform(work), make_uniform(cursor);
+  if (kHasShares) make_uniform(work), make_uniform(cursor);
   const Range tiles = own_tiles(p, work);
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_tiles = visible_tiles(p, work, first_row, kWaveRows);
@@ -124,7 +124,7 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
   }
   wait_copies<0>();
   // Only in plain decoding has the main loop registers for what only the stores need.
-  Cursor again = {pinned(kCanSplit ? at.item : block_x()), at.step};
+  Cursor again = {pinned(kHasShares ? at.item : block_x()), at.step};
   if (!kCanSplit || kHasBias) take_work(reloaded(p), share, again, work);
   finish(reloaded(p), work, softmax, output);
 }
@@ -135,7 +135,7 @@ KD_KERNEL(attention) {
   Cursor cursor = first_cursor(p, share);
   while (is_inside(reloaded(p), share, cursor)) {
     attend(reloaded(p), share, cursor);
-    if (!has_shares(p)) break;
+    if (!kHasShares) break;
     sync_block();
   }
   end_schedule(p);

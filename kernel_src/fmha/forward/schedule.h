@@ -1,7 +1,7 @@
 // Which work a block of the forward pass takes. A launch has one of three orders:
 //
 // - Numbered items, as in work.h. With kCanSplit the host may divide each one's keys into equal parts.
-// - A share of the line in shares.h, for decoding with lengths that only the device knows.
+// - With kHasShares a share of the line in shares.h, for decoding with lengths that only the device knows.
 // - Items from the list of survey.cpp, for the prompts of a call that has decodes too.
 #pragma once
 
@@ -11,11 +11,11 @@
 
 namespace kd::fmha {
 
+KD_CONSTANT(kHasShares, false);
 KD_CONSTANT(kStartsEarly, true);  // The GPU can run a launch beside the one ahead.
 
 struct Scheduled : Problem, Schedule {};
 
-KD_DEVICE bool has_shares(const Scheduled& p) { return kCanSplit && p.teams > 0; }
 KD_DEVICE bool has_list(const Scheduled& p) { return !kCanSplit && p.survey; }
 
 // Prompts do not wait for the decodes ahead of them, which had waited for all else when they let them start.
@@ -28,16 +28,20 @@ KD_DEVICE int own_member(const Scheduled& p) { return block_x() - own_team(p) * 
 // and memory has time to spare: it then calls `prefetch`, with a share that may be stale.
 template <class Prefetch>
 KD_DEVICE void start_schedule(const Scheduled& p, bool prefetches, Share& share, Prefetch prefetch) {
+  const auto await = [&] {
+    if (runs_beside(p)) fence_device();
+    if (!runs_beside(p)) await_previous_launch();
+    allow_next_launch();
+  };
+  bool early = kPrefetchTiles > 0 && prefetches;
+  if (!early) await();
   KD_NO_UNROLL
-  for (bool early = kPrefetchTiles > 0 && prefetches;; early = false) {
-    if (!early) {
-      if (runs_beside(p)) fence_device();
-      if (!runs_beside(p)) await_previous_launch();
-      allow_next_launch();
-    }
-    if (has_shares(p)) find_share(p, own_team(p), own_member(p), share);
+  for (;; early = false) {
+    const Reading reading = kHasShares ? find_share(p, own_team(p), own_member(p), share) : Reading{};
     if (!early) return;
     prefetch();
+    await();
+    if (!kHasShares || !is_stale(p, reading)) return;
   }
 }
 
@@ -52,7 +56,7 @@ struct Cursor {
 };
 
 KD_DEVICE Cursor first_cursor(const Scheduled& p, const Share& share) {
-  return has_shares(p) ? Cursor{share.begin.sequence.batch, share.begin.step} : Cursor{block_x(), 0};
+  return kHasShares ? Cursor{share.begin.sequence.batch, share.begin.step} : Cursor{block_x(), 0};
 }
 
 KD_DEVICE bool is_at(const Cut& cut, Cursor at) {
@@ -60,15 +64,16 @@ KD_DEVICE bool is_at(const Cut& cut, Cursor at) {
 }
 
 KD_DEVICE bool is_inside(const Scheduled& p, const Share& share, Cursor at) {
-  if (!has_shares(p)) return at.item < (has_list(p) ? survey_of(p).prompt_tiles * p.heads.value : p.items);
+  if (!kHasShares) return at.item < (has_list(p) ? survey_of(p).prompt_tiles * p.heads.value : p.items);
   const Cut& end = share.end;
   return at.item == end.sequence.batch ? at.step < end.step + (end.tile > 0) : at.item < end.sequence.batch;
 }
 
-// It moves on to the next step.
+// It moves on to the next step. The first needs no table, so it may come before `await_previous_launch`.
 KD_DEVICE bool take_step(const Scheduled& p, const Share& share, Cursor& at, Work& work) {
   const Cut &begin = share.begin, &end = share.end;
-  static_cast<Sequence&>(work) = at.item == begin.sequence.batch ? begin.sequence : find_sequence(p, at.item);
+  static_cast<Sequence&>(work) =
+      at.item == begin.sequence.batch ? begin.sequence : find_sequence<false>(p, at.item);
   const int row_tiles = row_tiles_of(p, work, share.most_keys);
   const RowTile tile = row_tile_at(p, row_tiles, at.step, own_member(p));
   work.head = tile.head, work.first_row = tile.first_row;
@@ -94,7 +99,7 @@ KD_DEVICE bool find_listed(const Scheduled& p, int item, Work& work) {
 
 // For a cursor that `is_inside`. False where it stands for no rows. With shares the cursor moves on.
 KD_DEVICE bool take_work(const Scheduled& p, const Share& share, Cursor& at, Work& work) {
-  if (has_shares(p)) return take_step(p, share, at, work);
+  if (kHasShares) return take_step(p, share, at, work);
   return has_list(p) ? find_listed(p, at.item, work) : find_work(p, at.item, work);
 }
 
@@ -107,7 +112,7 @@ KD_DEVICE bool find_first_work(const Scheduled& p, const Share& share, Work& wor
 KD_DEVICE Range share_of(const Scheduled& p, const Work& work, Range tiles) {
   if (!kCanSplit) return tiles;
   const int count = tiles.end - tiles.begin;
-  if (has_shares(p))
+  if (kHasShares)
     return {tiles.begin + min(work.own_tiles.begin, count), tiles.begin + min(work.own_tiles.end, count)};
   const int share = p.splits.divide(count), longer = count - share * p.splits.value;
   const auto start = [&](int split) { return tiles.begin + split * share + min(split, longer); };

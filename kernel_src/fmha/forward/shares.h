@@ -26,7 +26,7 @@ struct PromptTile {
 struct Schedule {
   i32* survey;  // A Survey and its list. Null unless the call has two launches.
   Divisor team_size, tile_rows, tile_keys;
-  int teams;         // 0 where there is no line: see schedule.h.
+  int teams;         // 0 where there is no line.
   int most_queries;  // A sequence with more is a prompt.
   int kv_heads, token_rows;
   int part_rows;  // The most that a tile has.
@@ -84,7 +84,7 @@ struct Cut {
 // In shared memory.
 struct Share {
   Cut begin, end;
-  int most_keys;
+  int teams, most_keys;
   i64 wave_totals[kThreads / kWaveSize];
 };
 
@@ -117,52 +117,77 @@ KD_DEVICE PrefixSums block_sums(i64 own, i64* wave_totals) {
   return sums;
 }
 
-// By the whole block. Before `await_previous_launch` the share may be wrong, but stays inside the tensors.
+// What one thread reads for a share: all of it, while there are no more sequences than threads.
+struct Reading {
+  int teams, most_keys;
+  Sequence first;
+
+  template <class Params>
+  static KD_DEVICE Reading of(const Params& p, int batch) {
+    return {p.survey ? clamp(read_index(&survey_of(p).teams), 1, p.teams) : p.teams,
+            p.survey ? read_index(&survey_of(p).most_keys) : 0,
+            batch < p.batch ? find_sequence(p, batch) : Sequence{}};
+  }
+};
+
+// By the whole block. Before `await_previous_launch` the share may be wrong, but stays inside the tensors,
+// even if the threads read different values.
 template <class Params>
-KD_DEVICE void find_share(const Params& p, int team, int member, Share& share) {
-  const int teams = p.survey ? clamp(read_index(&survey_of(p).teams), 1, p.teams) : p.teams;
-  const int most_keys = p.survey ? read_index(&survey_of(p).most_keys) : 0;
-  const auto step_length = [&](const Sequence& sequence) {
-    return p.gap + max(ceil_div(most_keys_of(p, sequence), p.tile_keys), 1);
+KD_DEVICE Reading find_share(const Params& p, int team, int member, Share& share) {
+  const int run = ceil_div(p.batch, kThreads);  // The sequences that each thread adds up.
+  const int first = thread_id() * run, last = min(first + run, p.batch) - 1;
+  const Reading reading = Reading::of(p, first);
+  struct Extent {
+    int step;
+    i64 whole;
   };
-  const auto length_of = [&](const Sequence& sequence) {
-    return i64(steps_of(p, row_tiles_of(p, sequence, most_keys))) * step_length(sequence);
+  const auto extent_of = [&](const Sequence& sequence) {
+    const int step = p.gap + max(ceil_div(most_keys_of(p, sequence), p.tile_keys), 1);
+    return Extent{step, i64(steps_of(p, row_tiles_of(p, sequence, reading.most_keys))) * step};
   };
+  const Extent leading = extent_of(reading.first);
+  i64 own = leading.whole;
+  for (int batch = first + 1; batch <= last; ++batch) own += extent_of(find_sequence(p, batch)).whole;
+  if (thread_id() == 0) share.teams = reading.teams;
+  const PrefixSums sums = block_sums(own, share.wave_totals);
+  const i64 before = sums.before, total = sums.total;
+  const i64 stretch = max(ceil_div<u64>(max(total - p.gap, 0), share.teams), 1);
 
-  // Each thread adds up a run of sequences.
-  const int run = ceil_div(p.batch, kThreads), first = thread_id() * run,
-            last = min(first + run, p.batch) - 1;
-  Sequence leading = {};
-  i64 own = 0;
-  for (int batch = last; batch >= first; --batch) own += length_of(leading = find_sequence(p, batch));
-  const auto [before, total] = block_sums(own, share.wave_totals);
-  const u64 stretch = max(ceil_div<u64>(max(total - p.gap, 0), teams), 1);
-
-  if (thread_id() == 0) share.most_keys = most_keys;
+  if (thread_id() == 0) share.most_keys = reading.most_keys;
   if (thread_id() == 0 && total == 0) share.begin = share.end = {};
+  const auto place_at = [&](int side) { return min(p.gap + (team + side) * stretch, total); };
+  const auto owns = [&](int side) { return u64(min(place_at(side), total - 1) - before) < u64(own); };
   KD_NO_UNROLL
-  for (int side = 0; side < 2; ++side) {
-    const i64 place = min(p.gap + (team + side) * i64(stretch), total), sought = min(place, total - 1);
-    if (sought < before || sought >= before + own) continue;
-    Cut cut = {leading, 0, 0, 0, 1, 0};
-    i64 start = before;
-    while (cut.sequence.batch < last && sought >= start + length_of(cut.sequence)) {
-      start += length_of(cut.sequence);
-      cut.sequence = find_sequence(p, cut.sequence.batch + 1);
+  for (int side = !owns(0); side < 2 && owns(side); ++side) {
+    Cut cut = {reading.first, 0, 0, 0, 1, 0};
+    Extent extent = leading;
+    i64 within = place_at(side) - before;
+    while (cut.sequence.batch < last && within - (place_at(side) == total) >= extent.whole) {
+      within -= extent.whole;
+      extent = extent_of(cut.sequence = find_sequence(p, cut.sequence.batch + 1));
     }
-    const int length = step_length(cut.sequence);
-    if (place - start >= length) cut.step = int(u64(place - start) / u32(length));
-    start += i64(cut.step) * length;
-    cut.tile = max(int(place - start) - p.gap, 0);
+    if (within >= extent.step) cut.step = int(u64(within) / u32(extent.step));
+    cut.tile = max(int(within - i64(cut.step) * extent.step) - p.gap, 0);
     if (cut.tile > 0) {
-      const int first_team = int(start / stretch), last_team = int((start + length - p.gap - 1) / stretch);
-      cut.split = team - first_team, cut.splits = last_team - first_team + 1;
+      const u32 most = u32(min(stretch, extent.step));
+      const int ahead = ceil_div<u32>(cut.tile, most);
+      cut.split = ahead - side, cut.splits = ahead + ceil_div<u32>(extent.step - p.gap - cut.tile, most);
       // No team begins two steps that are cut, and n parts have n - 1 cuts. So the parts never overlap.
-      cut.first_part = 2 * (member * (p.teams - 1) + first_team) * p.part_rows;
+      cut.first_part = 2 * (member * (p.teams - 1) + team - cut.split) * p.part_rows;
     }
     (side ? share.end : share.begin) = cut;
   }
   sync_block();
+  return reading;
+}
+
+// By the whole block: whether a share may have to be found again. That takes three times as long as this.
+template <class Params>
+KD_DEVICE bool is_stale(const Params& p, const Reading& old) {
+  const Reading now = Reading::of(p, thread_id());
+  return block_any(p.batch > kThreads || now.teams != old.teams || now.most_keys != old.most_keys ||
+                   now.first.q_start != old.first.q_start || now.first.seqlen_q != old.first.seqlen_q ||
+                   now.first.k_start != old.first.k_start || now.first.seqlen_k != old.first.seqlen_k);
 }
 
 }  // namespace kd::fmha

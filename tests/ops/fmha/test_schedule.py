@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.core.plugins.targets import get_device
+from dispatcher.ops.fmha.variants import splitting
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 from tests.ops.fmha.engine import Engine, few_examples
@@ -46,7 +47,8 @@ class Small(Engine):
 
 
 @pytest.fixture
-def engine(engine):
+def engine(engine, monkeypatch):
+    monkeypatch.setattr(splitting, "_SHORT_PART", 0)
     return Small(engine.target, engine.variant)
 
 
@@ -139,6 +141,16 @@ def test_each_sequence_gets_the_tile_that_suits_it(engine):
         _, lse = to_host(fmha(**engine.place(inputs)))
         np.testing.assert_array_equal(lse[0] > 1e5, np.repeat(large, queries))
         engine.run(sound, inputs)
+
+
+@pytest.mark.sweep
+def test_threads_that_read_the_survey_while_it_is_written(engine):
+    """They may get different values, and must still agree on a share."""
+    sound = engine.setup(mask="bottom_right")
+    fmha = with_fault(
+        engine, sound, "fmha/forward/shares.h", "read_index(&survey_of(p).teams)", "2 + thread_id()"
+    )
+    engine.run(fmha, sample(fmha.config, **MIXED, page_size=16))
 
 
 def test_a_wrong_page_in_a_sequence_that_is_cut(engine, hot_path):  # noqa: F811

@@ -21,12 +21,15 @@ _BLOCK_START, _MERGE_LAUNCH = 5_000, 10_000
 _LONE_BLOCK = 0.25
 """The time of a round with one block, against a full round: memory no longer limits it."""
 _FULL_ROUNDS = 0.85
-_SHARE_ROUNDS = 4
-_GAP_KEYS = 64
-_FEWEST_TEAMS = 0.5
+_SHORT_PART, _GAP_KEYS = 512, 128
+"""In keys. The gap is what a block could load while it changes to another sequence."""
+_AMD_ROUNDS = 4
+"""More blocks than `PortableTile.blocks` often fit there."""
+_FEWEST_TEAMS = 0.625
+"""The part of them that is left beside prompts, and still keeps memory busy."""
 
-_THREADS, _THREAD_BYTES, _THREAD_COLUMNS, _PARTS_AT_ONCE, _MAX_BLOCKS = 256, 32, 4, 4, 2**16
-_MAX_COPIES, _ROWS_FOR_COPY = 4, 16
+_THREADS, _THREAD_BYTES, _THREAD_COLUMNS, _PARTS_AT_ONCE, _MAX_BLOCKS = 256, 24, 4, 4, 2**16
+_MERGES_IN_UNIT, _ROWS_FOR_COPY = 4, 16
 _SURVEY_WORDS, _SURVEY_BYTES = 4, 1024
 _WORD = np.dtype(np.int32)
 
@@ -41,6 +44,19 @@ def longest_queries(operands: Operands) -> int:
     if not operands.packed:
         return problem.seqlen_q
     return min(problem.seqlen_q - problem.batch + 1, int(operands.given.get("max_seqlen_q", MAX_LENGTH)))
+
+
+def _may_be_uneven(operands: Operands, splits: int) -> bool:
+    """Whether one block could outlast the others by more than it costs to find shares."""
+    if not lengths_vary(operands) or operands.problem.batch < 2:
+        return False
+    given = operands.given
+    longest = (
+        given.get("max_seqlen_k", operands.problem.seqlen_k)
+        if "cu_seqlens_k" in given
+        else operands.typical_keys
+    )
+    return bool(longest > _SHORT_PART * splits)
 
 
 def choose_splits(operands: Operands, arch: Architecture, tile: PortableTile | HopperTile) -> int:
@@ -94,10 +110,12 @@ class Schedule:
         cls, operands: Operands, arch: Architecture, tile: Tile, builder: PlanBuilder, most_queries: int = 0
     ) -> Schedule:
         """With `most_queries`, longer sequences are left to another launch."""
-        splits = int(operands.given.get("num_splits", 0))
-        if most_queries or (not splits and lengths_vary(operands)):
-            return cls._by_lengths(operands, arch, tile, builder, most_queries or MAX_LENGTH)
-        splits = splits or choose_splits(operands, arch, tile)
+        if most_queries:
+            return cls._by_lengths(operands, arch, tile, builder, most_queries)
+        if not (splits := int(operands.given.get("num_splits", 0))):
+            splits = choose_splits(operands, arch, tile)
+            if _may_be_uneven(operands, splits):
+                return cls._by_lengths(operands, arch, tile, builder, MAX_LENGTH)
         if splits == 1:
             return cls(tile)
         parts, denominators = _reserve_parts(operands, _row_count(operands) * splits, builder)
@@ -114,7 +132,7 @@ class Schedule:
         team_size = max(problem.nhead_k * (row_tiles if alike else 1), 1)
         steps = problem.batch * (1 if alike else row_tiles)
         most = steps * -(-operands.typical_keys // tile.keys)
-        rounds = 1 if isinstance(tile, HopperTile) else min(steps * team_size // slots, _SHARE_ROUNDS) or 1
+        rounds = min(problem.batch * team_size // slots or 1, _AMD_ROUNDS if arch.vendor == "amd" else 1)
         teams = max(min(_team_count(team_size, slots, rounds), most), 1)
         part_rows = min(tile.rows, rows)
         parts, denominators = _reserve_parts(operands, 2 * team_size * (teams - 1) * part_rows, builder)
@@ -157,7 +175,7 @@ class Schedule:
     ) -> int:
         """The rest of `Scheduled`, for a launch with that tile. Gives the most items that it can have."""
         grouped = bool(interface.constants["kGroupedRows"])
-        if self.teams and shape == "decode":
+        if has_shares := self.teams > 0 and shape == "decode":
             items = self.teams * self.team_size
         elif self.survey:
             items = (self.survey.size - _SURVEY_WORDS) // 2 * (operands.k if grouped else operands.q).shape[1]
@@ -165,7 +183,7 @@ class Schedule:
             items = operands.item_count(tile.rows, grouped) * self.splits
         token = operands.group * self.splits
         head = operands.problem.seqlen_q * token
-        interface.constants["kStartsEarly"] = _starts_early(arch)
+        interface.constants |= {"kHasShares": has_shares, "kStartsEarly": _starts_early(arch)}
         interface.add("Divisor", splits=self.splits)
         interface.add("float*", parts=self.parts, denominators=self.denominators)
         interface.add(
@@ -190,20 +208,25 @@ class Schedule:
 
     def last_launches(self, operands: Operands, arch: Architecture) -> list[Launch]:
         """The merge and the guard, as far as they are needed."""
-        if self.teams > 1:
+        if self.teams > 1 or self.survey:
             return [self.merge(operands, arch)]
         return [self.merge(operands, arch)] * (self.splits > 1) + guard_launches(operands, arch)
 
     def merge(self, operands: Operands, arch: Architecture) -> Launch:
         rows, group = _row_count(operands), operands.group
-        copies = min(-(-operands.typical_queries * group // _ROWS_FOR_COPY), _MAX_COPIES) or 1
+        copies, guards = 1, 0
         if self.teams:
-            blocks = max(self.teams * self.team_size * copies, guard_blocks(operands, arch))
+            cuts, guards = (self.teams - 1) * self.team_size, guard_blocks(operands, arch)
+            wanted = (
+                1 if self.survey else min(operands.typical_queries * group, self.tile.rows) // _ROWS_FOR_COPY
+            )
+            copies = min(wanted, arch.units * _MERGES_IN_UNIT // (cuts or 1)) or 1
+            blocks = guards + cuts * copies
         else:
             crews = _THREADS // (padded(operands.config.hdim_v) // _THREAD_COLUMNS)
             blocks = min(-(-rows // max(crews // -(-self.splits // _PARTS_AT_ONCE), 1)), _MAX_BLOCKS)
-        interface = guard_interface(operands, "merge")
-        interface.constants["kPartsAtOnce"] = _PARTS_AT_ONCE
+        interface = guard_interface(operands, "merge", guards)
+        interface.constants |= {"kHasShares": self.teams > 0, "kPartsAtOnce": _PARTS_AT_ONCE}
         self._add_line(interface, operands)
         interface.add("const float*", parts=self.parts, denominators=self.denominators)
         interface.add("i32", rows=rows, splits=self.splits)
@@ -215,7 +238,9 @@ class Schedule:
             copies=copies,
         )
         shared = _THREADS * _THREAD_BYTES + SHARE_BYTES
-        return interface.launch("fmha/forward/merge.cpp", "attention_merge", blocks, _THREADS, shared)
+        return interface.launch(
+            "fmha/forward/merge.cpp", "attention_merge", blocks, _THREADS, shared, _MERGES_IN_UNIT
+        )
 
 
 def _starts_early(arch: Architecture) -> bool:

@@ -11,7 +11,8 @@ from dispatcher.ops.common.attention.problem import FmhaProblem
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.tuning import Shape, TileT
-from dispatcher.ops.fmha.variants.splitting import Schedule, longest_queries
+from dispatcher.ops.fmha.variants.guard import guard_launches
+from dispatcher.ops.fmha.variants.splitting import Schedule, lengths_vary, longest_queries
 from dispatcher.plugin import Architecture, Kernel, Launch, Plan, PlanBuilder, Variant
 
 
@@ -126,11 +127,17 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         launches = [
             self.attention(operands, arch, *entry, Schedule(entry[1]), builder) for entry in tiles.items()
         ]
+        if tile := tiles.get("decode"):
+            launches.append(Schedule(tile).merge(operands, arch))
+        if tile and lengths_vary(operands):
+            shares = Schedule(tile, teams=2)
+            launches += [
+                self.attention(operands, arch, "decode", tile, shares, builder),
+                shares.merge(operands, arch),
+            ]
         if operands.packed and not self._forced:
             launches += self._plan_both(operands, arch, tiles, builder).launches
-        schedule = Schedule(next(iter(tiles.values())))
-        launches += [schedule.merge(operands, arch)] if "decode" in tiles or operands.packed else []
-        launches += schedule.last_launches(operands, arch)
+        launches += guard_launches(operands, arch)
         return {launch.kernel.key: launch.kernel for launch in launches}.values()
 
 
