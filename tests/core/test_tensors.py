@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
+from types import ModuleType
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 from dispatcher import InputError
+from dispatcher.core.tensors import framework_of
 from tests.core.lab import Axpy, OnlyDLPack, numbers
 from tests.support import to_host
 
@@ -163,3 +166,9 @@ def test_a_packed_weight_is_a_snapshot(axpy, kind):
     weight[...] = 0
     for twin in (packed, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed)), add.pack(packed)):
         assert np.array_equal(axpy("emu:gfx942").run(twin).output, numbers())
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_library_that_another_thread_is_still_importing(monkeypatch, library):
+    monkeypatch.setitem(sys.modules, library, ModuleType(library))
+    assert framework_of(type("Unseen", (), {})) is None

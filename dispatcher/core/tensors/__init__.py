@@ -25,17 +25,17 @@ _torch_framework, _cupy_framework = cache(TorchFramework), cache(CupyFramework)
 
 @cache
 def framework_of(kind: type) -> Framework | None:
-    """None for a type that is no tensor."""
+    """None for a type that is no tensor. Another thread may be halfway through importing a library."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if issubclass(kind, np.ndarray):
         return NUMPY
     if kind is DLPackTensor:
         return OWN
-    if torch is not None and issubclass(kind, torch.Tensor):
+    if issubclass(kind, getattr(torch, "Tensor", ())):
         if any(redefines(kind, hook, torch) for hook in ("__torch_function__", "__torch_dispatch__")):
             return OpaqueTorchFramework(torch)
         return _torch_framework(torch)
-    if cupy is not None and issubclass(kind, cupy.ndarray):
+    if issubclass(kind, getattr(cupy, "ndarray", ())):
         return _cupy_framework(cupy)
     return DLPACK if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") else None
 
