@@ -6,9 +6,9 @@ Launches and tensor maps go by ctypes: the bindings' objects cost several micros
 from __future__ import annotations
 
 import ctypes
-import struct
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from struct import Struct, pack
 from typing import Any
 
 from cuda.bindings import driver
@@ -17,12 +17,13 @@ from dispatcher.errors import LaunchError
 from dispatcher.plugin import Launch, TensorMap
 from dispatcher_cuda.backend import FORK_HINT
 
+_Axes = tuple[int, ...]
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _MapMemory = ctypes.c_char * (_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
 # CUtensorMapDataType by the element's bytes, and CUtensorMapSwizzle by its span.
 _UNSIGNED, _SWIZZLES = {1: 0, 2: 1, 4: 2, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_ZEROS = 0, 2, 0
-_LAUNCH_CONFIG = struct.Struct("7IPPI0P")
+_LAUNCH_CONFIG = Struct("7IPPI0P")
 """CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their count."""
 
 # The driver reports a graph's end to a C function, on a thread of its own, perhaps as Python exits. Python's
@@ -92,24 +93,22 @@ def failure(call: str, status: int) -> LaunchError:
     return LaunchError(f"{call} failed: {name}" + (f". {FORK_HINT}" if forked else ""))
 
 
-@cache
-def _array_packers(rank: int) -> tuple[Callable[..., bytes], Callable[..., bytes], bytes]:
-    wide, narrow = struct.Struct(f"{rank}Q").pack, struct.Struct(f"{rank}I").pack
-    return wide, narrow, narrow(*[1] * rank)
+@lru_cache(maxsize=1024)  # K and V share an entry, and so do a model's layers.
+def _map_arrays(shape: _Axes, strides: _Axes, box: _Axes, size: int) -> tuple[bytes, ...]:
+    """The driver lists axes innermost first, and leaves out that one's stride."""
+    rank = len(shape)
+    # An axis of one element may have any stride, but the driver still wants a multiple of 16.
+    steps = [strides[axis] * size if shape[axis] > 1 else 16 for axis in range(rank - 2, -1, -1)]
+    wide, narrow = f"{rank}Q", f"{rank}I"
+    return pack(wide, *shape[::-1]), pack(wide, *steps, 0), pack(narrow, *box[::-1]), pack("I", 1) * rank
 
 
 def encode_tensor_map(tensor_map: TensorMap, ptr: int) -> bytes:
-    """The driver lists axes innermost first, and leaves out that one's stride."""
-    tensor = tensor_map.tensor
-    shape, size, strides = tensor.shape, tensor.dtype.itemsize, []
-    for axis in range(len(shape) - 2, -1, -1):
-        # An axis of one element may have any stride, but the driver still wants a multiple of 16.
-        strides.append(tensor.strides[axis] * size if shape[axis] > 1 else 16)
-    (wide, narrow, ones), memory = _array_packers(len(shape)), _MapMemory()
+    tensor, size, memory = tensor_map.tensor, tensor_map.tensor.dtype.itemsize, _MapMemory()
     start = -ctypes.addressof(memory) % _TENSOR_MAP_ALIGNMENT
     status = entry_point("cuTensorMapEncodeTiled")(
-        ctypes.byref(memory, start), _UNSIGNED[size], len(shape), ctypes.c_void_p(ptr),
-        wide(*shape[::-1]), wide(*strides, 0), narrow(*tensor_map.box[::-1]), ones,
+        ctypes.byref(memory, start), _UNSIGNED[size], len(tensor.shape), ctypes.c_void_p(ptr),
+        *_map_arrays(tensor.shape, tensor.strides, tensor_map.box, size),
         _NOT_INTERLEAVED, _SWIZZLES[tensor_map.swizzle_bytes], _PROMOTE_128_BYTES, _FILL_ZEROS,
     )  # fmt: skip
     if status:
