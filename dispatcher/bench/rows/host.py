@@ -27,26 +27,16 @@ def rows() -> Iterator[Row]:
     yield replace(_row("paged decode, new batch", plain, _paged), resized=_smaller_batch)
     rmsnorm = ReduceConfig(data_type="bf16", function="rmsnorm")
     yield _row("RMSNorm, new length", rmsnorm, partial(_draw, x=(1, _TOKENS, 1024), weight=(1024,)), "x")
-    yield _row(
-        "RoPE, new length", RopeConfig(data_type="bf16", hdim=128), partial(_draw, q=row, k=row), "q", "k"
-    )
+    rope = RopeConfig(data_type="bf16", hdim=128)
+    yield _row("RoPE, new length", rope, partial(_draw, q=row, k=row), "q", "k")
 
 
 def _row(name: str, config: Any, inputs: Callable[[], Arguments], *shortened: str) -> Row:
     def resized(n: int, **given: Any) -> Arguments:
         return given | {name: given[name][:, n:].clone() for name in shortened}
 
-    return Row(
-        "host",
-        name,
-        Ours(config),
-        inputs,
-        [Ours(config, name="ours, remembered")],
-        0,
-        0,
-        "host",
-        resized=resized,
-    )
+    peer = Ours(config, name="ours, remembered")
+    return Row("host", name, Ours(config), inputs, [peer], clock="host", resized=resized)
 
 
 def _draw(**shapes: tuple[int, ...]) -> Arguments:
