@@ -89,9 +89,7 @@ def closure(name: str, parameters: str, body: Sequence[str]) -> list[str]:
 class Writer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._ranges: list[_Range] = []
-        for node in graph.nodes:
-            self._ranges.append(_range(node, [self._ranges[arg] for arg in node.args]))
+        self._ranges = integer_ranges(graph, {})
 
     def type(self, index: int) -> str:
         kind = self._graph.nodes[index].kind
@@ -116,6 +114,10 @@ class Writer:
         args = [names[arg] for arg in node.args]
         if node.op == "constant":
             return literal(node.number) if node.kind == "float" else str(node.data)
+        if node.op == "load":
+            return f"{args[0]}.template at<{self.type(index)}>({', '.join(args[1:])})"
+        if node.op == "outside":
+            return f"{args[0]}.lacks({node.data}, {args[1]})"
         if node.op == "pow":
             exponent = self._graph.nodes[node.args[1]]
             if exponent.op == "constant" and exponent.number in _UNROLLED_POWERS:
@@ -136,8 +138,18 @@ class Writer:
         return f"{self.type(index)}({form.format(*(f'{work}({arg})' for arg in args))})"
 
 
+def integer_ranges(graph: Graph, inputs: Mapping[str, _Range]) -> list[_Range]:
+    """The lowest and the highest value of each integer node, given any that are known of the parameters."""
+    ranges: list[_Range] = []
+    for node in graph.nodes:
+        known = inputs.get(node.data) if node.op == "input" else None
+        ranges.append(known or _range(node, [ranges[arg] for arg in node.args]))
+    return ranges
+
+
 def _range(node: Node, args: Sequence[_Range]) -> _Range:
-    """The lowest and the highest value of an integer node."""
+    if node.kind == "tensor" or (node.op, node.kind) == ("load", "int"):
+        return args[0] if args else _INT64
     if node.kind != "int":
         return 0, 1
     low, high = _unbounded_range(node, args)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
-Kind: TypeAlias = Literal["float", "int", "bool"]
+Kind: TypeAlias = Literal["float", "int", "bool", "tensor"]
 T = TypeVar("T")
 
 MAX_OPERATIONS = 1024
@@ -23,6 +23,8 @@ class Node:
     """One value. Apart from arithmetic, `op` is one of:
 
     - `input`, with the parameter's name in `data`, and `constant`, with the number's `repr`;
+    - `load`, whose `args` are an input of the kind `tensor` and its indices; `outside`, with such an input,
+      one index, and that axis in `data`;
     - `size`, the length of the row;
     - `reduce`, whose `args` are the value, the identity, and the combining function's result. That function's
       two parameters are `partial` nodes. `sum`, `max_of` and `min_of` are its common cases.

@@ -193,6 +193,14 @@ def _integer(op: str, args: list[Interval]) -> Interval:
     return Interval(np.where(doubt, _INT64.min, value), np.where(doubt, _INT64.max, value))
 
 
+def _load(node: Node, args: list[Interval]) -> Interval:
+    """Likewise with its indices."""
+    value = numeric.step(node, [arg.low for arg in args])
+    doubt = reduce(operator.or_, (arg.low != arg.high for arg in args[1:]))
+    ends = {"int": (_INT64.min, _INT64.max), "bool": (False, True), "float": (np.nan, np.nan)}[node.kind]
+    return Interval(*(np.where(doubt, end, value) for end in ends))
+
+
 def step(node: Node, args: list[Interval], single: bool = False) -> Interval:
     """The interval of a constant or of an element-wise operation.
 
@@ -209,6 +217,8 @@ def step(node: Node, args: list[Interval], single: bool = False) -> Interval:
         return nearest(exact) if single else rounded(exact)
     if known:
         return _of_points(node, args)
+    if op == "load":
+        return _load(node, args)
     if node.kind == "int" and op not in ("where", "convert"):
         return _integer(op, args)
     return _EXACT[op](*args)

@@ -33,6 +33,14 @@ def step(node: Node, args: list[Any]) -> Any:
     """The value of any node but a parameter or a `reduce`."""
     if node.op in ("constant", "convert"):
         return np.asarray(args[0] if args else node.number, _DTYPES[node.kind])
+    if node.op == "outside":
+        outside = (args[1] < 0) | (args[1] >= args[0].shape[node.data])
+        return outside if outside.any() else np.False_  # Which spares its users an axis.
+    if node.op == "load":
+        tensor, *indices = args
+        return widened(
+            tensor[tuple(np.clip(at, 0, n - 1) for at, n in zip(indices, tensor.shape, strict=True))]
+        )
     return apply(node.op, *args)
 
 

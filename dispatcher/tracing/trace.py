@@ -50,15 +50,23 @@ def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
 
 
 def trace(
-    function: Callable[..., Any], parameters: Mapping[str, Kind], result: Kind, has_row: bool = False
+    function: Callable[..., Any],
+    parameters: Mapping[str, Kind],
+    result: Kind,
+    has_row: bool = False,
+    tensors: Mapping[str, Kind] | None = None,
 ) -> tuple[Graph, tuple[int, ...]]:
     """The function's graph, whose first nodes are its parameters, and its results. Raises `InputError`.
 
-    A function of a row may return a tuple.
+    A function of a row may return a tuple. `tensors` are further parameters, with their elements' kinds.
     """
     graph = Graph(has_row)
     try:
         inputs = {name: Traced(graph, Node("input", kind, data=name)) for name, kind in parameters.items()}
+        whole = {name: graph.add(Node("input", "tensor", data=name)) for name in tensors or {}}
+        inputs |= {
+            name: Traced(graph, Node("load", kind, (whole[name],))) for name, kind in (tensors or {}).items()
+        }
         returned = _call(function, inputs)
         values = returned if has_row and isinstance(returned, tuple) and returned else (returned,)
         return graph, tuple(_result(graph, value, result).index for value in values)

@@ -18,7 +18,10 @@ FUNCTIONS = (
 USE_FN = f"use operators and dispatcher.fn ({FUNCTIONS})"
 _CAPTURED = (
     "a captured tensor cannot be traced; only captured numbers can. "
-    "Pass it as an argument (to attention, as `bias`), or compute its values in the function"
+    "Make it a parameter of the function and pass it with the call, or compute its values in the function"
+)
+_NO_SEQUENCE = (
+    "a traced value cannot be indexed, iterated over or used with @; write fn.where, fn.sum or fn.reduce"
 )
 _MAX_INTEGER_POWER = 64
 
@@ -210,9 +213,18 @@ class Traced:
     __index__ = _refusal(f"a traced value cannot be an index or a count, and {_CAPTURED}")
     __array__ = _refusal(f"NumPy cannot take a traced value, be it as an index; {USE_FN}. Also, {_CAPTURED}")
     __len__ = _refusal("a traced value has no len(); write fn.size(x)")
-    __iter__ = __getitem__ = __setitem__ = __matmul__ = __rmatmul__ = _refusal(
-        "a traced value cannot be indexed, iterated over or used with @; write fn.where, fn.sum or fn.reduce"
-    )
+    __iter__ = __setitem__ = __matmul__ = __rmatmul__ = _refusal(_NO_SEQUENCE)
+
+    def __getitem__(self, key: Any) -> Traced:
+        """A tensor stands for its `load` with no index yet, so `t[b][i]` is `t[b, i]`."""
+        if self.node.op != "load":
+            raise Untraceable(_NO_SEQUENCE)
+        _, *indices = lift(self, *(key if isinstance(key, tuple) else (key,)))
+        for index in indices:
+            if index.node.kind != "int" or (index.node.op == "constant" and index.node.number < 0):
+                raise Untraceable("a tensor takes an integer for each axis, which counts from 0")
+        args = (*self.node.args, *(index.index for index in indices))
+        return Traced(self.graph, Node("load", self.node.kind, args))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Traced:
         # An operator with a NumPy scalar on its left arrives here, the scalar at times as an array.

@@ -23,7 +23,7 @@ KD_TYPE(SlopesType, float);
 KD_TYPE(SinksType, float);
 
 // What the call lacks is null.
-struct Attention : Rows {
+struct Attention : WithModTensors<Rows> {
   const QType* q;
   i64 q_strides[4];
   const KType* k;
@@ -127,9 +127,9 @@ KD_DEVICE float modified(const Attention& p, const Query& query, int j, float sc
     const float alibi = widened(p.slopes[query.b * p.slopes_strides[0] + query.h * p.slopes_strides[1]]);
     score -= alibi * abs(query.diagonal - j);
   }
-  slope *= score_mod_slope(score, query.b, query.h, query.i, j);
-  return mask_mod(query.b, query.h, query.i, j) ? score_mod(score, query.b, query.h, query.i, j)
-                                                : -infinity();
+  slope *= score_mod_slope(p, score, query.b, query.h, query.i, j);
+  return mask_mod(p, query.b, query.h, query.i, j) ? score_mod(p, score, query.b, query.h, query.i, j)
+                                                   : -infinity();
 }
 
 KD_DEVICE u64 split_mix(u64 x) {

@@ -44,7 +44,7 @@ def test_32_prompts_of_mixed_lengths(one_device, kinds):
 FAMILIES = {
     "mistral": {"sliding_window": 6},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
-    "gpt_oss": {"sliding_window": 6, "num_local_experts": 1, "num_experts_per_tok": 1},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 4},
 }
 
 

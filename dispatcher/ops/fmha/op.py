@@ -9,9 +9,11 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.arguments import OPTIONAL, REQUIRED, SCALARS, infer_problem
+from dispatcher.ops.common.attention.mod_indices import check_indices
+from dispatcher.ops.common.attention.mods import mod_tensors
 from dispatcher.ops.common.attention.options import TYPICAL_SIZES, fp8_cache_options, options
 from dispatcher.ops.common.attention.problem import FmhaProblem
-from dispatcher.ops.common.attention.sequences import check_lengths, lengths_of
+from dispatcher.ops.common.attention.sequences import lengths_of
 from dispatcher.ops.common.attention.sizes import FmhaSizes
 from dispatcher.ops.common.attention.work import count_work, even_lengths
 from dispatcher.ops.common.kv_scales import SCALES
@@ -40,11 +42,11 @@ class FmhaOp(Op[FmhaKernelConfig, FmhaProblem]):
     config_type = FmhaKernelConfig
     side_outputs = ("lse",)
     problem = staticmethod(infer_problem)
-    check_values = staticmethod(check_lengths)
+    check_values = staticmethod(check_indices)
     typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: FmhaKernelConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return REQUIRED, (*OPTIONAL, *SCALES)
+        return REQUIRED, (*OPTIONAL, *SCALES, *mod_tensors(config))
 
     def options(self) -> Iterable[Option]:
         return (*options(), *fp8_cache_options())

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.attention.arguments import SCALARS
-from dispatcher.ops.common.attention.sequences import Lengths, check_lengths, lengths_of
+from dispatcher.ops.common.attention.mod_indices import check_indices
+from dispatcher.ops.common.attention.mods import mod_tensors
+from dispatcher.ops.common.attention.sequences import Lengths, lengths_of
 from dispatcher.ops.common.attention.work import count_work, even_lengths
 from dispatcher.ops.fmha_bwd.config import FmhaBackwardConfig
 from dispatcher.ops.fmha_bwd.options import TYPICAL_SIZES, options
@@ -34,7 +36,7 @@ class FmhaBackwardOp(Op[FmhaBackwardConfig, BackwardProblem]):
     typical_sizes = TYPICAL_SIZES
 
     def parameters(self, config: FmhaBackwardConfig) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return REQUIRED, OPTIONAL
+        return REQUIRED, (*OPTIONAL, *mod_tensors(config))
 
     def scalars(self, config: FmhaBackwardConfig) -> Mapping[str, Scalar]:
         return SCALARS
@@ -43,7 +45,7 @@ class FmhaBackwardOp(Op[FmhaBackwardConfig, BackwardProblem]):
         return dict(problem.gradients)
 
     def check_values(self, call: BackwardCall, inputs: Mapping[str, Any]) -> None:
-        check_lengths(forward_call(call), inputs)
+        check_indices(forward_call(call), inputs)
 
     def work(self, call: BackwardCall) -> Work:
         return _work(call, even_lengths(forward_call(call)))

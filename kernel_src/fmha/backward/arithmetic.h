@@ -9,17 +9,19 @@ namespace kd::fmha {
 KD_CONSTANT(kScoreMod, false);
 
 // Takes a gradient back through the step that `make_scores` is at.
-KD_DEVICE float through(Stage stage, float gradient, float score, const Work& work, int row, int key) {
+KD_DEVICE float through(const Problem& p, Stage stage, float gradient, float score, const Work& work, int row,
+                        int key) {
   if (kSoftcap && stage == kAfterSoftcap) return gradient * fma(-score, score, 1.f);
   if (kScoreMod && stage == kBeforeScoreMod)
-    return gradient * score_mod_slope(score, work.batch, work.head, row, key);
+    return gradient * score_mod_slope(p, score, work.batch, work.head, row, key);
   return gradient;
 }
 
 // See Statistics.
 KD_DEVICE float probability_of(const Problem& p, float score, float lse, float ceiling) {
   const float exponent = kNaturalUnits ? (score - lse) * kLog2e : fma(score, p.to_exponent, -lse);
-  return fast_exp2(min(exponent, ceiling));
+  // `min` would drop the NaN of an index outside a mod's tensor. So it should, in a tile's spare rows.
+  return kModsRead && score != score && ceiling > -infinity() ? score : fast_exp2(min(exponent, ceiling));
 }
 
 KD_DEVICE float weighted(float gradient, float probability) {

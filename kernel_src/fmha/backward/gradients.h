@@ -74,7 +74,7 @@ KD_DEVICE void find_gradients(const Problem& p, const Work& work, int first_key,
   make_scores(p, work, first_row, first_key, unmasked, scores, [&](Stage stage) {
     if (kOfBias && stage == kAfterSoftcap) return;
     const auto chain = [&](int r, int c, float& slope, float score) {
-      slope = through(stage, slope, score, work, first_row + r, first_key + c);
+      slope = through(p, stage, slope, score, work, first_row + r, first_key + c);
     };
     for_each_place(chain, slopes, scores);
   });

@@ -163,7 +163,7 @@ class Consumer {
     const Range unmasked = keys_of_all_rows(p, work, first_row, kQueries);
     make_scores(p, work, first_row, first_key, unmasked, by_query, [&](Stage stage) {
       const auto chain = [&](int key, int r, float& x, float score) {
-        x = through(stage, x, score, work, first_row + r, first_key + key);
+        x = through(p, stage, x, score, work, first_row + r, first_key + key);
       };
       if (kHasSlopes) for_each_place(chain, gradients, scores);
     });

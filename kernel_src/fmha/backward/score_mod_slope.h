@@ -2,4 +2,7 @@
 // file.
 #include "arch/arch.h"
 
-KD_DEVICE float score_mod_slope(float score, int b, int h, int i, int j) { return 1.f; }
+template <class P>
+KD_DEVICE float score_mod_slope(const P& p, float score, int b, int h, int i, int j) {
+  return 1.f;
+}

@@ -1,6 +1,7 @@
 // What the tiled kernels take from their plan.
 #pragma once
 
+#include "fmha/common/mod_tensors.h"
 #include "fmha/common/outputs.h"
 #include "fmha/common/queries.h"
 #include "fmha/common/sequences.h"
@@ -40,7 +41,8 @@ struct WithScales : Either<kDropout, WithDropout, Sequences> {
 
 using Stored = Either<kFp8Cache, fp8, Element>;  // The type of K and V in global memory.
 
-struct Problem : Outputs, Either<kFp8Cache, WithScales, Either<kDropout, WithDropout, Sequences>> {
+struct Problem : Outputs,
+                 WithModTensors<Either<kFp8Cache, WithScales, Either<kDropout, WithDropout, Sequences>>> {
   const Element* q;
   const Stored *k, *v;
   i64 q_strides[4], k_strides[4], v_strides[4];

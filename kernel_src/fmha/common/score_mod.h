@@ -1,4 +1,8 @@
 // A config's own `score_mod` is generated from its Python, and takes the place of this file.
 #include "arch/arch.h"
 
-KD_DEVICE float score_mod(float score, int b, int h, int i, int j) { return score; }
+// NaN where it rests on an index outside a tensor.
+template <class P>
+KD_DEVICE float score_mod(const P& p, float score, int b, int h, int i, int j) {
+  return score;
+}

@@ -104,6 +104,11 @@ KD_DEVICE void for_each_with_bias(const Problem& p, const Work& work, int first_
   }
 }
 
+KD_DEVICE float through_mask_mod(const Problem& p, const Work& work, const Row& row, int key, float score) {
+  if (!mask_mod(p, work.batch, row.head, row.token, key)) score = -infinity();
+  return mask_mod_fault(p, work.batch, row.head, row.token, key) ? not_a_number() : score;
+}
+
 // The backward pass looks at the scores where a step has a derivative of its own.
 enum Stage { kAfterSoftcap, kBeforeScoreMod };
 struct Unwatched {
@@ -138,8 +143,10 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
   }
   watch(kBeforeScoreMod);
   scores.for_each(row_of, [&](float& score, int step, const Row& row) {
-    score = score_mod(score, work.batch, row.head, row.token, lane_key + step);
-    if (!mask_mod(work.batch, row.head, row.token, lane_key + step)) score = -infinity();
+    score = score_mod(p, score, work.batch, row.head, row.token, lane_key + step);
+  });
+  scores.for_each(row_of, [&](float& score, int step, const Row& row) {
+    score = through_mask_mod(p, work, row, lane_key + step, score);
   });
   if constexpr (kBooleanBias) {
     for_each_with_bias(p, work, first_row, first_key, scores,

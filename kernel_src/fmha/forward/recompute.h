@@ -29,9 +29,8 @@ KD_DEVICE float logit_of(const Problem& p, const Work& work, const Row& row, int
   if constexpr (kHasBias) term = bias_at(p, bias_row(p, work, row), key);
   if (kAdditiveBias) score = term == -infinity() ? term : score + term;
   if (kAlibi) score = fma(-slope_of(p, work, row), abs(float(diagonal(p, work, row.token) - key)), score);
-  score = score_mod(score, work.batch, row.head, row.token, key);
-  const bool seen = mask_mod(work.batch, row.head, row.token, key) && (!kBooleanBias || term != 0.f);
-  return seen ? score : -infinity();
+  score = score_mod(p, score, work.batch, row.head, row.token, key);
+  return kBooleanBias && term == 0.f ? -infinity() : through_mask_mod(p, work, row, key, score);
 }
 
 // A wave holds a row, whose columns its lanes take in turn.

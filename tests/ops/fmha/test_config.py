@@ -65,9 +65,11 @@ def test_a_mod_is_traced_once_for_each_config():
     first = FmhaKernelConfig(score_mod=shifted)
     traced = len(calls)
     shift = 2.0
-    assert score_function(first) is score_function(first) and len(calls) == traced
-    assert score_function(FmhaKernelConfig(score_mod=shifted)).cpp("f") != score_function(first).cpp("f")
-    assert mask_function(first) is None
+    assert score_function(first, {}) is score_function(first, {}) and len(calls) == traced
+    assert score_function(FmhaKernelConfig(score_mod=shifted), {}).cpp("f") != score_function(first, {}).cpp(
+        "f"
+    )
+    assert mask_function(first, {}) is None
 
 
 def test_problem():

@@ -10,6 +10,7 @@ import numpy as np
 
 from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.common.attention.mods import check_mod_tensors
 from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
 from dispatcher.ops.common.kv_scales import check_scales
 from dispatcher.plugin import DATA_TYPES, Scalar, TensorSpec, expect_integer, expect_tensor
@@ -50,6 +51,7 @@ def infer_problem(config: AttentionConfig, arguments: Mapping[str, Any]) -> Fmha
         check_scales(arguments, config.fp8_cache, problem.nhead_k)
     if "bias" in arguments:
         _check_bias(config, arguments, problem)
+    check_mod_tensors(config, arguments, bool(arguments["q"].size and problem.seqlen_k))
     if "problem" in arguments:
         _hold_against(arguments["problem"], problem)
     if config.mask == "causal":

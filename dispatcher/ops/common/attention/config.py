@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
-from dispatcher.ops.common.attention.mods import mask_function, score_function
+from dispatcher.ops.common.attention.mods import mod_tensors
 from dispatcher.plugin import DATA_TYPES, DType, OpConfig
 
 Layout: TypeAlias = Literal["bhsd", "bshd"]
@@ -74,9 +74,9 @@ class AttentionConfig(OpConfig):
     lse: bool = False
     """Also give each row's log-sum-exp."""
     score_mod: Mod | None = None
-    """`score_mod(score, b, h, i, j)` gives the new score."""
+    """`score_mod(score, b, h, i, j)` gives the new score. Further parameters are tensors, passed by name."""
     mask_mod: Mod | None = None
-    """`mask_mod(b, h, i, j)` is true where query i sees key j."""
+    """`mask_mod(b, h, i, j)` is true where query i sees key j. It too may take tensors."""
 
     @property
     def dtype(self) -> DType:
@@ -103,6 +103,5 @@ class AttentionConfig(OpConfig):
                 "window_left and window_right count from the mask's diagonal, and mask is 'no'; "
                 "expected mask 'top_left', 'bottom_right' or 'causal'"
             )
-        score_function(self)
-        mask_function(self)
+        mod_tensors(self)  # Traces the functions.
         return self

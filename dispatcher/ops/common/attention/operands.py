@@ -11,7 +11,7 @@ import numpy as np
 
 from dispatcher.ops.common.attention.arguments import FOLDABLE
 from dispatcher.ops.common.attention.dropout import add_dropout
-from dispatcher.ops.common.attention.mods import mask_function, score_function
+from dispatcher.ops.common.attention.mods import add_mods
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.common.kv_scales import add_scales
@@ -155,6 +155,8 @@ class Operands:
             add_dropout(interface, call)
         if self.k.dtype != self.q.dtype:
             add_scales(interface, call, self.problem.nhead_k)
+        if config.score_mod or config.mask_mod:
+            add_mods(interface, call)
         interface.add_tensors("const Element*", 4, q=self.q, k=self.k, v=self.v)
         if is_new:
             interface.params |= dict.fromkeys("kv", f"const {cpp_type(config.kv_dtype)}*")
@@ -227,9 +229,8 @@ class Operands:
     def _add_scores(self, interface: Interface) -> None:
         """What no size changes."""
         config = self.config
-        score, mask = score_function(config), mask_function(config)
         natural = self._add_factors(
-            interface, self.has_additive_bias or score is not None or config.fp8_cache
+            interface, self.has_additive_bias or config.score_mod is not None or config.fp8_cache
         )
         interface.constants |= {
             "kSoftcap": config.softcap is not None,
@@ -237,9 +238,6 @@ class Operands:
             "kAlibi": "alibi_slopes" in self.given,
             "kNaturalUnits": natural,
         }
-        for name, function in (("score_mod", score), ("mask_mod", mask)):
-            if function:
-                interface.headers[f"fmha/common/{name}.h"] = function.cpp(name)
 
     def _add_score_tensors(self, interface: Interface, run: int) -> None:
         bias, slopes, sinks = self.bias, self.given.get("alibi_slopes"), self.given.get("sinks")

@@ -52,12 +52,14 @@ def _masks() -> Iterator[Option]:
         yield Option(f"window_left with {mask}", {"mask": mask, "window_left": 9}, sizes)
         yield Option(f"window_right with {mask}", {"mask": mask, "window_right": 3}, sizes)
     yield Option("mask_mod", {"mask_mod": _stripes})
+    yield Option("mask_mod with a tensor", {"mask_mod": _same_document})
 
 
 def _scores() -> Iterator[Option]:
     yield Option("scale", sizes={"scale": 0.3})
     yield Option("softcap", {"softcap": 2.0})
     yield Option("score_mod", {"score_mod": _ripples})
+    yield Option("score_mod with a tensor", {"score_mod": _by_distance})
     for kind in ("additive", "float32", "bool"):
         yield Option(f"bias={kind}", sizes={"bias": kind})
     yield Option("broadcast bias", {}, {"bias": True}, lambda given: {"bias": given["bias"][0, 0]})
@@ -103,6 +105,14 @@ def _dropout() -> Iterator[Option]:
     yield Option("negative dropout_seed", dropout, {"dropout_seed": -3})
     yield Option("dropout with lse", dropout | {"lse": True})
     yield Option("dropout with cu_seqlens", dropout, _PACKED)
+
+
+def _same_document(b: Any, h: Any, i: Any, j: Any, documents: Any) -> Any:
+    return documents[b, i] == documents[b, j]
+
+
+def _by_distance(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any) -> Any:
+    return score + table[h, abs(i - j)]
 
 
 def _ripples(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:

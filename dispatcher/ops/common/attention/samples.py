@@ -18,7 +18,7 @@ import numpy as np
 
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.sequences import key_range, starts
-from dispatcher.ops.common.attention.sizes import FmhaSizes, SampleShape
+from dispatcher.ops.common.attention.sizes import MOD_VALUES, FmhaSizes, SampleShape
 from dispatcher.ops.common.kv_scales import FP8, sample_scales
 from dispatcher.plugin import DATA_TYPES, Array, DType
 
@@ -159,4 +159,8 @@ def _modifiers(config: AttentionConfig, rng: np.random.Generator, sizes: SampleS
         operands["alibi_slopes"] = np.ldexp(1.0, -2 - np.arange(sizes.nhead_q) % 7).astype(float32)
     if sizes.sinks:
         operands["sinks"] = uniform(rng, (sizes.nhead_q,), float32) + np.float32(_log(sizes.room))
+    for name, (extents, dtype) in sizes.mod_tensors(config).items():
+        drawn = rng.integers(0, MOD_VALUES, extents or 1, np.uint8)
+        values = drawn > 0 if dtype.kind == "b" else np.sort(drawn) if dtype.kind == "i" else drawn - 1.5
+        operands[name] = values.astype(dtype).reshape(extents)
     return operands

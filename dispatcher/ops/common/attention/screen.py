@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.ops.common.attention.dropout import add_dropout
-from dispatcher.ops.common.attention.mods import mask_function, score_function
+from dispatcher.ops.common.attention.mods import (
+    add_mod_tensors,
+    declaration,
+    mask_function,
+    score_function,
+    slots_of,
+)
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.kv_scales import add_scales
 from dispatcher.ops.common.screening import ScreenInterface
@@ -33,7 +38,8 @@ def attention_interface(
     bias, slopes = given.get("bias"), given.get("alibi_slopes")
 
     interface = ScreenInterface(distances, _TEAM, config.dtype)
-    interface.headers["screen/mods.h"] = _mods(config, backward)
+    interface.headers["screen/mods.h"] = _mods(call, backward)
+    add_mod_tensors(interface, call)
     interface.constants |= {
         "kHeadQ": config.hdim_q,
         "kHeadV": config.hdim_v,
@@ -72,15 +78,17 @@ def as_bhsd(tensor: TensorSpec, axes: str) -> TensorSpec:
     return replace(tensor, shape=shape, strides=strides)
 
 
-def _mods(config: AttentionConfig, backward: bool) -> str:
-    score, mask = score_function(config), mask_function(config)
+def _mods(call: AttentionCall, backward: bool) -> str:
+    score, mask = (find(call.config, call.arguments) for find in (score_function, mask_function))
+    slots = slots_of(call.config)
     return "\n".join(
         [
-            score.cpp("score_mod") if score else "#define score_mod(score, ...) (score)",
-            score.derivative.cpp("score_mod_slope")
+            declaration(call),
+            score.cpp("score_mod", slots) if score else "#define score_mod(p, score, ...) (score)",
+            score.derivative.cpp("score_mod_slope", slots)
             if score and backward
             else "#define score_mod_slope(...) 1.f",
-            mask.cpp("mask_mod") if mask else "#define mask_mod(...) true",
+            mask.cpp("mask_mod", slots) if mask else "#define mask_mod(...) true",
             "",
         ]
     )

@@ -10,12 +10,15 @@ from pydantic import Field, ModelWrapValidatorHandler, model_validator
 
 from dispatcher.errors import InputError
 from dispatcher.ops.common.attention.config import AttentionConfig
+from dispatcher.ops.common.attention.mods import mask_function, mod_tensors, score_function, usual_dtypes
 from dispatcher.ops.common.attention.problem import FmhaProblem, PackedProblem
 from dispatcher.ops.common.attention.sequences import Lengths
 from dispatcher.ops.common.kv_scales import ScaleForm
-from dispatcher.plugin import DATA_TYPES, Array, Extent, Sizes, TensorSpec
+from dispatcher.plugin import DATA_TYPES, Array, DType, Extent, Sizes, TensorSpec
 
 PASSED_ON = ("scale", "num_splits", "max_seqlen_q", "max_seqlen_k", "dropout_p", "dropout_seed")
+MOD_VALUES = 4
+"""The integers that a mod reads count up to this, as the numbers of documents would."""
 MAX_BATCH = 2**24
 """The lengths are drawn before the memory of the call can be estimated."""
 
@@ -42,6 +45,21 @@ class SampleShape:
         tensors = {"cu_seqlens_k": _offsets(self.lengths.k)} if self.packed and not self.cached else {}
         tensors |= {"cu_seqlens_q": _offsets(self.lengths.q)} if self.packed else {}
         return tensors | ({"seqlens_k": self.lengths.k.astype(np.int32)} if self.cached else {})
+
+    def mod_tensors(self, config: AttentionConfig) -> dict[str, tuple[tuple[int, ...], DType]]:
+        """The shape and dtype of each. It reaches as far as its indices do."""
+        if not (ranks := mod_tensors(config)):
+            return {}
+        specs = {name: TensorSpec.dense(name, (), dtype) for name, dtype in usual_dtypes(config).items()}
+        counts = (self.lengths.q.size, self.nhead_q, self.seqlen_q, self.room)
+        extents = {name: max(count, 1) for name, count in zip("bhij", counts, strict=True)}
+        shapes = {name: [1] * rank for name, rank in ranks.items()}
+        for function in filter(None, (score_function(config, specs), mask_function(config, specs))):
+            for name, axis, _, high in function.index_ranges(
+                extents, dict.fromkeys(ranks, (0, MOD_VALUES - 1))
+            ):
+                shapes[name][axis] = max(shapes[name][axis], high + 1)
+        return {name: (tuple(shapes[name]), spec.dtype) for name, spec in specs.items()}
 
 
 class FmhaSizes(Sizes):
@@ -148,6 +166,7 @@ class FmhaSizes(Sizes):
         if shape.bias is not None:
             dtype = {"bool": np.dtype(bool), "float32": DATA_TYPES["fp32"]}.get(shape.bias, config.dtype)
             tensors["bias"] = (*counts[:2], shape.seqlen_q, shape.room), dtype
+        tensors |= shape.mod_tensors(config)
         specs = {name: TensorSpec.dense(name, *tensor) for name, tensor in tensors.items()}
         return specs | shape.index_tensors() | self.numbers(config, rng)
 

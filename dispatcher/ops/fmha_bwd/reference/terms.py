@@ -94,11 +94,11 @@ class HeadKeys:
             if stage == "after softcap" and config.softcap:
                 tanh, error = scores / config.softcap, errors / config.softcap
                 slopes[stage] = Inexact(1 - tanh**2, (2 * np.abs(tanh) + error) * error + precision.ADDITION)
-            elif score_mod := score_function(config):
+            elif score_mod := score_function(config, tensors.of_mods):
                 j = np.arange(columns.start, columns.stop)
                 at = (scores, rows.heads.b[..., None], rows.h[..., None], rows.i[..., None], j)
                 slopes[stage] = Inexact(
-                    *map(np.array, score_mod.derivative.evaluate(at, (errors, 0, 0, 0, 0)))
+                    *map(np.array, score_mod.derivative.evaluate(at, (errors, 0, 0, 0, 0), tensors.of_mods))
                 )
 
         scores = modified_scores(tensors, rows, self.k, columns, watch)

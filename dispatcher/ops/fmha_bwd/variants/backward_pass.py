@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.ops.common.attention.mods import score_function
+from dispatcher.ops.common.attention.mods import score_function, slots_of
 from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.fmha_bwd.problem import BackwardCall, forward_call
@@ -82,9 +82,10 @@ class BackwardPass:
         interface.add_tensors("const Element*", 4, dout=self.dout)
         interface.add_tensors("Element*", 4, dk=self.dk, dv=self.dv)
         self._add_host_scale(interface)
-        score_mod = score_function(config)
+        score_mod = score_function(config, self.call.arguments)
         if score_mod:
-            interface.headers["fmha/backward/score_mod_slope.h"] = score_mod.derivative.cpp("score_mod_slope")
+            slope = score_mod.derivative.cpp("score_mod_slope", slots_of(config))
+            interface.headers["fmha/backward/score_mod_slope.h"] = slope
         interface.constants |= {
             "kDeterministic": config.deterministic,
             "kScoreMod": score_mod is not None,

@@ -109,13 +109,13 @@ def modified_scores(
         distance = np.abs(i + diagonal(config, heads.seqlen_q, heads.seqlen_k) - j)
         scores -= slopes * distance
         errors += precision.FEW_ROUNDINGS * np.abs(slopes) * (distance + _ALIBI_SLACK)
-    if (score_mod := score_function(config)) is not None:
+    if (score_mod := score_function(config, call.arguments)) is not None:
         watch("before score_mod", scores, errors)
-        modified = score_mod.evaluate((scores, *indices), (errors, *exact))
+        modified = score_mod.evaluate((scores, *indices), (errors, *exact), tensors.of_mods)
         scores, errors = (part.copy() for part in modified)
     in_doubt: Array | bool = False
-    if (mask_mod := mask_function(config)) is not None:
-        shown, doubt = mask_mod.evaluate(indices, exact)
+    if (mask_mod := mask_function(config, call.arguments)) is not None:
+        shown, doubt = mask_mod.evaluate(indices, exact, tensors.of_mods)
         in_doubt = np.asarray((visible & (doubt > 0)).any(axis=2, keepdims=True))
         visible = visible & shown
     np.copyto(scores, -np.inf, where=~visible)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher.ops.common.attention.dropout import factor_of, kept
+from dispatcher.ops.common.attention.mods import mod_tensors
 from dispatcher.ops.common.attention.problem import AttentionCall
 from dispatcher.ops.common.attention.sequences import lengths_of
 from dispatcher.ops.common.kv_scales import scales_of
@@ -43,6 +44,7 @@ class ReferenceInputs:
         self.call = call
         self.inputs = inputs
         self.lengths = lengths_of(call, inputs)
+        self.of_mods = {name: inputs[name] for name in mod_tensors(call.config)}
         self.packed = "cu_seqlens_q" in call.arguments
         self.used_tokens = int(self.lengths.q.sum())
         self.group = call.problem.nhead_q // max(call.problem.nhead_k, 1)
