@@ -183,7 +183,6 @@ class Consumer {
     await_products<kPending>(dq);
     // The one buffer is free when the step before has left it. Without it, the writer gives this step's turn.
     if (kWriterWaves) shared.dq_ring.await_empty(n + (kStagedDq ? 1 : 2));
-    if (kHandsOverDq && n) shared.dq_ring.await_full(n - 1);
     if (kDimQ == kWidth || dq_column() < kDimQ) {
       if (kStagedDq) Totals<kDimQ>{shared.dq}.write(dq, dq_row(), dq_column()), finish_shared_accesses();
       if (!kStagedDq) dq_totals_of(p, last_tile).add(dq, dq_row(), dq_column());

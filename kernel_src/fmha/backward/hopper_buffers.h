@@ -22,7 +22,7 @@ constexpr bool kSharedKeys = kBlockN == 64;
 // A dQ too small to halve is each consumer's in turn.
 constexpr bool kDqInTurn = kBlockM == 64 && kWidth == 64;
 constexpr int kDqWaves = kDqInTurn ? kConsumerWaves / 2 : kConsumerWaves;
-// Then they share its buffer. compute-sanitizer sees their order only if each lane hands it over directly.
+// Then they share its buffer. compute-sanitizer sees their order only if each lane announces its part.
 constexpr bool kHandsOverDq = kDqInTurn && kStagedDq;
 
 using QueryTile = SharedTile<Element, kBlockM, kWidth, Swizzled<>>;

@@ -22,7 +22,7 @@ def hopper(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.one_in(9)
+@pytest.mark.one_in(10)
 @pytest.mark.parametrize(
     ("fields", "sizes"),
     [
@@ -35,6 +35,7 @@ def hopper(request, monkeypatch):
         (EVERYTHING | {"score_mod": None, "mask_mod": None, "dropout": False}, PACKED | {"dlse": True}),
         ({"hdim_q": 128, "score_mod": bent}, GROUPED | {"scale": 0.2}),
         ({"hdim_q": 64, "mask_mod": striped}, GROUPED | {"alibi_slopes": True}),
+        ({"hdim_q": 64, "deterministic": True}, HEADS | {"seqlen_q": 130, "seqlen_k": 260}),
     ],
 )
 def test_each_head_size_and_option(fields, sizes, hopper):

@@ -71,7 +71,9 @@ class BackwardPass:
         interface = operands.interface(self.arch, self.rows, keys, grouped=False)
         batch, heads, tokens, _ = operands.k.shape
         sections = self.item_count(keys) // (rounds * self.arch.units * blocks)
-        sections = batch * heads if config.mask == "no" else min(sections, batch * heads)
+        # Side by side, the blocks of one head would wait for their turns at dQ. Other heads keep them apart.
+        by_head = config.mask == "no" and not config.deterministic
+        sections = batch * heads if by_head else min(sections, batch * heads)
         operands.add_sections(
             interface, max(self._tile_count(tokens, keys), 1), max(heads, 1), max(sections, 1)
         )

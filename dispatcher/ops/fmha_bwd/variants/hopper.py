@@ -16,8 +16,7 @@ from dispatcher.plugin import Architecture, Plan, TensorMap, TensorSpec, Variant
 
 _THREADS = 384
 _MAX_MODS = 2
-_ROUNDS_IN_SECTION = 1
-"""This kernel is fast enough to lose more by a crowded L2 cache than by blocks that end unevenly."""
+_MAX_ROUNDS, _TILES_IN_ROUND = 4, 8
 
 
 class HopperVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
@@ -49,7 +48,7 @@ class HopperVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
         config = call.config
         tile = self._forced or hopper_tile(call, arch)
         backward = BackwardPass(call, arch, tile.rows)
-        operands, interface = backward.operands, backward.interface(tile.keys, rounds=_ROUNDS_IN_SECTION)
+        operands, interface = backward.operands, backward.interface(tile.keys, rounds=_rounds(call, tile))
         interface.constants |= {
             "kWidth": size_class(config),
             "kStages": tile.stages,
@@ -72,6 +71,19 @@ class HopperVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
             "fmha/backward/hopper.cpp", "attention_backward_hopper", blocks, _THREADS, shared
         )
         return backward.around(launch, tile=f"{tile.rows} x {tile.keys}")
+
+
+def _rounds(call: BackwardCall, tile: HopperTile) -> int:
+    """Of a section. This kernel loses more by a crowded L2 cache than by blocks that end unevenly.
+
+    But the short jobs of a mask follow each other too closely to take turns at dQ. More rounds part them, and
+    cost little while enough tiles of a head run together to share its queries.
+    """
+    if not call.config.deterministic or call.config.mask == "no":
+        return 1
+    sizes = call.problem.sizes
+    keys = sizes.seqlen_k // (max(sizes.batch, 1) if "cu_seqlens_k" in call.arguments else 1)
+    return min(max(keys // tile.keys // _TILES_IN_ROUND, 1), _MAX_ROUNDS)
 
 
 def _tma_refusal(call: BackwardCall, arch: Architecture) -> str | None:
