@@ -1,6 +1,6 @@
 """The tiles of the kernels for many vectors. `dispatcher tune gemm` measures the candidates for these tables.
 
-Hopper's were timed on an H100. The others only fit each GPU's registers and shared memory.
+NVIDIA's were timed on an H100. AMD's only fit its registers and shared memory.
 """
 
 from __future__ import annotations
@@ -58,8 +58,8 @@ class PortableTuning(Tile):
 @dataclass(frozen=True)
 class IntegerTuning(PortableTuning):
     def cost(self, problem: GemvProblem, arch: Architecture) -> float:
-        """What the busiest multiprocessor loads."""
-        return -(-self.tiles(problem) // arch.units) * (self.rows + self.vectors)
+        """What the busiest multiprocessor loads in a step, and a little for each block's barrier."""
+        return -(-self.tiles(problem) // arch.units) * (self.rows + self.vectors + 32)
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,11 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     arch    x     bits   | vectors  waves  strips  stages  min_blocks
     rdna3   fp32  *      | 16       8      1       2       1
     *       fp32  *      | 32       4      1       2       1
-    nvidia  *     2,3,4  | 32       4      2       4       2
+    nvidia  *     2,3,4  | 16       4      2       4       3
+    nvidia  *     2,3,4  | 32       4      1       4       4
     nvidia  *     2,3,4  | 64       4      2       4       2
     nvidia  *     2,3,4  | 128      4      2       3       2
-    nvidia  *     *      | 32       4      2       4       2
+    nvidia  *     *      | 32       4      1       4       3
     nvidia  *     *      | 64       4      2       4       2
     mfma    *     *      | 32       4      1       2       1
     mfma    *     *      | 128      4      2       2       1
@@ -113,15 +114,20 @@ INTEGER = Table("gemv.integer", IntegerTuning, """
 
 HOPPER = Table("gemv.hopper", HopperTuning, """
     arch  | vectors  waves  strips  stages  span  cluster  teams  unit_ns  tile_ns
-    *     | 16       8      1       8       128   1        1      750      1500
-    *     | 16       4      1       8       128   2        2      750      1900
+    *     | 16       8      1       8       128   1        1      770      1500
+    *     | 16       4      1       8       128   2        2      800      2300
     *     | 32       8      1       8       128   1        1      860      1700
-    *     | 32       4      1       4       128   2        2      860      2100
-    *     | 32       8      1       4       128   8        1      860      2700
-    *     | 64       8      1       4       128   1        1      990      1900
-    *     | 64       8      1       4       128   2        1      990      2500
+    *     | 32       8      1       8       128   2        1      860      2100
+    *     | 32       4      1       4       128   2        2      960      2400
+    *     | 32       4      1       4       128   4        2      960      2400
+    *     | 64       8      2       4       128   1        1      1820     2600
+    *     | 64       8      1       4       128   1        1      1040     1900
+    *     | 64       8      1       4       128   2        1      1040     2400
     *     | 64       4      1       4       128   2        2      1100     2700
-    *     | 128      8      1       4       128   1        1      1360     2300
-    *     | 128      8      1       4       128   2        1      1360     3000
-    *     | 256      8      1       5       64    1        1      2400     3200
+    *     | 128      8      1       4       128   1        1      1440     2300
+    *     | 128      8      1       4       128   2        1      1470     3000
+    *     | 128      4      1       4       64    2        2      1660     3200
+    *     | 192      8      1       5       64    1        1      2000     2600
+    *     | 256      8      1       4       64    1        1      2450     3000
+    *     | 256      8      1       3       64    2        1      2550     4800
 """)  # fmt: skip

@@ -23,7 +23,12 @@ struct Stages {
   SharedTile<i8, kRows, kStep> weights[kStages];
   SharedTile<i8, kVectors, kStep> x[kStages];
 };
-KD_SHARED_BYTES(sizeof(Stages));
+// They take the stages' place.
+struct Results {
+  Line lines[kLines];
+  int products[kVectors][kRows + 4];
+};
+KD_SHARED_BYTES(sizeof(Stages) > sizeof(Results) ? sizeof(Stages) : sizeof(Results));
 
 template <bool kIsB, class Tile>
 KD_DEVICE Unit::A signed_operand(const Tile& tile, int row, int k) {
@@ -41,6 +46,27 @@ KD_DEVICE int sum_of_step(const i8* line, u32 flip, int sum) {
     for (const u32 word : words.values) sum = dot4(word ^ flip, 0x01010101, sum);
   }
   return sum;
+}
+
+// Each thread keeps to one row, and takes a few vectors at once.
+KD_DEVICE void write_outputs(const Params& p, const Results& results, Place place) {
+  constexpr int kPerRow = kThreads / kRows, kAtOnce = 4;
+  static_assert(kThreads % kRows == 0 && kVectors % (kPerRow * kAtOnce) == 0);
+  const int row = thread_id() % kRows, vectors = min(p.vectors - place.first_vector, kVectors);
+  if (place.first_row + row >= p.rows) return;
+  const Line own = results.lines[row];
+  Element* y = p.y + place.first_vector * p.y_strides[0] + (place.first_row + row) * p.y_strides[1];
+  KD_NO_UNROLL
+  for (int first = thread_id() / kRows * kAtOnce; first < vectors; first += kPerRow * kAtOnce) {
+    Element outputs[kAtOnce];
+    KD_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      outputs[i] = integer_output(p, results.products[first + i][row], own, results.lines[kRows + first + i]);
+    KD_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < vectors) y[(first + i) * p.y_strides[0]] = outputs[i];
+    }
+  }
 }
 
 KD_KERNEL(gemm_integer) {
@@ -85,29 +111,26 @@ KD_KERNEL(gemm_integer) {
 
   // The zeros after K were flipped too.
   const int padding = steps * kStep - p.length;
-  Line* lines = reinterpret_cast<Line*>(shared_memory());
+  Results& results = *reinterpret_cast<Results*>(shared_memory());
   KD_UNROLL
   for (int i = 0; i < kOwnLines; ++i) {
     const int line = i * kThreads + thread_id();
     if (line < kRows) {
-      lines[line] =
-          row_line(p, min(place.first_row + line, p.rows - 1), line_sums[i] - padding * i8(kWeightFlip));
+      const int row = min(place.first_row + line, p.rows - 1);
+      results.lines[line] = row_line(p, row, line_sums[i] - padding * i8(kWeightFlip));
     } else if (line < kLines) {
       const int vector = min(place.first_vector + line - kRows, p.vectors - 1);
-      lines[line] = vector_line(p, vector, line_sums[i] - padding * i8(kInputFlip), kInputFlip);
+      results.lines[line] = vector_line(p, vector, line_sums[i] - padding * i8(kInputFlip), kInputFlip);
     }
   }
-  sync_block();
-
   KD_UNROLL
   for (int i = 0; i < kVectors / 16 * kStrips * Unit::kValues; ++i) {
     const int e = i % Unit::kValues, n = i / Unit::kValues % kStrips, m = i / Unit::kValues / kStrips;
-    const int row = wave_row + n * 16 + Unit::column(e), vector = m * 16 + Unit::row(Unit::slot(e));
-    if (place.first_row + row >= p.rows || place.first_vector + vector >= p.vectors) continue;
-    const int products = sums[m][n][e] - padding * i8(kWeightFlip) * i8(kInputFlip);
-    p.y[(place.first_vector + vector) * p.y_strides[0] + (place.first_row + row) * p.y_strides[1]] =
-        integer_output(p, products, lines[row], lines[kRows + vector]);
+    results.products[m * 16 + Unit::row(Unit::slot(e))][wave_row + n * 16 + Unit::column(e)] =
+        sums[m][n][e] - padding * i8(kWeightFlip) * i8(kInputFlip);
   }
+  sync_block();
+  write_outputs(p, results, place);
 }
 
 }  // namespace kd::gemv
