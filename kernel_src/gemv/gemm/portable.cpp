@@ -108,7 +108,8 @@ KD_KERNEL(gemm_portable) {
   run_steps<kStages>(units * kSlabs, multiply_slab, CopyStream(shared.x, x_at));
 
   if (p.parts == 1) return store_sums(p, p.y, p.y_strides[0], sums, {first_row, place.first_vector});
-  float* partial = p.partial + i64(part) * p.vectors * p.partial_stride;
+  // Keeping `part` would spill.
+  float* partial = p.partial + i64(u32(pinned(block_x())) % p.parts) * p.vectors * p.partial_stride;
   store_sums(p, partial, p.partial_stride, sums, {first_row, place.first_vector});
 }
 
