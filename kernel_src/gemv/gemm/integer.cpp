@@ -99,8 +99,8 @@ KD_KERNEL(gemm_integer) {
       line_sums[i] = sum_of_step(first, line < kRows ? kWeightFlip : kInputFlip, line_sums[i]);
     }
   };
-  const InputMatrix weights(reinterpret_cast<const i8*>(p.weight), p.rows, p.length, p.weight_stride,
-                            nullptr);
+  const InputMatrix weights(reinterpret_cast<const i8*>(in_global(p.weight)), p.rows, p.length,
+                            p.weight_stride, nullptr);
   Stages& stages = *reinterpret_cast<Stages*>(shared_memory());
   run_steps<kStages>(
       steps, multiply_step,

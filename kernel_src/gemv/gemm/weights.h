@@ -31,7 +31,8 @@ struct Slabs {
 
 // The last tile of the weights stands in for those beyond it.
 KD_DEVICE const u8* unit_at(const Tiling& p, int tile, int unit) {
-  return p.weight + (i64(min(tile, (p.rows - 1) / kTileRows)) * p.units + unit) * kUnitBytes<Format>;
+  return in_global(p.weight) +
+         (i64(min(tile, (p.rows - 1) / kTileRows)) * p.units + unit) * kUnitBytes<Format>;
 }
 
 // A lane with two rows takes neighbours, which it can store together. Half of the lanes take the odd one

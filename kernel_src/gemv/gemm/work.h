@@ -1,6 +1,7 @@
 // Which tile of y a block computes.
 #pragma once
 
+#include "arch/hints.h"
 #include "gemv/common.h"
 #include "tile/global.h"
 
@@ -32,7 +33,7 @@ KD_DEVICE Place place_of(const Tiling& p, u32 tile) {
 // full speed even then.
 template <class T, int kColumns>
 KD_DEVICE auto vectors_at(const Tiling& p, Place place, int k) {
-  const EvenRows<const T> rows = {static_cast<const T*>(p.x) + place.first_vector * p.x_stride + k,
+  const EvenRows<const T> rows = {in_global(static_cast<const T*>(p.x)) + place.first_vector * p.x_stride + k,
                                   p.x_stride};
   const auto look_up = [=](int row) { return rows(row); };
   return global_tile<kColumns>(look_up, p.vectors - place.first_vector, p.length - k, 1, true);
