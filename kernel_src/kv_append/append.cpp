@@ -95,6 +95,12 @@ KD_DEVICE void move(const Params& p, const Element* from, const i64* from_stride
   from += batch * from_strides[0] + token * from_strides[1];
   for_each_run(from_strides,
                [&](int i, int run, int, i64 at) { runs[i][run] = load_streaming<Run>(from + at); });
+  float scales[kHeads] = {};
+  for_each_run(from_strides, [&](int i, int run, int head, i64) {
+    if (!kSame<T, fp8> || run) return;
+    scales[i] = kPart == kK ? scale_of(p.k_scales, p.k_scales_stride, p.k_scale, head)
+                            : scale_of(p.v_scales, p.v_scales_stride, p.v_scale, head);
+  });
 
   const Place place = place_of(p, batch, token);
   if (kPart != kQ && place.kind != Place::kInside) return;
@@ -113,12 +119,8 @@ KD_DEVICE void move(const Params& p, const Element* from, const i64* from_stride
 
   to +=
       (kPart == kQ ? batch : place.page) * to_strides[0] + (kPart == kQ ? token : place.row) * to_strides[1];
-  for_each_run(to_strides, [&](int i, int run, int head, i64 at) {
-    const float scale = !kSame<T, fp8> ? 1.f
-                        : kPart == kK  ? scale_of(p.k_scales, p.k_scales_stride, p.k_scale, head)
-                                       : scale_of(p.v_scales, p.v_scales_stride, p.v_scale, head);
-    store_run(to + at, values[i] + run * kRun, scale);
-  });
+  for_each_run(to_strides,
+               [&](int i, int run, int, i64 at) { store_run(to + at, values[i] + run * kRun, scales[i]); });
 }
 
 KD_KERNEL(kv_append) {

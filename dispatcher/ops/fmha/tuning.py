@@ -105,7 +105,7 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     fp8             128   | 128   96    3       1             no                    0
     fp8             256   | 128   48    2       1             no                    0
     fp8_decode      64    | 16    256   3       2             yes                   2
-    fp8_decode      128   | 16    128   3       2             yes                   2
+    fp8_decode      128   | 16    64    4       2             yes                   2
     fp8_decode      256   | 16    64    3       2             yes                   2
 """)  # fmt: skip
 

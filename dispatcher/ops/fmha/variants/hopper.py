@@ -117,7 +117,9 @@ class HopperVariant(TiledVariant[HopperTile]):
             blocks,
             tile.threads(fp8_cache),
             shared,
-            2 if decode and not fp8_cache else 1,
+            2
+            if decode and tile.threads(fp8_cache) == 256 and max(config.hdim_q, config.hdim_v) <= 128
+            else 1,
         )
 
 
