@@ -20,7 +20,7 @@ DIGESTS = {
 
 def amd_layouts(arch):
     """A, B and D of each instruction by its shape, as [lane, element, axis]. Fails unless they are AMD's."""
-    family = "cdna" if arch.family == "cdna" else f"rdna{arch.generation}"
+    family = "cdna" if arch.family == "cdna" else f"rdna{max(arch.generation, 3)}"  # RDNA2 mimics RDNA3.
     layouts = {}
     for instruction in instructions(arch):
         lanes = [fragment.lanes for fragment in instruction.plain.operands.values()]

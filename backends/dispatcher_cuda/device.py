@@ -38,7 +38,7 @@ from dispatcher_cuda.driver_calls import (
 )
 from dispatcher_cuda.nvrtc import Nvrtc
 
-_OLDEST, _FIRST_WITH_EARLY_START, _PORTABLE_CLUSTER = 80, 90, 8
+_OLDEST, _FIRST_WITH_EARLY_START, _PORTABLE_CLUSTER = 75, 90, 8
 _MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTER = 8, 14  # Of CUfunction_attribute.
 
 # Keeps the GPU busy while the host queues timed launches, so that the host's pace is not measured.

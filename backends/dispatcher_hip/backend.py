@@ -18,8 +18,8 @@ from dispatcher_hip.runtime import HipError, HipRuntime
 _DRIVER = Path("/dev/kfd")
 _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _VISIBILITY = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-# Processors' own graphics that have no kernels. Without ROCm, only its architecture tells one from a card.
-_OWN_GRAPHICS = re.compile(r"gfx(902|909|90c|1013|103[3567]|115.)")
+# Processors' own graphics that few compute with. Without ROCm, only its architecture tells one from a card.
+_OWN_GRAPHICS = re.compile(r"gfx(902|909|90c|1013|103[3567]|115[^1])")
 
 
 class HipBackend(Backend):

@@ -61,7 +61,7 @@ class IsaJob(Structure):
         (c_uint32, "code_words entry region_count vector_registers"),
         (c_uint32 * 3, "grid block"),
         (c_int32 * 3, "block_id_at"),
-        (c_uint32, "wave_size lds_bytes scratch_bytes rdna flushes_subnormals"),
+        (c_uint32, "wave_size lds_bytes scratch_bytes rdna flushes_subnormals thread_id_registers"),
     )
 
 

@@ -72,6 +72,12 @@ class CodeObject:
             first + (enabled % 2**axis).bit_count() if enabled >> axis & 1 else -1 for axis in range(3)
         )
 
+    @property
+    def thread_id_registers(self) -> int:
+        """How many axes of the thread's index get a register each. From CDNA2 and RDNA3 on they share one."""
+        packed = self.arch.generation >= (2 if self.arch.family == "cdna" else 3)
+        return 0 if packed else 1 + (self._rsrc2 >> 11 & 3)
+
     def scalars(self, packet: int, arguments: int) -> Array:
         """A wave's first scalar registers, given the addresses of the dispatch packet and the arguments."""
         # Scratch resource, packet, queue, arguments, dispatch number, base and size of scratch memory.
@@ -90,7 +96,9 @@ class CodeObject:
         )
         registers = np.full(VECTOR, POISON, np.uint32)
         registers[: len(user)], registers[INDEX_MODE] = user, 0
-        if self._rsrc2 & self._properties & 1:  # On gfx90a, the wave's offset in scratch memory comes last.
+        if (
+            self._rsrc2 & self._properties & 1
+        ):  # Before gfx942 and RDNA3, the wave's offset in scratch memory comes last.
             registers[(self._rsrc2 >> 1 & 31) + (self._rsrc2 >> 7 & 15).bit_count()] = 0
         return registers
 

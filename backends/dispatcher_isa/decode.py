@@ -21,7 +21,7 @@ _IDLE = re.compile(
 )
 # On RDNA3 the compiler follows `s_trap` with code that stops the queue itself.
 _AFTER_TRAP = re.compile(r"s_sethalt|s_sendmsg\w* .*MSG_(RTN_GET_DOORBELL|INTERRUPT)")
-_MATRIX = re.compile(r"v_(?:mfma|wmma)_[fi]32_(32x32x(?:8|16)|16x16x(?:16|32))_?(f16|bf16|iu?8)(_1k)?")
+_MATRIX = re.compile(r"v_(?:mfma|wmma)_[fi]32_(32x32x(?:4|8|16)|16x16x(?:8|16|32))_?(f16|bf16|iu?8)(_1k)?")
 _BRANCH = re.compile(r"s_cbranch_(scc|vcc|exec)(0|1|z|nz)")
 _BARRIERS = {
     "s_barrier": Flag.SIGNAL | Flag.AWAIT,

@@ -27,7 +27,7 @@ def disassemble(code: bytes, arch: str) -> Iterator[tuple[int, str]]:
     """The offset and the text of each instruction."""
     llvm = _llvm()
     # Without this feature, the upper half of v1 would read as v129.
-    features = b"" if arch.startswith("gfx9") else b"+real-true16"
+    features = b"" if arch.startswith(("gfx9", "gfx10")) else b"+real-true16"
     context = llvm.LLVMCreateDisasmCPUFeatures(
         b"amdgcn-amd-amdhsa", arch.encode(), features, None, 0, None, None
     )

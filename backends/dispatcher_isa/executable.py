@@ -93,6 +93,7 @@ class Executable:
             scratch_bytes=code.scratch_bytes,
             rdna=arch.generation if arch.family == "rdna" else 0,
             flushes_subnormals="matrix_flushes_subnormals" in arch.features,
+            thread_id_registers=code.thread_id_registers,
         )
         if fault := runtime.run(job):
             raise LaunchError(

@@ -17,7 +17,7 @@ class Architecture:
     generation: int
     wave_size: int
     matrix: str
-    """The family of matrix instructions that a single wave can issue."""
+    """The family of matrix instructions that a single wave can issue. RDNA2 has only `dot` products."""
     shared_per_block: int
     shared_per_unit: int
     registers_per_simd: int
@@ -35,9 +35,11 @@ class Architecture:
     def describe_products(self, dtype: str, keep_subnormals: bool = False) -> str:
         """How the matrix unit multiplies that NumPy type, for `explain`: see arch/matrix_terms.h."""
         flushed = keep_subnormals and "matrix_flushes_subnormals" in self.features
-        if dtype == "bfloat16" or (dtype == "float16" and not flushed):
+        if dtype == "float16" and not flushed:
             return f"{self.matrix} in {dtype}"
-        return f"{self.matrix} in bfloat16, {_TERMS.get(dtype, '1 term')} for each {dtype} value"
+        unit = "fma" if "matrix_lacks_bf16" in self.features else self.matrix
+        terms = "" if dtype == "bfloat16" else f", {_TERMS.get(dtype, '1 term')} for each {dtype} value"
+        return f"{unit} in bfloat16{terms}"
 
     @property
     def macros(self) -> dict[str, int]:

@@ -13,6 +13,7 @@ KIB = 1024
 
 
 def _nvidia(sm: int, shared_kib: int, waves: int, units: int, *features: str) -> Architecture:
+    turing = sm < 80
     return Architecture(
         name=f"sm_{sm}",
         vendor="nvidia",
@@ -20,13 +21,13 @@ def _nvidia(sm: int, shared_kib: int, waves: int, units: int, *features: str) ->
         generation=sm,
         wave_size=32,
         matrix="mma",
-        shared_per_block=(shared_kib - 1) * KIB,  # The driver keeps 1 KiB of every block.
+        shared_per_block=(shared_kib - (not turing)) * KIB,  # Later drivers keep 1 KiB of every block.
         shared_per_unit=shared_kib * KIB,
         registers_per_simd=512,
         waves_per_simd=waves // 4,
         units=units,
         max_threads_x=(2**31 - 1) * 1024,
-        features=frozenset(features),
+        features=frozenset((*features, "matrix_lacks_bf16" if turing else "async_copy")),
     )
 
 
@@ -40,8 +41,9 @@ def _cdna(name: str, generation: int, shared_kib: int, units: int, *features: st
         matrix="mfma",
         shared_per_block=shared_kib * KIB,
         shared_per_unit=shared_kib * KIB,
-        registers_per_simd=512,
-        waves_per_simd=8,
+        # CDNA1 has as many again, but for the matrix unit's sums alone.
+        registers_per_simd=512 if generation > 1 else 256,
+        waves_per_simd=8 if generation > 1 else 10,
         units=units,
         max_threads_x=2**32 - 1,
         features=frozenset(features),
@@ -56,19 +58,21 @@ def _rdna(name: str, generation: int, registers: int, units: int) -> Architectur
         family="rdna",
         generation=generation,
         wave_size=32,
-        matrix="wmma",
+        matrix="wmma" if generation > 2 else "dot",
         shared_per_block=64 * KIB,
         shared_per_unit=128 * KIB,
         registers_per_simd=registers,
         waves_per_simd=16,
         units=units,
         max_threads_x=2**32 - 1,
+        features=frozenset(() if generation > 2 else ("matrix_lacks_bf16",)),
     )
 
 
 ARCHITECTURES: dict[str, Architecture] = {
     arch.name: arch
     for arch in (
+        _nvidia(75, 64, 32, 40),
         _nvidia(80, 164, 64, 108),
         _nvidia(86, 100, 48, 82),
         _nvidia(87, 164, 48, 16),
@@ -78,13 +82,25 @@ ARCHITECTURES: dict[str, Architecture] = {
         _nvidia(103, 228, 64, 148, "tma", "clusters"),
         _nvidia(120, 100, 48, 170),
         _nvidia(121, 100, 48, 48),
+        _cdna("gfx908", 1, 64, 120),
         _cdna("gfx90a", 2, 64, 104, "matrix_flushes_subnormals"),
         _cdna("gfx942", 3, 64, 304),
         _cdna("gfx950", 4, 160, 256),
+        _rdna("gfx1030", 2, 1024, 40),
+        _rdna("gfx1031", 2, 1024, 20),
+        _rdna("gfx1032", 2, 1024, 16),
+        _rdna("gfx1033", 2, 1024, 4),
+        _rdna("gfx1034", 2, 1024, 8),
+        _rdna("gfx1035", 2, 1024, 6),
+        _rdna("gfx1036", 2, 1024, 1),
         _rdna("gfx1100", 3, 1536, 48),
         _rdna("gfx1101", 3, 1536, 30),
         _rdna("gfx1102", 3, 1024, 16),
         _rdna("gfx1103", 3, 1024, 6),
+        _rdna("gfx1150", 3, 1024, 8),
+        _rdna("gfx1151", 3, 1536, 20),
+        _rdna("gfx1152", 3, 1024, 4),
+        _rdna("gfx1153", 3, 1024, 2),
         _rdna("gfx1200", 4, 1536, 16),
         _rdna("gfx1201", 4, 1536, 32),
     )

@@ -87,9 +87,10 @@ def instructions(arch: Architecture) -> list[Instruction]:
 
     if arch.matrix == "mfma":
         return [mfma(32), mfma(16)]
-    if arch.matrix == "wmma" and arch.generation == 3:
+    if arch.family == "rdna" and arch.generation <= 3:
         a = operand(16, lambda lane, e: (lane % 16, e))
-        return [amd("WMMA", "16x16x16", a, operand(8, lambda lane, e: (2 * e + lane // 16, lane % 16)))]
+        c = operand(8, lambda lane, e: (2 * e + lane // 16, lane % 16))
+        return [amd("WMMA" if arch.matrix == "wmma" else "dot products as WMMA", "16x16x16", a, c)]
     if arch.matrix == "wmma":
         a = operand(8, lambda lane, e: (lane % 16, e // 4 * 8 + lane // 16 * 4 + e % 4))
         return [amd("WMMA", "16x16x16", a, operand(8, lambda lane, e: (lane // 16 * 8 + e, lane % 16)))]

@@ -5,7 +5,8 @@
     *       64,128  | 128   64
 
 A key's cell lists the values that it stands for, and `*` is any. The column `arch` takes an architecture's
-name (`sm_90`), generation (`rdna3`), vendor, matrix unit, wave size (`wave64`) or one of its features.
+name (`sm_90`), generation (`rdna3`), vendor, matrix unit, wave size (`wave64`), a unit's KiB of shared
+memory (`shared100`) or one of its features.
 The first row that matches decides. Further rows with the very same key are its alternatives, in their order.
 """
 
@@ -53,7 +54,8 @@ class Table(Generic[ChoiceT]):
 
     def _find(self, arch: Architecture, **key: int | str) -> tuple[ChoiceT, ...]:
         names = {arch.name, f"{arch.family}{arch.generation}", arch.vendor, arch.matrix, *arch.features}
-        known = {"arch": {*names, f"wave{arch.wave_size}"}} | {name: {str(key[name])} for name in key}
+        names |= {f"wave{arch.wave_size}", f"shared{arch.shared_per_unit // 1024}"}
+        known = {"arch": names} | {name: {str(key[name])} for name in key}
         for cells, choices in self.entries.items():
             pairs = zip(self._key_columns, cells, strict=True)
             if all(cell == "*" or not known[name].isdisjoint(cell.split(",")) for name, cell in pairs):

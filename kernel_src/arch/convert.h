@@ -51,7 +51,7 @@ KD_DEVICE T from_float(float x) {
 #endif
   } else {
     static_assert(kSame<T, bf16>);
-#if KD_NVIDIA && !KD_EMULATED
+#if KD_SM >= 80 && !KD_EMULATED
     bf16 y;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
     return y;
@@ -67,7 +67,7 @@ KD_DEVICE T from_float(float x) {
 // Two floats as two 16-bit values in one word, `low` at the lower address.
 template <class T>
 KD_DEVICE u32 pack2(float low, float high) {
-#if KD_NVIDIA && !KD_EMULATED
+#if KD_SM >= 80 && !KD_EMULATED
   u32 word;
   if constexpr (kSame<T, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));

@@ -6,7 +6,7 @@
 namespace kd {
 
 // Unlike min and max, these give NaN where either operand is NaN.
-#if KD_NVIDIA && !KD_EMULATED
+#if KD_SM >= 80 && !KD_EMULATED
 KD_DEVICE float max_or_nan(float a, float b) {
   float y;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));

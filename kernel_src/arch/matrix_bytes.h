@@ -25,6 +25,13 @@ struct ByteMatrix : Matrix<bf16, 16> {
       int* d = c.values + 4 * half;
 #if KD_EMULATED
       emu::byte_matrix(emu::Instruction::kMma16x8x16, d, a.values, b.values + 2 * half);
+#elif KD_SM < 80
+      KD_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(b[2 * half + i / 2]));
+      }
 #else
       asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
           "{%0, %1, %2, %3};"
@@ -32,6 +39,9 @@ struct ByteMatrix : Matrix<bf16, 16> {
           : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]));
 #endif
     }
+#elif KD_RDNA == 2
+    KD_UNROLL
+    for (int i = 0; i < kPairs; ++i) add_rows<i8>(c, b[i], a[i]);
 #elif KD_EMULATED
 #if KD_CDNA
     emu::byte_matrix(emu::Instruction::kMfma16x16x16, c.values, b.values, a.values);

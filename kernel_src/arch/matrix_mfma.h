@@ -24,10 +24,24 @@ KD_DEVICE void mfma(Vec<float, kValues>& d, const Vec<u32, 2>& a, const Vec<u32,
     sum = __builtin_amdgcn_mfma_f32_32x32x8f16(bit_cast<Halves>(a), bit_cast<Halves>(b), sum, 0, 0, 0);
   } else if constexpr (kSame<T, f16>) {
     sum = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(a), bit_cast<Halves>(b), sum, 0, 0, 0);
+#if KD_CDNA == 1
+  } else {
+    // CDNA1's instructions for bf16 have half the depth.
+    using Pair = short __attribute__((ext_vector_type(2)));
+    KD_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (kValues == 16) {
+        sum = __builtin_amdgcn_mfma_f32_32x32x4bf16(bit_cast<Pair>(a[i]), bit_cast<Pair>(b[i]), sum, 0, 0, 0);
+      } else {
+        sum = __builtin_amdgcn_mfma_f32_16x16x8bf16(bit_cast<Pair>(a[i]), bit_cast<Pair>(b[i]), sum, 0, 0, 0);
+      }
+    }
+#else
   } else if constexpr (kValues == 16) {
     sum = __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sum, 0, 0, 0);
   } else {
     sum = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sum, 0, 0, 0);
+#endif
   }
   d = bit_cast<Vec<float, kValues> >(sum);
 #endif

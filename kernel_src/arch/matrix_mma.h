@@ -31,6 +31,13 @@ template <class T>
 KD_DEVICE void mma_16x8x16(float* c, const u32* a, const u32* b) {
 #if KD_EMULATED
   emu::matrix(emu::Instruction::kMma16x8x16, kSame<T, bf16>, c, a, b);
+#elif KD_SM < 80
+  KD_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+  }
 #else
 #define KD_MMA(type)                                                         \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
@@ -45,6 +52,28 @@ KD_DEVICE void mma_16x8x16(float* c, const u32* a, const u32* b) {
 #undef KD_MMA
 #endif
 }
+
+#if KD_HAS_MATRIX_LACKS_BF16
+// The instruction's work and layout, in float arithmetic. The four lanes of a quad share the k of a row of A,
+// and of a column of B. A loop keeps the code of a whole tile within the instruction cache.
+template <>
+KD_DEVICE void mma_16x8x16<bf16>(float* c, const u32* a, const u32* b) {
+  KD_NO_UNROLL
+  for (int source = 0; source < 4; ++source) {
+    KD_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Vec<float, 2> rows[2], columns[2];
+      KD_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        rows[i] = unpack2<bf16>(shuffle(a[2 * half + i], lane_id() / 4 * 4 + source));
+        columns[i] = unpack2<bf16>(shuffle(b[half], lane_id() % 4 * 8 + i * 4 + source));
+      }
+      KD_UNROLL
+      for (int i = 0; i < 8; ++i) c[i % 4] = fma(rows[i / 2 % 2][i / 4], columns[i % 2][i / 4], c[i % 4]);
+    }
+  }
+}
+#endif
 
 template <class T, int kSize>
 struct MatrixInstruction {

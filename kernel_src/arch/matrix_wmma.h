@@ -3,18 +3,60 @@
 // RDNA4 gives each half-wave eight consecutive columns. A sum does not care in which order k runs, as long
 // as both operands agree, so those eight serve as the next operand as they are. RDNA3 interleaves the
 // columns between the half-waves and wants all sixteen in every lane: that takes one exchange.
+// RDNA2 has no matrix unit, and does the work of RDNA3's instruction with dot products.
 #pragma once
 
 #include "arch/arch.h"
 
 namespace kd {
 
-using WmmaOperand = Vec<u32, KD_RDNA == 3 ? 8 : 4>;
+using WmmaOperand = Vec<u32, KD_RDNA <= 3 ? 8 : 4>;
+
+#if KD_RDNA == 2
+// d[e] += the dot product of `b` and the word of row 2 * e + lane / 16, which that lane has as `a`. A word
+// holds f16, i8 or a float. Each half-wave has all rows, so DPP reaches them within the instruction that
+// multiplies. LLVM would spend a second one on that.
+template <class T, int kElement = 0, class Sum>
+KD_DEVICE void add_rows(Vec<Sum, 8>& d, u32 a, u32 b) {
+  if constexpr (kElement == 0) {
+    const u32 next = shuffle_xor<1>(a);
+    a = lane_id() < 16 ? a : next;
+  }
+  Sum& sum = d[kElement];
+#if KD_EMULATED
+  using Word = Vec<T, 4 / sizeof(T)>;
+  const Word row = bit_cast<Word>(shuffle(a, lane_id() / 16 * 16 + 2 * kElement)), column = bit_cast<Word>(b);
+  for (u32 k = 0; k < 4 / sizeof(T); ++k)
+    sum += read_scalar<Sum>(row.values + k) * read_scalar<Sum>(column.values + k);
+#else
+#define KD_DOT(name) asm(name " %0, %1, %2 row_share:%3" : "+v"(sum) : "v"(a), "v"(b), "n"(2 * kElement))
+  if constexpr (kSame<T, f16>) {
+    KD_DOT("v_dot2c_f32_f16_dpp");
+  } else if constexpr (kSame<T, i8>) {
+    KD_DOT("v_dot4c_i32_i8_dpp");
+  } else {
+    KD_DOT("v_fmac_f32_dpp");
+  }
+#undef KD_DOT
+#endif
+  if constexpr (kElement < 7) add_rows<T, kElement + 1>(d, a, b);
+}
+#endif
 
 // The instruction as AMD defines it: d[i][j] += a[i][k] * b[k][j].
 template <class T>
 KD_DEVICE void wmma(Vec<float, 8>& d, const WmmaOperand& a, const WmmaOperand& b) {
-#if KD_EMULATED
+#if KD_RDNA == 2
+  KD_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    if constexpr (kSame<T, f16>) {
+      add_rows<f16>(d, a[i], b[i]);
+    } else {
+      add_rows<float>(d, a[i] << 16, b[i] << 16);
+      add_rows<float>(d, a[i] & 0xffff0000u, b[i] & 0xffff0000u);
+    }
+  }
+#elif KD_EMULATED
   emu::matrix(KD_RDNA == 3 ? emu::Instruction::kWmmaRdna3 : emu::Instruction::kWmmaRdna4, kSame<T, bf16>,
               d.values, a.values, b.values);
 #else
@@ -40,7 +82,7 @@ KD_DEVICE void wmma(Vec<float, 8>& d, const WmmaOperand& a, const WmmaOperand& b
 template <class T, int kSize>
 struct MatrixInstruction {
   static_assert(kSize == 16, "this GPU's matrix instruction has a size of 16");
-  static constexpr bool kInterleaved = KD_RDNA == 3;
+  static constexpr bool kInterleaved = KD_RDNA <= 3;
   static constexpr int kM = 16, kN = 16, kK = 16;
   static constexpr int kValues = 8, kRows = 1, kRun = kInterleaved ? 1 : 8;
   static constexpr int kPadding = 8;

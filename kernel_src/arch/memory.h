@@ -32,11 +32,19 @@ KD_DEVICE void store(void* address, const T& value) {
 }
 
 // Whether global memory can be copied to shared memory without passing through registers.
-constexpr bool kHasAsyncCopy = KD_NVIDIA;
+constexpr bool kHasAsyncCopy = KD_HAS_ASYNC_COPY;
 
-#if KD_NVIDIA && !KD_EMULATED
-KD_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+#if KD_NVIDIA
+KD_DEVICE u32 shared_address(const void* pointer) {
+#if KD_EMULATED
+  return static_cast<const char*>(pointer) - shared_memory();
+#else
+  return u32(__cvta_generic_to_shared(pointer));
+#endif
+}
+#endif
 
+#if KD_HAS_ASYNC_COPY && !KD_EMULATED
 // The L2 cache's policy for data that is read once.
 KD_DEVICE u64 evict_first() {
   u64 policy;
@@ -69,11 +77,7 @@ KD_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-#elif KD_NVIDIA
-KD_DEVICE u32 shared_address(const void* pointer) {
-  return static_cast<const char*>(pointer) - shared_memory();
-}
-
+#elif KD_HAS_ASYNC_COPY
 template <bool kReadOnce = false>
 KD_DEVICE void copy_async(void* shared, const void* global, int valid = 16) {
   emu::copy_async(shared, global, valid);

@@ -23,22 +23,20 @@ KD_DEVICE u32 repeat_half(u32 word) {
 template <class T>
 KD_DEVICE u32 fma2(u32 a, u32 b, u32 c) {
 #if KD_NVIDIA && !KD_EMULATED
-  u32 result;
   if constexpr (kSame<T, f16>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));
+    return c;
+  } else if constexpr (KD_SM >= 80) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));
+    return c;
   }
-  return result;
-#else
-#if !KD_EMULATED
+#elif !KD_EMULATED
   using Pair = _Float16 __attribute__((ext_vector_type(2)));
   if constexpr (kSame<T, f16>)
     return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
 #endif
   const Vec<float, 2> x = unpack2<T>(a), y = unpack2<T>(b), z = unpack2<T>(c);
   return pack2<T>(fma(x[0], y[0], z[0]), fma(x[1], y[1], z[1]));
-#endif
 }
 
 }  // namespace kd

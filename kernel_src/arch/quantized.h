@@ -12,7 +12,7 @@ KD_DEVICE int dot4(u32 a, u32 b, int sum) {
   return sum;
 #elif KD_NVIDIA
   return __dp4a(int(a), int(b), sum);
-#elif KD_CDNA
+#elif KD_CDNA || KD_RDNA == 2
   return __builtin_amdgcn_sdot4(a, b, sum, false);
 #else
   return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
@@ -21,7 +21,7 @@ KD_DEVICE int dot4(u32 a, u32 b, int sum) {
 
 // The sum of `value` over the wave, in every lane.
 KD_DEVICE int wave_sum(int value) {
-#if KD_NVIDIA && !KD_EMULATED
+#if KD_SM >= 80 && !KD_EMULATED
   return __reduce_add_sync(0xffffffffu, value);
 #else
   return wave_reduce(value, [](int a, int b) { return a + b; });
@@ -107,27 +107,21 @@ KD_DEVICE u32 select_bits(u32 inside, u32 outside, u32 mask) {
 template <class T>
 KD_DEVICE u32 exact_difference2(u32 a, u32 b) {
 #if KD_NVIDIA && !KD_EMULATED
-  u32 result;
   if constexpr (kSame<T, f16>) {
-    asm("sub.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-  } else {
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));
+    return a;
+  } else if constexpr (KD_SM >= 80) {
     // sm_80 has no subtraction in bf16.
-    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(result) : "r"(a), "r"(b), "r"(0xbf80bf80u));
+    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(a) : "r"(a), "r"(b), "r"(0xbf80bf80u));
+    return a;
   }
-  return result;
-#else
+#elif !KD_EMULATED
+  using Pair = _Float16 __attribute__((ext_vector_type(2)));
+  if constexpr (kSame<T, f16>) return bit_cast<u32>(bit_cast<Pair>(a) - bit_cast<Pair>(b));
+#endif
   const Vec<float, 2> x = unpack2<T>(a), y = unpack2<T>(b);
-  if constexpr (kSame<T, bf16>) {
-    return join_halves<1>(bit_cast<u32>(x[0] - y[0]), bit_cast<u32>(x[1] - y[1]));
-  } else {
-#if KD_EMULATED
-    return pack2<T>(x[0] - y[0], x[1] - y[1]);
-#else
-    using Pair = _Float16 __attribute__((ext_vector_type(2)));
-    return bit_cast<u32>(bit_cast<Pair>(a) - bit_cast<Pair>(b));
-#endif
-  }
-#endif
+  const float low = x[0] - y[0], high = x[1] - y[1];
+  return kSame<T, f16> ? pack2<f16>(low, high) : join_halves<1>(bit_cast<u32>(low), bit_cast<u32>(high));
 }
 
 }  // namespace kd

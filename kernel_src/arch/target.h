@@ -11,6 +11,9 @@
 #ifndef KD_NVIDIA
 #define KD_NVIDIA 0
 #endif
+#ifndef KD_HAS_ASYNC_COPY
+#define KD_HAS_ASYNC_COPY 0
+#endif
 #ifndef KD_HAS_WGMMA
 #define KD_HAS_WGMMA 0
 #endif

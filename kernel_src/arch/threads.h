@@ -48,7 +48,7 @@ KD_DEVICE void await_own_accesses() {
 #if KD_CDNA
   __builtin_amdgcn_s_waitcnt(
       0xc07f);  // lgkmcnt(0). A block has one cache, which keeps global accesses in order.
-#elif KD_RDNA == 3
+#elif KD_RDNA <= 3
   asm volatile("s_waitcnt vmcnt(0) lgkmcnt(0)\n\ts_waitcnt_vscnt null, 0");
 #else
   asm volatile("s_wait_loadcnt_dscnt 0\n\ts_wait_storecnt 0");

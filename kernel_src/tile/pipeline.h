@@ -42,6 +42,7 @@ struct InputMatrix {
 
 template <int kStages, class Body, class... Tiles, class... Sources>
 KD_DEVICE void run_steps(int steps, Body body, CopyStream<Tiles, Sources>... streams) {
+  static_assert(kHasAsyncCopy || kStages == 2, "registers hold only one step's tiles");
   const auto start = [&](int step) {
     if (step < steps) (streams.start(step, u32(step) % kStages), ...);
     commit_copies();

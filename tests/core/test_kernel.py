@@ -139,7 +139,7 @@ def test_scratch_views_are_aligned_and_apart():
 
 def test_a_future_nvidia_gpu_gets_modest_limits_and_no_other_name_does():
     future = architecture_of_device("sm_130")
-    assert (future.name, future.generation, future.features) == ("sm_130", 130, frozenset())
-    for name in ("sm_75", "gfx906"):
+    assert (future.name, future.generation, future.features) == ("sm_130", 130, {"async_copy"})
+    for name in ("sm_70", "gfx906"):
         with pytest.raises(InputError, match=f"{name}. is an architecture that is not supported"):
             architecture_of_device(name)

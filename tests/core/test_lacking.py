@@ -19,7 +19,7 @@ def assert_lacking(kind, attempt, *arguments, **options):
 
 
 def test_architectures():
-    names = "sm_35 sm_61 sm_70 SM75 sm_88 sm_101a sm_110 gfx803 gfx906 gfx908 gfx90c gfx940 gfx1030 gfx1151"
+    names = "sm_35 sm_61 sm_70 SM72 sm_88 sm_101a sm_110 gfx803 gfx906 gfx90c gfx940 gfx1010"
     for name in set(names.split()) - ARCHITECTURES.keys():
         assert_lacking("an architecture", get_architecture, name)
     assert_lacking("an architecture", setup_dispatcher, "rope_fp16", "emu:sm_70")

@@ -104,8 +104,12 @@ void multiply(Wave& wave, const Step& step, bool flush) {
 inline void run_matrix(Machine& m, Wave& wave, const Step& step) {
   const int size = step.numbers[0], depth = step.numbers[1];
   if (!m.job.rdna) {
-    const auto mfma = size == 32 ? (depth == 8 ? multiply<0, 32, 8> : multiply<0, 32, 16>)
-                                 : (depth == 16 ? multiply<0, 16, 16> : multiply<0, 16, 32>);
+    const auto mfma = size == 32 ? (depth == 4   ? multiply<0, 32, 4>
+                                    : depth == 8 ? multiply<0, 32, 8>
+                                                 : multiply<0, 32, 16>)
+                                 : (depth == 8    ? multiply<0, 16, 8>
+                                    : depth == 16 ? multiply<0, 16, 16>
+                                                  : multiply<0, 16, 32>);
     mfma(wave, step, m.job.flushes_subnormals);
   } else if (wave.exec() == wave.all_lanes()) {
     (m.job.rdna == 3 ? multiply<3, 16, 16> : multiply<4, 16, 16>)(wave, step, false);

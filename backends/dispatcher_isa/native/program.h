@@ -86,6 +86,7 @@ struct Job {
   u32 wave_size, lds_bytes, scratch_bytes;
   u32 rdna;  // The generation; 0 on CDNA.
   u32 flushes_subnormals;
+  u32 thread_id_registers;  // One for each axis, from v0 on. With 0, all three are packed into v0.
 };
 
 enum Problem : u32 {

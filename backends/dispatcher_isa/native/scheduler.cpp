@@ -24,7 +24,12 @@ void start_wave(Machine& m, Wave& wave) {
   memcpy(wave.scalars + kExec, &exec, sizeof(exec));
   for (u32 lane = 0; lane < lanes; ++lane) {
     const u32 x = (first + lane) % job.block[0], rest = (first + lane) / job.block[0];
-    wave.vectors[0][lane] = x | rest % job.block[1] << 10 | rest / job.block[1] << 20;
+    const u32 ids[3] = {x, rest % job.block[1], rest / job.block[1]};
+    if (!job.thread_id_registers) {
+      wave.vectors[0][lane] = ids[0] | ids[1] << 10 | ids[2] << 20;
+    } else {
+      for (u32 axis = 0; axis < job.thread_id_registers; ++axis) wave.vectors[axis][lane] = ids[axis];
+    }
   }
   for (int axis = 0; axis < 3; ++axis) {
     if (job.block_id_at[axis] >= 0) wave.scalars[job.block_id_at[axis]] = m.block[axis];

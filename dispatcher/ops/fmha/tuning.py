@@ -112,65 +112,79 @@ HOPPER = Table("fmha.hopper", HopperTile, """
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
 # registers and shared memory alone.
 PORTABLE = Table("fmha.portable", PortableTile, """
-    arch   case    hdim  | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
-    mma    decode  64    | 64    128   4      2       yes                   2       16      3
-    mma    decode  64    | 64    128   4      1       yes                   2       16      0
-    mma    decode  128   | 64    128   4      1       yes                   2       16      1
-    mma    decode  128   | 64    64    4      1       yes                   2       16      0
-    mma    decode  256   | 64    64    4      1       no                    2       16      2
-    mma    decode  256   | 64    32    4      1       yes                   2       16      0
-    mma    *       64    | 128   112   4      1       no                    2       16      0
-    mma    *       64    | 128   64    4      2       yes                   2       16      0
-    mma    *       128   | 128   64    4      2       no                    2       16      0
-    mma    *       128   | 128   64    4      1       no                    2       16      0
-    mma    *       256   | 128   128   8      1       no                    1       16      0
-    mma    *       256   | 128   96    8      1       no                    1       16      0
-    mma    *       256   | 128   64    8      1       no                    1       16      0
-    mma    *       256   | 64    32    4      1       no                    1       16      0
-    mfma   decode  64    | 64    64    4      1       yes                   2       16      0
-    mfma   decode  128   | 64    32    4      1       yes                   2       16      0
-    mfma   decode  256   | 64    32    4      1       yes                   1       16      0
-    mfma   *       64    | 128   64    4      1       yes                   2       32      0
-    mfma   *       128   | 128   32    4      1       yes                   2       32      0
-    mfma   *       256   | 128   32    8      1       yes                   1       16      0
+    arch         case    hdim    | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
+    sm_75        decode  64      | 64    64    4      1       yes                   2       16      0
+    sm_75        decode  128     | 64    32    4      1       yes                   2       16      0
+    sm_75        decode  256     | 64    16    4      1       no                    1       16      0
+    sm_75        *       64      | 128   64    4      1       yes                   2       16      0
+    sm_75        *       128     | 128   64    8      1       yes                   1       16      0
+    sm_75        *       256     | 64    16    4      1       no                    1       16      0
+    mma          decode  64      | 64    128   4      2       yes                   2       16      3
+    mma          decode  64      | 64    128   4      1       yes                   2       16      0
+    mma          decode  128     | 64    128   4      1       yes                   2       16      1
+    mma          decode  128     | 64    64    4      1       yes                   2       16      0
+    mma          decode  256     | 64    64    4      1       no                    2       16      2
+    mma          decode  256     | 64    32    4      1       yes                   2       16      0
+    # Two blocks do not fit in 100 KiB, so one has eight waves.
+    shared100    *       128     | 128   64    8      2       yes                   1       16      0
+    shared100    *       256     | 128   32    8      1       no                    1       16      0
+    shared100    *       256     | 64    32    4      1       no                    1       16      0
+    mma          *       64      | 128   112   4      1       no                    2       16      0
+    mma          *       64      | 128   64    4      2       yes                   2       16      0
+    mma          *       128     | 128   64    4      2       no                    2       16      0
+    mma          *       128     | 128   64    4      1       no                    2       16      0
+    mma          *       256     | 128   128   8      1       no                    1       16      0
+    mma          *       256     | 128   96    8      1       no                    1       16      0
+    mma          *       256     | 128   64    8      1       no                    1       16      0
+    mma          *       256     | 64    32    4      1       no                    1       16      0
+    # Two waves would leave each only 128 registers.
+    cdna1        decode  64,128  | 64    32    4      1       yes                   1       16      0
+    cdna1        *       64,128  | 128   32    4      1       yes                   1       32      0
+    cdna1        *       256     | 64    32    4      1       yes                   1       16      0
+    mfma         decode  64      | 64    64    4      1       yes                   2       16      0
+    mfma         decode  128     | 64    32    4      1       yes                   2       16      0
+    mfma         decode  256     | 64    32    4      1       yes                   1       16      0
+    mfma         *       64      | 128   64    4      1       yes                   2       32      0
+    mfma         *       128     | 128   32    4      1       yes                   2       32      0
+    mfma         *       256     | 128   32    8      1       yes                   1       16      0
     # RDNA3's operands take twice the registers.
-    rdna3  decode  128   | 64    32    4      1       no                    1       16      0
-    rdna3  *       128   | 128   32    8      1       no                    1       16      0
-    wmma   decode  64    | 64    32    4      1       yes                   1       16      0
-    wmma   decode  128   | 64    32    4      1       yes                   1       16      0
-    wmma   decode  256   | 64    16    4      1       no                    1       16      0
-    wmma   *       64    | 128   32    8      1       yes                   1       16      0
-    wmma   *       128   | 128   32    8      1       yes                   1       16      0
-    wmma   *       256   | 64    16    4      1       no                    1       16      0
+    rdna2,rdna3  decode  128     | 64    32    4      1       no                    1       16      0
+    rdna2,rdna3  *       128     | 128   32    8      1       no                    1       16      0
+    wmma,dot     decode  64      | 64    32    4      1       yes                   1       16      0
+    wmma,dot     decode  128     | 64    32    4      1       yes                   1       16      0
+    wmma,dot     decode  256     | 64    16    4      1       no                    1       16      0
+    wmma,dot     *       64      | 128   32    8      1       yes                   1       16      0
+    wmma,dot     *       128     | 128   32    8      1       yes                   1       16      0
+    wmma,dot     *       256     | 64    16    4      1       no                    1       16      0
 """)  # fmt: skip
 
 # A float32 operand takes twice the shared memory and three times the registers.
 FLOAT32 = Table("fmha.float32", PortableTile, """
-    arch  case    hdim    | rows  keys  waves  queries_in_registers  blocks
-    mma   decode  64,128  | 64    32    4      no                    1
-    mma   *       64      | 128   32    4      no                    2
-    mma   *       64      | 128   32    4      no                    1
-    mma   *       128     | 128   32    4      no                    2
-    mma   *       128     | 128   16    8      no                    1
-    mma   *       256     | 64    16    4      no                    1
-    mma   *       256     | 32    16    2      no                    1
-    mfma  *       64,128  | 64    32    4      yes                   1
-    mfma  *       256     | 64    16    4      yes                   1
-    wmma  *       64,128  | 64    16    4      no                    1
-    wmma  *       256     | 16    16    1      no                    1
+    arch        case    hdim    | rows  keys  waves  queries_in_registers  blocks
+    async_copy  decode  64,128  | 64    32    4      no                    1
+    async_copy  *       64      | 128   32    4      no                    2
+    async_copy  *       64      | 128   32    4      no                    1
+    async_copy  *       128     | 128   32    4      no                    2
+    async_copy  *       128     | 128   16    8      no                    1
+    async_copy  *       256     | 64    16    4      no                    1
+    async_copy  *       256     | 32    16    2      no                    1
+    mfma        *       64,128  | 64    32    4      yes                   1
+    mfma        *       256     | 64    16    4      yes                   1
+    *           *       64,128  | 64    16    4      no                    1
+    *           *       256     | 16    16    1      no                    1
 """)  # fmt: skip
 
-# An fp8 cache passes through registers, as any does on AMD, which therefore keeps its usual tiles.
+# An fp8 cache passes through registers, as any does on AMD and sm_75, which therefore keep their usual tiles.
 FP8_CACHE = Table("fmha.fp8_cache", PortableTile, """
-    arch  case    hdim  | rows  keys  waves  queries_in_registers  blocks  prefetch
-    mma   decode  64    | 64    128   4      yes                   2       1
-    mma   decode  128   | 64    96    4      yes                   2       1
-    mma   decode  128   | 64    64    4      yes                   2       1
-    mma   decode  256   | 64    32    4      no                    2       2
-    mma   decode  256   | 64    32    4      no                    1       2
-    mma   *       64    | 128   64    4      no                    2       0
-    mma   *       128   | 128   64    8      yes                   1       0
-    mma   *       256   | 64    32    4      no                    1       0
+    arch        case    hdim  | rows  keys  waves  queries_in_registers  blocks  prefetch
+    async_copy  decode  64    | 64    128   4      yes                   2       1
+    async_copy  decode  128   | 64    96    4      yes                   2       1
+    async_copy  decode  128   | 64    64    4      yes                   2       1
+    async_copy  decode  256   | 64    32    4      no                    2       2
+    async_copy  decode  256   | 64    32    4      no                    1       2
+    async_copy  *       64    | 128   64    4      no                    2       0
+    async_copy  *       128   | 128   64    8      yes                   1       0
+    async_copy  *       256   | 64    32    4      no                    1       0
 """)  # fmt: skip
 
 SIZE_CLASSES = (64, 128, 256)

@@ -73,44 +73,44 @@ HOPPER = Table("fmha_bwd.hopper", HopperTile, """
 # `mods` counts the steps that change the scores or P, which take registers; a `score_mod` counts twice.
 # Of alternatives, the first that fits in shared memory counts. AMD's are chosen by registers and that alone.
 PORTABLE = Table("fmha_bwd.portable", PortableTile, """
-    arch  hdim  mods  | rows  keys  waves  stages  blocks  stagger
-    mma   64    0,1   | 32    128   4      2       2       0
-    mma   64    0,1   | 64    128   8      1       1       0
-    mma   64    *     | 64    128   8      2       1       0
-    mma   64    *     | 64    128   8      1       1       0
-    mma   128   0     | 64    128   8      2       1       2
-    mma   128   0     | 64    128   8      1       1       0
-    mma   128   0     | 64    64    8      1       1       0
-    mma   128   1     | 64    128   8      2       1       0
-    mma   128   1     | 64    64    8      1       1       0
-    mma   128   *     | 64    64    8      2       1       0
-    mma   128   *     | 64    64    8      1       1       0
-    mma   256   *     | 64    64    8      2       1       1
-    mma   256   *     | 64    64    8      1       1       0
-    mma   256   *     | 32    32    8      1       1       0
-    mfma  64    *     | 64    64    4      1       1       0
-    mfma  128   *     | 32    64    4      1       1       0
-    mfma  256   *     | 16    32    4      1       1       0
-    wmma  64    0,1   | 64    64    8      1       1       0
-    wmma  64    *     | 32    64    8      1       1       0
-    wmma  128   *     | 32    64    8      1       1       0
-    wmma  256   *     | 16    32    8      1       1       0
+    arch        hdim  mods  | rows  keys  waves  stages  blocks  stagger
+    async_copy  64    0,1   | 32    128   4      2       2       0
+    async_copy  64    0,1   | 64    128   8      1       1       0
+    async_copy  64    *     | 64    128   8      2       1       0
+    async_copy  64    *     | 64    128   8      1       1       0
+    async_copy  128   0     | 64    128   8      2       1       2
+    async_copy  128   0     | 64    128   8      1       1       0
+    async_copy  128   0     | 64    64    8      1       1       0
+    async_copy  128   1     | 64    128   8      2       1       0
+    async_copy  128   1     | 64    64    8      1       1       0
+    async_copy  128   *     | 64    64    8      2       1       0
+    async_copy  128   *     | 64    64    8      1       1       0
+    async_copy  256   *     | 64    64    8      2       1       1
+    async_copy  256   *     | 64    64    8      1       1       0
+    async_copy  256   *     | 32    32    8      1       1       0
+    mfma        64    *     | 64    64    4      1       1       0
+    mfma        128   *     | 32    64    4      1       1       0
+    mfma        256   *     | 16    32    4      1       1       0
+    *           64    0,1   | 64    64    8      1       1       0
+    *           64    *     | 32    64    8      1       1       0
+    *           128   *     | 32    64    8      1       1       0
+    *           256   *     | 16    32    8      1       1       0
 """)  # fmt: skip
 
 FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
-    arch  hdim  | rows  keys  waves  stages
-    mma   64    | 64    64    8      1
-    mma   64    | 32    64    8      1
-    mma   128   | 64    32    8      1
-    mma   128   | 32    32    8      1
-    mma   256   | 32    32    8      1
-    mma   256   | 16    16    8      1
-    mfma  64    | 32    32    4      1
-    mfma  128   | 16    32    4      1
-    mfma  256   | 16    16    4      1
-    wmma  64    | 32    32    8      1
-    wmma  128   | 16    32    8      1
-    wmma  256   | 16    16    8      1
+    arch        hdim  | rows  keys  waves  stages
+    async_copy  64    | 64    64    8      1
+    async_copy  64    | 32    64    8      1
+    async_copy  128   | 64    32    8      1
+    async_copy  128   | 32    32    8      1
+    async_copy  256   | 32    32    8      1
+    async_copy  256   | 16    16    8      1
+    mfma        64    | 32    32    4      1
+    mfma        128   | 16    32    4      1
+    mfma        256   | 16    16    4      1
+    *           64    | 32    32    8      1
+    *           128   | 16    32    8      1
+    *           256   | 16    16    8      1
 """)  # fmt: skip
 
 

@@ -124,7 +124,7 @@ class PortableGemm(_Gemm[PortableTuning]):
         threads = tuning.waves * arch.wave_size
         blocks = expect_blocks(call, arch, tiles * parts, threads)
         shared = tuning.stages * tuning.vectors * (_SLAB + 8) * y.dtype.itemsize
-        buffers = tuning.waves * (tuning.strips if arch.vendor == "nvidia" else 1)
+        buffers = tuning.waves * (tuning.strips if "async_copy" in arch.features else 1)
         shared += buffers * TILE_ROWS * FORMATS[call.config.weight_format].row_bytes(UNIT)
         file = "gemv/gemm/portable.cpp"
         builder.add(interface.launch(file, "gemm_portable", blocks, threads, shared, tuning.min_blocks))

@@ -49,6 +49,7 @@ class DotTuning:
 
 MATRIX = Table("gemv.matrix", MatrixTuning, """
     arch    x     weight  format          vectors  share  | waves  tiles  depth  min_blocks  prefetch
+    sm_75   *     *       *               *        *      | 8      1      1      2           0
     nvidia  fp32  *       *               *        *      | 8      1      1      2           0
     nvidia  *     raw     q6_k            1        *      | 8      1      1      3           0
     nvidia  *     raw     *               1        *      | 8      1      1      4           0

@@ -33,9 +33,9 @@ def runtime(gpu_file, monkeypatch):
     cupy = MagicMock(__version__="14")
     cupy.cuda.runtime.getDeviceCount.return_value = 2
     cupy.cuda.runtime.getDeviceProperties = lambda index: {
-        "name": [b"T4", b"H100"][index],
+        "name": [b"V100", b"H100"][index],
         "major": [7, 9][index],
-        "minor": [5, 0][index],
+        "minor": [0, 0][index],
         "multiProcessorCount": 114,
         "totalGlobalMem": 2**36,
     }
@@ -95,8 +95,8 @@ def test_a_gpu_that_is_too_old_is_passed_over(runtime):
     cuda = backend.CudaBackend()
     (device,) = cuda.status().devices
     assert (device.target, device.arch.name, device.arch.units) == ("cuda:1", "sm_90", 114)
-    assert cuda.device("1") is device and "cuda:0, T4, is sm_75" in cuda.status().left_out[0]
-    with pytest.raises(UnsupportedError, match="T4, is sm_75; sm_80 or later is needed"):
+    assert cuda.device("1") is device and "cuda:0, V100, is sm_70" in cuda.status().left_out[0]
+    with pytest.raises(UnsupportedError, match="V100, is sm_70; sm_75 or later is needed"):
         cuda.device("0")
 
 

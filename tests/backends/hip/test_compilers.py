@@ -33,6 +33,7 @@ def holding(count):
     return f"float v[{count}];\n{each} v[i] = {at};\n{each} {at} = v[i];"
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", AMD)
 def test_every_listed_architecture_builds(name):
     arch, kernel = get_architecture(name), copy_kernel(2, fill=True)

@@ -26,6 +26,7 @@ def multiply(target, a, b, d):
         "mma": "mma_16x8x16<T>(d.values, a.values, b.values)",
         "mfma": "mfma<T>(d, a, b)",
         "wmma": "wmma<T>(d, a, b)",
+        "dot": "wmma<T>(d, a, b)",
     }[arch_of(target).matrix]
     body = f"""
       const int i = block_x() * kThreads + t;

@@ -25,7 +25,7 @@ _LOG2E = math.log2(math.e)
 _SECTION_BYTES = 16 * 2**20
 _WIDE_SOFTCAP = 256
 _SCORE_TENSORS = frozenset(["bias", "alibi_slopes", "sinks"])
-_RUNS = {"mma": 2, "mfma": 4, "wmma": 8}
+_RUNS = {"mma": 2, "mfma": 4, "wmma": 8, "dot": 8}
 """The most consecutive keys that a lane holds: `Matrix::kRun`."""
 
 

@@ -3,4 +3,4 @@
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 
-VARIANTS = (PortableVariant("mma"), PortableVariant("mfma"), PortableVariant("wmma"), HopperVariant())
+VARIANTS = (*map(PortableVariant, ("mma", "mfma", "wmma", "dot")), HopperVariant())

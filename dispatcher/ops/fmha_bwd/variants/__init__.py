@@ -3,4 +3,4 @@
 from dispatcher.ops.fmha_bwd.variants.hopper import HopperVariant
 from dispatcher.ops.fmha_bwd.variants.portable import PortableVariant
 
-VARIANTS = (HopperVariant(), PortableVariant("mma"), PortableVariant("mfma"), PortableVariant("wmma"))
+VARIANTS = (HopperVariant(), *map(PortableVariant, ("mma", "mfma", "wmma", "dot")))

@@ -79,25 +79,25 @@ def test_a_wrong_device_name(hip, name):
 
 def test_a_processors_own_graphics_is_passed_over(hip, monkeypatch):
     monkeypatch.setattr(
-        hip, "devices", [Gpu("Radeon Graphics", "gfx1036", 1, integrated=True), hip.devices[1]]
+        hip, "devices", [Gpu("Radeon Graphics", "gfx90c", 1, integrated=True), hip.devices[1]]
     )
     backend = HipBackend()
     assert [device.target for device in backend.status().devices] == ["hip:1"]
     assert backend.device(None).target == "hip:1" and not backend.status().left_out
-    with pytest.raises(UnsupportedError, match=r"gfx1036.*gfx942"):
+    with pytest.raises(UnsupportedError, match=r"gfx90c.*gfx942"):
         backend.device("0")
     monkeypatch.setattr(hip, "devices", hip.devices[:1])
     status = HipBackend().status()
-    assert not status.hardware_present and "gfx1036" in status.problem
+    assert not status.hardware_present and "gfx90c" in status.problem
 
 
 def test_a_card_with_no_kernels_is_reported_and_is_no_reason_to_use_the_cpu(hip, monkeypatch):
-    monkeypatch.setattr(hip, "devices", [Gpu("Radeon RX 6800", "gfx1030", 30), hip.devices[1]])
+    monkeypatch.setattr(hip, "devices", [Gpu("Radeon RX 5700", "gfx1010", 30), hip.devices[1]])
     (left_out,) = HipBackend().status().left_out
-    assert left_out.startswith("hip:0 is Radeon RX 6800")
+    assert left_out.startswith("hip:0 is Radeon RX 5700")
     monkeypatch.setattr(hip, "devices", hip.devices[:1])
     status = HipBackend().status()
-    assert status.hardware_present and "gfx1030" in status.problem
+    assert status.hardware_present and "gfx1010" in status.problem
 
 
 def test_a_card_comes_before_a_processors_own_graphics(hip, monkeypatch):
