@@ -15,6 +15,7 @@ from dispatcher.errors import InputError, UnsupportedError
 from dispatcher.support.forks import delays_forks
 from dispatcher.torch.custom_op import define_composite, refuse_opaque
 from dispatcher.torch.graph_ops import call, draw_seed
+from dispatcher.torch.mask_mods import mask_mod_for
 
 DATA_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _MAX_HEAD_SIZE = 256
@@ -61,8 +62,9 @@ def attend(
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     refuse_opaque(given)
     options = (layout, mask, *window, softcap, lse, scale, dropout_p, max_seqlen_k, deterministic, num_splits)
-    # Dynamo could not trace the making of a dispatcher.
-    body = _OP if torch.compiler.is_dynamo_compiling() else _attend
+    # Dynamo could not trace the making of a dispatcher, nor an exported program store a Python function.
+    is_whole = torch.compiler.is_dynamo_compiling() or ("q_groups" in given and torch.compiler.is_compiling())
+    body = _OP if is_whole else _attend
     return list(body(" ".join(given), list(given.values()), *options))
 
 
@@ -82,6 +84,7 @@ def _attend(
     num_splits: int | None = None,
 ) -> list[Any]:
     q, _, v, *_ = tensors
+    arguments = dict(zip(names.split(), tensors, strict=True))
     fmha = attention_for(
         q.dtype,
         int(q.shape[-1]),
@@ -94,8 +97,8 @@ def _attend(
         softcap=softcap,
         lse=lse,
         dropout=bool(dropout_p),
+        mask_mod=mask_mod_for(arguments),
     )
-    arguments = dict(zip(names.split(), tensors, strict=True))
     numbers = {"scale": scale, "max_seqlen_k": max_seqlen_k, "num_splits": num_splits}
     arguments |= {name: number for name, number in numbers.items() if number is not None}
     if dropout_p:

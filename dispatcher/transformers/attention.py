@@ -15,12 +15,13 @@ from dispatcher.torch.attention import autocast
 from dispatcher.torch.autograd import needs_gradient
 from dispatcher.torch.custom_op import define, is_plain_eager
 from dispatcher.torch.fmha import DATA_TYPES, attend, attention_for, target_of
+from dispatcher.torch.mask_mods import mask_mod_for
 from dispatcher.transformers.batching import allow_batching, attend_in_cache, is_batched
 from dispatcher.transformers.families import NAME, eager_keywords, means_is_causal
 from dispatcher.transformers.guards import NO_WEIGHTS, watch_models
 from dispatcher.transformers.lazy import plain, recipe_of
 from dispatcher.transformers.masks import make_mask, watch_mask_functions
-from dispatcher.transformers.packed import offsets_of, same_sequence
+from dispatcher.transformers.packed import offsets_of, sequence_numbers
 
 # What some models hand to their attention function, and that changes its result.
 _UNSUPPORTED = {
@@ -69,17 +70,18 @@ def _attention(
         return attend_in_cache(attend_to, module, query, key, value, options), None
     offsets = offsets_of(module, options, query.device)
     form = recipe_of(attention_mask)
-    mask, window, bias, lengths = "no", None, None, None
+    mask, window, bias, lengths, groups = "no", None, None, None, ()
     if attention_mask is None:
         if _is_causal(module, is_causal):
             mask, window = "bottom_right", sliding_window - 1 if sliding_window else None
     elif (
         form is not None
         and (form.queries, form.keys) == (query.shape[2], key.shape[2])
+        and (form.mask != "no" or offsets[0] is None)
         and form.agrees_with(options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k"))
     ):
         offsets = offsets if form.offsets is None else (form.offsets.to(query.device),) * 2
-        mask, window, bias = "bottom_right", form.window_left, form.visible
+        mask, window, bias, groups = form.mask, form.window_left, form.visible, form.groups
         if form.lengths is not None and offsets[0] is None:
             lengths = form.lengths.expand(key.shape[0])
         if form.used_keys < form.keys:
@@ -97,7 +99,7 @@ def _attention(
         )
     if query.shape[0] != key.shape[0]:  # Learned queries serve a whole batch.
         query = query.expand(key.shape[0], -1, -1, -1)
-    return attend_to(query, key, value, bias, mask, window, *offsets, lengths), None
+    return attend_to(query, key, value, bias, mask, window, *offsets, lengths, None, *groups), None
 
 
 def _in_any_mode(
@@ -163,13 +165,11 @@ def _widened(tensor: Any, dtype: Any) -> Any:
     )
 
 
-def _combined(first: Any, mask: Any) -> Any:
+def _combined(position_bias: Any, mask: Any) -> Any:
     """One bias from two, of which `mask` may be absent."""
     if mask is None:
-        return first
-    if mask.dtype != torch.bool:
-        return _combined(mask, first) if first.dtype == torch.bool else first + mask
-    return first & mask if first.dtype == torch.bool else torch.where(mask, first, -torch.inf)
+        return position_bias
+    return torch.where(mask, position_bias, -torch.inf) if mask.dtype == torch.bool else position_bias + mask
 
 
 def _attend(
@@ -188,17 +188,24 @@ def _attend(
     offsets_k: Any = None,
     lengths: Any = None,
     block_table: Any = None,
+    q_groups: Any = None,
+    k_groups: Any = None,
+    band: Any = None,
     *,
     dropout_p: float = 0.0,
 ) -> Any:
     tensors = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
     shape, sound = (*tensors["q"].shape[:3], value.shape[3]), None
-    if offsets_q is not None and bias is None:
+    if offsets_q is not None and bias is None and q_groups is None:
         tensors = {name: tensor.flatten(0, 1) for name, tensor in tensors.items()}
         tensors |= {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
-    elif offsets_q is not None:  # The kernel would count a bias from the start of each sequence.
-        visible, sound = same_sequence(offsets_q, offsets_k, query.shape[0], query.shape[2])
-        bias = _combined(visible, bias)
+    elif offsets_q is not None:  # The kernel would count a bias or groups from the start of each sequence.
+        q_own, k_own, sound = sequence_numbers(offsets_q, offsets_k, query.shape[0], query.shape[2])
+        if q_groups is not None:  # Two tokens must agree in both numbers.
+            q_own, k_own = q_own.long() * 2**32 + q_groups, k_own.long() * 2**32 + k_groups
+        q_groups, k_groups = q_own, k_own
+    if q_groups is not None:
+        tensors |= {"q_groups": q_groups, "k_groups": k_groups} | ({} if band is None else {"band": band})
     tensors |= {"bias": bias, "sinks": sinks, "seqlens_k": lengths, "block_table": block_table}
     if check == "off":
         window = (window_left, None)
@@ -207,6 +214,7 @@ def _attend(
         )
     else:
         fields = {"layout": "bshd", "window_left": window_left, "softcap": softcap}
+        fields["mask_mod"] = mask_mod_for(tensors)
         fmha = attention_for(query.dtype, query.shape[3], value.shape[3], mask, target_of(query), **fields)
         try:
             output = fmha.run(**tensors, scale=scale, check=check).output
@@ -224,7 +232,8 @@ def _empty_output(query: Any, _key: Any, value: Any, *_: Any) -> Any:
 _OP = define(
     "transformers_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, str mask, "
     "int? window_left, float? softcap, float? scale, str check, str layer, Tensor? offsets_q=None, "
-    "Tensor? offsets_k=None, Tensor? lengths=None, Tensor? block_table=None) -> Tensor",
+    "Tensor? offsets_k=None, Tensor? lengths=None, Tensor? block_table=None, "
+    "Tensor? q_groups=None, Tensor? k_groups=None, Tensor? band=None) -> Tensor",
     _attend,
     _empty_output,
     _attend,

@@ -1,6 +1,6 @@
-"""transformers' masks, with those that are only causal, padded, packed and windowed left unbuilt.
+"""transformers' masks, with the causal ones left unbuilt: padded, packed, windowed, chunked or with a prefix.
 
-The kernel then skips the hidden tiles and reads one byte for each key. As under `eager`, causal attention
+The kernel then skips the hidden tiles and reads a few bytes for each key. As under `eager`, causal attention
 always gets a mask: its absence would leave the diagonal, and whether there is one, to a guess.
 """
 
@@ -20,6 +20,9 @@ from dispatcher.transformers.lazy import can_be_lazy, is_capturing, lazy
 
 _MAKERS = (
     "and_masks",
+    "blockwise_overlay",
+    "chunked_causal_mask_function",
+    "or_masks",
     "packed_sequence_mask_function",
     "remap_positions_for_packed_sequence",
     "sliding_window_causal_mask_function",
@@ -28,7 +31,7 @@ _MAKERS = (
 
 @dataclass(frozen=True)
 class CausalForm:
-    """A mask that equals `"bottom_right"` on the keys in use, with this window and this bias."""
+    """A mask that equals `mask` on the keys in use, with this window, this bias and these groups."""
 
     queries: int
     keys: int
@@ -38,9 +41,12 @@ class CausalForm:
     """In a step that may be replayed, `seqlens_k` says which those are. Otherwise None."""
     window_left: int | None
     visible: Any
-    """Boolean [batch, 1, 1 or queries, used keys], or None where nothing else is hidden."""
+    """Boolean [batch, 1, 1, used keys], or None where nothing is padded."""
     offsets: Any = None
     """Where positions that start anew have packed sequences into the rows: `cu_seqlens` of all tokens."""
+    groups: tuple[Any, ...] = ()
+    """The tensors of one of `dispatcher.torch.mask_mods`."""
+    mask: str = "bottom_right"
     _agreeing: list[Any] = field(default_factory=list)
 
     def agrees_with(self, *given: Any) -> bool:
@@ -79,10 +85,16 @@ def _form_of(
     may_skip: bool, q_offset: Any = 0, attention_mask: Any = None, **options: Any
 ) -> CausalForm | None:
     function, sequences = _without_packing(options.get("mask_function", causal_mask_function))
+    function, blocks = _without(function, "or_masks", "blockwise_overlay")
     (window,) = _arguments_of(function, "sliding_window_causal_mask_function") or (None,)
-    if window is None and function is not causal_mask_function:
+    chunks = _arguments_of(function, "chunked_causal_mask_function")
+    if window is None and not chunks and function is not causal_mask_function:
         return None
     if options.get("allow_is_bidirectional_skip") or (window is not None and window < 1):
+        return None
+    # The rest are read as a bias, as is the one row of a decode step.
+    extras = (sequences is not None) + (blocks is not None) + bool(chunks)
+    if extras > 1 or (extras and sequences is None and options["q_length"] == 1):
         return None
     batch, queries, keys = options["batch_size"], options["q_length"], options["kv_length"]
     first, padding = options.get("kv_offset", 0), attention_mask
@@ -91,7 +103,9 @@ def _form_of(
     may_read = may_skip and not is_recorded
 
     used, lengths = q_offset + queries - first, None
-    if isinstance(used, torch.Tensor) and not may_read:
+    if blocks is not None:  # A query may see later keys.
+        used = keys
+    elif isinstance(used, torch.Tensor) and not may_read:
         used, lengths = keys, used.int().expand(batch)
     elif not queries <= (used := int(used) if may_read else used) <= keys:
         return None
@@ -99,12 +113,13 @@ def _form_of(
         used, lengths = keys, torch.full((batch,), used, dtype=torch.int32, device=options.get("device"))
 
     visible = offsets = None
+    groups: tuple[Any, ...] = ()
     if sequences is not None:
         is_square = lengths is None and queries == keys and sequences.shape == (batch, keys)
         if padding is not None or first or not is_square:
             return None
         if is_recorded:  # The number of sequences would be a shape.
-            visible = sequences[:, None, :, None] == sequences[:, None, None, :]
+            groups = (sequences.int(),) * 2
         else:
             starts = sequences.diff(prepend=sequences[:, :1] - 1).flatten() != 0
             offsets = torch.cat((starts, starts.new_ones(1))).nonzero()[:, 0].int()
@@ -112,16 +127,40 @@ def _form_of(
         visible = prepare_padding_mask(padding, keys, first)[:, None, None, first : first + used].bool()
         if may_read and visible.all():
             visible = None
-    return CausalForm(queries, keys, used, lengths, None if window is None else window - 1, visible, offsets)
+    if chunks or blocks is not None:
+        device = options.get("device")
+        places = torch.arange(queries, device=device) + q_offset, torch.arange(used, device=device) + first
+    if blocks is not None:
+        groups = _block_groups(blocks, places, window)
+        return CausalForm(queries, keys, keys, None, None, visible, None, groups, "no")
+    if chunks:
+        size, left_padding = chunks
+        groups = tuple(((each - left_padding[:, None]) // size).int() for each in places)
+    left = None if window is None else window - 1
+    return CausalForm(queries, keys, used, lengths, left, visible, offsets, groups)
+
+
+def _block_groups(blocks: Any, places: tuple[Any, Any], window: int | None) -> tuple[Any, ...]:
+    """A token with a negative number is in no block, so such a query and such a key get different ones."""
+    q, k = (blocks.to(each.device)[:, each].int() for each in places)
+    diagonal = places[0][0] - places[1][0]
+    band = torch.stack((diagonal - (window or 2**30) + 1, diagonal)).int()
+    return q.clamp(min=-1), torch.where(k < 0, -2, k), band
 
 
 def _without_packing(function: Any) -> tuple[Any, Any]:
     """The mask function within each packed sequence, and the number of each token's sequence, or None."""
-    parts = _arguments_of(function, "and_masks")
-    if len(parts) != 2 or not (packing := _arguments_of(parts[1], "packed_sequence_mask_function")):
-        return function, None
+    function, sequences = _without(function, "and_masks", "packed_sequence_mask_function")
     # Within a sequence positions rise by one, so they give the distances that indices give.
-    return (_arguments_of(parts[0], "remap_positions_for_packed_sequence") or parts)[0], packing[0]
+    remapped = () if sequences is None else _arguments_of(function, "remap_positions_for_packed_sequence")
+    return remapped[0] if remapped else function, sequences
+
+
+def _without(function: Any, joiner: str, overlay: str) -> tuple[Any, Any]:
+    """If it joins a function with that overlay, the function and the overlay's tensor. Else it, and None."""
+    parts = _arguments_of(function, joiner)
+    found = _arguments_of(parts[1], overlay) if len(parts) == 2 else ()
+    return (parts[0], found[0]) if found else (function, None)
 
 
 def _arguments_of(function: Any, maker: str) -> tuple[Any, ...]:

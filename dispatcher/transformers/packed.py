@@ -114,11 +114,10 @@ def _checked(options: dict[str, Any], device: Any) -> tuple[Any, Any]:
     return q, k
 
 
-def same_sequence(offsets_q: Any, offsets_k: Any, batch: int, length: int) -> tuple[Any, Any]:
-    """Boolean [batch, 1, length, length] to lay over another mask, and whether the offsets are sound."""
-    tokens = torch.arange(batch * length, device=offsets_q.device).view(batch, 1, length)
-    sequence = torch.searchsorted(offsets_q.contiguous(), tokens, right=True)
-    visible = (sequence[..., None] == sequence[:, :, None]) & (tokens < offsets_q[-1])[..., None]
+def sequence_numbers(offsets_q: Any, offsets_k: Any, batch: int, length: int) -> tuple[Any, Any, Any]:
+    """Of the queries, where a spare one has -1, and of the keys; and whether the offsets are sound."""
+    tokens = torch.arange(batch * length, device=offsets_q.device).view(batch, length)
+    sequence = torch.searchsorted(offsets_q.contiguous(), tokens, right=True, out_int32=True)
     # In a batch of several rows, offsets that end early may have left the padding out of their count.
     ends_well = offsets_q[-1] <= length if batch == 1 else offsets_q[-1] == batch * length
     sound = (offsets_q[0] == 0) & (offsets_q.diff() >= 0).all() & (offsets_q == offsets_k).all() & ends_well
@@ -127,4 +126,4 @@ def same_sequence(offsets_q: Any, offsets_k: Any, batch: int, length: int) -> tu
             f"cu_seq_lens_q is {offsets_q.tolist()!r:.60} and cu_seq_lens_k {offsets_k.tolist()!r:.60}; "
             f"expected the same offsets, which rise from 0 to the {batch * length} tokens"
         )
-    return visible, sound
+    return torch.where(tokens < offsets_q[-1], sequence, -1), sequence, sound

@@ -24,11 +24,12 @@ def kinds(monkeypatch):
     seen, attend = set(), attention._attend
 
     def spy(*a, **options):
-        seen.add("bias" if a[3] is not None else "paged" if a[14:] else "packed" if a[11] is not None else "")
+        kinds = {"bias": 3, "packed": 11, "paged": 14}
+        seen.update(kind for kind, place in kinds.items() if (*a, None, None)[place] is not None)
         return attend(*a, **options)
 
     monkeypatch.setattr(attention, "_attend", spy)
-    return lambda: seen - {""}
+    return seen
 
 
 def test_32_prompts_of_mixed_lengths(one_device, kinds):
@@ -37,7 +38,7 @@ def test_32_prompts_of_mixed_lengths(one_device, kinds):
     prompts[31] = prompts[17][:17] + prompts[31]
     ours = on_our_kernels(model)
     assert_serves_each_as_if_alone(model, ours, prompts, 4, batching(8, **SMALL))
-    assert kinds() == {"packed", "paged"}
+    assert kinds == {"packed", "paged"}
     assert ours.config._attn_implementation == "dispatcher"
 
 
@@ -55,7 +56,7 @@ def test_windows_softcap_and_sinks(one_device, family, kinds):
     assert_serves_each_as_if_alone(
         model, on_our_kernels(model), random_prompts(8, 20), 5, batching(8, **SMALL)
     )
-    assert kinds() == {"packed"}
+    assert kinds == {"packed"}
 
 
 @pytest.mark.sweep
@@ -77,7 +78,7 @@ def test_smollm2s_architecture_in_cuda_graphs(gpu, kinds):
     config = batching(256, num_blocks=256, max_batch_tokens=1024)
     prompts = [each * (1 + index % 4) for index, each in enumerate(random_prompts(32, 150))]
     assert_serves_each_as_if_alone(model, on_our_kernels(model), prompts, 16, config)
-    assert kinds() == {"packed", "paged"}
+    assert kinds == {"packed", "paged"}
 
 
 @pytest.mark.sweep

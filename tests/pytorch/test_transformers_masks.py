@@ -7,7 +7,11 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from transformers.masking_utils import create_causal_mask  # noqa: E402
+from transformers.masking_utils import (  # noqa: E402
+    create_causal_mask,
+    create_chunked_causal_mask,
+    create_sliding_window_causal_mask,
+)
 
 from dispatcher import Dispatcher, InputError, UnsupportedError  # noqa: E402
 from dispatcher.transformers import attention  # noqa: E402
@@ -182,7 +186,7 @@ def test_generate_with_a_static_cache_in_its_own_compiled_graphs(gpu):
     [
         ("window", ("bottom_right", 7, 1, None)),
         ("cache", ("bottom_right", None, None, 20)),
-        ("packed", ("bottom_right", None, 20, None)),
+        ("packed", ("bottom_right", None, None, None)),
         ("edited", ("no", None, 20, None)),
         ("broken", None),
     ],
@@ -211,6 +215,45 @@ def test_masks_that_a_compiled_model_makes(one_device, kernels, how, call):
     compiled = torch.compile(models[1], fullgraph=how != "broken", backend=backend)
     assert error_of(logits(models[1], compiled), logits(models[0], models[0])) < CLOSE
     assert call is None or kernels[-2:] == [call] * 2
+
+
+MAKERS = {
+    "prefix": create_causal_mask,
+    "chunks": create_chunked_causal_mask,
+    "images and a window": create_sliding_window_causal_mask,
+}
+
+
+@pytest.mark.one_in(12, start=1)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("past", [0, 6])
+@pytest.mark.parametrize("kind", MAKERS)
+def test_prefix_and_chunked_masks_are_never_built(one_device, kernels, kind, past, compiled):
+    """Left-padded, and after `past` tokens in a static cache."""
+    tokens, padding = left_padded([20, 17], 0, one_device)
+    blocks = torch.full_like(tokens, -1)
+    blocks[0, 7:12], blocks[1, 8:11], blocks[1, 13:19] = 0, 0, 1
+    extra = {} if kind == "chunks" else {"block_sequence_ids": blocks}
+
+    def logits(model, run):
+        config, cache = copy.copy(model.config), transformers.StaticCache(model.config, 30) if past else None
+        config.sliding_window, config.attention_chunk_size = 3, 8
+        if past:
+            model(tokens[:, :past], padding[:, :past], None, cache)
+
+        def step(new):
+            embeddings = model.model.embed_tokens(new)
+            mask = MAKERS[kind](config, embeddings, padding, cache, **extra)
+            return model(new, mask, None, cache, use_cache=bool(past)).logits
+
+        return run(step)(tokens[:, past:])[:, 3:]
+
+    model, ours = both(device=one_device, reference="sdpa")
+    run = torch.compile(fullgraph=True, backend="aot_eager") if compiled else lambda step: step
+    expected = logits(model, lambda step: step)
+    assert error_of(logits(ours, run), expected) < CLOSE
+    assert error_of(model(tokens, padding).logits[:, past + 3 :], expected) > FAR
+    assert kernels[-1][:3] == ("bottom_right" if kind == "chunks" else "no", None, 1)
 
 
 @pytest.mark.sweep
