@@ -66,7 +66,7 @@ def test_a_few_vectors_never_meet_rounded_weights():
 def test_each_format_on_each_architecture(any_target, kind):
     turn = FORMATS[kind].index + sum(any_target.encode())
     gemv = Gemv(kind, any_target, ("bf16", "fp16", "fp32")[turn % 3], "portable")
-    for n, k, m in [(37, gemv.block, 11), (70, 1280, 29)]:
+    for n, k, m in [(37, gemv.block, 19), (70, 1280, 29)]:
         gemv.run(gemv.inputs(n=n, k=k, m=m), packed=n == 70)
 
 
