@@ -70,8 +70,10 @@ KD_DEVICE u32 look_up(u64 table, u32 nibbles) {
   return bytes;
 #elif KD_NVIDIA
   // A selector's top bit asks for the byte's sign. `__byte_perm` would clear it.
+  // Blocks have one axis. Adding its zero keeps the compiler from loading the constant anew at every use.
+  const u32 low = u32(table) + threadIdx.y;
   u32 bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(u32(table)), "r"(u32(table >> 32)), "r"(nibbles));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(u32(table >> 32)), "r"(nibbles));
   return bytes;
 #else
   const u32 spread = pick_bytes<0x5140>(nibbles, nibbles >> 4), beyond = spread & 0x08080808u;

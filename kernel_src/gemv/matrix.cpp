@@ -3,7 +3,8 @@
 // The codes of 16 rows become exact 16-bit integers, in registers: the A operand. A column of B holds one
 // group of one vector and is zero for the other groups, so a column of C is the sum over one group, to which
 // the group's scale is applied in float. With one vector, eight groups share an accumulator; with eight
-// vectors, each group has its own.
+// vectors, each group has its own. With kApart it always has, and B needs no zeros: that takes fewer
+// instructions, and more registers.
 //
 // `p.split` waves share kTiles tiles, take their units in turn, kDepth at once, and meet in shared memory.
 #include "gemv/weights.h"
@@ -26,16 +27,31 @@ KD_DEVICE Thin::C sum_inputs(const Steps& x) {
   return sums;
 }
 
+// Takes kVectors columns of `own`, from `first` on. Lanes that lack them may take some too, and replace those
+// later.
+KD_DEVICE void keep_columns(Thin::C& sums, const Thin::C& own, int first) {
+  KD_UNROLL
+  for (int j = 0; j < Thin::kRows * Thin::kRun; ++j) {
+    if (j % Thin::kRun / kVectors != first % Thin::kRun / kVectors) continue;
+    if (first < kOwnGroups || first_own_group() == first / kOwnGroups * kOwnGroups) sums[j] = own[j];
+  }
+}
+
 // In each column, the sum of code times x over that column's group: `first_group`, and every kVectors after.
 KD_DEVICE Thin::C sum_products(const Weights& weights, const Steps& x, int first_group) {
   Thin::C sums = {};
   KD_UNROLL
-  for (int i = 0; i < kSpan * kSteps; ++i) {
-    const int span = i / kSteps, step = i % kSteps;
-    const auto values_at = [&](int slot, int quarter) {
-      return weights.values(slot, quarter, (first_group + span * kVectors) * kSteps + step);
-    };
-    x[step].multiply_add(sums, values_at, kSpan == 1 || Thin::b_column() / kVectors == span);
+  for (int span = 0; span < kSpan; ++span) {
+    Thin::C own = {};
+    KD_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const auto values_at = [&](int slot, int quarter) {
+        return weights.values(slot, quarter, (first_group + span * kVectors) * kSteps + step);
+      };
+      const bool active = kApart || kSpan == 1 || Thin::b_column() / kVectors == span;
+      x[step].multiply_add(kApart ? own : sums, values_at, active);
+    }
+    if constexpr (kApart) keep_columns(sums, own, span * kVectors);
   }
   return sums;
 }

@@ -39,12 +39,15 @@ def rows() -> Iterator[Row]:
 
 
 def sweeps(arch: Architecture) -> Iterator[Sweep]:
-    choices = [(8, 1, 1, blocks, 0) for blocks in (2, 3, 4, 5, 6)]
-    choices += [(8, 1, 2, 2, 0), (8, 2, 1, 2, 0), (16, 1, 1, 2, 1), (16, 1, 1, 3, 1)]
+    choices = [(8, 1, 1, blocks, 1) for blocks in (2, 3, 4, 5)]
+    choices += [(8, 1, 2, 3, 1), (8, 2, 1, 2, 0), (16, 1, 1, 2, 1), (16, 1, 1, 3, 1)]
     others = [MatrixTuning(*choice) for choice in choices]
+    others += [
+        MatrixTuning(waves, 1, 1, blocks, 1, apart=True) for waves, blocks in ((8, 3), (8, 4), (16, 2))
+    ]
     matrix = partial(Sweep.of, MATRIX, arch, others, MatrixGemv, x="bf16", weight="packed")
     for name, vectors in product(GGUF_FORMATS, VECTORS):
-        shapes = SHAPES[1::2] if vectors == 1 else SHAPES[:2]
+        shapes = SHAPES[1::2] if vectors <= 2 else SHAPES[:2]
         swept = [gemv_row("gemv", name, at, vectors) for at in shapes]
         yield matrix(swept, format=name, vectors=vectors, share=0)
     for tiles in ONE_ROUND:

@@ -34,6 +34,8 @@ class MatrixTuning:
     min_blocks: int
     prefetch: int
     """Units that each wave of the first blocks has the cache fetch while the previous launch ends."""
+    apart: bool = False
+    """Each group has an accumulator of its own, where the registers allow it."""
 
 
 @dataclass(frozen=True)
@@ -48,25 +50,28 @@ class DotTuning:
 
 
 MATRIX = Table("gemv.matrix", MatrixTuning, """
-    arch    x     weight  format          vectors  share  | waves  tiles  depth  min_blocks  prefetch
-    sm_75   *     *       *               *        *      | 8      1      1      2           0
-    nvidia  fp32  *       *               *        *      | 8      1      1      2           0
-    nvidia  *     raw     q6_k            1        *      | 8      1      1      3           0
-    nvidia  *     raw     *               1        *      | 8      1      1      4           0
-    # One vector and long rows: room for just the blocks that fall to a multiprocessor spreads them evenly,
-    # and leaves none for a second round. The formats with blocks of 256 spill above 32 waves.
-    nvidia  *     packed  *               1        2      | 16     1      1      2           1
-    nvidia  *     packed  q4_0,q4_1,q8_0  1        3      | 16     1      1      3           1
-    nvidia  *     packed  *               1        4      | 8      1      1      4           0
-    nvidia  *     packed  q4_0,q4_1,q8_0  1        6      | 8      1      1      6           0
-    nvidia  *     packed  q4_0            1        *      | 8      1      1      5           0
-    nvidia  *     packed  *               1        *      | 8      1      1      4           0
-    nvidia  *     packed  q4_0,q4_1       2        *      | 8      1      1      4           0
-    nvidia  *     packed  q4_k            8        *      | 8      2      1      2           0
-    nvidia  *     *       *               *        *      | 8      1      1      2           0
-    wave64  *     packed  *               1        *      | 4      1      2      1           0
-    wave64  *     *       *               *        *      | 4      1      1      1           0
-    *       *     *       *               *        *      | 8      1      1      1           0
+    arch   x    weight format                   vectors share | waves tiles depth min_blocks prefetch apart
+    sm_75  *    *      *                        *       *     | 8     1     1     2          0        no
+    nvidia fp32 *      *                        *       *     | 8     1     1     2          0        no
+    nvidia *    raw    q6_k                     1       *     | 8     1     1     3          0        no
+    nvidia *    raw    *                        1       *     | 8     1     1     4          0        no
+    # With two vectors, these spill where 32 waves share the registers.
+    nvidia *    packed q5_1,q4_k,q5_k,iq4_xs    2       2     | 8     1     1     2          0        no
+    nvidia *    packed q5_1,q4_k,q5_k,iq4_xs    2       *     | 8     1     1     3          1        no
+    # Long rows: room for just the blocks that fall to a multiprocessor spreads them evenly.
+    nvidia *    packed q4_0,q4_1,iq4_nl,mxfp4   1       2     | 16    1     1     2          1        yes
+    nvidia *    packed *                        1,2     2     | 16    1     1     2          1        no
+    nvidia *    packed q4_0,q4_1                1       3     | 8     1     2     3          1        no
+    nvidia *    packed q4_k,q6_k                1       3     | 8     1     1     3          1        no
+    nvidia *    packed *                        1       3     | 8     1     1     3          1        yes
+    nvidia *    packed q2_k,q3_k,q4_k,q5_k,q6_k 1       *     | 8     1     1     4          1        no
+    nvidia *    packed *                        1       *     | 8     1     1     4          1        yes
+    nvidia *    packed *                        2       *     | 8     1     1     4          1        no
+    nvidia *    packed q4_k                     8       *     | 8     2     1     2          0        no
+    nvidia *    *      *                        *       *     | 8     1     1     2          0        no
+    wave64 *    packed *                        1       *     | 4     1     2     1          0        no
+    wave64 *    *      *                        *       *     | 4     1     1     1          0        no
+    *      *    *      *                        *       *     | 8     1     1     1          0        no
 """)  # fmt: skip
 
 DOT = Table("gemv.dot", DotTuning, """
@@ -79,7 +84,7 @@ DOT = Table("gemv.dot", DotTuning, """
     *       *        | 128      4     1      1           0
 """)  # fmt: skip
 
-ONE_ROUND = (2, 3, 4, 6)
+ONE_ROUND = (2, 3)
 """The values of the column `share`: tiles that fall to a multiprocessor."""
 
 

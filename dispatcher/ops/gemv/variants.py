@@ -112,6 +112,7 @@ class MatrixGemv(_Gemv):
             "kTiles": tuning.tiles,
             "kDepth": tuning.depth,
             "kPrefetch": tuning.prefetch,
+            "kApart": tuning.apart,
             "kRawPitch": pitch,
             "kAlignedUnits": aligned_units,
         }
