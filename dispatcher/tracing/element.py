@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dispatcher.tracing import cpp, numeric
+from dispatcher.tracing import cpp, numeric, ranges
 from dispatcher.tracing.derivatives import gradients
 from dispatcher.tracing.faults import fault_of
 from dispatcher.tracing.graph import Graph, Kind, Untraceable
@@ -70,14 +70,8 @@ class ElementFunction:
         With `slots`, it first takes a kernel's params. A tensor is the one of its slot's name there, with the
         arrays `_shape` and `_strides` beside it.
         """
-        writer, known = cpp.Writer(self._graph), dict(enumerate(self.parameters))
+        writer, (known, tables) = cpp.Writer(self._graph), self._inputs(slots or {})
         signature = [f"{kind} {parameter}" for parameter, kind in self.parameters.items()]
-        tables = []
-        for index, tensor in enumerate(self.tensors, len(known)):
-            slot = known[index] = (slots or {})[tensor]
-            tables.append(
-                f"[[maybe_unused]] const kd::Table {slot}(p.{slot}, p.{slot}_shape, p.{slot}_strides);"
-            )
         lines, names = writer.statements([self._root], known)
         body = [*lines, f"return {names[self._root]};"]
         if cpp.is_long(body):
@@ -87,14 +81,34 @@ class ElementFunction:
         opening = f"{template}KD_DEVICE {writer.type(self._root)} {name}({', '.join(params + signature)}) {{"
         return "\n".join([*includes, "", opening, *cpp.indented([*tables, *body]), "}\n"])
 
+    def bounds_cpp(self, name: str, slots: Mapping[str, str], ranged: Collection[str]) -> str:
+        """As `cpp`, for a function of a whole wave that takes `Bounds` for some indices and gives its own."""
+        known, tables = self._inputs(slots)
+        body = ranges.statements(self._graph, self._root, known, [i for i in known if known[i] in ranged])
+        signature = "".join(
+            f", {'kd::Bounds<int>' if parameter in ranged else kind} {parameter}"
+            for parameter, kind in self.parameters.items()
+        )
+        opening = f"template <class P>\nKD_DEVICE auto {name}(const P& p{signature}) {{"
+        return "\n".join([cpp.INCLUDE, *ranges.INCLUDES, "", opening, *cpp.indented([*tables, *body]), "}\n"])
+
+    def _inputs(self, slots: Mapping[str, str]) -> tuple[dict[int, str], list[str]]:
+        """Their names in the C++, and the lines that define the tensors."""
+        own = [slots[tensor] for tensor in self.tensors]
+        tables = [f"[[maybe_unused]] const kd::Table {s}(p.{s}, p.{s}_shape, p.{s}_strides);" for s in own]
+        return dict(enumerate([*self.parameters, *own])), tables
+
+    def depends_on(self, parameter: str) -> bool:
+        return list(self.parameters).index(parameter) in self._graph.needed([self._root])
+
     def index_ranges(
         self, extents: Mapping[str, int], values: Mapping[str, tuple[int, int]]
     ) -> Iterator[tuple[str, int, int, int]]:
         """A tensor, an axis, and two ends for each index into it. `values` are those of integer tensors."""
         known = {name: (0, int(extent) - 1) for name, extent in extents.items()} | dict(values)
-        ranges = cpp.integer_ranges(self._graph, known)
+        found = cpp.integer_ranges(self._graph, known)
         for name, axis, index in self._indices():
-            yield name, axis, *ranges[index]
+            yield name, axis, *found[index]
 
     def strays(self, indices: Mapping[str, Any], tensors: Mapping[str, Any]) -> list[tuple[str, int, Any]]:
         """A tensor, an axis and the values of each index that leaves it, whether or not that is a fault."""

@@ -82,13 +82,16 @@ class HopperTile:
 
 TileT = TypeVar("TileT", PortableTile, HopperTile)
 
-# The cases "causal", "bias" and "dropout" are prefill with those. Decoding by wgmma holds Q in registers: no
-# room for an hdim of 256.
+# The cases "causal", "bias", "dropout" and "sparse", for a `mask_mod`, are prefill with those.
+# Decoding by wgmma holds Q in registers: no room for an hdim of 256.
 HOPPER = Table("fmha.hopper", HopperTile, """
     case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
     prefill,causal  64    | 192   128   4       2             no                    0
     prefill,causal  128   | 128   128   3       1             yes                   0
     prefill,causal  256   | 128   64    2       1             no                    0
+    sparse          64    | 128   128   4       2             no                    0
+    sparse          128   | 128   128   3       1             yes                   0
+    sparse          256   | 128   64    2       1             no                    0
     bias            64    | 128   128   4       2             no                    0
     bias            128   | 128   80    3       1             no                    0
     bias            256   | 128   32    4       1             no                    0
@@ -219,6 +222,8 @@ def _case(operands: Operands, shape: Shape) -> str:
         return "bias"
     if operands.config.dropout:
         return "dropout"
+    if operands.config.mask_mod:
+        return "sparse"
     return "prefill" if operands.config.mask == "no" else "causal"
 
 

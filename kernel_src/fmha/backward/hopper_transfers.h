@@ -39,7 +39,7 @@ KD_DEVICE void draw_jobs(const Params& p, Shared& shared) {
     KeyWork keys = {};
     int item;
     do item = atomic_add(p.item_counter, 1);
-    while (item < p.items && !find_keys(p, item, keys));
+    while (item < p.items && !find_keys(p, kSparse ? item_in_turn(p, item) : item, keys));
     shared.job = {keys, item < p.items};
     full.arrive();
     if (item >= p.items) return;
@@ -66,7 +66,7 @@ KD_DEVICE void load_jobs(const Params& p, Shared& shared) {
 KD_DEVICE void write_dq(const Params& p, Shared& shared, const KeyWork& keys, const Work& work, u32 n) {
   const int tile = row_tile(p, keys, work.head, work.first_row);
   Barrier& done = shared.dq_ring.empty[n % 2];
-  if (kDeterministic && !has_first_turn(p, keys, work)) await_turn(p.turns + tile, turn_of(keys));
+  if (kDeterministic) await_own_turn(p, keys, work, tile);
   if (!kStagedDq) done.arrive();
   shared.dq_ring.await_full(n);
   if (kStagedDq) {

@@ -26,7 +26,7 @@ KD_KERNEL(attention_backward) {
   await_previous_launch();
   allow_next_launch();
   KeyWork keys;
-  if (!find_keys(p, block_x(), keys)) return;
+  if (!find_keys(p, kSparse ? item_in_turn(p, block_x()) : block_x(), keys)) return;
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int wave = uniform(wave_id());
   const bool behind = wave >= kThreads / kWaveSize / 2;
@@ -58,8 +58,7 @@ KD_KERNEL(attention_backward) {
     store(shared.gradients, gradients);
     if (kStages == 2 && loads_late) start_loading(step.next(p), 1 - stage);
     const int tile = row_tile(p, keys, step.work.head, step.work.first_row);
-    if (kDeterministic && thread_id() == kThreads - 1 && !has_first_turn(p, keys, step.work))
-      await_turn(p.turns + tile, turn_of(keys));
+    if (kDeterministic && thread_id() == kThreads - 1) await_own_turn(p, keys, step.work, tile);
     sync_block();
 
     const auto add_dq = [&] {

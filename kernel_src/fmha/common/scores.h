@@ -8,6 +8,7 @@
 #include "fmha/common/mask_mod.h"
 #include "fmha/common/score_mod.h"
 #include "fmha/common/work.h"
+#include "tile/registers.h"
 
 namespace kd::fmha {
 
@@ -109,6 +110,23 @@ KD_DEVICE float through_mask_mod(const Problem& p, const Work& work, const Row& 
   return mask_mod_fault(p, work.batch, row.head, row.token, key) ? not_a_number() : score;
 }
 
+// As `for_each`. What a mod reads for a key serves all rows at once, and need not be held for later ones.
+template <class Scores, class OfRow, class Visit>
+KD_DEVICE void for_each_by_key(Scores& scores, OfRow of_row, Visit visit) {
+  scores.for_each(of_row, visit);
+}
+template <int kHeight, int kWidth, int kSize, class OfRow, class Visit>
+KD_DEVICE void for_each_by_key(Accumulator<kHeight, kWidth, kSize>& scores, OfRow of_row, Visit visit) {
+  using Scores = Accumulator<kHeight, kWidth, kSize>;
+  if constexpr (!kModsRead) return scores.for_each(of_row, visit);
+  KD_UNROLL
+  for (int i = 0; i < Scores::kPerRow; ++i) {
+    KD_UNROLL
+    for (int slot = 0; slot < Scores::kSlots; ++slot)
+      visit(scores.at(slot, i), Scores::step(i), of_row(Scores::row(slot)));
+  }
+}
+
 // The backward pass looks at the scores where a step has a derivative of its own.
 enum Stage { kAfterSoftcap, kBeforeScoreMod };
 struct Unwatched {
@@ -145,7 +163,8 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
   scores.for_each(row_of, [&](float& score, int step, const Row& row) {
     score = score_mod(p, score, work.batch, row.head, row.token, lane_key + step);
   });
-  scores.for_each(row_of, [&](float& score, int step, const Row& row) {
+  if (work.all_shown) return;
+  for_each_by_key(scores, row_of, [&](float& score, int step, const Row& row) {
     score = through_mask_mod(p, work, row, lane_key + step, score);
   });
   if constexpr (kBooleanBias) {

@@ -4,6 +4,7 @@
 // over the tokens. With kCanSplit several blocks may share a tile's keys, and merge.cpp joins their parts.
 #pragma once
 
+#include "fmha/common/places.h"
 #include "fmha/common/problem.h"
 
 namespace kd::fmha {
@@ -16,6 +17,7 @@ struct Work : Sequence {
   // With kCanSplit: which of the tile's parts this is, and where they all are. See `Problem::parts`.
   int split, splits = 1, first_part = 0;
   Range own_tiles = {0, kAllTiles};  // See `share_of`.
+  int all_shown = false;             // Neither `mask_mod` nor a boolean bias hides a key of the tile at hand.
 };
 
 struct Row {
@@ -65,20 +67,6 @@ KD_DEVICE int first_tile(const Problem& p, int batch, int q_start) {
 KD_DEVICE int rows_ahead(int rows) {
   constexpr int kStep = 64;
   return kGroupedRows || kBlockM <= kBlockN ? 0 : (ceil_div(rows, kBlockM) * kBlockM - rows) / kStep * kStep;
-}
-
-// A head, counted through the whole batch, and how many of its tiles come before this one.
-struct Place {
-  int head, step;
-};
-
-// Heads come in sections that fit the L2 cache together. Those of a section take each step side by side.
-KD_DEVICE Place place_of(const Problem& p, int index) {
-  const int section = p.section_items.divide(index);
-  const int within = index - section * p.section_items.value;
-  const Divisor heads = section < p.whole_sections ? p.section_heads : p.last_section_heads;
-  const int step = heads.divide(within);
-  return {section * p.section_heads.value + within - step * heads.value, step};
 }
 
 KD_DEVICE bool take_tile(const Problem& p, int tile, Work& work) {

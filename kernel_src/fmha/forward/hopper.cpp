@@ -111,6 +111,7 @@ class Consumer {
   KD_DEVICE const Queries& shared_queries() const { return shared.queries[jobs % kQueryStages]; }
 
   KD_DEVICE void start_scores() {
+    if (kSparse) job.first_key = p.lines[job.line + job.tiles];  // Still encoded.
     operands_in(shared).key_ring.await_full(tiles);
     await_turn();
     const auto keys = transposed(operands_in(shared).keys[tiles % kOperandStages]);
@@ -127,8 +128,10 @@ class Consumer {
     await_products<kPending>(scores);
     operands_in(shared).key_ring.release(tiles++);
     if (--job.tiles == 0 && !kQueriesInRegisters) shared.query_ring.release(jobs);
-    make_scores(p, job.work, job.work.first_row + wave_row, job.first_key, unmasked, scores);
-    job.first_key -= key_step(p);
+    const ListedTile tile = kSparse ? decode(uniform(job.first_key)) : ListedTile{job.first_key, false};
+    job.work.all_shown = tile.all_shown;
+    make_scores(p, job.work, job.work.first_row + wave_row, tile.first, unmasked, scores);
+    job.first_key = tile.first - key_step(p);
   }
 
   // This and the next are for the last tile whose scores are finished.

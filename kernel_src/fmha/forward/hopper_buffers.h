@@ -42,6 +42,7 @@ struct Job {
   Work work;
   int first_key;  // Of the first tile to be taken.
   int tiles;      // 0 after the last job.
+  int line;       // With kSparse, where the tiles are listed.
 };
 
 constexpr int kOperandStages = kWidens ? 2 : kStages;  // Of the tiles that the consumers read.

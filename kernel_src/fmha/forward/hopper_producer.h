@@ -24,8 +24,21 @@ KD_DEVICE Job job_of(const Params& p, const Work& work) {
   const int end = (keys.end + multiple - 1) & -multiple;
   const Range share = share_of(p, work, {0, max(ceil_div(end - keys.begin, kBlockN), 0)});
   // With nothing to see, one tile that is wholly masked keeps the pipeline uniform.
-  if (share.end == share.begin) return {work, -kBlockN, 1};
-  return {work, end - ((kInterleaved ? work.split : share.begin) + 1) * kBlockN, share.end - share.begin};
+  if (share.end == share.begin) return {work, -kBlockN, 1, 0};
+  return {work, end - ((kInterleaved ? work.split : share.begin) + 1) * kBlockN, share.end - share.begin, 0};
+}
+
+// The first key of the next tile, when so many are `left`.
+KD_DEVICE int listed_key(const Params& p, const Job& job, int left) {
+  return decode(p.lines[job.line + left]).first;
+}
+
+// Only the tiles that the search has left. An empty line has one that is wholly masked.
+KD_DEVICE Job thinned(const Params& p, Job job) {
+  job.line = line_of(p, job.work);
+  job.tiles = max(p.lines[job.line], 1);
+  job.first_key = listed_key(p, job, job.tiles);
+  return job;
 }
 
 // The maps of packed K and V have a batch for every token that a sequence could start at.
@@ -77,11 +90,12 @@ KD_DEVICE void load_job(const Params& p, Shared& shared, int wave, const Job& jo
     QueryTile::prefetch(p.q_map, queries_at(p, work));
   Piece next = kPaged ? own_piece(p, work, job.first_key) : Piece{};  // Looked up a tile ahead.
   KD_NO_UNROLL
-  for (int tile = 0, key = job.first_key; tile < job.tiles; ++tile, ++tiles, key -= key_step(p)) {
+  for (int tile = 0, key = job.first_key, next_key; tile < job.tiles; ++tile, ++tiles, key = next_key) {
+    next_key = kSparse ? listed_key(p, job, job.tiles - tile - 1) : key - key_step(p);
     KeyTile& keys = shared.keys[tiles % kStages];
     ValueTile& values = shared.values[tiles % kStages];
     const Piece piece = next;
-    if (kPaged && tile + 1 < job.tiles) next = own_piece(p, work, key - key_step(p));
+    if (kPaged && tile + 1 < job.tiles) next = own_piece(p, work, next_key);
     if constexpr (kPaged) {
       load_pieces(p, wave, p.k_map, keys, shared.key_ring.await_empty(tiles), head, piece);
     } else {
@@ -131,7 +145,9 @@ KD_DEVICE void for_each_job(const Params& p, const Share& share, Draw drawn_afte
 KD_DEVICE void produce(const Params& p, Shared& shared, int wave) {
   u32 jobs = 0, tiles = 0, turn = 0;
   const auto draw = [&](int item) { return draw_item(p, shared, wave, item, turn++); };
-  for_each_job(p, shared.share, draw, [&](const Job& job) { load_job(p, shared, wave, job, jobs, tiles); });
+  for_each_job(p, shared.share, draw, [&](const Job& job) {
+    load_job(p, shared, wave, kSparse ? thinned(p, job) : job, jobs, tiles);
+  });
   publish_job(p, shared, wave, {}, jobs);
   if (kWidens) stop_widener(shared, wave, tiles);
 }

@@ -94,16 +94,20 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
   Work work;
   if (!take_work(reloaded(p), share, cursor, work)) return;
   if (kHasShares) make_uniform(work), make_uniform(cursor);
-  const Range tiles = own_tiles(p, work);
+  const int line = kSparse ? line_of(p, work) : 0;
+  const Range steps = kSparse ? Range{0, word_at(p, line)} : own_tiles(p, work);
+  const auto tile_at = [&](int step) {
+    return kSparse ? decode(word_at(p, line + 1 + step)) : ListedTile{step * kBlockN, false};
+  };
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_tiles = visible_tiles(p, work, first_row, kWaveRows);
   const Range unmasked = keys_of_all_rows(p, work, first_row, kWaveRows);
 
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if constexpr (!kQueriesInRegisters) load_async(shared.queries, query_tile(p, work));
-  const auto keys_at = [&](int tile) { return key_tile(p, work, tile * kBlockN); };
-  const auto values_at = [&](int tile) { return value_tile(p, work, tile * kBlockN); };
-  AlternatingPipeline pipeline(shared.keys, keys_at, shared.values, values_at, tiles.begin, tiles.end);
+  const auto keys_at = [&](int step) { return key_tile(p, work, tile_at(step).first); };
+  const auto values_at = [&](int step) { return value_tile(p, work, tile_at(step).first); };
+  AlternatingPipeline pipeline(shared.keys, keys_at, shared.values, values_at, steps.begin, steps.end);
   const auto queries = load_queries(p, work, shared, wave_row);
   Softmax<Scores> softmax;
   start_softmax(p, work, first_row, softmax);
@@ -111,15 +115,18 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
 
   constexpr int kFew = !kQueriesInRegisters;  // Registers are short then, so few loads go at once.
   for (; !pipeline.done(); pipeline.advance()) {
-    const bool visible = contains(wave_tiles, pipeline.step());  // Else the wave only helps to load.
+    const ListedTile tile = tile_at(pipeline.step());
+    // Else the wave only helps to load.
+    const bool visible = contains(wave_tiles, kSparse ? u32(tile.first) / kBlockN : pipeline.step());
     Scores scores = {};
     const auto& keys = pipeline.first();
     if (visible) multiply_add<2 * kFew>(scores, queries, transposed(keys));
     const auto& values = pipeline.second();
     if (!visible) continue;
-    make_scores(p, work, first_row, pipeline.step() * kBlockN, unmasked, scores);
+    work.all_shown = tile.all_shown;
+    make_scores(p, work, first_row, tile.first, unmasked, scores);
     softmax.update(p.to_exponent, scores, output);
-    drop(p, work, first_row, pipeline.step() * kBlockN, scores);
+    drop(p, work, first_row, tile.first, scores);
     multiply_add<kFew>(output, convert<Element>(scores), transposed<kColumnMajorV>(values));
   }
   wait_copies<0>();

@@ -1,20 +1,23 @@
 // Which work a block of the forward pass takes. A launch has one of three orders:
 //
 // - Numbered items, as in work.h. With kCanSplit the host may divide each one's keys into equal parts.
+//   With kSparse order.cpp may rearrange them.
 // - With kHasShares a share of the line in shares.h, for decoding with lengths that only the device knows.
 // - Items from the list of survey.cpp, for the prompts of a call that has decodes too.
 #pragma once
 
 #include "arch/atomic.h"
+#include "fmha/common/tile_map.h"
 #include "fmha/common/work.h"
 #include "fmha/forward/shares.h"
 
 namespace kd::fmha {
 
 KD_CONSTANT(kHasShares, false);
+KD_CONSTANT(kSparse, false);      // See tile_map.h.
 KD_CONSTANT(kStartsEarly, true);  // The GPU can run a launch beside the one ahead.
 
-struct Scheduled : Problem, Schedule {};
+struct Scheduled : Problem, Schedule, TileMap {};
 
 KD_DEVICE bool has_list(const Scheduled& p) { return !kCanSplit && p.survey; }
 
@@ -100,12 +103,19 @@ KD_DEVICE bool find_listed(const Scheduled& p, int item, Work& work) {
 // For a cursor that `is_inside`. False where it stands for no rows. With shares the cursor moves on.
 KD_DEVICE bool take_work(const Scheduled& p, const Share& share, Cursor& at, Work& work) {
   if (kHasShares) return take_step(p, share, at, work);
-  return has_list(p) ? find_listed(p, at.item, work) : find_work(p, at.item, work);
+  return has_list(p) ? find_listed(p, at.item, work)
+                     : find_work(p, kSparse ? item_in_turn(p, at.item) : at.item, work);
 }
 
 KD_DEVICE bool find_first_work(const Scheduled& p, const Share& share, Work& work) {
   Cursor at = first_cursor(p, share);
   return is_inside(p, share, at) && take_work(p, share, at, work);
+}
+
+// With kSparse, where the work's line starts.
+KD_DEVICE int line_of(const Scheduled& p, const Work& work) {
+  const int earlier = p.cu_seqlens_q ? first_tile(p, work.batch, work.q_start) : 0;
+  return line_at(p, work.batch, work.head, p.tiles - 1 - earlier - ceil_div(work.first_row, kBlockM));
 }
 
 // Which of these tiles of keys are the block's.

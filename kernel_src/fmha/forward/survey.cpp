@@ -95,7 +95,8 @@ KD_KERNEL(attention_survey) {
   for (bool cut = false;; cut = true) {
     times = times_of(p, most_keys, shared);
     if (cut) break;
-    const float even_share = (times.prompts + times.decodes) / p.prompt_slots;
+    const float even_share =
+        (times.prompts + (p.fewest_teams < p.teams ? times.decodes : 0.f)) / p.prompt_slots;
     most_keys = int(clamp(kOutlasts * even_share, float(kFewKeys), float(most_keys)));
   }
   const int tiles = list_prompts(p, most_keys, shared);

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 
 from dispatcher.ops.common.attention.operands import MAX_LENGTH, Operands, padded
+from dispatcher.ops.common.attention.sparse import TileMap
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.fmha.tuning import SHARE_BYTES, HopperTile, PortableTile, Shape
 from dispatcher.ops.fmha.variants.guard import guard_blocks, guard_interface, guard_launches
@@ -104,6 +105,8 @@ class Schedule:
     denominators: TensorSpec | None = None
     """For each part, its row maximum and its sum."""
     survey: TensorSpec | None = None
+    tile_map: TileMap = field(default_factory=TileMap)
+    """For prefill."""
 
     @classmethod
     def for_decoding(
@@ -157,7 +160,9 @@ class Schedule:
             prompt_heads=problem.nhead_q // token_rows,
             prompt_slots=arch.units * prefill.blocks,
             room=room,
-            fewest_teams=max(round(self.teams * _FEWEST_TEAMS), 1) if _starts_early(arch) else self.teams,
+            fewest_teams=max(round(self.teams * _FEWEST_TEAMS), 1)
+            if isinstance(prefill, HopperTile)
+            else self.teams,
         )
         builder.add(
             interface.launch("fmha/forward/survey.cpp", "attention_survey", 1, _THREADS, _SURVEY_BYTES)
@@ -166,9 +171,8 @@ class Schedule:
 
     @property
     def item_counter(self) -> TensorSpec | None:
-        """The one that the survey clears."""
-        survey = self.survey
-        return survey and survey.narrow(0, 3, 1)
+        """One that an earlier launch clears."""
+        return self.survey.narrow(0, 3, 1) if self.survey else self.tile_map.counter
 
     def add_to(
         self, interface: Interface, operands: Operands, arch: Architecture, shape: Shape, tile: Tile
@@ -190,6 +194,7 @@ class Schedule:
             "i64[3]", part_strides=(0 if operands.packed else head * operands.k.shape[1], head, token)
         )
         self._add_line(interface, operands, items)
+        (self.tile_map if shape == "prefill" else TileMap()).add_to(interface)
         return items
 
     def _add_line(self, interface: Interface, operands: Operands, items: int = 0) -> None:

@@ -7,7 +7,7 @@ import math
 from dispatcher.ops.common.attention.operands import Operands, padded
 from dispatcher.ops.common.attention.tma import NEEDS, PANEL, suits_tma
 from dispatcher.ops.common.interface import Interface
-from dispatcher.ops.fmha.tuning import HopperTile
+from dispatcher.ops.fmha.tuning import HopperTile, PortableTile
 from dispatcher.plugin import TensorMap, TensorSpec
 
 _MIN_PIECE, _MAX_PIECE = 8, 32
@@ -30,11 +30,16 @@ def tma_refusal(operands: Operands) -> str | None:
     return None
 
 
+def piece_keys(operands: Operands, tile: HopperTile | PortableTile) -> int:
+    """See hopper_pages.h."""
+    return math.gcd(operands.k.shape[2], tile.keys, _MAX_PIECE)
+
+
 def add_maps(interface: Interface, operands: Operands, tile: HopperTile, with_q: bool) -> None:
     k, v = operands.k, operands.v_as_read
     if "cu_seqlens_k" in operands.given:
         k, v = map(_from_any_token, (k, v))
-    keys = math.gcd(k.shape[2], tile.keys, _MAX_PIECE) if operands.paged else tile.keys
+    keys = piece_keys(operands, tile) if operands.paged else tile.keys
     by_column = operands.column_major_v
     k_panel, columns = (
         tile.panel(k.shape[3], k.dtype.itemsize == 1),

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, get_args
 
 from dispatcher.ops.common.attention.operands import Operands
 from dispatcher.ops.common.attention.problem import FmhaProblem
+from dispatcher.ops.common.attention.sparse import TileMap
 from dispatcher.ops.fmha.config import FmhaKernelConfig
 from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.tuning import Shape, TileT
 from dispatcher.ops.fmha.variants.guard import guard_launches
+from dispatcher.ops.fmha.variants.search import search
 from dispatcher.ops.fmha.variants.splitting import Schedule, lengths_vary, longest_queries
 from dispatcher.plugin import Architecture, Kernel, Launch, Plan, PlanBuilder, Variant
 
@@ -101,9 +104,10 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         )
         shape: Shape = "decode" if wants_decode and "decode" in tiles else "prefill"
         tile = tiles[shape]
-        schedule = (
-            Schedule.for_decoding(operands, arch, tile, builder) if shape == "decode" else Schedule(tile)
-        )
+        if shape == "decode":
+            schedule = Schedule.for_decoding(operands, arch, tile, builder)
+        else:
+            schedule = Schedule(tile, tile_map=search(operands, arch, tile, self.groups_prefill, builder))
         builder.add(self.attention(operands, arch, shape, tile, schedule, builder))
         return _finish(operands, arch, schedule, builder, {shape: tile})
 
@@ -113,6 +117,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         decoder, prefill = self.decoder(tiles), tiles["prefill"]
         decode = tiles.get("decode") or decoder.tiles(operands, arch)["decode"]
         schedule = Schedule.for_decoding(operands, arch, decode, builder, self.decode_queries(operands))
+        schedule.tile_map = search(operands, arch, prefill, self.groups_prefill, builder, ordered=False)
         schedule = schedule.surveyed(operands, arch, prefill, self.groups_prefill, builder)
         builder.add(decoder.attention(operands, arch, "decode", decode, schedule, builder))
         builder.add(self.attention(operands, arch, "prefill", prefill, schedule, builder))
@@ -124,9 +129,14 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         if self.lasting_refusal(operands, arch):
             return []
         tiles = self.tiles(operands, arch)
+        sparse, tile_map = PlanBuilder(), TileMap()
+        if prefill := tiles.get("prefill"):  # With no slots, it lists the launch that orders the items too.
+            tile_map = search(operands, replace(arch, units=0), prefill, self.groups_prefill, sparse)
         launches = [
-            self.attention(operands, arch, *entry, Schedule(entry[1]), builder) for entry in tiles.items()
+            self.attention(operands, arch, shape, tile, Schedule(tile, tile_map=tile_map), builder)
+            for shape, tile in tiles.items()
         ]
+        launches += sparse.build().launches
         if tile := tiles.get("decode"):
             launches.append(Schedule(tile).merge(operands, arch))
         if tile and lengths_vary(operands):

@@ -9,6 +9,7 @@ import numpy as np
 
 from dispatcher.ops.common.attention.mods import score_function, slots_of
 from dispatcher.ops.common.attention.operands import Operands, padded
+from dispatcher.ops.common.attention.sparse import TileMap
 from dispatcher.ops.common.interface import Interface
 from dispatcher.ops.fmha_bwd.problem import BackwardCall, forward_call
 from dispatcher.ops.fmha_bwd.tuning import PortableTile, padding
@@ -46,6 +47,7 @@ class BackwardPass:
         sizes = call.problem.sizes
         self._unsound: TensorSpec | None = None
         self._surveyed: dict[str, Any] = {}
+        self.tile_map = TileMap()
         if operands.packed:
             self._survey()
         self._row_tiles = self._tile_count(sizes.seqlen_q, rows) * operands.q.shape[0]
@@ -65,8 +67,34 @@ class BackwardPass:
         batch, heads, tokens, _ = self.operands.k.shape
         return batch * heads * self._tile_count(tokens, keys)
 
-    def interface(self, keys: int, blocks: int = 1, rounds: int = _ROUNDS_IN_SECTION) -> Interface:
-        """`BackwardProblem`, for tiles of so many keys, of which `blocks` fit on a unit."""
+    def main_interface(self, keys: int, blocks: int = 1, rounds: int = _ROUNDS_IN_SECTION) -> Interface:
+        """For tiles of so many keys, of which `blocks` fit on a unit. It adds the search of a sparse mask."""
+        operands, builder, slots = self.operands, self.builder, self.arch.units * blocks
+        tiles = self._tile_count(operands.k.shape[2], keys)
+        across = -(-operands.problem.seqlen_q // self.rows)
+        tile_map = self.tile_map = TileMap.reserve(operands, tiles, across, True, builder)
+        if tile_map.lines:
+            if in_turn := self.call.config.deterministic:
+                tile_map.takers = builder.scratch(tile_map.lines.shape, np.dtype(np.uint32), zeroed=True)
+            interface, items = (
+                self._interface(keys, tile_map, blocks, rounds),
+                0 if in_turn else self.item_count(keys),
+            )
+            tile_map.search(
+                operands,
+                interface,
+                "fmha/backward/search.cpp",
+                "attention_backward_search",
+                items,
+                slots,
+                builder,
+            )
+        return self._interface(keys, tile_map, blocks, rounds)
+
+    def _interface(
+        self, keys: int, tile_map: TileMap, blocks: int = 1, rounds: int = _ROUNDS_IN_SECTION
+    ) -> Interface:
+        """`BackwardProblem`."""
         config, operands = self.call.config, self.operands
         interface = operands.interface(self.arch, self.rows, keys, grouped=False)
         batch, heads, tokens, _ = operands.k.shape
@@ -81,6 +109,7 @@ class BackwardPass:
         interface.add("float*", parts=None, denominators=None)
         interface.add("i64[3]", part_strides=(0, 0, 0))
         self._add_rows(interface)
+        tile_map.add_to(interface)
         interface.add_tensors("const Element*", 4, dout=self.dout)
         interface.add_tensors("Element*", 4, dk=self.dk, dv=self.dv)
         self._add_host_scale(interface)
@@ -174,7 +203,7 @@ class BackwardPass:
         tile = next(tile for tile in tiles if tile.fits(config, arch))
         dbias = self.call.outputs["dbias"]
         dbias = dbias.broadcast_to((1,) * (4 - dbias.ndim) + dbias.shape)
-        interface = self.interface(tile.keys)
+        interface = self._interface(tile.keys, TileMap())
         interface.constants["BiasGradient"] = dbias.dtype
         interface.add_tensors("BiasGradient*", 4, dbias=dbias)
         interface.add("i32[4]", dbias_shape=dbias.shape)

@@ -48,7 +48,10 @@ class HopperVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
         config = call.config
         tile = self._forced or hopper_tile(call, arch)
         backward = BackwardPass(call, arch, tile.rows)
-        operands, interface = backward.operands, backward.interface(tile.keys, rounds=_rounds(call, tile))
+        operands, interface = (
+            backward.operands,
+            backward.main_interface(tile.keys, rounds=_rounds(call, tile)),
+        )
         interface.constants |= {
             "kWidth": size_class(config),
             "kStages": tile.stages,
@@ -64,7 +67,8 @@ class HopperVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
             statistics_map=TensorMap(statistics, (1, 1, *statistics.shape[2:]), 0),
         )
         items = backward.item_count(tile.keys)
-        interface.add("kd::i32*", item_counter=backward.builder.scratch((1,), np.dtype("i4"), zeroed=True))
+        counter = backward.tile_map.counter or backward.builder.scratch((1,), np.dtype("i4"), zeroed=True)
+        interface.add("kd::i32*", item_counter=counter)
         interface.add("i32", items=items)
         blocks, shared = min(items, arch.units), tile.shared_bytes(config)
         launch = interface.launch(

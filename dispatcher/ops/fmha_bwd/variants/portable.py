@@ -29,7 +29,7 @@ class PortableVariant(Variant[FmhaBackwardConfig, BackwardProblem]):
         tile = self._forced or portable_tile(call, arch)
         assert tile
         backward = BackwardPass(call, arch, tile.rows)
-        interface = backward.interface(tile.keys, tile.blocks)
+        interface = backward.main_interface(tile.keys, tile.blocks)
         interface.constants |= {"kStages": tile.stages, "kStagger": tile.stagger}
         launch = interface.launch(
             "fmha/backward/portable.cpp",
