@@ -74,12 +74,13 @@ def attention(op, hdim, data_type, **fields):
     return {"op": op, "hdim_q": hdim, "data_type": data_type, "mask": "bottom_right", **fields}
 
 
+EVERY_OPERAND = ATTENTION["everything"][1]
 TIGHT = {
     f"{name}-{hdim}": (config, sizes, entry)
     for hdim in (64, 128, 256)
     for name, config, sizes, entry in (
         ("plain", attention("fmha", hdim, "fp16"), {}, "attention"),
-        ("everything", attention("fmha", hdim, "bf16", softcap=30.0), ATTENTION["everything"][1], "attention"),
+        ("everything", attention("fmha", hdim, "bf16", softcap=30.0), EVERY_OPERAND, "attention"),
         ("fp8", attention("fmha", hdim, "fp16", kv_data_type="fp8"), {"page_size": 16}, "attention"),
         ("backward", attention("fmha_bwd", hdim, "fp16"), {}, ""),
         ("backward-bf16", attention("fmha_bwd", hdim, "bf16"), {}, ""),

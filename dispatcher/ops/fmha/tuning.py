@@ -116,6 +116,7 @@ HOPPER = Table("fmha.hopper", HopperTile, """
 # registers and shared memory alone.
 PORTABLE = Table("fmha.portable", PortableTile, """
     arch         case    hdim    | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
+    sm_75        bias    64      | 128   32    4      1       yes                   2       16      0
     sm_75        decode  64      | 64    64    4      1       yes                   2       16      0
     sm_75        decode  128     | 64    32    4      1       yes                   2       16      0
     sm_75        decode  256     | 64    16    4      1       no                    1       16      0

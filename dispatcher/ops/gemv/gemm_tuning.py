@@ -1,6 +1,6 @@
 """The tiles of the kernels for many vectors. `dispatcher tune gemm` measures the candidates for these tables.
 
-NVIDIA's were timed on an H100. AMD's only fit its registers and shared memory.
+Those of `async_copy` and Hopper were timed on an H100. The others only fit registers and shared memory.
 """
 
 from __future__ import annotations
@@ -88,28 +88,37 @@ class HopperTuning(Tile):
 
 
 PORTABLE = Table("gemv.portable", PortableTuning, """
-    arch    x     bits   | vectors  waves  strips  stages  min_blocks
-    rdna3   fp32  *      | 16       8      1       2       1
-    *       fp32  *      | 32       4      1       2       1
-    nvidia  *     2,3,4  | 16       4      2       4       3
-    nvidia  *     2,3,4  | 32       4      1       4       4
-    nvidia  *     2,3,4  | 64       4      2       4       2
-    nvidia  *     2,3,4  | 128      4      2       3       2
-    nvidia  *     *      | 32       4      1       4       3
-    nvidia  *     *      | 64       4      2       4       2
-    mfma    *     *      | 32       4      1       2       1
-    mfma    *     *      | 128      4      2       2       1
-    rdna3   *     5,6,8  | 32       8      1       2       1
-    *       *     *      | 64       8      1       2       1
+    arch         x     bits   | vectors  waves  strips  stages  min_blocks
+    rdna2,rdna3  fp32  *      | 16       8      1       2       1
+    *            fp32  *      | 32       4      1       2       1
+    shared100    *     2,3,4  | 16       4      2       4       3
+    shared100    *     2,3,4  | 32       4      1       4       3
+    shared100    *     2,3,4  | 64       4      2       3       2
+    shared100    *     2,3,4  | 128      8      2       3       1
+    shared100    *     *      | 32       4      1       4       2
+    shared100    *     *      | 64       8      2       3       1
+    async_copy   *     2,3,4  | 16       4      2       4       3
+    async_copy   *     2,3,4  | 32       4      1       4       4
+    async_copy   *     2,3,4  | 64       4      2       4       2
+    async_copy   *     2,3,4  | 128      4      2       3       2
+    async_copy   *     *      | 32       4      1       4       3
+    async_copy   *     *      | 64       4      2       4       2
+    mfma         *     *      | 32       4      1       2       1
+    mfma         *     *      | 128      4      2       2       1
+    rdna2,rdna3  *     5,6,8  | 32       8      1       2       1
+    *            *     *      | 64       8      1       2       1
 """)  # fmt: skip
 
 INTEGER = Table("gemv.integer", IntegerTuning, """
-    arch    | vectors  waves  strips  stages  min_blocks
-    nvidia  | 32       2      1       8       1
-    nvidia  | 64       4      1       5       2
-    nvidia  | 128      4      2       2       2
-    *       | 32       2      1       2       1
-    *       | 64       4      2       2       1
+    arch        | vectors  waves  strips  stages  min_blocks
+    shared100   | 32       4      1       3       2
+    shared100   | 64       4      1       2       2
+    shared100   | 128      8      1       2       1
+    async_copy  | 32       2      1       8       1
+    async_copy  | 64       4      1       5       2
+    async_copy  | 128      4      2       2       2
+    *           | 32       2      1       2       1
+    *           | 64       4      2       2       1
 """)  # fmt: skip
 
 HOPPER = Table("gemv.hopper", HopperTuning, """
