@@ -44,6 +44,7 @@ from dispatcher.core.contract.plan import Launch, Plan, TensorMap
 from dispatcher.core.contract.scalars import Scalar
 from dispatcher.core.contract.sizes import Extent, Sizes
 from dispatcher.core.contract.spec import TensorSpec
+from dispatcher.core.contract.steering import Offer, tuned_choice
 from dispatcher.core.contract.work import Work
 from dispatcher.core.plugins.derived import DerivedVariant
 from dispatcher.core.tensors.lifetimes import keep_alive
@@ -56,9 +57,10 @@ __all__ = [
     "API_VERSION", "ARCHITECTURES", "DATA_TYPES", "KERNEL_DIR", "REAL_TYPES", "Allocation", "Architecture",
     "Array", "Axis", "Backend", "BackendStatus", "Call", "Compiler", "Constant", "DType", "DerivedVariant",
     "Device", "Expected", "Extent", "Gradient", "Kernel", "KernelDevice", "Launch", "Launcher",
-    "LibraryDevice", "Mistake", "Op", "OpConfig", "Option", "Output", "Plan", "PlanBuilder", "Resources",
-    "Rounding", "Sample", "Scalar", "Screen", "Sizes", "Source", "Symbolic", "TensorMap", "TensorSpec",
-    "Variant", "Work", "architecture_of_device", "compile_cached", "copy_kernel", "cpp_type", "element_type",
-    "expect_choice", "expect_integer", "expect_number", "expect_sizes", "expect_tensor", "expect_within",
-    "get_architecture", "hookimpl", "is_float", "keep_alive", "nearest", "rounding_bound", "unit_roundoff",
+    "LibraryDevice", "Mistake", "Offer", "Op", "OpConfig", "Option", "Output", "Plan", "PlanBuilder",
+    "Resources", "Rounding", "Sample", "Scalar", "Screen", "Sizes", "Source", "Symbolic", "TensorMap",
+    "TensorSpec", "Variant", "Work", "architecture_of_device", "compile_cached", "copy_kernel", "cpp_type",
+    "element_type", "expect_choice", "expect_integer", "expect_number", "expect_sizes", "expect_tensor",
+    "expect_within", "get_architecture", "hookimpl", "is_float", "keep_alive", "nearest", "rounding_bound",
+    "tuned_choice", "unit_roundoff",
 ]  # fmt: skip

@@ -5,6 +5,8 @@ import pickle
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Else each planted fault would be compiled again, for the sanitizer.
 os.environ.setdefault("DISPATCHER_EMU_SANITIZE", "0")
+# What a developer has tuned is no part of the tests.
+os.environ["DISPATCHER_TUNING"] = "off"
 
 import ml_dtypes  # noqa: F401  (safetensors needs NumPy to know bfloat16)
 import pytest

@@ -28,7 +28,7 @@ BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTA
 SHELL = re.compile(r"^( *)```(?:sh|bash|shell|console)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 TOML = re.compile(r"^( *)```toml\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 # These need a GPU, a cluster or minutes. tests/testing/test_guide.py has the plugin, and runs its command.
-ONLY_PARSED = {"bench", "tune", "--random", "--ray", "numpy"}
+ONLY_PARSED = {"bench", "tune", "report", "--random", "--ray", "numpy"}
 STAND_INS = {"cuda": "emu:sm_80", "hip": "emu:gfx1100"}
 LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)")
 

@@ -41,6 +41,8 @@ class Definition:
     """The input that an output overwrites."""
     zero_outputs: bool
     constants: Mapping[str, Constant]
+    alternatives: Mapping[str, tuple[Constant, ...]]
+    """The values of those constants that have several, for tuning. The first is in `constants`."""
     bound: Callable[..., Any] | None
     flops: float | Callable[..., float]
     sample_sizes: tuple[Mapping[str, int], ...]
@@ -50,6 +52,12 @@ class Definition:
     def __name__(self) -> str:
         """Reports show a config's function by its name."""
         return self.name
+
+    @property
+    def tuning_name(self) -> str:
+        """What stored winners know it by, whichever variable holds it."""
+        fixed = (f"{name}={value}" for name, value in self.constants.items() if name not in self.alternatives)
+        return " ".join([self.source.function, *fixed])
 
     @property
     def fixed_sizes(self) -> dict[str, int]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dispatcher import Dispatcher, register_plugin, setup_dispatcher
+from dispatcher.authoring.alternatives import MAX_COMBINATIONS, check_alternatives
 from dispatcher.authoring.config import Definition, Extent, KernelConfig, counts, wanted
 from dispatcher.authoring.op import KernelOp
 from dispatcher.authoring.signature import parse_signature
@@ -66,7 +67,8 @@ def kernel(
             if not (isinstance(key, str) and key.isascii() and key.isidentifier()):
                 raise InputError(f"{label} has the key {key!r}; expected a C++ name")
     input_axes, output_axes = parse_signature(signature)
-    fixed = {name: _constant(name, value) for name, value in (constants or {}).items()}
+    values = {name: _constants(name, value) for name, value in (constants or {}).items()}
+    fixed = {name: each[0] for name, each in values.items()}
     named = [axis for axes in input_axes for axis in axes if isinstance(axis, str)]
     sizes = tuple(axis for axis in dict.fromkeys(named) if axis not in fixed)
     several = len(output_axes) > 1
@@ -110,6 +112,7 @@ def kernel(
             in_place=overwritten,
             zero_outputs=zero_outputs,
             constants=fixed,
+            alternatives={name: each for name, each in values.items() if len(each) > 1},
             bound=bound,
             flops=flops,
             sample_sizes=tuple(map(dict, cases)),
@@ -118,6 +121,7 @@ def kernel(
         _check_names(own)
         _check_functions(own)
         check_tiled(own)
+        check_alternatives(own)
         return setup_dispatcher(KernelConfig(definition=own))
 
     return decorate
@@ -150,6 +154,13 @@ def _dtype(label: str, value: Any) -> DType:
                 np.dtype(value if isinstance(value, type) else DATA_TYPES.get(word, word))
             ).dtype
     raise InputError(f"{label} is {value!r:.60}; expected a dtype such as np.float32")
+
+
+def _constants(name: str, given: Any) -> tuple[Constant, ...]:
+    listed = given if isinstance(given, list | tuple | range) else [given]
+    if not 0 < len(listed) <= MAX_COMBINATIONS:
+        raise InputError(f"the constant {name} has {len(listed)} values; expected 1 to {MAX_COMBINATIONS}")
+    return tuple(_constant(name, value) for value in listed)
 
 
 def _constant(name: str, value: Any) -> Constant:

@@ -104,6 +104,10 @@ class KernelOp(Op[KernelConfig, Problem]):
         held = sum(tensor.size for tensor in tensors)
         return Work(flops, sum(tensor.nbytes for tensor in tensors), reference_seconds=math.ulp(0), held=held)
 
+    def tuning_sizes(self, call: KernelCall) -> Mapping[str, int | str]:
+        """Exact, since other constants may be wrong for sizes that they were not checked on."""
+        return {name: str(call.problem.sizes[name]) for name in call.config.definition.sizes}
+
     def expected(
         self, call: KernelCall, inputs: Mapping[str, Any], sample: Sample | None
     ) -> Iterator[Expected]:

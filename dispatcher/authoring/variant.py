@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dispatcher.authoring.alternatives import tuned_definition
 from dispatcher.authoring.config import KernelConfig, counts
 from dispatcher.authoring.hints import declared_types
 from dispatcher.authoring.op import KernelCall, Problem
@@ -39,6 +40,9 @@ class Source(Variant[KernelConfig, Problem]):
 
     def plan(self, call: KernelCall, arch: Architecture) -> Plan:
         own, sizes = call.config.definition, call.problem.sizes
+        if own.alternatives:
+            own = call.for_any_sizes(tuned_definition, arch)
+            sizes = {**sizes, **own.fixed_sizes}
         block = counts("threads", own.threads, sizes)
         if not 0 < math.prod(block) <= _MAX_THREADS:
             raise InputError(f"threads is {block}; expected 1 to {_MAX_THREADS} in all")
@@ -78,6 +82,8 @@ class Source(Variant[KernelConfig, Problem]):
         dtypes = (values[name].dtype.name for name in own.tiled if name in own.inputs)
         products = "; ".join(dict.fromkeys(map(arch.describe_products, dtypes)))
         notes = {"products": products} if products else {}
+        if own.alternatives:
+            notes["constants"] = " ".join(f"{name}={own.constants[name]}" for name in own.alternatives)
         return builder.build(threads=block, **notes)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 
 from dispatcher import Packed, setup_dispatcher
@@ -14,7 +15,7 @@ from dispatcher.bench.row import Arguments, Ours, Peer, Row
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import Router
 from dispatcher.core.plugins.registry import registry
-from dispatcher.plugin import Architecture, Kernel
+from dispatcher.plugin import Kernel, KernelDevice
 
 _PRIVATE_BYTES = 2**33
 """Beyond this, the remaining candidates of a sweep share their inputs."""
@@ -66,12 +67,24 @@ def peer_call(peer: Peer) -> Callable[..., Any]:
     return call
 
 
-def planned(ours: Ours, arguments: Arguments, arch: Architecture) -> tuple[str, list[Kernel]]:
+def planned(ours: Ours, arguments: Arguments, device: KernelDevice) -> tuple[str, list[Kernel]]:
     """The variant that serves the call, and the kernels that it launches."""
     op = registry().op(ours.config.op)
-    call = Request(op, ours.config, (), arguments, None).call
-    variant = Router(op.name, ours.variant).choose(call, arch, arch.name)
-    return variant.name, [launch.kernel for launch in variant.plan(call, arch).launches]
+    call, router = Request(op, ours.config, (), arguments, None).call, Router(op.name, ours.variant)
+    variant, winners = router.choose(call, device.arch, device.target), router.winners(ours.config, device)
+    name, plan = (winners and winners.plan(call, variant.name)) or (
+        variant.name,
+        variant.plan(call, device.arch),
+    )
+    return name, [launch.kernel for launch in plan.launches]
+
+
+def on_device(value: Any, device: Any = None) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    # PyTorch takes no bfloat16 from NumPy.
+    raw = torch.tensor(np.ascontiguousarray(value).reshape(-1).view(np.uint8), device=device)
+    return raw.view(getattr(torch, value.dtype.name)).view(value.shape)
 
 
 def tensor_bytes(arguments: Arguments) -> int:

@@ -33,7 +33,7 @@ def survey(request: BenchRequest) -> Survey:
         for ours in row.contenders:
             if isinstance(ours, Ours):
                 with suppress(Exception):  # It fails again when it is measured, and is reported there.
-                    _, kernels = planned(ours, inputs.packed(ours, inputs.arguments(ours)), device.arch)
+                    _, kernels = planned(ours, inputs.packed(ours, inputs.arguments(ours)), device)
                     found.sources[index, ours.name] = [
                         sources.get(each.key) or sources.setdefault(each.key, each.source(device.arch))
                         for each in kernels

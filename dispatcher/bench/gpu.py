@@ -20,6 +20,11 @@ _STREAM_ELEMENTS = 2**27
 _MATRIX_SIZE = 8192
 
 
+def infinity_cache_bytes(arch: str) -> int:
+    """The cache behind an AMD GPU's L2, which no runtime reports: the largest of that generation's."""
+    return 2**28 if arch.startswith(("gfx94", "gfx95")) else 2**27 if arch.startswith("gfx1") else 0
+
+
 class Gpu:
     """Makes the target's device, and a stream that can be captured, current for the whole process."""
 
@@ -37,7 +42,11 @@ class Gpu:
         self.device = torch.device("cuda", targets.index(self.target))
         torch.cuda.set_device(self.device)
         torch.cuda.set_stream(torch.cuda.Stream())
-        self.l2_bytes: int = torch.cuda.get_device_properties(self.device).L2_cache_size
+        properties = torch.cuda.get_device_properties(self.device)
+        self.l2_bytes: int = properties.L2_cache_size
+        self.last_cache_bytes = max(
+            self.l2_bytes, infinity_cache_bytes(getattr(properties, "gcnArchName", ""))
+        )
 
     def versions(self) -> dict[str, str]:
         versions = {"torch": str(torch.__version__), "cudnn": str(torch.backends.cudnn.version())}
@@ -84,7 +93,7 @@ class Gpu:
 
     def ceilings(self) -> tuple[float, float]:
         """GB/s of the fastest of three streaming kernels, and TFLOP/s of a large bf16 product."""
-        a, b, c = torch.randn(3, _STREAM_ELEMENTS, device=self.device)
+        a, b, c = torch.randn(3, max(_STREAM_ELEMENTS, self.last_cache_bytes), device=self.device)
         streams = [(1, a.sum), (2, partial(c.copy_, a)), (3, partial(torch.add, a, b, out=c))]
         gbps = max(tensors * a.nbytes / self._seconds(work) for tensors, work in streams) / 1e9
         a, b, c = torch.randn(3, _MATRIX_SIZE, _MATRIX_SIZE, device=self.device, dtype=torch.bfloat16)

@@ -11,7 +11,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -104,7 +104,7 @@ class Measurement:
         call: Callable[..., Any]
         if isinstance(contender, Ours):
             call = runner.dispatcher = setup_dispatcher(contender.config, gpu.target, contender.variant)
-            runner.timing.variant, kernels = planned(contender, sets[0], kernel_device(gpu.target).arch)
+            runner.timing.variant, kernels = planned(contender, sets[0], kernel_device(gpu.target))
         else:
             call = peer_call(contender)
         outputs = runner.outputs = [call(**sets[0])]
@@ -119,8 +119,7 @@ class Measurement:
         elif self._row.clock == "host":
             runner.calls = _HOST_CALLS
         elif self._row.captured:
-            total = (L2_MULTIPLE if self._row.flops else STREAMING_L2_MULTIPLE) * gpu.l2_bytes
-            count = min(math.ceil(total / tensor_bytes(runner.unpacked)), _MAX_SETS)
+            count = set_count(gpu, tensor_bytes(runner.unpacked), bool(self._row.flops))
             sets += [
                 inputs.packed(contender, inputs.arguments(contender, index)) for index in range(1, count)
             ]
@@ -152,21 +151,7 @@ class Measurement:
 
     def _time(self, runners: list[_Runner], seconds: float) -> None:
         clock = self._host_time if self._row.clock == "host" else self._gpu.time
-        count = len(runners)
-        first = clock([runner.replay for runner in runners])
-        if self._row.flops:
-            # The matrix units throttle the card. In short turns one contender's power draw would set the
-            # other's clock.
-            rounds, repeats = LONG_ROUNDS, [math.ceil(seconds / each) for each in first]
-        else:
-            rounds, repeats = min(max(int(seconds * count / sum(first)), MIN_ROUNDS), MAX_ROUNDS), [1] * count
-        # Each round has its own order, so nobody keeps a neighbour or a phase of the card's throttling.
-        shuffler = random.Random(0)
-        turns = [index for _ in range(rounds) for index in shuffler.sample(range(count), count)]
-        times = iter(clock([runners[index].replay for index in turns for _ in range(repeats[index])]))
-        samples: list[list[float]] = [[] for _ in runners]
-        for index in turns:
-            samples[index].append(statistics.fmean(islice(times, repeats[index])))
+        samples = samples_in_turns(clock, [each.replay for each in runners], seconds, bool(self._row.flops))
         for runner, own in zip(runners, samples, strict=True):
             low, median, high = statistics.quantiles(own, n=4)
             runner.timing.microseconds = median / runner.calls * 1e6
@@ -204,6 +189,34 @@ class Measurement:
             else:
                 timing.microseconds = None
                 timing.problem = f"the check is {check}" if check.inconclusive else f"the check {check}"
+
+
+def set_count(gpu: Gpu, nbytes: int, compute_bound: bool) -> int:
+    """How many sets of inputs of that size rotate beyond every cache."""
+    multiple = L2_MULTIPLE if compute_bound else STREAMING_L2_MULTIPLE
+    total = max(multiple * gpu.l2_bytes, L2_MULTIPLE * gpu.last_cache_bytes)
+    return min(math.ceil(total / nbytes), _MAX_SETS)
+
+
+def samples_in_turns(
+    clock: Callable[[list[Replay]], list[float]], replays: Sequence[Replay], seconds: float, sustained: bool
+) -> list[list[float]]:
+    """For each, its seconds in every round."""
+    count, first = len(replays), clock(list(replays))
+    if sustained:
+        # The matrix units throttle the card. In short turns one contender's power draw would set the
+        # other's clock.
+        rounds, repeats = LONG_ROUNDS, [math.ceil(seconds / each) for each in first]
+    else:
+        rounds, repeats = min(max(int(seconds * count / sum(first)), MIN_ROUNDS), MAX_ROUNDS), [1] * count
+    # Each round has its own order, so nobody keeps a neighbour or a phase of the card's throttling.
+    shuffler = random.Random(0)
+    turns = [index for _ in range(rounds) for index in shuffler.sample(range(count), count)]
+    times = iter(clock([replays[index] for index in turns for _ in range(repeats[index])]))
+    samples: list[list[float]] = [[] for _ in replays]
+    for index in turns:
+        samples[index].append(statistics.fmean(islice(times, repeats[index])))
+    return samples
 
 
 def blank_result(row: Row, problems: Mapping[str, str]) -> RowResult:

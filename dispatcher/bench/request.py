@@ -32,8 +32,8 @@ class BenchRequest:
     """For an `op` that is a file of `@kernel`s."""
 
     def __post_init__(self) -> None:
-        if self.op is not None and self.op not in self._ops() and not is_script(self.op):
-            raise InputError(f"op is {self.op!r}{nearest(self.op, self._ops())}")
+        if self.op is not None and self.op not in self.ops() and not is_script(self.op):
+            raise InputError(f"op is {self.op!r}{nearest(self.op, self.ops())}")
         if self.sizes and not is_script(self.op):
             raise InputError("--size is for a file with a @kernel; an op's rows have their own sizes")
         if not 0 < self.seconds < 3600:
@@ -51,7 +51,7 @@ class BenchRequest:
 
     def rows(self, arch: Architecture) -> list[Row]:
         labelled: list[tuple[str, Row]] = []
-        for op in [self.op] if self.op else self._ops():
+        for op in [self.op] if self.op else self.ops():
             module = self._module(op)
             if not self.tune:
                 rows = list(module.rows())
@@ -76,7 +76,7 @@ class BenchRequest:
             return Script(op, dict(self.sizes))
         return importlib.import_module(f"{self.package}.{op}")
 
-    def _ops(self) -> list[str]:
+    def ops(self) -> list[str]:
         modules = pkgutil.iter_modules(importlib.import_module(self.package).__path__)
         return sorted(module.name for module in modules if not module.name.startswith("_"))
 

@@ -20,7 +20,7 @@ from dispatcher.errors import DispatcherError, LaunchError, UnsupportedError, ho
 from dispatcher.plugin import Resources
 from dispatcher.support.workers import Worker, Workers, borrowed, usable_cores
 
-_MAX_PROCESSES = 32
+MAX_PROCESSES = 32
 _WORKING_SECONDS, _WAITING_SECONDS = 240, 8
 """Of silence, after which a worker counts as hung: in general, and while it only waits for the device."""
 
@@ -30,8 +30,7 @@ Progress = Callable[[str, int, int], None]
 
 def run(request: BenchRequest, progress: Progress, on_row: Callable[[BenchReport], None]) -> BenchReport:
     """`on_row` is given the report so far, after each row."""
-    if importlib.util.find_spec("torch") is None:
-        raise UnsupportedError(f"the peers and the timer need PyTorch: {how_to_install('torch')}")
+    expect_torch()
     with closing(_workers()) as workers:
         worker = workers.add()
         progress("measuring the ceilings", 0, 1)
@@ -53,6 +52,11 @@ def run(request: BenchRequest, progress: Progress, on_row: Callable[[BenchReport
                     timing.warnings = [warning for each in known for warning in each.warnings]
             on_row(report)
     return report
+
+
+def expect_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UnsupportedError(f"the peers and the timer need PyTorch: {how_to_install('torch')}")
 
 
 class _Measurer:
@@ -106,7 +110,7 @@ def _compile_ahead(request: BenchRequest, survey: Survey, progress: Progress) ->
             except DispatcherError:
                 return worker.stop()
 
-    count = min(usable_cores(), _MAX_PROCESSES)
+    count = min(usable_cores(), MAX_PROCESSES)
     with closing(_workers()) as workers, ThreadPoolExecutor(count) as threads:
         pool = workers.pool(count)
         try:

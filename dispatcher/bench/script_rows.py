@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
 from dispatcher.authoring import samples
 from dispatcher.authoring.config import KernelConfig
 from dispatcher.authoring.op import KernelOp
 from dispatcher.authoring.scripts import kernels_in, run_script, split_name
+from dispatcher.bench.calls import on_device
 from dispatcher.bench.row import Arguments, Ours, Row
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.samples import read_sizes, sample_inputs
@@ -45,17 +43,10 @@ class Script:
         work = op.work(Request(op, config, (), drawn, None).call)
 
         def inputs() -> Arguments:
-            return {name: _on_device(value) for name, value in drawn.items()}
+            return {name: on_device(value) for name, value in drawn.items()}
 
         if own.in_place:
             raise InputError(
                 f"{own.name} works in place, so a timed output could not be checked; time it with run"
             )
         return Row(own.name, samples.label(own.name, sizes), Ours(config), inputs, (), work.flops, work.bytes)
-
-
-def _on_device(value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
-        return value
-    raw = torch.tensor(np.ascontiguousarray(value).view(np.uint8))  # PyTorch takes no bfloat16 from NumPy.
-    return raw.view(getattr(torch, value.dtype.name))

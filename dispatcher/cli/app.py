@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 import dispatcher
-from dispatcher.cli import bench, cache, compare, compile, devices, layout, run, tune, validate
+from dispatcher.cli import bench, cache, compare, compile, devices, layout, report, run, tune, validate
 from dispatcher.cli.common import guarded
 
 
@@ -32,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (devices, run, compile, validate, compare, bench, tune, layout):
+for _module in (devices, run, compile, validate, compare, bench, tune, report, layout):
     # Without a short_help of its own, the list of commands cuts a summary off.
     _summary = (_module.command.__doc__ or "").partition("\n")[0]
     _name = _module.__name__.rpartition(".")[2]

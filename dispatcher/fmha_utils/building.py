@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from dispatcher import setup_dispatcher
 from dispatcher.core.compile.cache import cache_dir
 from dispatcher.core.plugins.targets import get_device, parse_target
 from dispatcher.errors import InputError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, translate
 from dispatcher.fmha_utils.runner import FAILURES, FmhaRunner, reason
+from dispatcher.fmha_utils.tiles import Tile, near_tile, wanted_tile
 from dispatcher.ops.common.attention.config import AttentionConfig
 from dispatcher.plugin import Architecture, KernelDevice, compile_cached
 from dispatcher.support.files import Kind, whole_file
@@ -76,8 +76,8 @@ def setup_multiple_fmha_dispatchers(
         if progress_callback is not None:
             progress_callback("compile", len(results), len(configs))
 
-    # Configs that differ only in their tuning fields share one build.
-    users: dict[tuple[AttentionConfig, Architecture | None], list[int]] = defaultdict(list)
+    # Configs that differ only in fields that steer nothing share one build.
+    users: dict[tuple[AttentionConfig, Architecture | None, Tile], list[int]] = defaultdict(list)
     for index, config in enumerate(configs):
         try:
             if max_workers is not None and not (isinstance(max_workers, int) and max_workers >= 0):
@@ -114,23 +114,24 @@ class FmhaRegistry:
         return setup_multiple_fmha_dispatchers(self._configs, verbose=verbose, max_workers=max_workers)
 
 
-def _resolve(config: object) -> tuple[AttentionConfig, Architecture | None]:
+def _resolve(config: object) -> tuple[AttentionConfig, Architecture | None, Tile]:
     """The architecture is None where the target runs whole ops, and so has nothing to compile."""
     if not isinstance(config, FmhaKernelConfig):
         kind = f"{type(config).__module__}.{type(config).__name__}"
         raise InputError(f"config is a {kind}; expected a dispatcher.fmha_utils.FmhaKernelConfig")
     native = translate(config)
     device = get_device(str(native.target))
-    return native, device.arch if isinstance(device, KernelDevice) else None
+    tile = wanted_tile(config.tile_m0, config.tile_n0)
+    return native, device.arch if isinstance(device, KernelDevice) else None, tile
 
 
-def _build(config: AttentionConfig, arch: Architecture | None) -> _Build:
+def _build(config: AttentionConfig, arch: Architecture | None, tile: Tile) -> _Build:
     """Fills the compile cache. It touches no GPU, so it may run in a forked process."""
     start, binaries = time.perf_counter(), {}
     if arch is not None:
         backend, name = parse_target(str(config.target))
         compiler = backend.compiler(arch) or backend.device(name).compiler  # type: ignore[attr-defined]
-        for number, kernel in enumerate(setup_dispatcher(config).kernels(arch)):
+        for number, kernel in enumerate(near_tile(config, tile).kernels(arch)):
             file = f"{number}-{kernel.entry}-{arch.name}{compiler.binary_suffix}"
             binaries[file] = compile_cached(compiler, kernel.source(arch))
     return _Build(binaries, time.perf_counter() - start)

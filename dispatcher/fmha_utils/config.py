@@ -70,9 +70,10 @@ class FmhaKernelConfig:
     paged_kv: bool = False
     sink: bool = False
 
-    # These tune Composable Kernel's kernels. They are kept, and steer nothing here.
+    # The queries and the keys of a block. We take the nearest tile that we have.
     tile_m0: int = 128
     tile_n0: int = 128
+    # These tune Composable Kernel's kernels. They are kept, and steer nothing here.
     tile_k0: int = 32
     tile_n1: int = 128
     tile_k1: int = 32

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from dispatcher import Check, Dispatcher, Result, setup_dispatcher
+from dispatcher import Check, Dispatcher, Result
 from dispatcher.core.contract.lenient import summary
 from dispatcher.errors import DispatcherError, InputError, MismatchError
 from dispatcher.fmha_utils.config import FmhaKernelConfig, mask_name, translate
+from dispatcher.fmha_utils.tiles import Tile, near_tile, tile_of, wanted_tile
 from dispatcher.ops import fmha
 from dispatcher.ops.common.attention.arguments import OPTIONAL
 from dispatcher.ops.common.attention.config import AttentionConfig
@@ -44,6 +45,8 @@ class FmhaResult:
     check: Check | None = None
     """The library's verdict on the output."""
     dbias: Array | None = None
+    tile: tuple[int, int] | None = None
+    """The queries and keys of the tile that ran: ours that is nearest to `tile_m0` and `tile_n0`."""
 
 
 class FmhaRunner:
@@ -56,7 +59,7 @@ class FmhaRunner:
         self.library_path = library_path
         self.target = target
         self._config = replace(config)
-        self._dispatchers: dict[AttentionConfig, Dispatcher] = {}
+        self._dispatchers: dict[tuple[AttentionConfig, Tile], Dispatcher] = {}
 
     def run(
         self,
@@ -93,16 +96,17 @@ class FmhaRunner:
         is_deterministic: int = 0,
         is_group_mode: int | None = None,
         is_store_randval: int = 0,
-        tile_n0: int = 128,
+        tile_n0: int | None = None,
         **options: Any,
     ) -> FmhaResult:
-        """As `run`, and the output is (dQ, dK, dV). `tile_n0` is a tuning field, and steers nothing."""
+        """As `run`, and the output is (dQ, dK, dV). `tile_n0` takes the place of the config's."""
         tensors = {"dO": dO, "Q": Q, "K": K, "V": V, "out": out, "LSE": LSE}
         flags = {"dropout": has_dropout, "dbias": has_dbias, "deterministic": is_deterministic}
         options |= {
             "data_type": data_type,
             "is_group_mode": is_group_mode,
             "is_store_randval": is_store_randval,
+            "tile_n0": tile_n0,
         }
         return self._run("bwd", tensors, prob, mask_type, bias_type, flags, options)
 
@@ -116,8 +120,10 @@ class FmhaRunner:
         flags: dict[str, Any],
         options: dict[str, Any],
     ) -> FmhaResult:
-        config = self._config
+        config, tile = self._config, None
+        keys = options.pop("tile_n0") if family == "bwd" else None
         try:
+            wanted = wanted_tile(config.tile_m0, config.tile_n0 if keys is None else keys)
             asked = replace(
                 config,
                 family=family,
@@ -127,15 +133,17 @@ class FmhaRunner:
             vars(asked).update({name: True for name, flag in flags.items() if flag})
             fields, operands = _read_options(asked, options)
             native = translate(asked, self.target).model_copy(update=fields)
-            if native not in self._dispatchers:
-                self._dispatchers[native] = setup_dispatcher(native)
+            if (native, wanted) not in self._dispatchers:
+                self._dispatchers[native, wanted] = near_tile(native, wanted)
+            dispatcher = self._dispatchers[native, wanted]
             cast = [
                 _cast(name, x, _FLOAT32 if name == "LSE" else native.dtype) for name, x in tensors.items()
             ]
             operands = (_DROPOUT if native.dropout else {}) | operands
-            return _report(self._dispatchers[native].run(*cast, problem=prob, **operands), "")
+            tile = tile_of(dispatcher.explain(*cast, problem=prob, **operands))
+            return _report(dispatcher.run(*cast, problem=prob, **operands), "", tile)
         except MismatchError as error:
-            return _report(error.result, str(error))
+            return _report(error.result, str(error), tile)
         except FAILURES as error:
             return FmhaResult(False, error=reason(error))
 
@@ -211,8 +219,8 @@ def _cast(name: str, array: Array, dtype: DType) -> Array:
     return cast
 
 
-def _report(result: Result, error: str) -> FmhaResult:
+def _report(result: Result, error: str, tile: Tile | None) -> FmhaResult:
     found = {name: x if x.dtype == np.float16 else x.astype(_FLOAT32) for name, x in result.outputs.items()}
     output = found["out"] if "out" in found else (found["dq"], found["dk"], found["dv"])
     lse, dbias = found.get("lse"), found.get("dbias")
-    return FmhaResult(not error, output, result.time_ms, result.tflops, error, lse, result.check, dbias)
+    return FmhaResult(not error, output, result.time_ms, result.tflops, error, lse, result.check, dbias, tile)

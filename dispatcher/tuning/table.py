@@ -8,19 +8,23 @@ A key's cell lists the values that it stands for, and `*` is any. The column `ar
 name (`sm_90`), generation (`rdna3`), vendor, matrix unit, wave size (`wave64`), a unit's KiB of shared
 memory (`shared100`) or one of its features.
 The first row that matches decides. Further rows with the very same key are its alternatives, in their order.
+
+A user's `dispatcher tune` may put one choice in place of an entry's. It draws on every row of the table,
+and of any other table of the same name, which holds further candidates.
 """
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import cache, cached_property
 from typing import Any, Generic, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
 
-from dispatcher.plugin import Architecture
+from dispatcher.plugin import Architecture, Offer, tuned_choice
 
 ChoiceT = TypeVar("ChoiceT")
+_NAMESAKES: dict[tuple[str, type], list[Table[Any]]] = {}
 
 
 class Table(Generic[ChoiceT]):
@@ -32,7 +36,9 @@ class Table(Generic[ChoiceT]):
         (self._key_columns, self._columns), *self._rows = (
             (tuple(key.split()), choice.split()) for key, _, choice in lines if key.strip()
         )
-        self._lookup = cache(self._find)
+        self._lookup = cache(self._tuned)
+        self._namesakes = _NAMESAKES.setdefault((name, choice_type), [])
+        self._namesakes.append(self)
 
     def choices(self, arch: Architecture, **key: int | str) -> tuple[ChoiceT, ...]:
         """The choice for that key and then its alternatives; none if no row matches."""
@@ -51,6 +57,25 @@ class Table(Generic[ChoiceT]):
         for key, cells in self._rows:
             entries.setdefault(key, []).append(read(dict(zip(self._columns, cells, strict=True))))
         return entries
+
+    @cached_property
+    def _fields(self) -> dict[ChoiceT, dict[str, Any]]:
+        return {choice: asdict(choice) for choices in self.entries.values() for choice in choices}  # type: ignore[call-overload]
+
+    def _tuned(self, arch: Architecture, **key: int | str) -> tuple[ChoiceT, ...]:
+        usual = self._find(arch, **key)
+
+        def offer() -> Offer:
+            others = [table for table in self._namesakes if table is not self]
+            return Offer(
+                " ".join([self.name, *(f"{name}={key[name]}" for name in sorted(key))]),
+                [self._fields[choice] for choice in usual],
+                [table._fields[choice] for table in others for choice in table._find(arch, **key)],
+                [choice for table in self._namesakes for choice in table._fields.values()],
+            )
+
+        picked = usual and tuned_choice(arch, offer)
+        return (self._choice_type(**picked),) if picked else usual
 
     def _find(self, arch: Architecture, **key: int | str) -> tuple[ChoiceT, ...]:
         names = {arch.name, f"{arch.family}{arch.generation}", arch.vendor, arch.matrix, *arch.features}

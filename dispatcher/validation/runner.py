@@ -237,9 +237,12 @@ def _same_places(findings: Findings, first: Findings) -> bool:
     return not findings.values or places[0] == places[1]
 
 
+def software() -> dict[str, str]:
+    versions = {name: importlib.metadata.version(name) for name in ("kernel-dispatcher", "numpy")}
+    return versions | {"python": platform.python_version(), "platform": platform.platform()}
+
+
 def _header(report: Report, require_all: bool) -> Header:
-    software = {name: importlib.metadata.version(name) for name in ("kernel-dispatcher", "numpy")}
-    software |= {"python": platform.python_version(), "platform": platform.platform()}
     created = datetime.now(UTC).isoformat("T", "microseconds")  # It tells two runs from a copy of one.
     gaps, notes = list(report.gaps), list(report.notes)
-    return Header(report.suite, report.targets, report.total, created, software, gaps, require_all, notes)
+    return Header(report.suite, report.targets, report.total, created, software(), gaps, require_all, notes)

@@ -20,6 +20,7 @@ class FakeGpu:
     """A call of ours takes 1 us, and a peer's whatever it adds to `elapsed`."""
 
     target, device, l2_bytes = "emu:sm_80", torch.device("cpu"), INPUT_BYTES * SETS // 32
+    last_cache_bytes = l2_bytes
     elapsed = 0.0
     lost = False
 

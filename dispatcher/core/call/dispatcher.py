@@ -213,7 +213,7 @@ class Dispatcher:
                 return Explanation(device.target, None, None, {name: refusal})
             return Explanation(device.target, None, name, {})
         assert isinstance(device, KernelDevice)
-        return self._router.explain(call_on(request, device), device.arch, device.target)
+        return self._router.explain(call_on(request, device), device)
 
     @delays_forks()
     def prepare(self, /, *tensors: Any, out: Any = None, **operands: Any) -> None:
@@ -221,9 +221,9 @@ class Dispatcher:
         request = self._request_or_typical(tensors, operands, out)
         device = self._device(request)
         if isinstance(device, KernelDevice):
-            load_kernels(
-                device, self._router.kernels(call_on(request, device), device.arch), request.stream()
-            )
+            call, stored = call_on(request, device), self._router.winners(self.config, device)
+            kernels = self._router.kernels(call, device.arch) + (stored.kernels(call) if stored else [])
+            load_kernels(device, kernels, request.stream())
 
     @delays_forks()
     def kernels(

@@ -62,6 +62,7 @@ class KernelBinding(Binding):
     ) -> None:
         super().__init__(op, request, device)
         self._op, self._device, self._router, self._flips_poison = op, device, router, flips_poison
+        self._winners = router.winners(request.call.config, device)
         self._staged, self._resident = is_staged(request, device), request.resident
         self._outputs_at = list(request.call.outputs), request.written
         self._places = request.slots | self._slots | {SCRATCH: self._given + len(self._fresh)}
@@ -94,9 +95,11 @@ class KernelBinding(Binding):
         self._take_sizes(request.call)
         self._seen = seen = call_on(request, device) if self._staged else request.call
         variant = self._router.choose(seen, device.arch, device.target)
-        plan = plan_of(variant, seen, device.arch)
-        self.variant, self._scratch_bytes = variant.name, plan.scratch_bytes
-        nbytes = plan.scratch_bytes
+        if self._winners and (tuned := self._winners.plan(seen, variant.name)):
+            self.variant, plan = tuned
+        else:
+            self.variant, plan = variant.name, plan_of(variant, seen, device.arch)
+        nbytes = self._scratch_bytes = plan.scratch_bytes
         for name in self._slots if self._staged else self._fresh:
             low, high = (seen.arguments.get(name) or seen.outputs[name]).span
             nbytes += high - low

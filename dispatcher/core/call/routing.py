@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dispatcher.core.call.winners import SHIPPED, Winners, winners_for
+from dispatcher.core.contract.backend import KernelDevice
+from dispatcher.core.contract.config import OpConfig
 from dispatcher.core.contract.kernel import Kernel
 from dispatcher.core.contract.op import Call, Variant
 from dispatcher.core.contract.plan import Plan
@@ -28,12 +31,15 @@ class Explanation:
     launches: tuple[str, ...] = ()
     scratch_bytes: int = 0
     notes: Mapping[str, Any] = field(default_factory=dict)
+    tuning: str | None = None
+    """Where the choices come from: the library, or a stored winner of `dispatcher tune`."""
 
     def __str__(self) -> str:
         lines = [
             f"{self.variant or 'no variant'} on {self.target}" + (f" ({self.arch})" if self.arch else "")
         ]
         lines += [f"  {name}: {value}" for name, value in self.notes.items()]
+        lines += [f"  tuning: {self.tuning}"] if self.tuning else []
         lines += [f"  launch {launch}" for launch in self.launches]
         lines += [f"  scratch: {self.scratch_bytes} bytes"] if self.scratch_bytes else []
         return "\n".join(lines + [f"  not {name}: {why}" for name, why in self.losers.items()])
@@ -56,8 +62,18 @@ class Router:
         self.forced = asked
         self.asked = asked.name if asked and self._named.get(asked.name) == asked else asked
         """For a pickle: a registered variant by its name."""
+        self._is_plain = asked is None or isinstance(self.asked, str)
         self._candidates = [asked] if asked else list(self._named.values())
         self.plans_by_value = not all(variant.takes_scalars for variant in self._candidates)
+
+    def steer(self, wrap: Callable[[Variant[Any, Any]], Variant[Any, Any]]) -> None:
+        """Before the first call: each variant plans as `wrap` makes it, and no stored winner counts."""
+        self._candidates, self._is_plain = list(map(wrap, self._candidates)), False
+
+    def winners(self, config: OpConfig, device: KernelDevice) -> Winners | None:
+        return (
+            winners_for(config, device, self.forced.name if self.forced else None) if self._is_plain else None
+        )
 
     def choose(self, call: Call[Any, Any], arch: Architecture, where: str) -> Variant[Any, Any]:
         if able := self._sort(call, arch)[0]:
@@ -95,17 +111,23 @@ class Router:
         able = [variant for variant in self._candidates if not _scalar_refusal(variant, call)]
         return list({kernel.key: kernel for each in able for kernel in each.kernels(call, arch)}.values())
 
-    def explain(self, call: Call[Any, Any], arch: Architecture, target: str) -> Explanation:
+    def explain(self, call: Call[Any, Any], device: KernelDevice) -> Explanation:
+        arch, target, stored = device.arch, device.target, self.winners(call.config, device)
         winner, losers = self.route(call, arch)
         if winner is None:
             return Explanation(target, arch.name, None, losers)
-        plan = plan_of(winner, call, arch)
+        tuned = stored and stored.plan(call, winner.name)
+        name, plan = tuned or (winner.name, plan_of(winner, call, arch))
+        if name != winner.name:
+            losers = {**losers, winner.name: f"{name} was faster when this call was tuned"}
+            del losers[name]
+        tuning = stored.origin(call, bool(tuned)) if stored else SHIPPED if self._is_plain else None
         launches = tuple(
             f"{launch.kernel.entry}: {' x '.join(map(str, launch.grid))} blocks "
             f"of {launch.kernel.threads} threads, {launch.kernel.shared_bytes} bytes shared"
             for launch in plan.launches
         )
-        return Explanation(target, arch.name, winner.name, losers, launches, plan.scratch_bytes, plan.notes)
+        return Explanation(target, arch.name, name, losers, launches, plan.scratch_bytes, plan.notes, tuning)
 
 
 def _scalar_refusal(variant: Variant[Any, Any], call: Call[Any, Any]) -> str | None:

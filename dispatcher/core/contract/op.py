@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -262,6 +262,11 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         """What to look at when this call has failed on `arch`. It is shown as a note, and not as a cause."""
         return None
 
+    def tuning_sizes(self, call: Call[ConfigT, ProblemT]) -> Mapping[str, int | str]:
+        """Which calls share a winner of `dispatcher tune`: those whose numbers here round up to the same
+        powers of two, and whose strings are equal. By default, the integers in `call.problem`."""
+        return dict(_integers(call.problem))
+
     def symbolic_outputs(self, config: ConfigT, arguments: Mapping[str, Any]) -> Mapping[str, Output]:
         """The outputs while a graph is traced, when sizes may be symbols that act like integers.
 
@@ -304,6 +309,17 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
     def unpack(self, config: ConfigT, packed: Array, tag: Any) -> Array:
         """The weight that `pack` was given, for the reference."""
         raise UnsupportedError(f"{self.name} cannot unpack a weight, so it cannot check a call with one")
+
+
+def _integers(value: Any, name: str = "") -> Iterator[tuple[str, int]]:
+    if isinstance(value, int):
+        yield name, int(value)
+    elif isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from _integers(each, f"{name}.{key}".lstrip("."))
+    else:
+        for key in getattr(value, "__dataclass_fields__", ()):
+            yield from _integers(getattr(value, key), key)
 
 
 class Variant(ABC, Generic[ConfigT, ProblemT]):

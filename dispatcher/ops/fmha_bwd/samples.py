@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,15 @@ from dispatcher.plugin import DATA_TYPES, Array, Call, TensorSpec
 
 
 def sample_inputs(
-    config: FmhaBackwardConfig, rng: np.random.Generator, given: Mapping[str, Any]
+    config: FmhaBackwardConfig,
+    rng: np.random.Generator,
+    given: Mapping[str, Any],
+    results: Callable[..., dict[str, Array]] | None = None,
 ) -> dict[str, Any]:
+    """`results` takes the place of `forward_results`."""
     sizes = BackwardSizes.read(config, given)
     inputs = forward.sample_inputs(config, rng, sizes.forward(config))
-    inputs |= forward_results(config, inputs)
+    inputs |= (results or forward_results)(config, inputs)
     dlse = {"dlse": forward.uniform(rng, inputs["lse"].shape, DATA_TYPES["fp32"])} if sizes.dlse else {}
     return {"dout": forward.uniform(rng, inputs["o"].shape, config.dtype)} | inputs | dlse
 

@@ -43,6 +43,9 @@ class GemvOp(QuantizedOp[GemvConfig, GemvProblem]):
     def outputs(self, config: GemvConfig, problem: GemvProblem) -> Mapping[str, Output]:
         return {"y": Output((*problem.vector_shape, problem.rows), DATA_TYPES[config.data_type])}
 
+    def tuning_sizes(self, call: GemvCall) -> Mapping[str, int | str]:
+        return {"n": str(call.problem.rows), "k": str(call.problem.length), "m": call.problem.vectors}
+
     def work(self, call: GemvCall) -> Work:
         problem = call.problem
         weight_bytes = problem.rows * FORMATS[call.config.weight_format].row_bytes(problem.length)

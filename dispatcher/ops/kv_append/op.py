@@ -57,6 +57,9 @@ class KvAppendOp(Op[KvAppendConfig, AppendProblem]):
         caches = ("k_cache", "v_cache")
         return ("q" if "inplace" in given else None, *caches) if "q" in given else caches
 
+    def tuning_sizes(self, call: AppendCall) -> Mapping[str, int | str]:
+        return {"tokens": call.problem.tokens, **call.problem.heads}
+
     def work(self, call: AppendCall) -> Work:
         config, problem = call.config, call.problem
         new = {name: call.arguments[name].size for name in problem.heads}

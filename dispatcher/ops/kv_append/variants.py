@@ -10,9 +10,10 @@ from dispatcher.ops.common.kv_scales import add_scales
 from dispatcher.ops.common.rotary.angles import add_angles
 from dispatcher.ops.kv_append.config import KvAppendConfig
 from dispatcher.ops.kv_append.problem import OUTPUTS, AppendCall, AppendProblem, token_major
+from dispatcher.ops.kv_append.tuning import TILES
 from dispatcher.plugin import Architecture, Kernel, Launch, Plan, Variant
 
-_THREADS, _HEADS_PER_THREAD, _ACCESS_BYTES = 128, 2, 16
+_MAX_THREADS, _ACCESS_BYTES = 1024, 16
 _MAX_ELEMENTS = 2**31
 """Of a new tensor. The kernel counts its threads in 32 bits."""
 
@@ -23,12 +24,12 @@ class PortableAppend(Variant[KvAppendConfig, AppendProblem]):
     takes_scalars = True
 
     def refusal(self, call: AppendCall, arch: Architecture) -> str | None:
-        if any(call.arguments[name].size + _THREADS >= _MAX_ELEMENTS for name in call.problem.heads):
+        if any(call.arguments[name].size + _MAX_THREADS >= _MAX_ELEMENTS for name in call.problem.heads):
             return "it takes fewer than 2^31 elements in each of q, k and v"
         return None
 
     def kernels(self, call: AppendCall, arch: Architecture) -> Iterable[Kernel]:
-        return [_launch(call, run).kernel for run in dict.fromkeys((_widest_run(call.config), 1))]
+        return [_launch(call, arch, run).kernel for run in dict.fromkeys((_widest_run(call.config), 1))]
 
     def plan(self, call: AppendCall, arch: Architecture) -> Plan:
         run = _widest_run(call.config)
@@ -38,7 +39,7 @@ class PortableAppend(Variant[KvAppendConfig, AppendProblem]):
         for tensor in (*accessed, *call.outputs.values()):
             if not tensor.has_aligned_rows(min(run * tensor.dtype.itemsize, _ACCESS_BYTES)):
                 run = 1
-        launch = _launch(call, run)
+        launch = _launch(call, arch, run)
         return Plan(
             (launch,) if launch.grid[0] else (), notes={"access_bytes": run * call.config.dtype.itemsize}
         )
@@ -48,14 +49,15 @@ def _widest_run(config: KvAppendConfig) -> int:
     return math.gcd(_ACCESS_BYTES // config.dtype.itemsize, config.hdim, config.columns("v"), config.pairs)
 
 
-def _launch(call: AppendCall, run: int) -> Launch:
+def _launch(call: AppendCall, arch: Architecture, run: int) -> Launch:
+    tile = TILES.choice(arch)
     config, problem, given, interface = call.config, call.problem, call.arguments, Interface.of(call, run)
     interface.constants = {
         "Element": config.dtype,
         "Stored": config.kv_dtype,
         "kHalfSplit": config.style == "half",
         "kRun": run,
-        "kHeads": _HEADS_PER_THREAD,
+        "kHeads": tile.heads,
     }
     positions = given.get("positions")
     positions = positions and positions.broadcast_to((problem.batch, problem.seqlen))
@@ -76,11 +78,11 @@ def _launch(call: AppendCall, run: int) -> Launch:
 
     heads, columns = [problem.heads.get(name, 0) for name in "qkv"], [config.columns(name) for name in "qkv"]
     groups, chunks = (
-        [-(-count // _HEADS_PER_THREAD) for count in heads],
+        [-(-count // tile.heads) for count in heads],
         [-(-n // (2 * run)) for n in columns],
     )
-    q, k, v = (-(-problem.tokens * a * b // _THREADS) for a, b in zip(groups, chunks, strict=True))
+    q, k, v = (-(-problem.tokens * a * b // tile.threads) for a, b in zip(groups, chunks, strict=True))
     interface.add("i32", all_tokens=problem.tokens, rotary_chunks=config.pairs // run)
     interface.add("i32[3]", heads=heads, columns=columns, first_blocks=(0, q, q + k))
     interface.add("Divisor[3]", groups=[max(count, 1) for count in groups], chunks=chunks)
-    return interface.launch("kv_append/append.cpp", "kv_append", q + k + v, _THREADS, 0)
+    return interface.launch("kv_append/append.cpp", "kv_append", q + k + v, tile.threads, 0)

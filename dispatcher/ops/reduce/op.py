@@ -45,6 +45,9 @@ class ReduceOp(Op[ReduceConfig, ReduceProblem]):
         backward = {"op": "reduce_bwd", "data_type": config.data_type, "function": config.function}
         return Gradient(backward | {"wanted": names}, incoming=seeds_of(config), arguments=given, gives=names)
 
+    def tuning_sizes(self, call: ReduceCall) -> Mapping[str, int | str]:
+        return {"rows": call.problem.rows, "length": str(call.problem.length)}
+
     def work(self, call: ReduceCall) -> Work:
         problem, function = call.problem, traced(call.config)
         operands = problem.tensors + problem.vectors

@@ -1,5 +1,6 @@
 """The ways to run attention."""
 
+from dispatcher.ops.fmha.variants import candidates  # noqa: F401  (Its tables join those of their names.)
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 

@@ -1,4 +1,4 @@
-"""The tiles that `dispatcher tune fmha` holds against those of the op's tables."""
+"""The tiles that `dispatcher tune` and `fmha_utils` have beside those of the op's tables."""
 
 from dispatcher.ops.fmha.tuning import HopperTile, PortableTile
 from dispatcher.tuning.table import Table
@@ -9,6 +9,7 @@ HOPPER_CANDIDATES = Table("fmha.hopper", HopperTile, """
     prefill,causal  64    | 128   128   4       1             yes                   0
     prefill,causal  128   | 128   128   2       2             no                    0
     prefill,causal  128   | 128   96    4       1             yes                   0
+    prefill,causal  128   | 128   64    4       1             yes                   0
     prefill,causal  128   | 192   64    4       2             no                    0
     prefill,causal  256   | 128   80    2       1             no                    0
     bias            64    | 128   96    4       2             no                    0
@@ -47,6 +48,9 @@ PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """
     mma   prefill,causal  64    | 128   128   4      1       no                    2       16      0
     mma   prefill,causal  64    | 128   96    4      2       no                    2       16      0
     mma   prefill,causal  64    | 128   64    4      2       yes                   2       16      0
+    mma   prefill,causal  64    | 64    64    4      1       yes                   2       16      0
+    mma   prefill,causal  128   | 64    64    4      1       yes                   2       16      0
+    mma   prefill,causal  128   | 128   128   8      1       no                    1       16      0
     mma   prefill,causal  128   | 128   32    4      2       no                    2       16      0
     mma   prefill,causal  128   | 256   64    8      2       no                    1       16      0
     mma   prefill,causal  256   | 128   96    8      1       no                    1       16      0
@@ -57,6 +61,21 @@ PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """
     mma   decode          128   | 64    64    4      2       yes                   2       16      3
     mma   decode          256   | 64    32    4      2       yes                   2       16      4
     mma   decode          256   | 64    128   4      1       no                    1       16      2
+    mfma  prefill,causal  64    | 64    64    2      1       yes                   2       32      0
+    mfma  prefill,causal  64    | 128   32    4      1       yes                   2       32      0
+    mfma  prefill,causal  64    | 128   128   4      1       yes                   1       32      0
+    mfma  prefill,causal  64    | 256   64    8      1       yes                   1       32      0
+    mfma  prefill,causal  128   | 64    32    2      1       yes                   2       32      0
+    mfma  prefill,causal  128   | 64    64    2      1       yes                   1       32      0
+    mfma  prefill,causal  128   | 128   64    4      1       yes                   1       32      0
+    mfma  prefill,causal  128   | 256   64    8      1       yes                   1       32      0
+    mfma  prefill,causal  256   | 64    32    4      1       yes                   1       16      0
+    wmma  prefill,causal  64    | 64    32    4      1       yes                   1       16      0
+    wmma  prefill,causal  64    | 64    64    4      1       yes                   1       16      0
+    wmma  prefill,causal  64    | 128   64    8      1       yes                   1       16      0
+    wmma  prefill,causal  128   | 64    32    4      1       no                    1       16      0
+    wmma  prefill,causal  128   | 64    64    4      1       no                    1       16      0
+    wmma  prefill,causal  256   | 32    16    2      1       no                    1       16      0
 """)  # fmt: skip
 
 FLOAT32_CANDIDATES = Table("fmha.float32", PortableTile, """

@@ -42,6 +42,9 @@ class ReduceBackwardOp(Op[ReduceBackwardConfig, ReduceProblem]):
             kinds[name] = Output(problem.shape[-1:], dtype)
         return {output_name(name): kinds[name] for name in config.names}
 
+    def tuning_sizes(self, call: BackwardCall) -> Mapping[str, int | str]:
+        return {"rows": call.problem.rows, "length": str(call.problem.length)}
+
     def work(self, call: BackwardCall) -> Work:
         problem, function = call.problem, derivative(call.config, call.problem)
         tensors = (*call.arguments.values(), *call.outputs.values())

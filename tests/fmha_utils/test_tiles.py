@@ -1,0 +1,42 @@
+"""Composable Kernel's tile fields steer our tiles."""
+
+import numpy as np
+import pytest
+
+from dispatcher.fmha_utils import FmhaKernelConfig, FmhaProblem, setup_fmha_dispatcher
+from dispatcher.fmha_utils.runner import FmhaRunner
+from dispatcher.ops.fmha.variants.candidates import PORTABLE_CANDIDATES as FORWARD
+from dispatcher.ops.fmha_bwd.variants.candidates import PORTABLE_CANDIDATES as BACKWARD
+from dispatcher.plugin import get_architecture
+
+
+def ran(arch, hdim, rows, keys, backward=False):
+    config = FmhaKernelConfig(hdim_q=hdim, hdim_v=hdim, gfx_arch=arch, tile_m0=rows, tile_n0=keys, lse=True)
+    runner = FmhaRunner(config, f"emu:{arch}", 0, "")
+    # With fewer blocks of queries than units, the tile would be that for decoding.
+    heads = 1 if backward else get_architecture(arch).units // 2 + 1
+    problem = FmhaProblem(1, heads, heads, 67, 19 if heads > 1 else 150, hdim, hdim)
+    shapes = problem.q_shape(), problem.k_shape(), problem.v_shape()
+    q, k, v = (np.random.default_rng(seed).standard_normal(shape) for seed, shape in enumerate(shapes))
+    result = runner.run(q, k, v, problem)
+    if backward:
+        result = runner.run_bwd(q, k, v, result.output, result.lse, q, problem)
+    assert result.success, result.error
+    return result.tile
+
+
+def test_a_sweep_runs_the_nearest_tiles():
+    assert [ran("gfx1100", 64, *tile) for tile in ((128, 128), (48, 24))] == [(128, 64), (64, 32)]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "sm_80"])
+@pytest.mark.parametrize("hdim", [64, 128, 256])
+def test_each_candidate_is_reached_and_right(arch, hdim):
+    for table, key in ((FORWARD, {"case": "prefill"}), (BACKWARD, {})):
+        for tile in table.choices(get_architecture(arch), hdim=hdim, **key):
+            assert ran(arch, hdim, tile.rows, tile.keys, table is BACKWARD) == (tile.rows, tile.keys)
+
+
+def test_a_tile_that_is_no_size_fails_at_set_up():
+    assert "tile_m0" in setup_fmha_dispatcher(FmhaKernelConfig(tile_m0=0)).error
