@@ -38,7 +38,7 @@ def rows() -> Iterator[Row]:
         even = Ours(_CONFIG, name="ours, even", prepare=partial(_spread_evenly, sum(keys)))
         yield Row("uneven", name, Ours(_CONFIG), partial(_decodes, keys), [even], bytes=_bytes(keys))
     for prompts, decodes, length in MIXED:
-        queries, keys = zip(*[(1, length)] * decodes, *prompts, strict=True)
+        queries, keys = map(list, zip(*[(1, length)] * decodes, *prompts, strict=True))
         name = f"{', '.join(f'{q} on {k}' for q, k in prompts)}; {decodes} x {length}"
         apart = Peer("ours, two calls", _two_calls, partial(_apart, decodes, max(queries), length))
         yield Row("mixed", name, Ours(_CONFIG), partial(_packed, queries, keys), [apart], bytes=_bytes(keys))

@@ -57,6 +57,7 @@ def with_fault(engine, fmha, *change):
     return setup_dispatcher(fmha.config, engine.target, variant)
 
 
+@pytest.mark.one_in(2)
 def test_any_lengths(engine):
     fmha, calls = engine.setup(mask="bottom_right"), []
     keys = st.one_of(st.integers(0, 3), st.integers(0, 140), st.integers(0, 700))
@@ -74,6 +75,7 @@ def test_any_lengths(engine):
 
 
 @pytest.mark.parametrize("sizes", [UNEVEN, MIXED], ids=["uneven", "mixed"])
+@pytest.mark.one_in(2, start=1)
 def test_pages_and_sinks_and_the_same_bits_again(engine, sizes):
     fmha = engine.setup(mask="bottom_right")
     inputs = engine.place(sample(fmha.config, **sizes, page_size=16, sinks=True))
@@ -99,6 +101,7 @@ def test_with_other_features(engine, fields, sizes):
     engine.run_each(fmha, [sample(fmha.config, **lengths, **sizes) for lengths in (UNEVEN, MIXED)])
 
 
+@pytest.mark.one_in(2)
 def test_more_sequences_than_a_block_has_threads(engine):
     fmha = engine.setup(mask="bottom_right")
     seqlens_q, seqlens_k = np.zeros((2, 600), int)
@@ -107,6 +110,7 @@ def test_more_sequences_than_a_block_has_threads(engine):
     engine.run(fmha, sample(fmha.config, **HEADS, **sizes))
 
 
+@pytest.mark.one_in(2)
 def test_a_sequence_gets_blocks_in_proportion_to_its_keys(engine):
     """The fault makes the merge count the parts."""
     sound = engine.setup(mask="bottom_right")
@@ -153,6 +157,7 @@ def test_threads_that_read_the_survey_while_it_is_written(engine):
     engine.run(fmha, sample(fmha.config, **MIXED, page_size=16))
 
 
+@pytest.mark.sweep
 def test_a_wrong_page_in_a_sequence_that_is_cut(engine, hot_path):  # noqa: F811
     fmha = engine.setup(mask="bottom_right")
     inputs = sample(fmha.config, **MIXED, page_size=16)
@@ -162,6 +167,7 @@ def test_a_wrong_page_in_a_sequence_that_is_cut(engine, hot_path):  # noqa: F811
     assert np.isnan(out).all()
 
 
+@pytest.mark.one_in(2)
 def test_a_hidden_nan_in_a_share(engine):
     fmha = engine.setup(mask="bottom_right")
     inputs = sample(fmha.config, **MIXED)

@@ -64,8 +64,9 @@ class TileMap:
         )
 
     def add_to(self, interface: Interface) -> None:
-        interface.constants["kSparse"] = self.lines is not None
-        self.add_params(interface)
+        if self.lines or interface.is_new or interface.constants["kSparse"]:
+            interface.constants["kSparse"] = self.lines is not None
+            self.add_params(interface)
 
     def add_params(self, interface: Interface) -> None:
         interface.add("kd::i32*", lines=self.lines, order=self.order)

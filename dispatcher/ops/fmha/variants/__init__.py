@@ -4,4 +4,7 @@ from dispatcher.ops.fmha.variants import candidates  # noqa: F401  (Its tables j
 from dispatcher.ops.fmha.variants.hopper import HopperVariant
 from dispatcher.ops.fmha.variants.portable import PortableVariant
 
-VARIANTS = (*map(PortableVariant, ("mma", "mfma", "wmma", "dot")), HopperVariant())
+VARIANTS: tuple[PortableVariant | HopperVariant, ...] = (
+    *map(PortableVariant, ("mma", "mfma", "wmma", "dot")),
+    HopperVariant(),
+)
