@@ -30,7 +30,7 @@ def occupancy(arch: Architecture, threads: int, registers: int, shared: int) -> 
         limits["shared memory"] = 0
     elif arch.vendor == "nvidia":
         reserved = arch.shared_per_unit - arch.shared_per_block
-        limits["shared memory"] = arch.shared_per_unit // _round_up(shared + reserved, 128)
+        limits["shared memory"] = arch.shared_per_unit // _round_up(shared + reserved or 1, 128)
     elif shared:
         limits["shared memory"] = arch.shared_per_unit // _round_up(shared, arch.shared_per_block // 128)
     limit = min(limits, key=limits.__getitem__)

@@ -91,6 +91,8 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     arch         x     bits   | vectors  waves  strips  stages  min_blocks
     rdna2,rdna3  fp32  *      | 16       8      1       2       1
     *            fp32  *      | 32       4      1       2       1
+    sm_75        *     *      | 32       8      1       2       1
+    sm_75        *     *      | 64       8      1       2       1
     shared100    *     2,3,4  | 16       4      2       4       3
     shared100    *     2,3,4  | 32       4      1       4       3
     shared100    *     2,3,4  | 64       4      2       3       2

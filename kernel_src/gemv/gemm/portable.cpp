@@ -61,6 +61,14 @@ class UnitCopy {
   Vec<u32, 4> held_[kRounds] = {};
 };
 
+// Calls visit(slab) in a branch for each value. Of such a loop, NVRTC may make one pass that indexes
+// registers.
+template <int kValue = 0, class Visit>
+KD_DEVICE void with_constant(int slab, Visit visit) {
+  if (slab == kValue) visit(kValue);
+  if constexpr (kValue + 1 < kSlabs) with_constant<kValue + 1>(slab, visit);
+}
+
 KD_KERNEL(gemm_portable) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int part = u32(block_x()) % p.parts, first = first_unit_of(p, part, p.parts);
@@ -86,9 +94,7 @@ KD_KERNEL(gemm_portable) {
   Sums<kStrips> sums = {};
   const auto multiply_slab = [&](int step, auto x) {
     Slabs<kStrips> slabs;
-    KD_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if (u32(step) % kSlabs != slab) continue;
+    with_constant(u32(step) % kSlabs, [&](int slab) {
       KD_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         if (slab == 0) {
@@ -99,7 +105,7 @@ KD_KERNEL(gemm_portable) {
         }
         weights[strip].decode(slabs.fragments[strip], slab);
       }
-    }
+    });
     multiply_add<0, true>(sums, slabs, transposed(x));
   };
   const auto x_at = [&](int step) {
