@@ -19,7 +19,11 @@ from dispatcher_hip.code_object import kernel_metadata, resources
 from dispatcher_hip.comgr import comgr
 from dispatcher_hip.libraries import UnavailableError, hiprtc_library
 
-_FLAGS = ("-std=c++17", "-O3")
+
+def _flags(arch: Architecture) -> tuple[str, ...]:
+    # With dot products, code is so long that LLVM would neither unroll nor inline it, and so spill.
+    limits = ("-mllvm", "-pragma-unroll-threshold=262144", "-mllvm", "-inline-threshold=262144")
+    return ("-std=c++17", "-O3", *(limits if arch.matrix == "dot" else ()))
 
 
 def compiler_for(arch: Architecture) -> Compiler:
@@ -62,7 +66,12 @@ class Hiprtc(Compiler):
         self.name, self._arch = _hiprtc_name(), arch.name
         # Its own header would add global names, such as min and max, that no other compiler has. Without it,
         # ROCm 7 looks for clang's HIP headers instead, unless told not to.
-        self._options = (f"--offload-arch={arch.name}", *_FLAGS, "--hiprtc-no-builtin-header", "-nogpuinc")
+        self._options = (
+            f"--offload-arch={arch.name}",
+            *_flags(arch),
+            "--hiprtc-no-builtin-header",
+            "-nogpuinc",
+        )
         # Not every build has its version in the file's name.
         files = (hiprtc_library().path, comgr().path)
         builds = (f"{path.name}:{path.stat().st_size if path.is_file() else 0}" for path in files)
@@ -121,7 +130,7 @@ class Clang(Compiler):
         self._common = ("-mcode-object-version=5",)
         self._options = (
             *("-x", "hip", f"--offload-arch={arch.name}", "--cuda-device-only", "--no-gpu-bundle-output"),
-            *("-nogpulib", "-nogpuinc", "-nostdinc", "-fuse-cuid=none", *self._common, *_FLAGS),
+            *("-nogpulib", "-nogpuinc", "-nostdinc", "-fuse-cuid=none", *self._common, *_flags(arch)),
         )
         self.name = _clang_name()
         self.identity = " ".join((self.name, *self._options))
