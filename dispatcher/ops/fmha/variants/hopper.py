@@ -111,15 +111,10 @@ class HopperVariant(TiledVariant[HopperTile]):
         # keep a second block of its own away, or that one would leave another multiprocessor idle.
         used = tile.shared_bytes(config.hdim_q, config.hdim_v, operands.column_major_v, fp8_cache)
         shared = max(used, arch.shared_per_unit // 2)
+        threads = tile.threads(fp8_cache)
+        halved = decode and threads == 256 and max(config.hdim_q, config.hdim_v) <= 128
         return interface.launch(
-            "fmha/forward/hopper.cpp",
-            "attention_hopper",
-            blocks,
-            tile.threads(fp8_cache),
-            shared,
-            2
-            if decode and tile.threads(fp8_cache) == 256 and max(config.hdim_q, config.hdim_v) <= 128
-            else 1,
+            "fmha/forward/hopper.cpp", "attention_hopper", blocks, threads, shared, 1 + halved
         )
 
 
