@@ -129,8 +129,8 @@ class BackendConformance:
         calls = [_inputs(served, seed) for seed in range(3)]
         with ThreadPoolExecutor(len(calls)) as pool:
             outputs = list(pool.map(lambda inputs: served(**inputs), calls))
-        for output, inputs in zip(outputs, calls, strict=True):
-            assert served.verify(output, check="full", **inputs).passed
+        for seed, output in enumerate(outputs):  # A call may have overwritten its inputs.
+            assert served.verify(output, check="full", **_inputs(served, seed)).passed
 
     def _configs_of(self, op: Op[Any, Any]) -> list[Mapping[str, Any]]:
         return [config for config in self.configs if match(dict(config).get("op"), [op.name])]

@@ -199,6 +199,10 @@ class Dispatcher:
         expect_mode(check, seed, allow_off=False)
         request = self._request(tensors, operands)
         outputs = _given_outputs(request.call, flatten((), {}, output))
+        for name, source in request.written.items():  # Held against itself, any stray write would pass.
+            is_same = outputs.pointers[outputs.slots[name]] == request.pointers[request.slots[source]]
+            if is_same and request.call.outputs[name].size:
+                raise InputError(f"{source} is the output itself; expected a copy of it from before the call")
         inputs, work = self._for_reference(request)
         return self._check(request, inputs, outputs, work, check, seed)[0]
 

@@ -187,6 +187,8 @@ def test_a_stray_write_is_found_in_a_large_cache(target, monkeypatch):
     assert check.passed and check.screened == 1 and check.coverage < 0.2
     outputs[2].view(np.uint8)[333, 2, 0, 5] ^= 1
     assert append.verify(outputs, **inputs, check="sample", seed=0).worst_index == (333, 2, 0, 5)
+    with pytest.raises(InputError, match="v_cache is the output itself; expected a copy of it from before"):
+        append.verify(outputs, **inputs | {"v_cache": outputs[2]})
 
 
 def test_a_capture_holds_what_the_call_overwrote(tmp_path, no_workers):
