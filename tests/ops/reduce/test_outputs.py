@@ -117,6 +117,8 @@ def test_refusals():
         ReduceConfig(function=lambda x, out1: (x, x * out1))
     with pytest.raises(ValueError, match="flat tuple"):
         ReduceConfig(function=lambda x: [x, x])
+    with pytest.raises(ValueError, match="a tuple of one value"):
+        ReduceConfig(function=lambda x: (x,))
     norm = setup("add_rmsnorm")
     inputs = sample(norm, rows=2, length=8)
     out = np.empty_like(inputs["x"])
