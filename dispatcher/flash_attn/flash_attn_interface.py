@@ -185,6 +185,9 @@ def flash_attn_with_kvcache(
     _expect_axes(
         _BATCHED if block_table is None else ("pages", "page size"), k_cache=k_cache, v_cache=v_cache
     )
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if cache.dtype != q.dtype:
+            raise InputError(f"{name} has dtype {cache.dtype}; expected q's, {q.dtype}")
     batch, room = q.shape[0], k_cache.shape[1]
     if block_table is not None:
         if cache_batch_idx is not None:
@@ -215,10 +218,12 @@ def flash_attn_with_kvcache(
     window = _window(window_size, causal)
     if appends:
         _expect_axes(_BATCHED, k=k, v=v)
-        lengths = lengths + k.shape[1]  # type: ignore[union-attr]
+        # A negative length must stay one, or it would show what the cache held before.
+        lengths = torch.add(lengths, lengths >= 0, alpha=k.shape[1])  # type: ignore[operator]
         tensors = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "seqlens_k": lengths}
         tensors |= {"block_table": block_table, "cos": rotary_cos, "sin": rotary_sin}
-        q = append(tensors, bool(rotary_interleaved), queries_advance=min(window) < _NO_LIMIT)
+        # To flash-attn, a window as wide as the cache is none.
+        q = append(tensors, bool(rotary_interleaved), queries_advance=bool(min(window) < room))
 
     tensors = {
         "q": q,

@@ -7,6 +7,8 @@ import torch
 
 from dispatcher import FmhaKernelConfig, InputError, KvAppendConfig
 from dispatcher.flash_attn import flash_attn_with_kvcache
+from dispatcher.ops.fmha.op import FmhaOp
+from dispatcher.ops.kv_append.op import KvAppendOp
 from dispatcher.torch import Operator
 from tests.pytorch.test_flash_attn import D, offsets, plain
 from tests.pytorch.test_graphs import assert_same, compiled, normal
@@ -55,7 +57,7 @@ def one_by_one(given):
         )
         row = keys % k_cache.shape[1]
         length = int(torch.as_tensor(given.get("cache_seqlens", ROOM)).expand(len(q))[b])
-        advances = "causal" in options or "window_size" in options
+        advances = "causal" in options or 0 <= options.get("window_size", [-1])[0] < ROOM
         query = turned(q[b], length + torch.arange(q.shape[1]) * advances, given)
         if "k" in given:
             new = keys[length : (length := length + given["k"].shape[1])]
@@ -88,6 +90,7 @@ CASES = {
     "decode": {},
     "paged": {"paged": True, "queries": 3, "keys": 3, "causal": True, "rotary_interleaved": False},
     "queries at one position": {"queries": 3, "keys": 3, "cache_seqlens": 5},
+    "a window as wide as the cache": {"queries": 3, "keys": 3, "window_size": (ROOM, -1)},
     "fewer keys than queries": {"queries": 4, "keys": 2, "window_size": (7, 1), "softcap": 3.0},
     "batch index and padding": {
         "cache_batch_idx": offsets(2, 0),
@@ -116,6 +119,17 @@ def test_it_means_what_flash_attn_says(one_device, case):
     assert all(there[name].cpu().equal(given[name]) for name in given.keys() & {"q", "k"})
 
 
+def test_a_negative_length_shows_nothing_of_the_cache(one_device, monkeypatch):
+    for op in (FmhaOp, KvAppendOp):  # As for tensors on a GPU.
+        monkeypatch.setattr(op, "check_values", lambda *_: None)
+        monkeypatch.setattr(op, "work_of_values", lambda op, call, _: op.work(call))
+    given = arguments(queries=3, keys=3, rotary=False, cache_seqlens=offsets(-1, 6))
+    there = copied(given, one_device)
+    out = flash_attn_with_kvcache(**there)
+    assert out[0].isnan().all() and out[1].isfinite().all()
+    assert there["k_cache"][0].cpu().equal(given["k_cache"][0])
+
+
 @pytest.mark.sweep
 def test_the_lse_is_infinite_where_no_key_is_seen():
     _, lse = flash_attn_with_kvcache(
@@ -129,6 +143,7 @@ def test_the_lse_is_infinite_where_no_key_is_seen():
     [
         ({"cache_seqlens": None}, "without cache_seqlens"),
         ({"cache_seqlens": offsets(24, 1)}, "is 25; expected 1 to 24"),
+        ({"k_cache": torch.zeros(2, 8, 2, D)}, "k_cache has dtype torch.float32; expected q's"),
         ({"cache_seqlens": torch.tensor([3, 4])}, "cache_seqlens is no int32 tensor"),
         ({"cache_leftpad": offsets(1)}, r"cache_leftpad has shape \(1,\); expected \[2\]"),
         ({"v": None}, "v is no PyTorch tensor"),
@@ -147,7 +162,8 @@ def test_wrong_arguments(change, message):
 def test_compiled(one_device, case):
     given = arguments(**CASES[case])
     eager, traced = copied(given, one_device), copied(given, one_device)
-    assert_same(compiled(flash_attn_with_kvcache, one_device)(**traced), flash_attn_with_kvcache(**eager))
+    function = compiled(flash_attn_with_kvcache, one_device, dynamic=case == "paged")
+    assert_same(function(**traced), flash_attn_with_kvcache(**eager))
     assert_same(
         [traced[name] for name in ("k_cache", "v_cache")], [eager[name] for name in ("k_cache", "v_cache")]
     )
