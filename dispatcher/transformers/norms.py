@@ -15,6 +15,14 @@ from dispatcher.transformers.probing import attempt, data_type, is_close, random
 
 _FIXED_EPSILONS = (1e-5, 1e-6)
 _SCALES = (1e-4, 1e-3, 1e-2, 1.0, 1e2, 1e5)  # The small rows show the epsilon, and the large ones any clamp.
+_NARROW, _WIDE = torch.bfloat16, torch.float32
+# The dtypes of the input and of the weight, and those that each rule then gives the output.
+_MIXTURES = ((_NARROW, _WIDE), (_WIDE, _NARROW), (_NARROW, _NARROW))
+_DTYPE_RULES = {
+    (_NARROW, _WIDE, _NARROW): "input",
+    (_WIDE, _NARROW, _NARROW): "weight",
+    (_WIDE, _WIDE, _NARROW): "wider",
+}
 
 
 def offset_rmsnorm(x: Any, weight: Any, eps: float = 1e-6) -> Any:
@@ -27,8 +35,8 @@ class Norm:
     function: str
     epsilon: str | float
     """The attribute that holds it, or its value where the code has it fixed."""
-    promotes: bool = False
-    """Whether a wider weight widens the output."""
+    dtype_rule: str = "input"
+    """Whose dtype the output has."""
 
     def install(self) -> dict[str, Any]:
         function = offset_rmsnorm if self.function == "offset_rmsnorm" else self.function
@@ -39,11 +47,13 @@ class Norm:
         if len(arguments) != 1 or options:  # Such as a gate.
             return original(*arguments, **options)
         x, weight = arguments[0], getattr(module, "weight", None)
-        if self.promotes and weight is not None and weight.dtype != x.dtype:
+        weight = 1.0 if weight is None else weight
+        if self.dtype_rule != "input" and weight.dtype != x.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
         bias = (0.0,) if self.function == "layernorm" else ()
         operator = module._operators[data_type(x.dtype)]
-        return operator(x, 1.0 if weight is None else weight, *bias, self._epsilon_of(module))
+        y = operator(x, weight, *bias, self._epsilon_of(module))
+        return y.to(weight.dtype) if self.dtype_rule == "weight" else y
 
     def expected(self, module: Any, x: Any) -> Any:
         weight = getattr(module, "weight", None)
@@ -61,6 +71,10 @@ def norm_in(module: Any) -> Norm | None:
         return None
     shape = tensors["weight"].shape if tensors else getattr(module, "normalized_shape", None)
     width = shape[-1] if isinstance(shape, tuple) else 120
+    if (
+        width < 2
+    ):  # All functions would look alike. DeepSpeed's ZeRO-3 leaves each weight empty between calls.
+        return None
     x = (random(2, 3, len(_SCALES), width) - 0.3) * torch.tensor(_SCALES, device="cpu").float()[:, None]
     attributes = [name for name, value in vars(module).items() if isinstance(value, float)]
     for epsilon in (*attributes, *_FIXED_EPSILONS):
@@ -68,7 +82,11 @@ def norm_in(module: Any) -> Norm | None:
         got = attempt(type(module).forward, probe, x.clone())
         for function in ("rmsnorm", "offset_rmsnorm", "layernorm"):
             if is_close(got, (norm := Norm(function, epsilon)).expected(probe, x)):
-                dtype = getattr(attempt(type(module).forward, probe, x.bfloat16()), "dtype", None)
-                promotes = dtype == torch.float32
-                return replace(norm, promotes=promotes) if dtype and (tensors or not promotes) else None
+                rule = _DTYPE_RULES.get(tuple(_output_dtype(module, x, *each) for each in _MIXTURES))
+                return replace(norm, dtype_rule=rule) if rule else None
     return None
+
+
+def _output_dtype(module: Any, x: Any, of_input: Any, of_weight: Any) -> Any:
+    output = attempt(type(module).forward, stand_in(module, of_weight), x[:1, :1].to(of_input))
+    return getattr(output, "dtype", None)

@@ -24,12 +24,13 @@ def random(*shape: int) -> Any:
     return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def stand_in(module: Any, **attributes: Any) -> Any:
+def stand_in(module: Any, dtype: Any = torch.float32, /, **attributes: Any) -> Any:
     """A copy with random tensors. The real ones may be on disk, or be all ones and so hide a difference."""
     probe = copy.copy(module)
     for name in ("_parameters", "_buffers"):
         tensors = {
-            key: each if each is None else random(*each.shape) for key, each in vars(module)[name].items()
+            key: each if each is None else random(*each.shape).to(dtype)
+            for key, each in vars(module)[name].items()
         }
         vars(probe)[name] = tensors
     vars(probe).update(attributes, training=False)

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib
+import itertools
 import subprocess
 import sys
 
@@ -103,6 +105,31 @@ def test_module_that_computes_something_else_is_left_alone_and_named(monkeypatch
     with pytest.warns(UserWarning, match="do not compute GraniteRotaryEmbedding"):
         patch_model(model)(TOKENS)
     assert set(ops) == {"reduce"}
+
+
+@pytest.mark.one_in(4)
+@pytest.mark.parametrize("kind", ["t5.T5LayerNorm", "llama.LlamaRMSNorm", "gemma.GemmaRMSNorm"])
+def test_output_has_the_dtype_that_the_module_gives(kind, ops):
+    """T5 in float16 keeps some layers in float32, and its norms bring the result back."""
+    family, name = kind.split(".")
+    norm = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)(64)
+    patched = patch_model(copy.deepcopy(norm))
+    for of_input, of_weight in itertools.product([torch.float32, torch.bfloat16], repeat=2):
+        x = torch.randn(3, 64).to(of_input)
+        got, expected = (each.to(of_weight)(x) for each in (patched, norm))
+        assert got.dtype == expected.dtype and error_of(got, expected) < CLOSE[torch.bfloat16]
+    assert len(ops) == 4
+
+
+def test_norm_whose_weight_is_away_is_left_alone():
+    """As under ZeRO-3. With no element, Gemma's `1 + weight` would pass for `weight`."""
+    model = random_model("gemma").float()
+    patched = copy.deepcopy(model)
+    patched.model.norm.weight.data = torch.empty(0)
+    with pytest.warns(UserWarning, match="do not compute GemmaRMSNorm"):
+        patch_model(patched)
+    patched.model.norm.weight.data = model.model.norm.weight.data
+    assert_alike(patched, model)
 
 
 def test_unpatching_gives_the_model_back(ops):
