@@ -65,8 +65,11 @@ def _attention(
     _refuse_options(module, options)
     attend_to = partial(_in_any_mode, module, _check, softcap, scaling, dropout, s_aux)
     if is_batched(options):
-        if position_bias is not None:
-            raise UnsupportedError(f"{type(module).__name__} has a position bias, which a paged cache lacks")
+        # The offsets stand for transformers' own masks, which have no axis of heads.
+        if position_bias is not None or (attention_mask is not None and attention_mask.shape[1] > 1):
+            raise UnsupportedError(
+                f"{type(module).__name__} has a bias, which a paged cache lacks; use generate"
+            )
         return attend_in_cache(attend_to, module, query, key, value, options), None
     offsets = offsets_of(module, options, query.device)
     form = recipe_of(attention_mask)

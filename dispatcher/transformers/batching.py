@@ -6,6 +6,7 @@ straight from the pages. In a step with a prompt, it gathers each sequence's key
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -15,11 +16,14 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from transformers.generation.continuous_batching import cache as paged_cache
 
 from dispatcher import KvAppendConfig
+from dispatcher.errors import UnsupportedError
 from dispatcher.torch.dispatchers import shared_dispatcher
 from dispatcher.torch.fmha import target_of
 from dispatcher.transformers.families import NAME, is_ours
 from dispatcher.transformers.packed import offsets_of
 from dispatcher.transformers.probing import data_type
+
+_NEW = "dispatcher_new_keys_and_values"
 
 
 @cache
@@ -30,6 +34,7 @@ def allow_batching() -> None:
         _skip_for_ours(initialization, name, lambda config, _: config._attn_implementation == NAME)
     for module in (initialization, paged_cache):
         _skip_for_ours(module, "is_flash_attention_requested", _is_our_config, answer=True)
+    _note_updates()
     warm_up = ContinuousBatchingManager.warmup
 
     @wraps(warm_up)
@@ -40,6 +45,21 @@ def allow_batching() -> None:
             torch.cuda.synchronize(manager.model.device)
 
     ContinuousBatchingManager.warmup = warmup
+
+
+def _note_updates() -> None:
+    """From the pages, a model gets back only its new keys and values. We must be handed just those."""
+    original = paged_cache.PagedAttentionCache.update
+    if "kwargs" not in inspect.signature(original).parameters:  # In 5.17 no model calls it.
+        return
+
+    @wraps(original)
+    def update(paged: Any, key_states: Any, value_states: Any, layer_idx: int, kwargs: dict[str, Any]) -> Any:
+        if _is_our_config(paged.config):
+            kwargs[_NEW] = key_states, value_states
+        return original(paged, key_states, value_states, layer_idx, kwargs)
+
+    paged_cache.PagedAttentionCache.update = update
 
 
 def _is_our_config(config: Any = None, _: Any = None) -> bool:
@@ -74,6 +94,12 @@ def attend_in_cache(
     offsets_q, offsets_k = offsets_of(module, options, query.device)
     if (table := options.get("block_table")) is None:
         return attend(query, key, value, None, "bottom_right", window, offsets_q, offsets_k)
+    new_key, new_value = options.get(_NEW, (key, value))
+    if key is not new_key or value is not new_value:
+        raise UnsupportedError(
+            f"{type(module).__name__} changes the keys or values that its cache gives it, so it cannot decode "
+            "from the pages; set max_blocks_per_request=0 in the ContinuousBatchingConfig"
+        )
     # Each sequence has one token, but those that pad the batch for a graph have no keys and no pages.
     lengths, pools = offsets_k.diff(), (options["k_cache"], options["v_cache"])
     _append(key, value, *pools, table, lengths, offsets_q)

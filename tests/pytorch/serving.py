@@ -17,7 +17,9 @@ def batching(page_size, **fields):
 def served(model, prompts, steps, config):
     """Each prompt's new tokens, and all rows of logits. A graph's replay repeats the hook's copies."""
     room = 16 * len(prompts) * (steps + 2)
-    rows = torch.zeros(room, model.config.vocab_size, dtype=model.dtype, device=model.device)
+    rows = torch.zeros(
+        room, model.config.get_text_config().vocab_size, dtype=model.dtype, device=model.device
+    )
     count = torch.zeros((), dtype=torch.long, device=model.device)
 
     def record(_module, _inputs, output):

@@ -6,7 +6,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 from dispatcher.transformers import attention, register  # noqa: E402
-from tests.pytorch.serving import assert_serves_each_as_if_alone, batching  # noqa: E402
+from tests.pytorch.serving import assert_serves_each_as_if_alone, batching, served  # noqa: E402
 from tests.pytorch.tiny_models import SMOLLM2_SIZES, on_our_kernels, random_model, real_smollm2  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("registered")
@@ -57,6 +57,21 @@ def test_windows_softcap_and_sinks(one_device, family, kinds):
         model, on_our_kernels(model), random_prompts(8, 20), 5, batching(8, **SMALL)
     )
     assert kinds == {"packed"}
+
+
+def test_a_model_with_a_bias_of_its_own_is_refused():
+    model = on_our_kernels(random_model("doge"), patch=False)
+    with pytest.raises(AssertionError, match="DogeAttention has a bias"):
+        served(model, [[1, 5, 7]], 2, batching(8, **SMALL))
+
+
+@pytest.mark.skipif(transformers.__version__ < "5.27", reason="there the attention updates the cache")
+def test_a_model_that_changes_its_cached_values_cannot_decode_from_the_pages():
+    model, prompts = random_model("diffllama"), random_prompts(3, 20)
+    ours = on_our_kernels(model, patch=False)
+    with pytest.raises(AssertionError, match="set max_blocks_per_request=0"):
+        served(ours, prompts, 3, batching(8, **SMALL))
+    assert_serves_each_as_if_alone(model, ours, prompts, 3, batching(8, max_blocks_per_request=0, **SMALL))
 
 
 @pytest.mark.sweep

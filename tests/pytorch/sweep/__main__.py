@@ -14,6 +14,7 @@ import transformers
 
 from dispatcher.transformers import register
 from tests.pytorch.sweep.judge import families, judge
+from tests.pytorch.sweep.whole_trial import WholeTrial
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("families", nargs="*", help="folders of transformers.models; all by default")
@@ -28,7 +29,7 @@ transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 register()
 verdicts = json.loads(options.resume.read_text()) if options.resume and options.resume.exists() else {}
 for family in options.families or [each for each in families() if each not in verdicts]:
-    verdict = verdicts[family] = asdict(judge(family))
+    verdict = verdicts[family] = asdict(judge(family, WholeTrial))
     print(f"{family}: {verdict['status']}", *verdict["cases"], flush=True)
     if verdict["status"] != "matched" or options.families:
         print(*(f"    {note}\n" for note in verdict["notes"]), sep="", end="")

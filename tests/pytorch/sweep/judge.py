@@ -40,7 +40,7 @@ def families():
     return sorted({file.parent.name for file in MODELS.glob("*/modeling_*.py")} - {"auto"})
 
 
-def judge(family):
+def judge(family, trial=Trial):
     verdict, found = Verdict(), []
     try:
         models, routed = _classes(family)
@@ -54,7 +54,7 @@ def judge(family):
             break
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                status = _judge_model(kind, fields, wanted, verdict)
+                status = _judge_model(kind, fields, wanted, verdict, trial)
         except UnsupportedError as error:
             status = "refused"
             verdict.notes.append(f"{kind.__name__}: {error}")
@@ -101,7 +101,7 @@ def _build(kind, config, implementation):
     ).eval()
 
 
-def _judge_model(kind, fields, wanted, verdict):
+def _judge_model(kind, fields, wanted, verdict, trial):
     with blame(NotBuilt), torch.device("meta"):
         default = kind.config_class(
             **copy.deepcopy(DEFAULTS.get(kind.config_class.__name__.removesuffix("Config"), {}))
@@ -133,7 +133,7 @@ def _judge_model(kind, fields, wanted, verdict):
     with warnings.catch_warnings(record=True, action="always") as caught:
         ours = randomize(_build(kind, config, "dispatcher"))
     is_in_part = any("'dispatcher'" in str(each.message) for each in caught)
-    Trial(eager, ours, verdict, is_in_part).run()
+    trial(eager, ours, verdict, is_in_part).run()
     verdict.in_part |= is_in_part
     return "matched"
 

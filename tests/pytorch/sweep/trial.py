@@ -168,19 +168,16 @@ class Trial:
         else:
             raise NotBuilt("a wrong scale of the scores does not show")
         self.sharpness = 1.0
-        for case in (
-            self.with_mask,
-            self.with_cache,
-            self.packed,
-            self.with_weights,
-            self.switched_in_float16,
-        ):
+        for case in self.cases():
             try:
                 case(inputs)
             except NotBuilt:
                 pass  # Not a case that `eager` has.
             except UnsupportedError as error:
                 self.verdict.notes.append(f"{self.name} {case.__name__}: {error}")
+
+    def cases(self):
+        return self.with_mask, self.with_cache, self.packed, self.with_weights, self.switched_in_float16
 
     def with_mask(self, inputs):
         inputs, expected = self.first_that_runs(make.padded(self.eager, inputs))
