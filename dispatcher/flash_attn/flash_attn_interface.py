@@ -219,7 +219,7 @@ def flash_attn_with_kvcache(
     if appends:
         _expect_axes(_BATCHED, k=k, v=v)
         # A negative length must stay one, or it would show what the cache held before.
-        lengths = torch.add(lengths, lengths >= 0, alpha=k.shape[1])  # type: ignore[operator]
+        lengths = torch.add(lengths, lengths >= 0, alpha=k.shape[1])  # type: ignore[operator,union-attr]
         tensors = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "seqlens_k": lengths}
         tensors |= {"block_table": block_table, "cos": rotary_cos, "sin": rotary_sin}
         # To flash-attn, a window as wide as the cache is none.

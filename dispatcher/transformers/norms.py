@@ -46,13 +46,13 @@ class Norm:
     def run(self, module: Any, original: Any, *arguments: Any, **options: Any) -> Any:
         if len(arguments) != 1 or options:  # Such as a gate.
             return original(*arguments, **options)
-        x, weight = arguments[0], getattr(module, "weight", None)
-        weight = 1.0 if weight is None else weight
+        x = arguments[0]
+        weight: Any = getattr(module, "weight", None)
         if self.dtype_rule != "input" and weight.dtype != x.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
         bias = (0.0,) if self.function == "layernorm" else ()
         operator = module._operators[data_type(x.dtype)]
-        y = operator(x, weight, *bias, self._epsilon_of(module))
+        y = operator(x, 1.0 if weight is None else weight, *bias, self._epsilon_of(module))
         return y.to(weight.dtype) if self.dtype_rule == "weight" else y
 
     def expected(self, module: Any, x: Any) -> Any:
