@@ -68,9 +68,7 @@ def trace(
             name: Traced(graph, Node("load", kind, (whole[name],))) for name, kind in (tensors or {}).items()
         }
         returned = _call(function, inputs)
-        if (
-            isinstance(returned, tuple) and len(returned) == 1
-        ):  # `(y,) = f(x)` would unpack the output's rows.
+        if isinstance(returned, tuple) and len(returned) == 1:  # `(y,) = f(x)` would take a row.
             raise Untraceable("it returns a tuple of one value; return the value itself")
         values = returned if has_row and isinstance(returned, tuple) and returned else (returned,)
         return graph, tuple(_result(graph, value, result).index for value in values)

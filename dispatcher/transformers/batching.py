@@ -97,8 +97,8 @@ def attend_in_cache(
     new_key, new_value = options.get(_NEW, (key, value))
     if key is not new_key or value is not new_value:
         raise UnsupportedError(
-            f"{type(module).__name__} changes the keys or values that its cache gives it, so it cannot decode "
-            "from the pages; set max_blocks_per_request=0 in the ContinuousBatchingConfig"
+            f"{type(module).__name__} changes the keys or values that its cache gives it, so it cannot "
+            "decode from the pages; set max_blocks_per_request=0 in the ContinuousBatchingConfig"
         )
     # Each sequence has one token, but those that pad the batch for a graph have no keys and no pages.
     lengths, pools = offsets_k.diff(), (options["k_cache"], options["v_cache"])

@@ -71,9 +71,7 @@ def norm_in(module: Any) -> Norm | None:
         return None
     shape = tensors["weight"].shape if tensors else getattr(module, "normalized_shape", None)
     width = shape[-1] if isinstance(shape, tuple) else 120
-    if (
-        width < 2
-    ):  # All functions would look alike. DeepSpeed's ZeRO-3 leaves each weight empty between calls.
+    if width < 2:  # All functions would look alike. ZeRO-3 leaves each weight empty between calls.
         return None
     x = (random(2, 3, len(_SCALES), width) - 0.3) * torch.tensor(_SCALES, device="cpu").float()[:, None]
     attributes = [name for name, value in vars(module).items() if isinstance(value, float)]
