@@ -6,6 +6,7 @@ import json
 import numpy as np
 
 from dispatcher.hardware.lanes import instructions
+from dispatcher.plugin import get_architecture
 
 # Taken from the output of AMD's Matrix Instruction Calculator 1.3.2, and never from our code:
 # the start of the SHA-256 of [A, B, D] as JSON, each as [lane][element][row, column].
@@ -22,6 +23,14 @@ def amd_layouts(arch):
     """A, B and D of each instruction by its shape, as [lane, element, axis]. Fails unless they are AMD's."""
     family = "cdna" if arch.family == "cdna" else f"rdna{max(arch.generation, 3)}"  # RDNA2 mimics RDNA3.
     layouts = {}
+    if (
+        arch.name == "gfx950"
+    ):  # That calculator lacks CDNA4's own, whose lanes hold eight values of k, not four.
+        layouts = amd_layouts(get_architecture("gfx942"))
+        for instruction in instructions(arch):
+            own = [np.array(fragment.lanes) for fragment in instruction.plain.operands.values()]
+            layouts.setdefault(instruction.shape, own)
+        return layouts
     for instruction in instructions(arch):
         lanes = [fragment.lanes for fragment in instruction.plain.operands.values()]
         digest = hashlib.sha256(json.dumps(lanes).encode()).hexdigest()

@@ -15,7 +15,7 @@ _PROBLEMS = (
     "the scratch address {place} is outside the {job.scratch_bytes} bytes that a thread has",
     "the address {place:#x} is misaligned",
     "a race at the LDS address {place} with wave {other_wave}'s {other}: no wait and barrier part them",
-    "this lane is inactive, and the matrix instruction needs the whole wave",
+    "this lane is inactive, and the instruction needs the whole wave",
     "it waits at a barrier that it has not signalled",
     "it goes on to an address where no instruction starts",
     "it traps",

@@ -56,7 +56,11 @@ def memory_step(statement: Statement, arch: Architecture) -> Step:
 
 def _transfer(statement: Statement, space: Space, name: re.Match[str], arch: Architecture) -> Step:
     verb, is_double, is_strided, rest = name.groups()
-    format = re.sub(r"_?d16(_hi)?_?", "", rest)
+    if statement.name in ("global_load_lds_dword", "global_load_lds_dwordx4"):
+        size, offset = 16 if rest.endswith("x4") else 4, statement.number("offset")
+        return step(Kind.LOAD_TO_LDS, [], _addresses(statement, space, []), bytes=size, numbers=(offset,))
+    transposes = rest == "b64_tr_b16"
+    format = "b64" if transposes else re.sub(r"_?d16(_hi)?_?", "", rest)
     format = _OLDER_FORMATS.get(format, format)
     if not re.fullmatch(r"[bui]\d+", format):
         raise UnknownError(f"the instruction {statement.name}")
@@ -78,6 +82,7 @@ def _transfer(statement: Statement, space: Space, name: re.Match[str], arch: Arc
         ]
         made = step(Kind.STORE, [], _addresses(statement, space, data))
     made.bytes, made.flags = size, Flag.SIGNED * (format[0] == "i") | Flag.TWO_PIECES * bool(is_double)
+    made.flags |= Flag.PERMUTED * transposes
     if is_double:
         unit = size * (64 if is_strided else 1)
         made.numbers = (unit * statement.number("offset0"), unit * statement.number("offset1"))

@@ -80,13 +80,13 @@ def instructions(arch: Architecture) -> list[Instruction]:
     def amd(family: str, shape: str, a: Fragment, c: Fragment) -> Instruction:
         return Instruction(family, shape, Product(a, a.transposed, c))
 
-    def mfma(n: int) -> Instruction:
-        a = operand(4, lambda lane, e: (lane % n, lane // n * 4 + e))
+    def mfma(n: int, own: int = 4) -> Instruction:
+        a = operand(own, lambda lane, e: (lane % n, lane // n * own + e))
         c = operand(n * n // 64, lambda lane, e: (e // 4 * 8 + lane // n * 4 + e % 4, lane % n))
-        return amd("MFMA", f"{n}x{n}x{256 // n}", a, c)
+        return amd("MFMA", f"{n}x{n}x{64 * own // n}", a, c)
 
     if arch.matrix == "mfma":
-        return [mfma(32), mfma(16)]
+        return [mfma(32, 8), mfma(16, 8), mfma(16)] if arch.generation >= 4 else [mfma(32), mfma(16)]
     if arch.family == "rdna" and arch.generation <= 3:
         a = operand(16, lambda lane, e: (lane % 16, e))
         c = operand(8, lambda lane, e: (2 * e + lane // 16, lane % 16))

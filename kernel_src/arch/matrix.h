@@ -7,7 +7,7 @@
 //   column(e)                   the column of element e: column(0) plus the constant column_step(e)
 //   kRun                        how many consecutive elements are consecutive columns
 //   load_a, load_b              an operand from shared memory, stored with k contiguous
-//   load_a_transposed,          the same, stored with m or n contiguous; element by element unless
+//   load_a_transposed,          the same, stored with m or n contiguous; slow unless
 //   load_b_transposed           kLoadsTransposed
 //   kPadding                    elements to add to a row in shared memory, so that those loads meet no
 //                               bank conflict
@@ -48,13 +48,22 @@ struct Matrix : Either<kNative, MatrixInstruction<T, kSize>, MatrixOfTerms<T, kS
   static KD_DEVICE A load_operand(const T* tile, int stride) {
     if constexpr (kNative && !kTransposed) {
       return kIsB ? Base::load_b(tile, stride) : Base::load_a(tile, stride);
+#if KD_CDNA
+    } else if constexpr (kNative) {
+      return Base::template load_transposed<kIsB>(tile, stride);
+#else
     } else if constexpr (kNative && Base::kLoadsTransposed) {
       return kIsB ? Base::load_b_transposed(tile, stride) : Base::load_a_transposed(tile, stride);
+#endif
     } else {
       A operand;
       KD_UNROLL
       for (int i = 0; i < kPairs; ++i) {
+#if KD_CDNA
+        const int row = Base::template operand_row<kIsB>(), k = Base::pair_column(i);
+#else
         const int row = Base::row(Base::pair_slot(i)), k = Base::pair_column(i);
+#endif
         set_pair(operand, kIsB ? Base::pair_of_b(i) : i,
                  kTransposed ? pair_of(tile[k * stride + row], tile[(k + 1) * stride + row])
                              : load<Pair>(tile + row * stride + k));

@@ -72,6 +72,7 @@ struct MatrixOfTerms : MatrixInstruction<bf16, kSize> {
     for (int e = 0; e < Term::kValues; ++e) c[e] += sums[e];
   }
 
+  template <bool = true>
   static KD_DEVICE A as_operand(C rest, int step) {
     static_assert(kSame<T, float>, "sums become an operand of f16, bf16 or float, never of integers");
     A operand;
@@ -80,7 +81,7 @@ struct MatrixOfTerms : MatrixInstruction<bf16, kSize> {
       C values;
       KD_UNROLL
       for (int e = 0; e < Term::kValues; ++e) values[e] = take_term(rest[e]);
-      term = Term::as_operand(values, step);
+      term = Term::template as_operand<false>(values, step);
     }
     return operand;
   }

@@ -108,11 +108,12 @@ struct MatrixInstruction {
 
   static KD_DEVICE void multiply(C& c, const A& a, const B& b) { wmma<T>(c, b, a); }
 
+  template <bool kAnyNan = true>
   static KD_DEVICE A as_operand(const C& c, int) {
     A a;
     KD_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const u32 own = pack2<T>(c[2 * i], c[2 * i + 1]);
+      const u32 own = pack2<T, kAnyNan>(c[2 * i], c[2 * i + 1]);
       if constexpr (kInterleaved) {
         const u32 other = shuffle_xor<16>(own);
         const u32 even = lane_id() < 16 ? own : other, odd = lane_id() < 16 ? other : own;

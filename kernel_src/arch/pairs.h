@@ -36,7 +36,7 @@ KD_DEVICE u32 fma2(u32 a, u32 b, u32 c) {
     return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
 #endif
   const Vec<float, 2> x = unpack2<T>(a), y = unpack2<T>(b), z = unpack2<T>(c);
-  return pack2<T>(fma(x[0], y[0], z[0]), fma(x[1], y[1], z[1]));
+  return pack2<T, false>(fma(x[0], y[0], z[0]), fma(x[1], y[1], z[1]));
 }
 
 }  // namespace kd

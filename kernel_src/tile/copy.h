@@ -4,12 +4,14 @@
 
 #include "arch/fp8.h"
 #include "arch/hints.h"
+#include "arch/lds_amd.h"
 #include "tile/global.h"
 #include "tile/shared.h"
 
 namespace kd {
 
-// Between `start` and `finish` the tile is under way: by asynchronous copies, else in registers.
+// Between `start` and `finish` the tile is under way: by asynchronous copies or direct loads, else in
+// registers.
 template <class Tile, class Source>
 class TileCopy {
   using T = typename Tile::Element;
@@ -20,6 +22,9 @@ class TileCopy {
 
   // If not, `start` writes the tile at once.
   static KD_DEVICE bool is_whole(const Source& source) {
+    if constexpr (kInOrder) {
+      if (u64(source.row.stride) > (1u << 31) / sizeof(T) / kRows) return false;  // Offsets have 32 bits.
+    }
     return Source::kColumns % kChunk == 0 && source.aligned && (kLookUp || source.rows >= kRows) &&
            source.columns == Source::kColumns;
   }
@@ -27,6 +32,7 @@ class TileCopy {
   KD_DEVICE void start(Tile& tile, const Source& source) {
     whole_ = is_whole(source);
     if (!whole_) return copy_ragged(tile, source);
+    if constexpr (kInOrder) return load_in_order(tile, source);
     // Rows that must be looked up are so all at once, and the last stands in for those that do not exist.
     const From* rows[kRowPasses];
     KD_UNROLL
@@ -48,8 +54,9 @@ class TileCopy {
     });
   }
 
-  // Does nothing unless a tile is under way.
+  // It may be called with no tile under way.
   KD_DEVICE void finish(Tile& tile) {
+    if constexpr (kInOrder) return amd::await_direct_loads();
     if (kDirect || !whole_) return;
     whole_ = false;
     for_each_chunk<kRun>(tile, [&](int pass, int i, T* to) {
@@ -76,6 +83,9 @@ class TileCopy {
   // Looking rows up also keeps a short tile of fp8 off the ragged path, which would wait for each chunk.
   static constexpr bool kLookUp = kWidens || !kSame<decltype(Source::row), EvenRows<const T>>;
   static constexpr bool kTranspose = Tile::kColumnMajor, kDirect = kHasAsyncCopy && !kTranspose && !kWidens;
+  // Direct loads cannot write zeros.
+  static constexpr bool kInOrder =
+      amd::kHasDirectLoads && !kTranspose && !kLookUp && kAlignedRows && Source::kColumns == kColumns && Tile::kStride <= kThreads * kChunk;
   // To transpose, a thread takes a run of rows, which it stores together, and neighbouring threads take
   // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line, or two where
   // memory sets the pace.
@@ -106,14 +116,30 @@ class TileCopy {
   // Calls visit(pass over the rows, pass over the columns, place in the tile) for this thread's chunks.
   template <int kPassStep, class Visit>
   static KD_DEVICE void for_each_chunk(Tile& tile, Visit visit) {
+    if (kLanesPerRow > kChunks && own_column() >= kColumns) return;
     KD_UNROLL
     for (int pass = 0; pass < kRowPasses; pass += kPassStep) {
       if (kRows % kRowsAtOnce && own_row() + row_step(pass) >= kRows) continue;
       KD_UNROLL
       for (int i = 0; i < kColumnPasses; ++i) {
-        if (kChunks % kLanesPerRow && own_column() + i * kColumnStep >= kColumns) continue;
+        if (kChunks > kLanesPerRow && kChunks % kLanesPerRow && own_column() + i * kColumnStep >= kColumns) continue;
         visit(pass, i, tile.at(own_row(), own_column()) + Tile::offset(row_step(pass), i * kColumnStep));
       }
+    }
+  }
+
+  // A wave's direct load fills consecutive chunks, so the lanes that stand for the padding sit out.
+  KD_DEVICE void load_in_order(Tile& tile, const Source& source) const {
+    constexpr int kPitch = Tile::kStride / kChunk, kAtOnce = kThreads / kPitch;
+    const u32 row = u32(thread_id()) / kPitch, column = u32(thread_id()) % kPitch * kChunk;
+    if (row >= kAtOnce || column >= kColumns) return;
+    const u32 offset = (row * u32(source.row.stride) + column) * sizeof(T);
+    const u32 step = per_wave(kAtOnce * sizeof(T) * source.row.stride);
+    T* own = tile.values + wave_ * kWaveSize * kChunk;
+    KD_UNROLL
+    for (int first = 0; first < kRows; first += kAtOnce) {
+      if (first + kAtOnce <= kRows || first + row < kRows)
+        amd::load_direct(own, Tile::offset(first, 0) * sizeof(T), source.row.first, offset + first / kAtOnce * step);
     }
   }
 
@@ -145,7 +171,8 @@ class TileCopy {
       const int count = row < source.rows ? source.columns - column : 0;
       Vec<From, kChunk> chunk = {};
       if (count > 0) {
-        const From* from = source.row(row) + column * source.column_stride;
+        const i64 step = per_lane_wide(source.column_stride);
+        const From* from = source.row(row) + column * step;
         if (source.aligned && count >= kChunk) {
           if constexpr (kDirect) {
             copy_async<Source::kReadOnce>(tile.at(row, column), from);
@@ -154,7 +181,7 @@ class TileCopy {
           chunk = load<decltype(chunk)>(from);
         } else {
           KD_UNROLL
-          for (int e = 0; e < kChunk; ++e, from += source.column_stride) {
+          for (int e = 0; e < kChunk; ++e, from += step) {
             if (e < count) chunk[e] = *from;
           }
         }
@@ -173,6 +200,7 @@ class TileCopy {
   // Left undefined, they would keep their registers all around a loop that makes a new copy each time.
   Words held_[kDirect ? 1 : kRowPasses][kDirect ? 1 : kColumnPasses] = {};
   bool whole_ = false;
+  u32 wave_ = kInOrder ? uniform(wave_id()) : 0;
 };
 
 // The buffers through which a pipeline brings the GlobalTiles that source(step) gives.

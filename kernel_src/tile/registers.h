@@ -109,8 +109,8 @@ struct RegisterTile {
   typename Unit::A fragments[kRows / kSize][kColumns / Unit::kK];
 };
 
-// Rounds sums to T, for the next product. They never pass through memory.
-template <class T, int kRows, int kColumns, int kSize>
+// Rounds sums to T, for the next product. They never pass through memory. See pack2 for kAnyNan.
+template <class T, bool kAnyNan = true, int kRows, int kColumns, int kSize>
 KD_DEVICE RegisterTile<T, kRows, kColumns, kSize> convert(const Accumulator<kRows, kColumns, kSize>& sums) {
   using Unit = Matrix<T, kSize>;
   constexpr int kSteps = kColumns / Unit::kK, kPerFragment = kSize / Unit::kK;
@@ -118,7 +118,7 @@ KD_DEVICE RegisterTile<T, kRows, kColumns, kSize> convert(const Accumulator<kRow
   KD_UNROLL
   for (int i = 0; i < kRows / kSize * kSteps; ++i) {
     const int m = i / kSteps, k = i % kSteps;
-    tile.fragments[m][k] = Unit::as_operand(sums.fragments[m][k / kPerFragment], k % kPerFragment);
+    tile.fragments[m][k] = Unit::template as_operand<kAnyNan>(sums.fragments[m][k / kPerFragment], k % kPerFragment);
   }
   return tile;
 }

@@ -6,8 +6,20 @@
 namespace kd {
 
 // The first two are padded against bank conflicts. warpgroup.h has the third.
-struct RowMajor;
-struct ColumnMajor;
+template <int kMore>
+struct Padded {
+  static constexpr int kMorePadding = kMore;  // Elements.
+};
+struct RowMajor : Padded<0> {};
+struct ColumnMajor : Padded<0> {};
+// Row-major, for a tile that is only read transposed. Half a wave of CDNA4 then takes 128 / kSize rows at once.
+#if KD_CDNA >= 4
+template <int kColumns, int kSize>
+using ForTransposing = Padded<(kSize == 16 ? 16 : 32 - kColumns % 64) - Matrix<bf16, kSize>::kPadding>;
+#else
+template <int kColumns, int kSize>
+using ForTransposing = RowMajor;
+#endif
 template <int kPanel = 64>
 struct Swizzled;
 
@@ -16,7 +28,7 @@ struct alignas(16) SharedTile {
   using Element = T;
   static constexpr int kRows = kHeight, kColumns = kWidth;
   static constexpr bool kColumnMajor = kSame<Layout, ColumnMajor>, kSwizzled = false;
-  static constexpr int kStride = (kColumnMajor ? kRows : kColumns) + Matrix<T, 16>::kPadding;
+  static constexpr int kStride = (kColumnMajor ? kRows : kColumns) + Matrix<T, 16>::kPadding + Layout::kMorePadding;
 
   T values[(kColumnMajor ? kColumns : kRows) * kStride];
 

@@ -39,6 +39,16 @@ void load_matrices(Lane* wave) {
   }
 }
 
+// Sixteen lanes hold 4 x 16 elements, row after row. Lane l of them receives column l.
+void transpose_runs_of(Lane* wave) {
+  for (int l = 0; l < 64; ++l) {
+    for (int row = 0; row < 4; ++row) {
+      const Lane& source = wave[l / 16 * 16 + row * 4 + l % 16 / 4];
+      memcpy(static_cast<char*>(wave[l].output) + 2 * row, static_cast<const char*>(source.inputs[0]) + l % 4 * 2, 2);
+    }
+  }
+}
+
 void store_matrices(Lane* wave) {
   for (int l = 0; l < 32; ++l) {
     for (int i = 0; i < 4; ++i)
@@ -77,7 +87,7 @@ void execute(Machine& m, State state, Lane* wave, int lanes) {
     for (int i = 0; i < lanes; ++i) wave[i].result = votes;
   } else if (state >= State::kLoadMatrix) {
     require_whole_wave(m, wave, lanes);
-    if (state == State::kLoadMatrix) load_matrices(wave);
+    if (state == State::kLoadMatrix) (lanes == 64 ? transpose_runs_of : load_matrices)(wave);
     if (state == State::kStoreMatrix) store_matrices(wave);
     if (state == State::kMatrix) multiply(m, wave);
     if (state == State::kProduct) issue_product(m, wave);
@@ -169,6 +179,13 @@ void ldmatrix(unsigned* words, const void* row, bool transposed) {
   m.lane->output = words;
   m.lane->inputs[0] = row;
   m.lane->selector = transposed;
+  meet(m, State::kLoadMatrix, KD_CALLER);
+}
+
+void transpose_runs(unsigned* words, const unsigned* read) {
+  Machine& m = *running;
+  m.lane->output = words;
+  m.lane->inputs[0] = read;
   meet(m, State::kLoadMatrix, KD_CALLER);
 }
 

@@ -24,6 +24,11 @@ struct LdsAccess {
   Row addresses;
 };
 
+// From global memory. Its bytes are poison until a wait covers it.
+struct DirectLoad : LdsAccess {
+  const u8* sources[kLanes];
+};
+
 struct Wave {
   enum State { kRunning, kAtBarrier, kEnded };
   static constexpr u32 kRemembered = 128;  // More than the hardware's counters let be in flight.
@@ -35,6 +40,8 @@ struct Wave {
   LdsAccess recent[kRemembered];
   u32 lds_accesses;
   u32 published;  // The last LDS ticket that had finished when it signalled the barrier.
+  DirectLoad direct[kRemembered];
+  u32 direct_loads, landed, published_loads;  // Counts, the last as for `published`.
   bool has_signalled;
   State state;
   u32 id, size, step;

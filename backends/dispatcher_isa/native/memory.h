@@ -81,7 +81,7 @@ inline void locate(Machine& m, Wave& wave, const Step& step, i32 offset, Places&
       if (address + step.bytes > m.job.scratch_bytes) return fail(m, wave, kOutsideScratch, lane, address);
       places.at[lane] = wave.scratch + lane * m.job.scratch_bytes + address;
     } else {
-      if (!region_of(m, address, step.bytes, step.kind != kLoad))
+      if (!region_of(m, address, step.bytes, step.kind != kLoad && step.kind != kLoadToLds))
         return fail(m, wave, kOutsideBuffers, lane, address);
       places.at[lane] = reinterpret_cast<u8*>(address);
     }
@@ -111,6 +111,17 @@ inline void load(Wave& wave, const Step& step, const Places& places, u32 piece) 
     values.words[lane] = step.flags & kSigned ? field<i32>(value, 0, 8 * step.bytes) : value;
   }
   write(wave, result, values.words, wave.size, wave.exec());
+}
+
+// Sixteen lanes have read 4 x 16 halves, row after row. Lane l of them receives column l.
+inline void transpose(Wave& wave, const Step& step, const Places& places) {
+  u32* rows = wave.vector(step.results[0]);
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (u32 row = 0; row < 4; ++row) {
+      u8* half = reinterpret_cast<u8*>(rows + row / 2 * kLanes + lane) + row % 2 * 2;
+      memcpy(half, places.at[lane / 16 * 16 + row * 4 + lane % 16 / 4] + lane % 4 * 2, 2);
+    }
+  }
 }
 
 inline void store(Wave& wave, const Step& step, const Places& places, u32 piece) {
@@ -145,13 +156,41 @@ inline void run_memory(Machine& m, Wave& wave, const Step& step) {
   Places places[2];
   const u32 pieces = step.flags & kTwoPieces ? 2 : 1;
   for (u32 piece = 0; piece < pieces; ++piece) locate(m, wave, step, step.numbers[piece], places[piece]);
+  const bool transposes = step.flags & kPermuted && wave.exec();
+  if (transposes && ~wave.exec()) fail(m, wave, kPartialMatrix, __builtin_ctzll(~wave.exec()));
   if (m.fault.problem) return;
   for (u32 piece = 0; piece < pieces; ++piece) {
-    if (step.kind == kLoad) load(wave, step, places[piece], piece);
+    if (step.kind == kLoad) transposes ? transpose(wave, step, places[0]) : load(wave, step, places[piece], piece);
     if (step.kind == kStore) store(wave, step, places[piece], piece);
     if (step.kind == kAtomic) update(wave, step, places[piece]);
   }
   if (wave.exec()) await_later(wave, step.results[0], places->in_lds ? kLdsQueue : kVectorQueue);
+}
+
+// The instruction's offset counts in both memories.
+inline void load_to_lds(Machine& m, Wave& wave, const Step& step) {
+  issue(wave, step);
+  Places places;
+  locate(m, wave, step, step.numbers[0], places);
+  DirectLoad& load = wave.direct[wave.direct_loads++ % Wave::kRemembered];
+  load.ticket = wave.issued[kVectorQueue], load.step = wave.step, load.lanes = wave.exec();
+  FOR_EACH_LANE(lane, load.lanes) {
+    const u32 address = load.addresses[lane] = wave.scalars[kM0] + step.numbers[0] + lane * step.bytes;
+    if (u64(address) + step.bytes > m.job.lds_bytes) return fail(m, wave, kOutsideLds, lane, address);
+    if (address % 4) return fail(m, wave, kMisaligned, lane, address);
+    load.sources[lane] = places.at[lane];
+    poison(m.lds + address, step.bytes);
+  }
+  expect_untouched(m, wave, load, m.writes), expect_untouched(m, wave, load, m.reads);
+  mark(m, wave, load);
+}
+
+inline void land_loads(Machine& m, Wave& wave) {
+  for (; wave.landed < wave.direct_loads; ++wave.landed) {
+    const DirectLoad& load = wave.direct[wave.landed % Wave::kRemembered];
+    if (load.ticket > wave.finished[kVectorQueue]) return;
+    FOR_EACH_LANE(lane, load.lanes) memcpy(m.lds + load.addresses[lane], load.sources[lane], m.job.steps[load.step].bytes);
+  }
 }
 
 }  // namespace isa

@@ -26,6 +26,7 @@ enum Kind : u8 {
   kNothing,
   kAlu,
   kLoad,
+  kLoadToLds,
   kStore,
   kAtomic,
   kMatrix,
@@ -43,7 +44,7 @@ enum Flag : u16 {
   kPaired = 2,     // The next step belongs to it, and reads before this one writes.
   kAllLanes = 4,   // It ignores EXEC.
   kClamp = 8,      // To [0, 1].
-  kPermuted = 16,  // Its first source comes from the lanes in `from`.
+  kPermuted = 16,  // Its first source comes from the lanes in `from`. A load transposes.
   kSignal = 32,
   kAwait = 64,
   kIfZero = 128,

@@ -14,6 +14,7 @@ void start_wave(Machine& m, Wave& wave) {
   memset(wave.pending, 0, sizeof(wave.pending));
   for (int queue = 0; queue < kQueues; ++queue) wave.issued[queue] = wave.finished[queue] = 0;
   wave.lds_accesses = wave.published = 0;
+  wave.direct_loads = wave.landed = wave.published_loads = 0;
   wave.has_signalled = false;
   wave.state = Wave::kRunning;
   wave.step = job.entry;
@@ -77,11 +78,15 @@ u32 execute(Machine& m, Wave& wave) {
     case kAtomic:
       run_memory(m, wave, step);
       break;
+    case kLoadToLds:
+      load_to_lds(m, wave, step);
+      break;
     case kMatrix:
       run_matrix(m, wave, step);
       break;
     case kWait:
       wait(wave, step.numbers);
+      land_loads(m, wave);
       break;
     case kBranch:
       if (!scalar(wave, step.sources[0]) != bool(step.flags & kIfZero)) break;
@@ -94,6 +99,7 @@ u32 execute(Machine& m, Wave& wave) {
     }
     case kBarrier:
       if (step.flags & kSignal) wave.has_signalled = true, wave.published = wave.finished[kLdsQueue];
+      if (step.flags & kSignal) wave.published_loads = wave.landed;
       if (step.flags & kAwait) wave.state = Wave::kAtBarrier;
       if (!wave.has_signalled) fail(m, wave, kDeadlock);
       break;

@@ -34,10 +34,15 @@ class PortableTile:
 
     def shared_bytes(self, arch: Architecture, operands: Operands, shape: Shape) -> int:
         """The size of `Shared` in portable.cpp, and of what follows it."""
-        config, padding = operands.config, 4 if arch.matrix == "mfma" else 8
+        config, cdna = operands.config, arch.generation if arch.matrix == "mfma" else 0
+        padding = 4 if 0 < cdna < 4 else 8
         dim_q, dim_v, size = padded(config.hdim_q), padded(config.hdim_v), config.dtype.itemsize
-        by_key = (arch.matrix == "mma" or size == 4) and not operands.column_major_v
-        values = self.keys * (dim_v + padding) if by_key else dim_v * (self.keys + padding)
+        by_key = (arch.matrix == "mma" or cdna >= 4 or size == 4) and not operands.column_major_v
+        values = (
+            self.keys * (dim_v + (self.matrix if cdna >= 4 else padding))
+            if by_key
+            else dim_v * (self.keys + padding)
+        )
         queries = 0 if self.queries_in_registers else self.rows * (dim_q + padding)
         share = SHARE_BYTES if shape == "decode" else 0
         return size * (self.stages * (self.keys * (dim_q + padding) + values) + queries) + share
@@ -148,8 +153,11 @@ PORTABLE = Table("fmha.portable", PortableTile, """
     mfma         decode  64      | 64    64    4      1       yes                   2       16      0
     mfma         decode  128     | 64    32    4      1       yes                   2       16      0
     mfma         decode  256     | 64    32    4      1       yes                   1       16      0
+    cdna4        *       64      | 128   128   4      1       yes                   2       32      0
+    cdna4        *       128     | 256   128   8      1       yes                   1       32      0
+    cdna4        *       256     | 128   64    8      1       yes                   1       16      0
     mfma         *       64      | 128   64    4      1       yes                   2       32      0
-    mfma         *       128     | 128   32    4      1       yes                   2       32      0
+    mfma         *       128     | 256   64    8      1       yes                   1       32      0
     mfma         *       256     | 128   32    8      1       yes                   1       16      0
     # RDNA3's operands take twice the registers.
     rdna2,rdna3  decode  128     | 64    32    4      1       no                    1       16      0
@@ -203,7 +211,10 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Porta
     fitting = (
         tile for tile in tiles if tile.blocks * (tile.shared_bytes(arch, operands, shape) + kept) <= room
     )
-    return _with_room_for_bias(next(fitting, tiles[-1]), operands)
+    tile = next(fitting, tiles[-1])
+    if arch.matrix == "mfma" and (operands.paged or operands.config.score_mod):  # These take registers too.
+        tile = replace(tile, keys=min(tile.keys, _KEYS_WITH_BIAS))
+    return _with_room_for_bias(tile, operands)
 
 
 def hopper_tile(operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:

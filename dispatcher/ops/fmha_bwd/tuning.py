@@ -88,6 +88,9 @@ PORTABLE = Table("fmha_bwd.portable", PortableTile, """
     async_copy  256   *     | 64    64    8      2       1       1
     async_copy  256   *     | 64    64    8      1       1       0
     async_copy  256   *     | 32    32    8      1       1       0
+    cdna4       64    0,1   | 128   128   8      1       1       0
+    cdna4       128   *     | 64    128   8      1       1       0
+    cdna4       256   *     | 64    64    8      1       1       0
     mfma        64    *     | 64    64    4      1       1       0
     mfma        128   *     | 32    64    4      1       1       0
     mfma        256   *     | 16    32    4      1       1       0
@@ -116,7 +119,7 @@ FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
 
 def padding(arch: Architecture) -> int:
     """The elements that follow each row of a `SharedTile`."""
-    return 4 if arch.matrix == "mfma" else 8
+    return 4 if arch.matrix == "mfma" and arch.generation < 4 else 8
 
 
 def size_class(config: AttentionConfig) -> int:

@@ -105,8 +105,11 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     async_copy   *     2,3,4  | 128      4      2       3       2
     async_copy   *     *      | 32       4      1       4       3
     async_copy   *     *      | 64       4      2       4       2
+    cdna4        *     *      | 32       4      1       2       1
+    cdna4        *     *      | 128      4      2       2       2
+    cdna4        *     *      | 256      8      1       2       1
     mfma         *     *      | 32       4      1       2       1
-    mfma         *     *      | 128      4      2       2       1
+    mfma         *     *      | 128      4      2       2       2
     rdna2,rdna3  *     5,6,8  | 32       8      1       2       1
     *            *     *      | 64       8      1       2       1
 """)  # fmt: skip

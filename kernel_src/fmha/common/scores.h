@@ -184,11 +184,11 @@ KD_DEVICE void make_scores(const Problem& p, const Work& work, int first_row, in
   const auto keys_of = [&](int r) { return visible_keys(p, work, token_of(p, pinned(first_row) + r)); };
   if (first_key + Scores::kColumns > unmasked.end) {
     scores.for_each([&](int r) { return keys_of(r).end - lane_key; },
-                    [](float& score, int step, int end) { score = step < end ? score : -infinity(); });
+                    [](float& score, int step, int end) { score = is_below(step, end) ? score : -infinity(); });
   }
   if (first_key < unmasked.begin) {
     scores.for_each([&](int r) { return keys_of(r).begin - lane_key; },
-                    [](float& score, int step, int begin) { score = step >= begin ? score : -infinity(); });
+                    [](float& score, int step, int begin) { score = is_below(step, begin) ? -infinity() : score; });
   }
 }
 

@@ -22,7 +22,7 @@ using Output = Accumulator<kWaveRows, kDimV, kMatrixSize>;
 // The second product wants consecutive keys in a lane. Column-major V has them; row-major V is transposed by
 // the load from shared memory where the hardware can or a value fills a word, else on its way there.
 constexpr bool kLoadsTransposed = Matrix<Element, kMatrixSize>::kLoadsTransposed || sizeof(Element) == 4;
-using ValueLayout = Either<kLoadsTransposed, RowMajor, ColumnMajor>;
+using ValueLayout = Either<kLoadsTransposed, ForTransposing<kDimV, kMatrixSize>, ColumnMajor>;
 using ValuesByKey = SharedTile<Element, kBlockN, kDimV, ValueLayout>;
 
 struct Shared {
@@ -60,6 +60,7 @@ KD_DEVICE auto load_queries(const Params& p, const Work& work, Shared& shared, i
   if constexpr (kQueriesInRegisters) {
     RegisterTile<Element, kWaveRows, kDimQ, kMatrixSize> queries;
     load(queries, query_tile(p, work), wave_row);
+    arrived(queries);
     return queries;
   } else {
     return rows_of<kWaveRows>(shared.queries, wave_row);
@@ -105,8 +106,10 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
 
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   if constexpr (!kQueriesInRegisters) load_async(shared.queries, query_tile(p, work));
-  const auto keys_at = [&](int step) { return key_tile(p, work, tile_at(step).first); };
-  const auto values_at = [&](int step) { return value_tile(p, work, tile_at(step).first); };
+  work.k_start = per_wave(work.k_start);
+  const auto& own = loaded_once(p);
+  const auto keys_at = [&](int step) { return key_tile(own, work, tile_at(step).first); };
+  const auto values_at = [&](int step) { return value_tile(own, work, tile_at(step).first); };
   AlternatingPipeline pipeline(shared.keys, keys_at, shared.values, values_at, steps.begin, steps.end);
   const auto queries = load_queries(p, work, shared, wave_row);
   Softmax<Scores> softmax;
@@ -118,16 +121,16 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
     const ListedTile tile = tile_at(pipeline.step());
     // Else the wave only helps to load.
     const bool visible = contains(wave_tiles, kSparse ? u32(tile.first) / kBlockN : pipeline.step());
-    Scores scores = {};
+    Scores scores;
     const auto& keys = pipeline.first();
-    if (visible) multiply_add<2 * kFew>(scores, queries, transposed(keys));
+    if (visible) scores = {}, multiply_add<2 * kFew>(scores, queries, transposed(keys));
     const auto& values = pipeline.second();
     if (!visible) continue;
     work.all_shown = tile.all_shown;
     make_scores(p, work, first_row, tile.first, unmasked, scores);
-    softmax.update(p.to_exponent, scores, output);
+    softmax.update(own.to_exponent, scores, output);
     drop(p, work, first_row, tile.first, scores);
-    multiply_add<kFew>(output, convert<Element>(scores), transposed<kColumnMajorV>(values));
+    multiply_add<kFew>(output, convert<Element, false>(scores), transposed<kColumnMajorV>(values));
   }
   wait_copies<0>();
   // Only in plain decoding has the main loop registers for what only the stores need.

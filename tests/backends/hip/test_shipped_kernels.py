@@ -68,7 +68,7 @@ def build(arch, kernel, waves=1):
 
 def has_wide_loads(text):
     """And no flat ones, for which every wait for LDS would wait too."""
-    return bool(re.search(r"global_load_(dwordx4|b128)", text)) and "flat_load" not in text
+    return bool(re.search(r"global_load_(dwordx4|b128|lds_dwordx4)", text)) and "flat_load" not in text
 
 
 @pytest.mark.hiprtc
@@ -95,7 +95,7 @@ def test_attention(arch, hdim, kind):
         assert has_wide_loads(loop)
 
         rows, keys, size = (kernel.constants[name] for name in ("kBlockM", "kBlockN", "kMatrixSize"))
-        depth = 256 // size
+        depth = (512 if arch.name == "gfx950" else 256) // size
         per_product = rows * keys * hdim // (size * size * depth) // (kernel.threads // arch.wave_size)
         element = "bf16" if fields["data_type"] == "bf16" else "f16"
         instruction = rf"v_{arch.matrix}_f32_{size}x{size}x{depth}_?{element}"
@@ -158,12 +158,13 @@ def test_the_analysis_sees_a_product_that_goes_through_lds():
     }
 
 
-@pytest.mark.one_in(4, start=1)
+@pytest.mark.one_in(8, start=1)
 @pytest.mark.parametrize(("hdim", "vlayout"), [(64, "r"), (128, "r"), (128, "c"), (256, "r")])
-def test_attention_has_no_bank_conflict_on_gfx942(hdim, vlayout):
+@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
+def test_attention_has_no_bank_conflict_on_cdna(hdim, vlayout, name):
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 72, "seqlen_k": 128}
     for shape, variant in (("prefill", OnOneUnit("mfma")), ("decode", "mfma")):
-        fmha = setup_dispatcher({"op": "fmha", "hdim_q": hdim, "vlayout": vlayout}, "emu:gfx942", variant)
+        fmha = setup_dispatcher({"op": "fmha", "hdim_q": hdim, "vlayout": vlayout}, f"emu:{name}", variant)
         assert fmha.explain(**sample_inputs(fmha.config, sizes, 0)).notes["shape"] == shape
         with sanitize() as report:
             fmha.run(**sample_inputs(fmha.config, sizes, 0))

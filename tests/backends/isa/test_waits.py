@@ -8,7 +8,8 @@ import pytest
 from dispatcher import LaunchError
 from tests.kernel_src.harness import run
 
-# %0 is a global address, %1 the same in scalar registers, %2 the thread's word of LDS, %3 another wave's.
+# %0 is a global address, %1 the same in scalar registers, %2 the thread's word of LDS, %3 another wave's,
+# and %4 the wave's first.
 CDNA = {
     "load": "global_load_dword v{}, %0, off",
     "store": "global_store_dword %0, v{}, off",
@@ -28,6 +29,7 @@ CDNA = {
 }
 SPELLINGS = {
     "gfx942": CDNA,
+    "gfx950": CDNA | {"direct": "s_mov_b32 m0, %4\\n s_nop 0\\n global_load_lds_dword %0, off"},
     "gfx1100": CDNA,  # The assembler takes these names too.
     "gfx1201": CDNA
     | {
@@ -69,6 +71,11 @@ RULES = [
     ("gfx942", "write, ds 0, poke", RACE),
     ("gfx942", "peek 40, ds 0, barrier, write", None),
     ("gfx942", "peek 40, barrier, write", RACE),
+    ("gfx950", "direct, vm 0, barrier, peek 40", None),
+    ("gfx950", "direct, ds 0, barrier, peek 40", RACE),
+    ("gfx950", "direct, barrier, vm 0, peek 40", RACE),
+    ("gfx950", "direct, load 40, vm 1, barrier, peek 41", None),
+    ("gfx950", "peek 40, ds 0, direct", RACE),
     ("gfx1201", "write, signal, ds 0, await, peek 40", RACE),
     ("gfx1201", "signal, write, ds 0, await, peek 40", RACE),
     ("gfx1201", "write, ds 0, await", "has not signalled"),
@@ -84,7 +91,7 @@ def kernel(name):
             text = "\\n ".join(SPELLINGS[name][word].format(*numbers) for word, *numbers in steps)
             cases.append(
                 f'if (p.rule == {number}) asm volatile("{text}" :: "v"(p.words), "s"(p.words), "v"(4 * t), '
-                '"v"(4 * (t ^ 64)) : "v40", "v41", "v42", "v49", "s40", "s41");'
+                '"v"(4 * (t ^ 64)), "s"(uniform(4 * t)) : "v40", "v41", "v42", "v49", "s40", "s41");'
             )
     return "\n".join(cases)
 

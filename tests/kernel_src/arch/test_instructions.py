@@ -46,8 +46,9 @@ def probes(layout):
     """Each element of A alone against a B of distinct numbers, the reverse, and then dense matrices."""
     (m, k), (_, n) = (operand.max(axis=(0, 1)) + 1 for operand in layout[:2])
     rng = np.random.default_rng(0)
-    a = [np.eye(m * k).reshape(-1, m, k), np.tile(np.arange(1, m * k + 1).reshape(m, k), (k * n, 1, 1))]
-    b = [np.tile(np.arange(1, k * n + 1).reshape(k, n), (m * k, 1, 1)), np.eye(k * n).reshape(-1, k, n)]
+    numbers = np.arange(512) - 256 + (np.arange(512) > 255)  # bf16 holds these, and none is 0.
+    a = [np.eye(m * k).reshape(-1, m, k), np.tile(numbers[: m * k].reshape(m, k), (k * n, 1, 1))]
+    b = [np.tile(numbers[: k * n].reshape(k, n), (m * k, 1, 1)), np.eye(k * n).reshape(-1, k, n)]
     a, b = (
         np.concatenate([*a, rng.integers(-9, 9, (4, m, k))]),
         np.concatenate([*b, rng.integers(-9, 9, (4, k, n))]),

@@ -26,11 +26,13 @@ CHAIN = """
     M::multiply(o, M::as_operand(s, step), M::load_b(shared + 2 * kTile + step * M::kK, kStride));
   }
   typename M::C again = o;
-#if KD_NVIDIA
-  static_assert(M::kLoadsTransposed);
-  again = {};
-  M::multiply(again, M::as_operand(s, 0), M::load_b_transposed(shared + 3 * kTile, kStride));
-#endif
+  if (p.transposes) {
+    again = {};
+    for (int step = 0; step < kSize / M::kK; ++step) {
+      const T* rows = shared + 3 * kTile + step * M::kK * kStride;
+      M::multiply(again, M::as_operand(s, step), M::load_b_transposed(rows, kStride));
+    }
+  }
   float sums[M::kRows] = {};
   for (int e = 0; e < M::kValues; ++e) sums[M::slot(e)] += s[e];
   for (float& sum : sums) sum = M::row_reduce(sum, [](float a, float b) { return a + b; });
@@ -47,13 +49,13 @@ def sizes_of(target):
     return (16, 32) if arch_of(target).matrix == "mfma" else (16,)
 
 
-def run_chain(target, size, dtype):
+def run_chain(target, size, dtype, transposes=1):
     q, k, v, _ = data = np.random.default_rng(0).integers(-2, 3, (4, size, DEPTH))
     data[3, :, :size] = v[:, :size].T
     out = np.full((5, size, size), np.nan, np.float32)
     options = {"threads": arch_of(target).wave_size, "shared": 4 * size * (DEPTH + 16) * 2}
     options |= {"constants": {"T": dtype, "kSize": size, "kDepth": DEPTH}, "includes": ["arch/matrix.h"]}
-    run(target, CHAIN, **options, data=data.astype(dtype), out=out)
+    run(target, CHAIN, **options, data=data.astype(dtype), out=out, transposes=transposes)
     return out, q @ k.T, v[:, :size].T
 
 
@@ -69,11 +71,10 @@ def test_a_product_feeds_the_next_from_registers(any_target, dtype):
 def test_the_padding_frees_operand_loads_of_bank_conflicts(arch):
     for size in sizes_of(f"emu:{arch}"):
         with sanitize() as report:
-            run_chain(f"emu:{arch}", size, HALVES[0])
+            run_chain(f"emu:{arch}", size, HALVES[0], transposes=int(arch == "sm_80"))
         reads = [access for access in report.shared_accesses if not access.writes]
         assert len(reads) >= 2
-        # The padding is made for 32 banks. With gfx950's 64, two quarters of a wave read at once.
-        assert max(access.ways for access in reads) <= (2 if (arch, size) == ("gfx950", 16) else 1), report
+        assert max(access.ways for access in reads) == 1, report
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

@@ -42,6 +42,8 @@ void matrix(Instruction instruction, bool is_bf16, float* d, const unsigned* a, 
 // The same with two signed bytes in place of each 16-bit element.
 void byte_matrix(Instruction instruction, int* d, const unsigned* a, const unsigned* b);
 void ldmatrix(unsigned* words, const void* row, bool transposed);
+// The exchange of CDNA4's ds_read_b64_tr_b16, on the two words that each lane has read.
+void transpose_runs(unsigned* words, const unsigned* read);
 
 #ifndef __F16C__
 __attribute__((const)) float half_to_float(unsigned short bits);
