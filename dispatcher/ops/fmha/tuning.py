@@ -124,10 +124,9 @@ PORTABLE = Table("fmha.portable", PortableTile, """
     sm_75        bias    64      | 128   32    4      1       yes                   2       16      0
     sm_75        decode  64      | 64    64    4      1       yes                   2       16      0
     sm_75        decode  128     | 64    32    4      1       yes                   2       16      0
-    sm_75        decode  256     | 64    16    4      1       no                    1       16      0
     sm_75        *       64      | 128   64    4      1       yes                   2       16      0
     sm_75        *       128     | 128   64    8      1       yes                   1       16      0
-    sm_75        *       256     | 64    16    4      1       no                    1       16      0
+    sm_75        *       256     | 128   16    8      1       yes                   1       16      0
     mma          decode  64      | 64    128   4      2       yes                   2       16      3
     mma          decode  64      | 64    128   4      1       yes                   2       16      0
     mma          decode  128     | 64    128   4      1       yes                   2       16      1

@@ -106,10 +106,13 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     async_copy   *     *      | 32       4      1       4       3
     async_copy   *     *      | 64       4      2       4       2
     cdna4        *     *      | 32       4      1       2       1
-    cdna4        *     *      | 128      4      2       2       2
+    cdna4        *     *      | 128      4      2       2       1
     cdna4        *     *      | 256      8      1       2       1
+    # With registers for one block alone, hiprtc 6 copies the sums to and fro in every step.
+    cdna3        *     2,3,4  | 32       4      1       2       1
+    cdna3        *     2,3,4  | 128      4      2       2       2
     mfma         *     *      | 32       4      1       2       1
-    mfma         *     *      | 128      4      2       2       2
+    mfma         *     *      | 128      4      2       2       1
     rdna2,rdna3  *     5,6,8  | 32       8      1       2       1
     *            *     *      | 64       8      1       2       1
 """)  # fmt: skip

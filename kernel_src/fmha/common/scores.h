@@ -118,12 +118,15 @@ KD_DEVICE void for_each_by_key(Scores& scores, OfRow of_row, Visit visit) {
 template <int kHeight, int kWidth, int kSize, class OfRow, class Visit>
 KD_DEVICE void for_each_by_key(Accumulator<kHeight, kWidth, kSize>& scores, OfRow of_row, Visit visit) {
   using Scores = Accumulator<kHeight, kWidth, kSize>;
-  if constexpr (!kModsRead) return scores.for_each(of_row, visit);
-  KD_UNROLL
-  for (int i = 0; i < Scores::kPerRow; ++i) {
+  if constexpr (!kModsRead) {
+    scores.for_each(of_row, visit);
+  } else {
     KD_UNROLL
-    for (int slot = 0; slot < Scores::kSlots; ++slot)
-      visit(scores.at(slot, i), Scores::step(i), of_row(Scores::row(slot)));
+    for (int i = 0; i < Scores::kPerRow; ++i) {
+      KD_UNROLL
+      for (int slot = 0; slot < Scores::kSlots; ++slot)
+        visit(scores.at(slot, i), Scores::step(i), of_row(Scores::row(slot)));
+    }
   }
 }
 
@@ -183,12 +186,14 @@ KD_DEVICE void make_scores(const Problem& p, const Work& work, int first_row, in
   // Unless pinned, the ranges are hoisted out of the main loop, which has no registers for them.
   const auto keys_of = [&](int r) { return visible_keys(p, work, token_of(p, pinned(first_row) + r)); };
   if (first_key + Scores::kColumns > unmasked.end) {
-    scores.for_each([&](int r) { return keys_of(r).end - lane_key; },
-                    [](float& score, int step, int end) { score = is_below(step, end) ? score : -infinity(); });
+    scores.for_each(
+        [&](int r) { return keys_of(r).end - lane_key; },
+        [](float& score, int step, int end) { score = is_below(step, end) ? score : -infinity(); });
   }
   if (first_key < unmasked.begin) {
-    scores.for_each([&](int r) { return keys_of(r).begin - lane_key; },
-                    [](float& score, int step, int begin) { score = is_below(step, begin) ? -infinity() : score; });
+    scores.for_each(
+        [&](int r) { return keys_of(r).begin - lane_key; },
+        [](float& score, int step, int begin) { score = is_below(step, begin) ? -infinity() : score; });
   }
 }
 
