@@ -14,8 +14,8 @@ KD_DEVICE int pinned(int value) {
   return value;
 }
 
-// `constant < x`, for a constant from 0 up. CDNA's comparisons hold those up to 64, and each larger one would take
-// a scalar register all through a loop.
+// `constant < x`, for a constant from 0 up. CDNA's comparisons hold those up to 64, and each larger one would
+// take a scalar register all through a loop.
 KD_DEVICE bool is_below(int constant, int x) {
 #if KD_CDNA
   return constant % 64 < int(u32(x) - constant / 64 * 64);
@@ -24,8 +24,8 @@ KD_DEVICE bool is_below(int constant, int x) {
 #endif
 }
 
-// Waits here for the loads of `words`. If their first use is in a loop, AMD's compiler waits there, and so in every
-// round for the loop's own loads too.
+// Waits here for the loads of `words`. If their first use is in a loop, AMD's compiler waits there, and so in
+// every round for the loop's own loads too.
 template <class Words>
 KD_DEVICE void arrived([[maybe_unused]] const Words& words) {
 #if KD_AMD && !KD_EMULATED
@@ -60,7 +60,8 @@ KD_DEVICE i64 per_lane_wide(i64 x) {
   return x;
 }
 
-// `x`, which all lanes agree on, in a scalar register. As with `per_lane`, what follows from it is not hoisted.
+// `x`, which all lanes agree on, in a scalar register. As with `per_lane`, what follows from it is not
+// hoisted.
 KD_DEVICE int per_wave(int x) {
 #if KD_AMD && !KD_EMULATED
   x = __builtin_amdgcn_readfirstlane(x);

@@ -4,9 +4,9 @@
 // operands swapped the instruction computes C^T = B * A^T, so a lane holds one row of C, in runs of four
 // columns: the very runs that the next product's operand needs. No value leaves its lane.
 //
-// CDNA4 adds 32x32x16 and 16x16x32, whose lanes hold eight values along k. The former takes the place of 32x32x8.
-// To get runs of eight from it, the lanes hold the rows of B in another order. Tiles may be just 16 deep, so the
-// latter only stands for two steps of 16x16x16: a sum does not care in which order k runs.
+// CDNA4 adds 32x32x16 and 16x16x32, whose lanes hold eight values along k. The former takes the place of
+// 32x32x8. To get runs of eight from it, the lanes hold the rows of B in another order. Tiles may be just 16
+// deep, so the latter only stands for two steps of 16x16x16: a sum does not care in which order k runs.
 #pragma once
 
 #include "arch/arch.h"
@@ -154,7 +154,8 @@ struct MatrixInstruction {
   static KD_DEVICE A as_operand(const C& c, int step) {
     A a;
     KD_UNROLL
-    for (int i = 0; i < kOwn / 2; ++i) a[i] = pack2<T, kAnyNan>(c[kOwn * step + 2 * i], c[kOwn * step + 2 * i + 1]);
+    for (int i = 0; i < kOwn / 2; ++i)
+      a[i] = pack2<T, kAnyNan>(c[kOwn * step + 2 * i], c[kOwn * step + 2 * i + 1]);
     return a;
   }
 

@@ -116,7 +116,8 @@ struct MatrixInstruction {
 
   template <bool kAnyNan = true>
   static KD_DEVICE A as_operand(const C& c, int) {
-    return {{pack2<T, kAnyNan>(c[0], c[1]), pack2<T, kAnyNan>(c[2], c[3]), pack2<T, kAnyNan>(c[4], c[5]), pack2<T, kAnyNan>(c[6], c[7])}};
+    return {{pack2<T, kAnyNan>(c[0], c[1]), pack2<T, kAnyNan>(c[2], c[3]), pack2<T, kAnyNan>(c[4], c[5]),
+             pack2<T, kAnyNan>(c[6], c[7])}};
   }
 
   template <class Combine>

@@ -84,8 +84,8 @@ class TileCopy {
   static constexpr bool kLookUp = kWidens || !kSame<decltype(Source::row), EvenRows<const T>>;
   static constexpr bool kTranspose = Tile::kColumnMajor, kDirect = kHasAsyncCopy && !kTranspose && !kWidens;
   // Direct loads cannot write zeros.
-  static constexpr bool kInOrder =
-      amd::kHasDirectLoads && !kTranspose && !kLookUp && kAlignedRows && Source::kColumns == kColumns && Tile::kStride <= kThreads * kChunk;
+  static constexpr bool kInOrder = amd::kHasDirectLoads && !kTranspose && !kLookUp && kAlignedRows &&
+                                   Source::kColumns == kColumns && Tile::kStride <= kThreads * kChunk;
   // To transpose, a thread takes a run of rows, which it stores together, and neighbouring threads take
   // neighbouring runs, which lie in different banks. Otherwise neighbours share a cache line, or two where
   // memory sets the pace.
@@ -122,7 +122,8 @@ class TileCopy {
       if (kRows % kRowsAtOnce && own_row() + row_step(pass) >= kRows) continue;
       KD_UNROLL
       for (int i = 0; i < kColumnPasses; ++i) {
-        if (kChunks > kLanesPerRow && kChunks % kLanesPerRow && own_column() + i * kColumnStep >= kColumns) continue;
+        if (kChunks > kLanesPerRow && kChunks % kLanesPerRow && own_column() + i * kColumnStep >= kColumns)
+          continue;
         visit(pass, i, tile.at(own_row(), own_column()) + Tile::offset(row_step(pass), i * kColumnStep));
       }
     }
@@ -139,7 +140,8 @@ class TileCopy {
     KD_UNROLL
     for (int first = 0; first < kRows; first += kAtOnce) {
       if (first + kAtOnce <= kRows || first + row < kRows)
-        amd::load_direct(own, Tile::offset(first, 0) * sizeof(T), source.row.first, offset + first / kAtOnce * step);
+        amd::load_direct(own, Tile::offset(first, 0) * sizeof(T), source.row.first,
+                         offset + first / kAtOnce * step);
     }
   }
 

@@ -32,14 +32,19 @@ KD_DEVICE typename Unit::A fragment_of(const From& from, int m, int k) {
   }
 }
 
-// CDNA has few waves to hide the latency of LDS, and left to itself its compiler loads each operand just before
-// its use. So the operands come in batches, and with kAhead each is loaded while the one before is multiplied.
-// A batch has 16 or 32 values along K, which is what one wide read brings, and one of CDNA4's instructions takes.
+// CDNA has few waves to hide the latency of LDS, and left to itself its compiler loads each operand just
+// before its use. So the operands come in batches, and with kAhead each is loaded while the one before is
+// multiplied. A batch has 16 or 32 values along K, which is what one wide read brings, and one of CDNA4's
+// instructions takes.
 template <class Unit, bool kAhead, class Sums, class A, class B>
 KD_DEVICE void multiply_in_batches(Sums& sums, const A& a, const B& b) {
-  constexpr int kStrips = Sums::kRows / Unit::kM, kAcross = Sums::kColumns / Unit::kN, kSteps = B::kRows / Unit::kK;
+  constexpr int kStrips = Sums::kRows / Unit::kM, kAcross = Sums::kColumns / Unit::kN,
+                kSteps = B::kRows / Unit::kK;
   constexpr int kDeep = sizeof(typename Unit::A) == 8 && kSteps % 2 == 0 ? 2 : 1;
-  constexpr int kWide = kAcross % 4 == 0 ? 4 : kAcross % 3 == 0 ? 3 : 2 - kAcross % 2, kGroups = kAcross / kWide;
+  constexpr int kWide = kAcross % 4 == 0   ? 4
+                        : kAcross % 3 == 0 ? 3
+                                           : 2 - kAcross % 2,
+                kGroups = kAcross / kWide;
   constexpr int kBatches = kSteps / kDeep * kGroups;
   struct Batch {
     typename Unit::A left[kStrips][kDeep], right[kWide][kDeep];
@@ -81,7 +86,8 @@ KD_DEVICE void multiply_add(Sums& sums, const A& a, const B& b) {
     using T = typename B::Element;
     using Unit = Matrix<T, Sums::Unit::kM, kSubnormals ? kKeepsSubnormals<T> : kHasMatrixInstruction<T>>;
 #if KD_CDNA
-    if constexpr (kSame<typename Unit::Pair, u32>) return multiply_in_batches<Unit, KD_CDNA >= 2>(sums, view(a), b);
+    if constexpr (kSame<typename Unit::Pair, u32>)
+      return multiply_in_batches<Unit, KD_CDNA >= 2>(sums, view(a), b);
 #endif
     constexpr int kStrips = Sums::kRows / Unit::kM;
     KD_UNROLL

@@ -118,7 +118,8 @@ KD_DEVICE RegisterTile<T, kRows, kColumns, kSize> convert(const Accumulator<kRow
   KD_UNROLL
   for (int i = 0; i < kRows / kSize * kSteps; ++i) {
     const int m = i / kSteps, k = i % kSteps;
-    tile.fragments[m][k] = Unit::template as_operand<kAnyNan>(sums.fragments[m][k / kPerFragment], k % kPerFragment);
+    tile.fragments[m][k] =
+        Unit::template as_operand<kAnyNan>(sums.fragments[m][k / kPerFragment], k % kPerFragment);
   }
   return tile;
 }

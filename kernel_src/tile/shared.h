@@ -12,7 +12,8 @@ struct Padded {
 };
 struct RowMajor : Padded<0> {};
 struct ColumnMajor : Padded<0> {};
-// Row-major, for a tile that is only read transposed. Half a wave of CDNA4 then takes 128 / kSize rows at once.
+// Row-major, for a tile that is only read transposed. Half a wave of CDNA4 then takes 128 / kSize rows at
+// once.
 #if KD_CDNA >= 4
 template <int kColumns, int kSize>
 using ForTransposing = Padded<(kSize == 16 ? 16 : 32 - kColumns % 64) - Matrix<bf16, kSize>::kPadding>;
@@ -28,7 +29,8 @@ struct alignas(16) SharedTile {
   using Element = T;
   static constexpr int kRows = kHeight, kColumns = kWidth;
   static constexpr bool kColumnMajor = kSame<Layout, ColumnMajor>, kSwizzled = false;
-  static constexpr int kStride = (kColumnMajor ? kRows : kColumns) + Matrix<T, 16>::kPadding + Layout::kMorePadding;
+  static constexpr int kStride =
+      (kColumnMajor ? kRows : kColumns) + Matrix<T, 16>::kPadding + Layout::kMorePadding;
 
   T values[(kColumnMajor ? kColumns : kRows) * kStride];
 

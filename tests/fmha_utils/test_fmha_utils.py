@@ -166,7 +166,9 @@ def test_an_array_in_the_place_of_bias_type_is_a_returned_failure():
 
 
 def test_the_check_runs_under_every_run(monkeypatch):
-    faulty = planted("fmha/mfma", "fmha/forward/portable.cpp", "if (visible) multiply", "if (false) multiply")
+    faulty = planted(
+        "fmha/mfma", "fmha/forward/portable.cpp", "scores = {}, multiply", "scores = {}; if (false) multiply"
+    )
     monkeypatch.setattr(runner, "near_tile", lambda native, _: setup_dispatcher(native, variant=faulty))
     result = runner_of().run(Q, K, V, PROBLEM)
     assert not result.success and not result.check.passed and "expected" in result.error

@@ -58,7 +58,7 @@ FAULTS = {
         MASKED, in_fmha("sequences.h", "window_right + 1", "window_right + 2"), cause="one key too many"
     ),
     "off by one in a tile": Fault(
-        MASKED, in_fmha("scores.h", "step < end", "step <= end"), cause="one key too many"
+        MASKED, in_fmha("scores.h", "is_below(step, end)", "step <= end"), cause="one key too many"
     ),
     "keys past the end": Fault(
         FMHA,
@@ -68,7 +68,7 @@ FAULTS = {
     "other diagonal": Fault(MASKED, in_fmha("sequences.h", "p.top_left ?", "true ?"), cause="top_left"),
     "fixed scale": Fault(
         FMHA,
-        in_fmha("fmha/forward/portable.cpp", "update(p.to_exponent", "update(kLog2e / 8"),
+        in_fmha("fmha/forward/portable.cpp", "update(own.to_exponent", "update(kLog2e / 8"),
         {"scale": 0.2},
         cause="scale is ignored",
     ),

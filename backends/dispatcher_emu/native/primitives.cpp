@@ -44,7 +44,8 @@ void transpose_runs_of(Lane* wave) {
   for (int l = 0; l < 64; ++l) {
     for (int row = 0; row < 4; ++row) {
       const Lane& source = wave[l / 16 * 16 + row * 4 + l % 16 / 4];
-      memcpy(static_cast<char*>(wave[l].output) + 2 * row, static_cast<const char*>(source.inputs[0]) + l % 4 * 2, 2);
+      memcpy(static_cast<char*>(wave[l].output) + 2 * row,
+             static_cast<const char*>(source.inputs[0]) + l % 4 * 2, 2);
     }
   }
 }

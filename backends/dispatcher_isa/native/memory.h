@@ -160,7 +160,8 @@ inline void run_memory(Machine& m, Wave& wave, const Step& step) {
   if (transposes && ~wave.exec()) fail(m, wave, kPartialMatrix, __builtin_ctzll(~wave.exec()));
   if (m.fault.problem) return;
   for (u32 piece = 0; piece < pieces; ++piece) {
-    if (step.kind == kLoad) transposes ? transpose(wave, step, places[0]) : load(wave, step, places[piece], piece);
+    if (step.kind == kLoad)
+      transposes ? transpose(wave, step, places[0]) : load(wave, step, places[piece], piece);
     if (step.kind == kStore) store(wave, step, places[piece], piece);
     if (step.kind == kAtomic) update(wave, step, places[piece]);
   }
@@ -189,7 +190,8 @@ inline void land_loads(Machine& m, Wave& wave) {
   for (; wave.landed < wave.direct_loads; ++wave.landed) {
     const DirectLoad& load = wave.direct[wave.landed % Wave::kRemembered];
     if (load.ticket > wave.finished[kVectorQueue]) return;
-    FOR_EACH_LANE(lane, load.lanes) memcpy(m.lds + load.addresses[lane], load.sources[lane], m.job.steps[load.step].bytes);
+    FOR_EACH_LANE(lane, load.lanes)
+    memcpy(m.lds + load.addresses[lane], load.sources[lane], m.job.steps[load.step].bytes);
   }
 }
 

@@ -57,7 +57,8 @@ inline void forget_published(Machine& m) {
     for (u32 i = 0; i < min(wave->lds_accesses, Wave::kRemembered); ++i) {
       if (wave->recent[i].ticket > wave->published) mark(m, *wave, wave->recent[i]);
     }
-    for (u32 i = wave->published_loads; i < wave->direct_loads; ++i) mark(m, *wave, wave->direct[i % Wave::kRemembered]);
+    for (u32 i = wave->published_loads; i < wave->direct_loads; ++i)
+      mark(m, *wave, wave->direct[i % Wave::kRemembered]);
   }
 }
 

@@ -30,8 +30,7 @@ KD_DEVICE auto tile_of_keys(const Problem& p, const Work& work, const Stored* te
     };
     return global_tile<kHeadSize, kCanSplit>(row, keys, kHeadSize, strides[kColumn], aligned);
   } else {
-    const Stored* sequence = head + (work.batch * strides[kBatch] + work.k_start * strides[kToken]);
-    const Stored* first = sequence + u32(first_key) * strides[kToken];
+    const Stored* first = head + work.batch * strides[kBatch] + (work.k_start + first_key) * strides[kToken];
     const EvenRows<const Stored> row = {first, strides[kByColumn ? kColumn : kToken]};
     constexpr int kWidth = kByColumn ? kBlockN : kHeadSize, kAlong = kByColumn ? kToken : kColumn;
     const int rows = kByColumn ? kHeadSize : keys, columns = kByColumn ? keys : kHeadSize;

@@ -47,8 +47,8 @@ FAULTS = [
         "Q and K ignored",
         EMULATED,
         "fmha/forward/portable.cpp",
-        "if (visible) multiply",
-        "if (false) multiply",
+        "scores = {}, multiply",
+        "scores = {}; if (false) multiply",
     ),
     *fault("wrong KV head", EMULATED, TENSORS, "kv_head(p, work) *", "(kv_head(p, work) ^ 1) *"),
     *fault(
