@@ -171,18 +171,19 @@ PORTABLE = Table("fmha.portable", PortableTile, """
 
 # A float32 operand takes twice the shared memory and three times the registers.
 FLOAT32 = Table("fmha.float32", PortableTile, """
-    arch        case    hdim    | rows  keys  waves  queries_in_registers  blocks
-    async_copy  decode  64,128  | 64    32    4      no                    1
-    async_copy  *       64      | 128   32    4      no                    2
-    async_copy  *       64      | 128   32    4      no                    1
-    async_copy  *       128     | 128   32    4      no                    2
-    async_copy  *       128     | 128   16    8      no                    1
-    async_copy  *       256     | 64    16    4      no                    1
-    async_copy  *       256     | 32    16    2      no                    1
-    mfma        *       64,128  | 64    32    4      yes                   1
-    mfma        *       256     | 64    16    4      yes                   1
-    *           *       64,128  | 64    16    4      no                    1
-    *           *       256     | 16    16    1      no                    1
+    arch        case            hdim    | rows  keys  waves  queries_in_registers  blocks
+    shared100   prefill,causal  64      | 128   32    8      no                    1
+    async_copy  decode          64,128  | 64    32    4      no                    1
+    async_copy  *               64      | 128   32    4      no                    2
+    async_copy  *               64      | 128   32    4      no                    1
+    async_copy  *               128     | 128   32    4      no                    2
+    async_copy  *               128     | 128   16    8      no                    1
+    async_copy  *               256     | 64    16    4      no                    1
+    async_copy  *               256     | 32    16    2      no                    1
+    mfma        *               64,128  | 64    32    4      yes                   1
+    mfma        *               256     | 64    16    4      yes                   1
+    *           *               64,128  | 64    16    4      no                    1
+    *           *               256     | 16    16    1      no                    1
 """)  # fmt: skip
 
 # An fp8 cache passes through registers, as any does on AMD and sm_75, which therefore keep their usual tiles.
