@@ -207,7 +207,7 @@ KD_KERNEL(attention_hopper) {
     consumer.run();
     // At a head size of 256, keeping `wave` would spill.
     if (consumer.needs_recompute()) recompute_own_rows(p, shared.share, uniform(wave_id()) - 4);
-    end_schedule(p);
+    end_schedule();
   }
 }
 

@@ -119,7 +119,7 @@ KD_DEVICE void load_job(const Params& p, Shared& shared, int wave, const Job& jo
 KD_DEVICE int draw_item(const Params& p, Shared& shared, int wave, int item, u32 turn) {
   int next = 0;
   if (is_leader(wave)) {
-    p.next_items[item] = next = (has_list(p) ? 0 : grid_x()) + atomic_add(p.item_counter, 1);
+    p.next_items[item] = next = (kHasList ? 0 : grid_x()) + atomic_add(p.item_counter, 1);
     if (kPaged) shared.drawn_items[turn % 2] = next;
   }
   if (!kPaged) return next;
@@ -133,7 +133,7 @@ KD_DEVICE int draw_item(const Params& p, Shared& shared, int wave, int item, u32
 template <class Draw, class Visit>
 KD_DEVICE void for_each_job(const Params& p, const Share& share, Draw drawn_after, Visit visit) {
   Cursor at = first_cursor(p, share);
-  if (has_list(p)) at.item = drawn_after(p.items + block_x());
+  if (kHasList) at.item = drawn_after(p.items + block_x());
   while (is_inside(p, share, at)) {
     Work work;
     if (take_work(p, share, at, work)) visit(job_of(p, work));

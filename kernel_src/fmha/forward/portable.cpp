@@ -150,7 +150,7 @@ KD_KERNEL(attention) {
     if (!kHasShares) break;
     sync_block();
   }
-  end_schedule(p);
+  end_schedule();
 }
 
 }  // namespace kd::fmha

@@ -3,7 +3,7 @@
 // - Numbered items, as in work.h. With kCanSplit the host may divide each one's keys into equal parts.
 //   With kSparse order.cpp may rearrange them.
 // - With kHasShares a share of the line in shares.h, for decoding with lengths that only the device knows.
-// - Items from the list of survey.cpp, for the prompts of a call that has decodes too.
+// - With kHasList items from the list of survey.cpp, for the prompts of a call that has decodes too.
 #pragma once
 
 #include "arch/atomic.h"
@@ -14,15 +14,14 @@
 namespace kd::fmha {
 
 KD_CONSTANT(kHasShares, false);
+KD_CONSTANT(kHasList, false);
 KD_CONSTANT(kSparse, false);      // See tile_map.h.
 KD_CONSTANT(kStartsEarly, true);  // The GPU can run a launch beside the one ahead.
 
 struct Scheduled : Problem, Schedule, TileMap {};
 
-KD_DEVICE bool has_list(const Scheduled& p) { return !kCanSplit && p.survey; }
-
 // Prompts do not wait for the decodes ahead of them, which had waited for all else when they let them start.
-KD_DEVICE bool runs_beside(const Scheduled& p) { return kStartsEarly && has_list(p); }
+constexpr bool kRunsBeside = kStartsEarly && kHasList;
 
 KD_DEVICE int own_team(const Scheduled& p) { return p.team_size.divide(block_x()); }
 KD_DEVICE int own_member(const Scheduled& p) { return block_x() - own_team(p) * p.team_size.value; }
@@ -32,8 +31,8 @@ KD_DEVICE int own_member(const Scheduled& p) { return block_x() - own_team(p) * 
 template <class Prefetch>
 KD_DEVICE void start_schedule(const Scheduled& p, bool prefetches, Share& share, Prefetch prefetch) {
   const auto await = [&] {
-    if (runs_beside(p)) fence_device();
-    if (!runs_beside(p)) await_previous_launch();
+    if (kRunsBeside) fence_device();
+    if (!kRunsBeside) await_previous_launch();
     allow_next_launch();
   };
   bool early = kPrefetchTiles > 0 && prefetches;
@@ -49,8 +48,8 @@ KD_DEVICE void start_schedule(const Scheduled& p, bool prefetches, Share& share,
 }
 
 // What follows takes this launch's end for that of both.
-KD_DEVICE void end_schedule(const Scheduled& p) {
-  if (runs_beside(p) && block_x() == 0) await_previous_launch();
+KD_DEVICE void end_schedule() {
+  if (kRunsBeside && block_x() == 0) await_previous_launch();
 }
 
 // An item, or with shares a sequence and its step.
@@ -67,7 +66,7 @@ KD_DEVICE bool is_at(const Cut& cut, Cursor at) {
 }
 
 KD_DEVICE bool is_inside(const Scheduled& p, const Share& share, Cursor at) {
-  if (!kHasShares) return at.item < (has_list(p) ? survey_of(p).prompt_tiles * p.heads.value : p.items);
+  if (!kHasShares) return at.item < (kHasList ? survey_of(p).prompt_tiles * p.heads.value : p.items);
   const Cut& end = share.end;
   return at.item == end.sequence.batch ? at.step < end.step + (end.tile > 0) : at.item < end.sequence.batch;
 }
@@ -103,8 +102,8 @@ KD_DEVICE bool find_listed(const Scheduled& p, int item, Work& work) {
 // For a cursor that `is_inside`. False where it stands for no rows. With shares the cursor moves on.
 KD_DEVICE bool take_work(const Scheduled& p, const Share& share, Cursor& at, Work& work) {
   if (kHasShares) return take_step(p, share, at, work);
-  return has_list(p) ? find_listed(p, at.item, work)
-                     : find_work(p, kSparse ? item_in_turn(p, at.item) : at.item, work);
+  return kHasList ? find_listed(p, at.item, work)
+                  : find_work(p, kSparse ? item_in_turn(p, at.item) : at.item, work);
 }
 
 KD_DEVICE bool find_first_work(const Scheduled& p, const Share& share, Work& work) {

@@ -156,7 +156,8 @@ def test_a_bias_is_broadcast_without_a_copy(engine, shape, dtype):
     inputs = sample(fmha.config, seqlen_q=70, seqlen_k=88, num_splits=1)
     inputs["bias"] = np.asarray(np.random.default_rng(0).integers(0, 4, shape), dtype)
     engine.run(fmha, inputs)
-    assert fmha.explain(**engine.place(inputs)).scratch_bytes == 0
+    # A boolean one is searched for empty tiles, whose lists are small.
+    assert fmha.explain(**engine.place(inputs)).scratch_bytes <= (2048 if dtype is bool else 0)
 
 
 def test_offsets_beyond_2_to_the_31(engine):

@@ -91,7 +91,7 @@ class TileMap:
     ) -> None:
         """Adds the launches. `interface` is the search's, with the order of the main launch's items.
 
-        Those are rearranged if they are more than `slots`.
+        Unless their number is given as 0, they are rearranged for so many `slots`.
         """
         assert self.lines
         places = {name: interface.arguments[name] for name in (*_COUNTS, *_DIVISORS)}
@@ -100,7 +100,7 @@ class TileMap:
         interface.arguments["bias_aligned"] = bool(operands.bias and operands.bias.has_aligned_rows())
         interface.headers |= operands.call.for_any_sizes(_bounds_header)
         builder.add(interface.launch(file, entry, self.lines.shape[0], _THREADS, _SHARED_BYTES))
-        if items <= slots:
+        if not items:
             return
         self.order, self.counter = builder.scratch((items,), _WORD), builder.scratch((1,), _WORD)
         ordering = Interface()

@@ -42,14 +42,7 @@ def search(
     # TMA would read on beyond a sequence, where there may be NaN.
     from_end = isinstance(tile, HopperTile) and lengths_vary(operands)
     interface.add("i32", end_multiple=from_end * (piece_keys(operands, tile) if operands.paged else 1))
-    items = operands.item_count(tile.rows, grouped) if ordered else 0
-    tile_map.search(
-        operands,
-        interface,
-        "fmha/forward/search.cpp",
-        "attention_search",
-        items,
-        arch.units * tile.blocks,
-        builder,
-    )
+    items, slots = operands.item_count(tile.rows, grouped), arch.units * tile.blocks
+    items *= ordered and items > slots
+    tile_map.search(operands, interface, "fmha/forward/search.cpp", "attention_search", items, slots, builder)
     return tile_map

@@ -187,7 +187,11 @@ class Schedule:
             items = operands.item_count(tile.rows, grouped) * self.splits
         token = operands.group * self.splits
         head = operands.problem.seqlen_q * token
-        interface.constants |= {"kHasShares": has_shares, "kStartsEarly": _starts_early(arch)}
+        interface.constants |= {
+            "kHasShares": has_shares,
+            "kHasList": self.survey is not None and not has_shares,
+            "kStartsEarly": _starts_early(arch),
+        }
         interface.add("Divisor", splits=self.splits)
         interface.add("float*", parts=self.parts, denominators=self.denominators)
         interface.add(
