@@ -6,6 +6,7 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
 from transformers import AutoConfig
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 
@@ -14,6 +15,8 @@ from dispatcher.transformers.gguf_file import GgufFile
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 """Mistral's files say `llama`."""
+ROPE_FACTORS = "rope_freqs.weight"
+"""What Llama 3.1 and later divide RoPE's frequencies by."""
 _FLOATS = ("rope_theta", "rms_norm_eps")
 _WITHOUT_EFFECT = ("rope.scaling.finetuned", "tensor_data_layout", "pooling_type")
 # llama.cpp stops at these, whichever one the metadata names.
@@ -63,7 +66,12 @@ def config_of(file: GgufFile) -> Any:
     settings.expect("expert_count", 0)
     settings.expect("attention.causal", True)
     fields = _sizes(file, settings, family)
-    fields["rope_parameters"] = {"rope_theta": fields.pop("rope_theta"), **_scaling(settings, fields)}
+    scaling = _scaling(settings, fields)
+    if ROPE_FACTORS in file.tensors:
+        if scaling["rope_type"] != "default":
+            raise settings.refusal("rope.scaling.type", scaling["rope_type"], f"none beside {ROPE_FACTORS}")
+        scaling = _scaling_by_factors(file, fields)
+    fields["rope_parameters"] = {"rope_theta": fields.pop("rope_theta"), **scaling}
     fields |= _special_tokens(file, fields["vocab_size"])
     fields["tie_word_embeddings"] = "output.weight" not in file.tensors
     if family != "qwen2" and "blk.0.attn_q.bias" in file.tensors:
@@ -117,6 +125,22 @@ def _scaling(settings: _Settings, fields: dict[str, Any]) -> dict[str, Any]:
         return {"rope_type": "default"}
     scaling = {"rope_type": kind, "factor": factor}
     return scaling | {"original_max_position_embeddings": original} if kind == "yarn" else scaling
+
+
+def _scaling_by_factors(file: GgufFile, fields: dict[str, Any]) -> dict[str, Any]:
+    """As settings, since transformers makes the frequencies anew from those whenever it loads a model."""
+    factors, pairs = file.tensors[ROPE_FACTORS].data, fields["head_dim"] // 2
+    if factors.dtype.kind != "f" or factors.shape != (pairs,) or not (factors > 0).all():
+        raise InputError(f"{file.path}: {ROPE_FACTORS} is not {pairs} positive floats, one for each pair")
+    largest, context, low, high = float(factors.max()), 8192, 1.0, 4.0
+    turns = context * fields["rope_theta"] ** -(np.arange(pairs) / pairs) / (2 * math.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    if np.allclose(factors, 1 / (kept + (1 - kept) / largest), rtol=1e-5, atol=0):
+        scaling = {"rope_type": "llama3", "factor": largest, "low_freq_factor": low, "high_freq_factor": high}
+    else:  # This kind takes any factors, but looks at the positions in every call.
+        scaling = {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
+        scaling |= {"short_factor": factors.tolist(), "long_factor": factors.tolist()}
+    return scaling | {"original_max_position_embeddings": context}
 
 
 def _special_tokens(file: GgufFile, count: int) -> dict[str, Any]:

@@ -50,8 +50,10 @@ def open_gguf(path: str | os.PathLike[str]) -> GgufFile:
             raise InputError(f"{part.path} is not the part that its name says: {index + 1} of {count}")
         parts.append(part)
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    if len(tensors) != sum(len(part.tensors) for part in parts):
-        raise InputError(f"two parts of {given.path} hold the same tensor; expected the parts of one split")
+    # A lost output.weight would pass for tied embeddings.
+    counts = {part.value("split.tensors.count", len(tensors)) for part in parts}
+    if counts | {sum(len(part.tensors) for part in parts)} != {len(tensors)}:
+        raise InputError(f"the parts of {given.path} lack or repeat a tensor; expected those of one split")
     return GgufFile(parts[0].path, parts[0].fields, tensors)
 
 
@@ -85,7 +87,7 @@ class _Reader(gguf.GGUFReader):  # type: ignore[misc]
         if end > len(self.data):
             raise InputError(
                 f"{self._path} is truncated: it has {len(self.data):,} bytes, and needs at least {end:,}; "
-                "download it again"
+                "download it again, or join its pieces if it came as .part1of2 and so on"
             )
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from dispatcher.transformers.gguf_file import GgufFile
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_ROPE_FACTORS = "rope_freqs.weight"
-"""What Llama 3.1 and later divide RoPE's frequencies by."""
 
 
 def load_gguf(path: str | os.PathLike[str], dtype: Any = torch.bfloat16, device: Any = None) -> Any:
@@ -32,19 +30,20 @@ def load_gguf(path: str | os.PathLike[str], dtype: Any = torch.bfloat16, device:
     """
     if find_spec("gguf") is None:
         raise ModuleNotFoundError(f"load_gguf needs gguf: {how_to_install('transformers')}", name="gguf")
-    from dispatcher.transformers.gguf_config import config_of
+    from dispatcher.transformers.gguf_config import ROPE_FACTORS, config_of
     from dispatcher.transformers.gguf_file import open_gguf
 
     expect_float(dtype)
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     file = open_gguf(path)
     config = config_of(file)
+    file.tensors.pop(ROPE_FACTORS, None)  # The config has them.
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=NAME)
     stems = _stems(file, model)
     _check_tensors(file, model, stems)
 
-    total = sum(int(tensor.n_bytes) for name, tensor in file.tensors.items() if name != _ROPE_FACTORS)
+    total = sum(int(tensor.n_bytes) for tensor in file.tensors.values())
     with tqdm(total=total, desc=f"Loading {file.path.name}", unit="B", unit_scale=True) as progress:
         for name, stem in stems.items():
             module = model.get_submodule(name)
@@ -53,10 +52,9 @@ def load_gguf(path: str | os.PathLike[str], dtype: Any = torch.bfloat16, device:
             progress.update(sum(int(tensor.n_bytes) for tensor in tensors.values()))
     if config.tie_word_embeddings:
         _tie_output(model)
-    rotary = model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
-    if (factors := file.tensors.get(_ROPE_FACTORS)) is not None:
-        rotary.inv_freq = rotary.inv_freq / _floats(factors.data, factors, torch.float32, device)
-        rotary.original_inv_freq = rotary.inv_freq.clone()
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    for module in model.modules():
+        module._is_hf_initialized = True  # Or a model that is built around this one draws new weights for it.
     return model.eval()
 
 
@@ -79,7 +77,6 @@ def _check_tensors(file: GgufFile, model: Any, stems: dict[str, str]) -> None:
     }
     if missing := [name for name in shapes if name not in file.tensors]:
         raise InputError(f"{file.path} has no tensor {missing[0]}")
-    shapes[_ROPE_FACTORS] = (model.config.head_dim // 2,)
     for name, tensor in file.tensors.items():
         if name not in shapes:
             raise UnsupportedError(f"{file.path}: {type(model).__name__} has no place for the tensor {name}")

@@ -97,7 +97,7 @@ def test_smollm2(mix, where):
     assert error < 0.01
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, "linear", "yarn", "llama3"])
+@pytest.mark.parametrize("case", [*FAMILIES, "linear", "yarn", "llama3", "llama3.2"])
 @torch.no_grad()
 def test_metadata_means_what_it_means_to_llama_cpp(case, where, tmp_path):
     """In float32, where llama.cpp does not quantize its activations."""

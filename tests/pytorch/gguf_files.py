@@ -110,13 +110,15 @@ def tiny(family="llama", formats=("q4_0",), **fields):
 
 
 def with_rope(kind):
-    """Like `tiny`, with RoPE scaled in that way."""
-    rope = {"rope_type": kind, "rope_theta": 50.0, "factor": 4.0}
-    rope |= {} if kind == "linear" else {"original_max_position_embeddings": 32}
+    """Like `tiny`, with RoPE scaled in that way. `llama3.2` has the real model's settings."""
+    theta, factor, context = (500000.0, 32.0, 8192) if kind == "llama3.2" else (50.0, 4.0, 32)
+    kind = kind.partition(".")[0]
+    rope = {"rope_type": kind, "rope_theta": theta, "factor": factor}
+    rope |= {} if kind == "linear" else {"original_max_position_embeddings": context}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
-    contents, model = tiny(formats=["f32"], rope_parameters=rope)
+    contents, model = tiny(formats=["f32"], rope_parameters=rope, max_position_embeddings=4 * context)
     if kind == "llama3":
-        factors = 50.0 ** -(torch.arange(32) / 32) / model.model.rotary_emb.inv_freq
+        factors = theta ** -(torch.arange(32) / 32) / model.model.rotary_emb.inv_freq
         contents.tensors["rope_freqs.weight"] = (factors.numpy(), TYPES.F32)
     else:
         scaling = {"type": kind, "factor": 4.0, "original_context_length": 32}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_model
+from transformers import AutoModelForCausalLM
 
 from dispatcher import InputError, UnsupportedError
 from dispatcher.ops.common.quantized.formats import GGUF_FORMATS
@@ -64,12 +65,24 @@ def test_every_type_in_one_file(one_device, tmp_path):
     assert error_of(logits(patch_model(model)), logits(plain)) < LIMIT
 
 
-@pytest.mark.parametrize("kind", ["linear", "yarn", "llama3"])
-def test_scaled_rope(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["linear", "yarn", "llama3", "llama3.2"])
+def test_scaled_rope_lasts_through_saving(kind, tmp_path):
     contents, plain = with_rope(kind)
     model = load_gguf(contents.write(tmp_path / "tiny.gguf"), torch.float32, "cpu")
-    model.set_attn_implementation("eager")
-    assert error_of(logits(model), logits(plain)) < 1e-5
+    model.save_pretrained(tmp_path / "saved")
+    for each in (model, AutoModelForCausalLM.from_pretrained(tmp_path / "saved")):
+        each.set_attn_implementation("eager")
+        assert error_of(logits(each), logits(plain)) < 1e-5
+        torch.testing.assert_close(*(it.model.rotary_emb.inv_freq for it in (each, plain)), rtol=1e-5, atol=0)
+    if kind == "llama3.2":
+        assert model.config.rope_parameters == pytest.approx(plain.config.rope_parameters)
+
+
+def test_a_model_built_around_it_draws_no_new_weights(tmp_path):
+    path = tiny(formats=["f16", "q4_0"])[0].write(tmp_path / "tiny.gguf")
+    model = load_gguf(path, device="cpu")
+    model.init_weights()
+    torch.testing.assert_close(model.state_dict(), load_gguf(path, device="cpu").state_dict(), rtol=0, atol=0)
 
 
 def test_a_sliding_window_and_tied_floats(tmp_path):
@@ -94,6 +107,16 @@ def test_split_files(whole, tmp_path):
     parts[2].write_bytes(parts[1].read_bytes())
     with pytest.raises(InputError, match="is not the part that its name says: 3 of 4"):
         load_gguf(parts[0])
+
+
+def test_parts_of_two_splits_do_not_pass_for_tied_embeddings(tmp_path):
+    contents = tiny()[0]
+    contents.write(tmp_path / "untied.gguf", split_max_tensors=7)
+    del contents.tensors["output.weight"]
+    contents.write(tmp_path / "tied.gguf", split_max_tensors=7)
+    last = (tmp_path / "tied-00002-of-00002.gguf").replace(tmp_path / "untied-00002-of-00002.gguf")
+    with pytest.raises(InputError, match="lack or repeat a tensor"):
+        load_gguf(last)
 
 
 def test_a_file_cut_anywhere_is_called_truncated(whole, tmp_path):
@@ -153,6 +176,7 @@ VECTOR = (np.ones(256, np.float32), TYPES.F32)
         ("metadata", {"llama.attention.head_count_kv": [2]}, InputError, "expected a positive int"),
         ("metadata", {"llama.feed_forward_length": 512}, InputError, "ffn_gate.weight has shape"),
         ("tensors", {"blk.0.ffn_up.weight": None}, InputError, "no tensor blk.0.ffn_up.weight"),
+        ("tensors", {"rope_freqs.weight": VECTOR}, InputError, "rope_freqs.weight is not 32 positive"),
         ("tensors", {"blk.0.attn_q_norm.weight": VECTOR}, UnsupportedError, "no place for .*attn_q_norm"),
         (
             "tensors",
