@@ -18,7 +18,7 @@ from dispatcher.core.config.tuning_file import VARIABLE
 from dispatcher.core.plugins.targets import choose_target, device_for
 from dispatcher.errors import DispatcherError, InputError, UnsupportedError
 from dispatcher.plugin import nearest
-from dispatcher.support.files import Kind, check_destinations, whole_file
+from dispatcher.support.files import Kind, check_destinations, is_stream, whole_file
 from dispatcher.support.json_values import jsonable
 from dispatcher.support.privacy import scrubber
 from dispatcher.tuning.climb import TuneRequest
@@ -64,7 +64,8 @@ def write_report(
         file.part("tuning", lambda: _tune(file, tuning))
     file.document["complete"] = True
     file.write()
-    say(f"Wrote {path}. It is plain JSON: read it, and then send it to us, whether or not all has passed.")
+    advice = "It is plain JSON: read it, and then send it to us, whether or not all has passed."
+    say(f"Wrote {path}. {advice}", stderr=True)
     conclude(not file.passed)
 
 
@@ -79,9 +80,8 @@ class _File:
     def __init__(self, path: Path) -> None:
         self._path, self._scrub = path, scrubber()
         versions = software()
-        versions["platform"] = versions["platform"].partition("-")[
-            0
-        ]  # A kernel's release can name its builder.
+        # A kernel's release can name its builder.
+        versions["platform"] = versions["platform"].partition("-")[0]
         self.document: dict[str, Any] = {
             "dispatcher-report": VERSION,
             "complete": False,
@@ -102,6 +102,8 @@ class _File:
         self.passed &= self.document[name]["passed"]
 
     def write(self) -> None:
+        if is_stream(self._path) and not self.document["complete"]:  # It cannot be written anew.
+            return
         text = json.dumps(self._scrubbed(jsonable(self.document), False), indent=1)
         with whole_file(self._path, REPORT) as file:
             file.write(text.encode() + b"\n")

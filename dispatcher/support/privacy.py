@@ -13,7 +13,13 @@ from contextlib import suppress
 
 _QUOTED_PATH = re.compile(r"""(['"])(?:[A-Za-z]:\\|[.~]*/)[^'"\n]*\1""")
 # Not the slash of "GB/s", nor a relative name such as "arch/matrix.h", which is ours.
-_PATH = re.compile(r"""(?<![\w.)\]])(?:[A-Za-z]:\\|~\w*/|\.*/)[^\s:,;'"()]+""")
+_PATH = re.compile(
+    r"""(?<![\w.)\]]) (-[A-Za-z]+)?  # An option may touch it, as in -I/opt.
+    (?: [A-Za-z]:\\ | ~\w*/ | \.*/ ) [^\s:,;'"()]+
+    (?: (?:[ ][^-\s:,;'"()/][^\s:,;'"()/]*){1,2} / [^\s:,;'"()]* )*  # Folders with spaces in their names.
+    """,
+    re.VERBOSE,
+)
 _ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?![\w.])")
 
 
@@ -37,7 +43,7 @@ def scrubber() -> Callable[[str], str]:
     def scrub(text: str) -> str:
         for folder in known:
             text = text.replace(folder, "/folder")
-        text = _PATH.sub("<path>", _QUOTED_PATH.sub("<path>", text))
+        text = _PATH.sub(r"\1<path>", _QUOTED_PATH.sub("<path>", text))
         return name.sub("<name>", _ADDRESS.sub("<address>", text))
 
     return scrub

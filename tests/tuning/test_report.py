@@ -28,6 +28,8 @@ def someone(monkeypatch):
         ("cannot read /home/Ada King/x.cpp: gone", "cannot read <path>: gone"),
         ('File "/srv/our secret/a.py", line 3', "File <path>, line 3"),
         ("-I=/opt/x (~/y, ../z) C:\\Users\\q", "-I=<path> (<path>, <path>) <path>"),
+        ("g++ -I/opt/acme -isystem/home/Ada King/x -O3", "g++ -I<path> -isystem<path> -O3"),
+        ("no /data/Jane Doe/My Big Plan/x.so was found", "no <path> was found"),
         ("ada@gpu-7, GPU-7.lab.example at 10.0.0.12", "<name>@<name>, <name> at <address>"),
         ("3,000 GB/s in arch/matrix.h, H32/8, adapter 13.0.1", None),
     ],
@@ -71,6 +73,16 @@ def test_a_part_that_fails_says_why_and_the_rest_go_on(report, monkeypatch):
     result, text = report()
     assert result.exit_code == 1 and json.loads(text)["tuning"]["passed"]
     assert json.loads(text)["benchmark"] == {"passed": False, "problem": "no <path> on <name>"}
+
+
+def test_a_stream_gets_one_document(report, invoke, monkeypatch, capfd):
+    def fail(*_):
+        raise LaunchError("no")
+
+    for part in ("_validate", "_bench", "_tune"):
+        monkeypatch.setattr(card_report, part, fail)
+    assert not invoke("report", "/dev/stdout", "--target", TARGET).stdout
+    assert json.loads(capfd.readouterr().out)["complete"]
 
 
 def test_it_needs_a_gpu_and_replaces_no_other_file(invoke, tmp_path):
