@@ -109,7 +109,7 @@ class Trials:
         if not self._op.untrusted:  # A user's kernel keeps its winner for the very same sizes.
             with suppress(UnsupportedError):
                 dispatcher.run(**self._placed(self._ragged))
-        return digests_of(self._plan(candidate)[1], self._device.arch)
+        return digests_of(self._plan(candidate)[1], self._device.arch, candidate.picks)
 
     @cached_property
     def _ragged(self) -> Arguments:

@@ -44,7 +44,7 @@ def is_tuned(explanation):
 def tuned(file):
     """The sample's winner, as if found with today's source and compiler."""
     (winner,), device = read_winners(STORED), get_device(TARGET)
-    sources = digests_of(setup_dispatcher("rope_fp16").kernels(device.arch), device.arch)
+    sources = digests_of(setup_dispatcher("rope_fp16").kernels(device.arch), device.arch, winner.picks)
     file.parent.mkdir()
     store_winner(file, winner.scope, replace(winner, compiler=device.compiler.name, sources=sources))
 
@@ -72,6 +72,13 @@ def test_a_stored_file_still_steers_its_call(tuned):
     assert is_tuned(explained(*rope()))
 
 
+def test_explain_claims_no_winner_for_a_call_that_reads_another_entry(tuned):
+    dispatcher, inputs = rope()
+    inputs["q"] = np.pad(inputs["q"], [(0, 0)] * 3 + [(1, 0)])[..., 1:]
+    explanation = dispatcher.explain(**inputs)
+    assert not is_tuned(explanation) and "does not suit this call" in explanation.tuning
+
+
 def test_prepare_loads_the_winner_and_off_turns_it_off(tuned, monkeypatch):
     loaded = []
     monkeypatch.setattr(
@@ -88,6 +95,7 @@ def test_prepare_loads_the_winner_and_off_turns_it_off(tuned, monkeypatch):
     ("change", "why"),
     [
         ({"sources": {"rope": "0" * 16}}, "source has changed"),
+        ({"picks": {"rope access_bytes=16": {"threads": 256, "loads": 4}}}, "choices were edited"),
         ({"compiler": "NVRTC 1.0"}, "checked with NVRTC 1.0"),
         ({"variant": "gone"}, "no variant gone"),
         ({"picks": {"rope access_bytes=16": {"threads": 256, "loads": "1; evil()"}}}, "no longer has such"),
@@ -105,7 +113,7 @@ def test_a_stale_winner_is_passed_over(change, why, tuned, file):
 @pytest.mark.parametrize(
     ("text", "why"),
     [
-        (STORED.read_bytes()[:200], "is damaged"),
+        (STORED.read_bytes()[:200], "is damaged, at line"),
         (b"\xff\x00", "is damaged"),
         (b"[]", "is damaged"),
         (STORED.read_bytes().replace(b'"picks"', b'"pigs"'), "damaged, at winners.0.picks"),

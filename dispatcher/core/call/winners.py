@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -31,11 +32,15 @@ def scope_of(call: Call[Any, Any], device: KernelDevice) -> Scope:
     return Scope(_gpu(device), _fields(call.config), dict(_tensors(call)), dict(sizes))
 
 
-def digests_of(kernels: Iterable[Kernel], arch: Architecture) -> dict[str, str]:
-    """Generated files and white space are left out, since sizes and a script's other lines change those."""
+def digests_of(kernels: Iterable[Kernel], arch: Architecture, picks: Mapping[str, Choice]) -> dict[str, str]:
+    """Of what was checked. The picks count, since offered values can combine into a kernel that hangs.
+
+    Generated files and white space are left out, since sizes and a script's other lines change those.
+    """
     digests = {}
     for kernel in kernels:
         texts = [text for name, text in kernel.source(arch).headers.items() if name not in kernel.headers]
+        texts.append(json.dumps(picks, sort_keys=True))
         digests[kernel.entry] = hashlib.sha256(" ".join("".join(texts).split()).encode()).hexdigest()[:16]
     return digests
 
@@ -110,6 +115,7 @@ class _Tuned:
         self.tensors = tuple(sorted(winner.scope.tensors.items()))
         self.stale: str | None = None
         self._variant: SteeredVariant | None = None
+        self._offered: set[str] = set()
         self._is_fresh = False
 
     def plan(self, call: Call[Any, Any]) -> tuple[str, Plan] | None:
@@ -135,10 +141,12 @@ class _Tuned:
         arch = self._device.arch
         try:
             kernels = kernels_of(self._variant or self._steered(), arch)
+            if not self._offered.issuperset(self.winner.picks):  # This call reads another entry of a table.
+                return []
             if kernels and not self._is_fresh:
-                digests, stored = digests_of(kernels, arch), self.winner.sources
+                digests, stored = digests_of(kernels, arch, self.winner.picks), self.winner.sources
                 if {digests[name] == stored[name] for name in digests.keys() & stored.keys()} != {True}:
-                    raise _StaleError("the kernel's source has changed")
+                    raise _StaleError("its choices were edited, or the kernel's source has changed")
                 self._is_fresh = True
         except UnsupportedError:
             return []
@@ -163,6 +171,7 @@ class _Tuned:
 
     def _pick(self, offer: Offer) -> Choice | None:
         """Only values that the code itself offers reach a kernel, whoever wrote the file."""
+        self._offered.add(offer.name)
         if (stored := self.winner.picks.get(offer.name)) is None:
             return None
         if (choice := offer.admitted(stored)) is None:

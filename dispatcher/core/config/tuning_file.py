@@ -48,7 +48,7 @@ class Winner:
     usual_microseconds: float | None
     compiler: str
     sources: dict[str, str]
-    """For each kernel, a digest of the files that it was compiled from."""
+    """For each kernel, a digest of the files that it was compiled from, and of `picks`."""
 
 
 def tuning_path() -> Path | None:
@@ -73,6 +73,8 @@ def read_winners(path: Path) -> list[Winner]:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     except InputError:
         raise
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is damaged, at line {error.lineno}: {error.msg}") from None
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{path} is damaged, at winners.{place}") from None
