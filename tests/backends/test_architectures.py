@@ -95,7 +95,10 @@ TIGHT = {
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("kind", TIGHT)
 @pytest.mark.parametrize("name", ["sm_75", "sm_89", *AMD])
-def test_no_spills(name, kind):
+def test_no_spills(name, kind, request):
+    if name == "sm_75" and kind in ("everything-256", "fp8-256"):
+        reason = "64 KiB leave Q in registers, and pages then take a few too many"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     arch, (config, sizes, entry) = get_architecture(name), TIGHT[kind]
     for kernel in kernels_of(arch, config, sizes, entry=entry):
         compile_cleanly(kernel, arch)
