@@ -96,7 +96,7 @@ PORTABLE = Table("gemv.portable", PortableTuning, """
     shared100    *     2,3,4  | 16       4      2       4       3
     shared100    *     2,3,4  | 32       4      1       4       3
     shared100    *     2,3,4  | 64       4      2       3       2
-    shared100    *     2,3,4  | 128      8      2       3       1
+    shared100    *     2,3,4  | 128      8      1       3       1
     shared100    *     *      | 32       4      1       4       2
     shared100    *     *      | 64       8      2       3       1
     async_copy   *     2,3,4  | 16       4      2       4       3
