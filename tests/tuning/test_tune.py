@@ -12,8 +12,12 @@ from dispatcher.authoring.scripts import one_kernel_in
 from dispatcher.bench.gpu import infinity_cache_bytes
 from dispatcher.bench.measure import set_count
 from dispatcher.bench.trials import Trials
-from dispatcher.core.call.winners import digests_of
-from dispatcher.core.config.tuning_file import read_winners, store_winner
+from dispatcher.cli.arguments import parse_sizes
+from dispatcher.core.call.request import Request
+from dispatcher.core.call.winners import digests_of, scope_of, stored_winners
+from dispatcher.core.config.tuning_file import Winner, read_winners, store_winner
+from dispatcher.core.contract.steering import SteeredVariant, can_launch
+from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.errors import MismatchError
 from dispatcher.tuning import climb
@@ -181,10 +185,11 @@ def twice(path, n=300):
     return setup_dispatcher(one_kernel_in(str(path)), TARGET), {"x": np.ones(n, np.float32)}
 
 
-def test_a_kernel_with_several_values(tune, no_workers, tmp_path):
+def test_a_kernel_with_several_values(tune, no_workers, tmp_path, file):
     path = script(tmp_path, WRONG, BROKEN)
     result = tune(path, "--size", "n=300")
     assert result.exit_code == 0 and "Winner: source, constants: BLOCK=256 MODE=0" in result.output
+    assert str(tmp_path) not in file.read_text()
     assert "MODE=1: the check failed" in result.output and "no such mode" in result.output
     path.write_text("# The kernel moves down.\n" + path.read_text())
     dispatcher, inputs = twice(path)
@@ -271,6 +276,34 @@ def test_every_op(config, tune, no_workers, monkeypatch):
     result = tune(config, *(f"--size={size}" for size in CALLS[config].split()), "--json")
     (case,) = json.loads(result.stdout)["cases"]
     assert case["passed"] and len(case["trials"]) == (1 if "dequantize" in config else 2), case
+
+
+@pytest.mark.parametrize("config", [name for name in CALLS if "dequantize" not in name])
+def test_a_later_call_of_every_op_takes_its_winner(config, file):
+    """Of the candidates, the first that launches something else. Nothing is compiled."""
+    dispatcher, device = setup_dispatcher(config, TARGET), get_device(TARGET)
+    sizes = parse_sizes(dispatcher.config, CALLS[config].split())
+    inputs = dispatcher.op.sample_inputs(dispatcher.config, np.random.default_rng(0), **sizes)
+    file.parent.mkdir()
+    file.touch()
+    usual = dispatcher.explain(**inputs)
+    call = Request(dispatcher.op, dispatcher.config, (), inputs, None).call
+    (variant,) = (each for each in registry().variants(call.config.op) if each.name == usual.variant)
+    offers = []
+    SteeredVariant(variant, offers.append).plan(call, device.arch)
+    for picks in ({offer.name: dict(choice)} for offer in offers for choice in offer.choices):
+        steered = SteeredVariant(variant, lambda offer, picks=picks: picks.get(offer.name))
+        launches = setup_dispatcher(config, TARGET, steered).explain(**inputs).launches
+        kernels = [each.kernel for each in steered.plan(call, device.arch).launches] if launches else []
+        if kernels and launches != usual.launches and can_launch(kernels, device.arch):
+            break
+    scope, sources = scope_of(call, device), digests_of(kernels, device.arch, picks)
+    store_winner(
+        file, scope, Winner(scope, variant.name, picks, variant.name, 1, 2, device.compiler.name, sources)
+    )
+    stored_winners.cache_clear()
+    later = setup_dispatcher(config, TARGET).explain(**inputs)
+    assert later.tuning.startswith("the winner in") and later.launches == launches != usual.launches
 
 
 @pytest.mark.sweep
