@@ -10,6 +10,7 @@ from dispatcher_cuda.nvrtc import Nvrtc
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
 from dispatcher.core.call.routing import Router
+from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.fmha import tuning as tiles
 from dispatcher.ops.fmha.variants import VARIANTS
 from dispatcher.plugin import ARCHITECTURES, get_architecture
@@ -27,7 +28,7 @@ def on_hopper(q, k, v=None, fields=None, **operands):
     """What an H100 would run."""
     fmha = setup_dispatcher(FmhaKernelConfig(**fields or {}))
     call = fmha._request((q, k, k if v is None else v), operands).call
-    return Router("fmha").explain(call, HOPPER, "cuda:0")
+    return Router("fmha").explain(call, get_device("emu:sm_90"))
 
 
 @pytest.mark.parametrize(

@@ -83,16 +83,22 @@ def mock_torch(hip):
 
     torch.Tensor, torch.device, torch.tensor = Tensor, Device, tensor
     torch.empty = lambda shape, dtype, device: Tensor(hip, shape, dtype, device.index)
-    torch.empty_strided = lambda shape, strides, dtype, device: Tensor(hip, shape, dtype, device.index)
+    torch.empty_strided = lambda shape, strides, dtype, device: Tensor(hip, shape, dtype, int(device[-1]))
     torch.autograd = SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1))
     torch.is_grad_enabled = lambda: False
     torch.current_streams = [0, 0]
+
+    def empty_on_the_first(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda:0")
+
     torch._C = SimpleNamespace(
         _cuda_getCurrentRawStream=torch.current_streams.__getitem__,
         _len_torch_dispatch_stack=lambda: 0,
         _is_torch_function_mode_enabled=lambda: False,
         _are_functorch_transforms_active=lambda: False,
         _is_tracing=lambda: False,
+        _cuda_getDevice=lambda: 0,
+        _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=empty_on_the_first)),
     )
     for dtype in (*DATA_TYPES.values(), np.dtype(np.uint8)):
         setattr(torch, dtype.name, dtype)
