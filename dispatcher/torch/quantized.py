@@ -18,7 +18,7 @@ from dispatcher.errors import InputError
 from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.ops.common.quantized.packing import Packing
 from dispatcher.torch.fmha import DATA_TYPES
-from dispatcher.torch.quantized_ops import dispatcher_for, product, rows
+from dispatcher.torch.quantized_ops import as_packed, dispatcher_for, product, rows
 
 
 class _Quantized(torch.nn.Module):  # type: ignore[misc]
@@ -34,9 +34,14 @@ class _Quantized(torch.nn.Module):  # type: ignore[misc]
         if not isinstance(packed.data, torch.Tensor):  # Bytes on the host, which a GPU has packed.
             packed.data = torch.from_dlpack(packed.data, device="cpu")
         # Not a buffer: `to` would give each of two tied modules a copy of its own.
-        self.weight = torch.nn.Parameter(packed.data, requires_grad=False)
+        # Flat, so that code which takes it for floats fails: its shape can never pass for [N, K].
+        self.weight = torch.nn.Parameter(packed.data.reshape(-1), requires_grad=False)
         text = torch.tensor(list(self.tag.encode()), dtype=torch.uint8, device=data.device)
         self.register_buffer("packing", text)
+
+    def packed(self) -> Packed:
+        """The weight as a dispatcher takes it, in the same memory."""
+        return as_packed(self.weight, self.weight_format, self.tag)
 
     def dequantize(self) -> Any:
         """The whole weight, [N, K], in the module's dtype."""

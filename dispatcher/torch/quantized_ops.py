@@ -1,7 +1,8 @@
-"""Products with a packed GGUF weight, and its rows, as custom ops. The weight is a tensor and its tag."""
+"""Products with a packed GGUF weight, and its rows, as custom ops. The weight is flat bytes and a tag."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +26,15 @@ def dispatcher_for(config_type: Any, weight_format: str, dtype: Any, tensor: Any
     )
 
 
+def as_packed(weight: Any, weight_format: str, tag: str) -> Packed:
+    return Packed(weight.view(_packed_shape(weight_format, tag)), tag)
+
+
+@lru_cache(maxsize=1024)
+def _packed_shape(weight_format: str, tag: str) -> tuple[int, int]:
+    return Packing.of(tag, FORMATS[weight_format]).shape
+
+
 def product(x: Any, weight: Any, weight_format: str, tag: str, transposed: bool = False) -> Any:
     """`x @ W.T`, or transposed `x @ W`, in the dtype of `x`."""
     if not is_plain_eager(x):
@@ -45,7 +55,7 @@ def rows(indices: Any, weight: Any, weight_format: str, tag: str, dtype: Any) ->
 def _product(x: Any, weight: Any, weight_format: str, tag: str, transposed: bool) -> Any:
     if transposed:
         return _by_slabs(x, weight, weight_format, tag)
-    return dispatcher_for(GemvConfig, weight_format, x.dtype, x)(Packed(weight, tag), x)
+    return dispatcher_for(GemvConfig, weight_format, x.dtype, x)(as_packed(weight, weight_format, tag), x)
 
 
 def _by_slabs(x: Any, weight: Any, weight_format: str, tag: str) -> Any:
@@ -82,7 +92,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 def _rows(indices: Any, weight: Any, weight_format: str, tag: str, dtype: Any) -> Any:
     dequantize = dispatcher_for(DequantizeConfig, weight_format, dtype, indices)
-    return dequantize(Packed(weight, tag), indices)
+    return dequantize(as_packed(weight, weight_format, tag), indices)
 
 
 def _empty_rows(indices: Any, _weight: Any, weight_format: str, tag: str, dtype: Any) -> Any:

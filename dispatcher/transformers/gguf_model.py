@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import tqdm
 
-from dispatcher import Packed
 from dispatcher.errors import InputError, UnsupportedError, how_to_install
 from dispatcher.ops.common.quantized.formats import GGUF_FORMATS
 from dispatcher.torch.quantized import QuantizedEmbedding, QuantizedLinear, expect_float
@@ -115,8 +114,7 @@ def _filled(module: Any, tensors: dict[str, Any], paired_rows: int, dtype: Any, 
 def _tie_output(model: Any) -> None:
     table = model.get_input_embeddings()
     if isinstance(table, QuantizedEmbedding):
-        packed = Packed(table.weight, table.tag)
-        model.set_output_embeddings(QuantizedLinear(packed, table.weight_format, dtype=table.dtype))
+        model.set_output_embeddings(QuantizedLinear(table.packed(), table.weight_format, dtype=table.dtype))
     model.get_output_embeddings().weight = table.weight
 
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dispatcher.torch import QuantizedEmbedding, QuantizedLinear
 from dispatcher.transformers import load_gguf
-from tests.pytorch.gguf_files import FAMILIES, TYPES, Contents, tiny, with_rope
+from tests.pytorch.gguf_files import FAMILIES, TYPES, Contents, matrices_of, tiny, with_rope
 from tests.pytorch.tiny_models import error_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,7 +80,7 @@ def where(device_of):
 def test_smollm2(mix, where):
     path, tokenizer = smollm2(mix), AutoTokenizer.from_pretrained(MODEL)
     model = load_gguf(path, torch.float16, where)
-    matrices = [each for each in model.modules() if getattr(each, "weight", torch.empty(0)).ndim == 2]
+    matrices = matrices_of(model)
     assert [type(each) for each in matrices] == [QuantizedEmbedding] + [QuantizedLinear] * 211
 
     prompt = tokenizer(PROMPT, return_tensors="pt").to(where)

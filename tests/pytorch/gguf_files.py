@@ -109,6 +109,12 @@ def tiny(family="llama", formats=("q4_0",), **fields):
     return Contents(config, weights, BYTE_TOKENIZER), model
 
 
+def matrices_of(model):
+    return [
+        each for each in model.modules() if hasattr(each, "in_features") or hasattr(each, "embedding_dim")
+    ]
+
+
 def with_rope(kind):
     """Like `tiny`, with RoPE scaled in that way. `llama3.2` has the real model's settings."""
     theta, factor, context = (500000.0, 32.0, 8192) if kind == "llama3.2" else (50.0, 4.0, 32)

@@ -16,7 +16,7 @@ from dispatcher import InputError, UnsupportedError
 from dispatcher.ops.common.quantized.formats import GGUF_FORMATS
 from dispatcher.torch import QuantizedEmbedding, QuantizedLinear
 from dispatcher.transformers import load_gguf, patch_model
-from tests.pytorch.gguf_files import FAMILIES, TYPES, tiny, with_rope
+from tests.pytorch.gguf_files import FAMILIES, TYPES, matrices_of, tiny, with_rope
 from tests.pytorch.tiny_models import error_of
 
 TOKENS = torch.tensor([[5, 258, 17, 0, 99, 200]])
@@ -45,7 +45,7 @@ def test_a_family_gives_the_logits_of_its_dequantized_model(family, one_device, 
         "dispatcher",
     )
     assert not any(each.training for each in model.modules())
-    assert {each.dtype for each in model.parameters() if each.ndim == 2} == {torch.uint8}
+    assert {each.weight.dtype for each in matrices_of(model)} == {torch.uint8}
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (family == "qwen2")
     assert model.generation_config.eos_token_id == [258, 257]
     assert error_of(logits(model), logits(plain)) < LIMIT
@@ -56,7 +56,7 @@ def test_every_type_in_one_file(one_device, tmp_path):
     types = ["f16", *GGUF_FORMATS, "bf16", "f32"]
     contents, plain = tiny(formats=types, num_hidden_layers=2)
     model = load_gguf(contents.write(tmp_path / "tiny.gguf"), device=one_device)
-    matrices = [each for each in model.modules() if getattr(each, "weight", torch.empty(0)).ndim == 2]
+    matrices = matrices_of(model)
     assert [getattr(each, "weight_format", type(each)) for each in matrices] == [
         torch.nn.Embedding,
         *GGUF_FORMATS,

@@ -202,6 +202,22 @@ def test_a_state_of_another_format_or_version_is_refused():
     assert torch.equal(module.weight, before)
 
 
+@pytest.mark.parametrize(
+    "use", ["by hand", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("dora", "merge"))]
+)
+def test_the_weight_never_passes_for_floats(use):
+    """Here the packed bytes of a row are as many as its weights."""
+    module = QuantizedLinear(random_weight("q5_1", 16, 576)[0], "q5_1")
+    assert module.packed().data.shape == (16, 576)
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        if use == "by hand":
+            module.weight + torch.zeros(16, 576)
+        else:
+            peft = pytest.importorskip("peft")
+            config = peft.LoraConfig(target_modules=["0"], use_dora=use == "dora")
+            peft.get_peft_model(torch.nn.Sequential(module), config).merge_and_unload(safe_merge=True)
+
+
 DATA = np.zeros((N, 144), np.uint8)
 
 
