@@ -16,7 +16,7 @@ from dispatcher.torch.autograd import needs_gradient
 from dispatcher.torch.custom_op import define, is_plain_eager
 from dispatcher.torch.fmha import DATA_TYPES, attend, attention_for, target_of
 from dispatcher.torch.mask_mods import mask_mod_for
-from dispatcher.transformers.batching import allow_batching, attend_in_cache, is_batched
+from dispatcher.transformers.batching import REHEARSAL, allow_batching, attend_in_cache, is_batched
 from dispatcher.transformers.families import NAME, eager_keywords, means_is_causal
 from dispatcher.transformers.guards import NO_WEIGHTS, watch_models
 from dispatcher.transformers.lazy import plain, recipe_of
@@ -92,6 +92,9 @@ def _attention(
             position_bias = None if position_bias is None else position_bias[..., : form.used_keys]
     else:
         bias = plain(attention_mask)
+    if REHEARSAL in options:
+        options[REHEARSAL].append((module, mask == "bottom_right", window))
+        return _empty_output(query, key, value).zero_(), None
     if position_bias is not None:
         bias = _combined(position_bias, bias)
     has_mask = attention_mask is not None or bias is not None

@@ -23,13 +23,15 @@ from dispatcher.transformers.families import NAME, is_ours
 from dispatcher.transformers.packed import offsets_of
 from dispatcher.transformers.probing import data_type
 
+REHEARSAL = "dispatcher_rehearsal"
+"""A keyword with a list. Attention then only adds its module, whether its mask is known, and the window."""
 _NEW = "dispatcher_new_keys_and_values"
 
 
 @cache
 def allow_batching() -> None:
     """transformers has a fixed list of the implementations that can do this, so this wraps its questions."""
-    _skip_for_ours(ContinuousBatchingManager, "switch_to_cb_friendly_attn", lambda _, model: is_ours(model))
+    _skip_for_ours(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _accepts)
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
         _skip_for_ours(initialization, name, lambda config, _: config._attn_implementation == NAME)
     for module in (initialization, paged_cache):
@@ -45,6 +47,27 @@ def allow_batching() -> None:
             torch.cuda.synchronize(manager.model.device)
 
     ContinuousBatchingManager.warmup = warmup
+
+
+def _accepts(_manager: Any, model: Any) -> bool:
+    """Whether it is ours. transformers lays its cache out by the config, whatever the layers do."""
+    if not is_ours(model):
+        return False
+    calls: list[tuple[Any, bool, int | None]] = []
+    with torch.no_grad():
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+        model(input_ids=tokens, use_cache=False, **{REHEARSAL: calls})
+    layers = [getattr(module, "layer_idx", None) for module, *_ in calls]
+    updates_cache = "cache" in inspect.signature(type(model).forward).parameters
+    for (module, is_known, window), layer in zip(calls, layers, strict=True):
+        if layer is None or (layers.count(layer) > 1 and not updates_cache):
+            problem = "has no layer of the cache to itself, for each call of its attention"
+        elif is_known and window != _window(module):
+            problem = "has another window than the one that its config gives the cache"
+        else:
+            continue
+        raise UnsupportedError(f"{type(module).__name__} {problem}, so it cannot be batched; use generate")
+    return True
 
 
 def _note_updates() -> None:
@@ -90,7 +113,7 @@ def attend_in_cache(
     kind = _layer_type(module)
     if isinstance(options.get("cache"), paged_cache.PagedAttentionCache):  # Or else the model has done this.
         key, value = _update(options["cache"], key, value, module.layer_idx, kind, options)
-    window = module.config.sliding_window - 1 if kind == "sliding_attention" else None
+    window = _window(module)
     offsets_q, offsets_k = offsets_of(module, options, query.device)
     if (table := options.get("block_table")) is None:
         return attend(query, key, value, None, "bottom_right", window, offsets_q, offsets_k)
@@ -113,6 +136,10 @@ def _layer_type(module: Any) -> str:
     if kinds := getattr(module.config, "layer_types", None):
         return str(kinds[module.layer_idx])
     return "full_attention" if getattr(module.config, "sliding_window", None) is None else "sliding_attention"
+
+
+def _window(module: Any) -> int | None:
+    return int(module.config.sliding_window) - 1 if _layer_type(module) == "sliding_attention" else None
 
 
 def _update(paged: Any, key: Any, value: Any, layer: int, kind: str, options: dict[str, Any]) -> Any:

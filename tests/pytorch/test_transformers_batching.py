@@ -1,10 +1,13 @@
 """`generate_batch` gives each prompt the logits that it has alone."""
 
+import inspect
+
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
 
+from dispatcher import UnsupportedError  # noqa: E402
 from dispatcher.transformers import attention, register  # noqa: E402
 from tests.pytorch.serving import assert_serves_each_as_if_alone, batching, served  # noqa: E402
 from tests.pytorch.tiny_models import SMOLLM2_SIZES, on_our_kernels, random_model, real_smollm2  # noqa: E402
@@ -65,10 +68,20 @@ def test_a_model_with_a_bias_of_its_own_is_refused():
         served(model, [[1, 5, 7]], 2, batching(8, **SMALL))
 
 
-@pytest.mark.skipif(transformers.__version__ < "5.27", reason="there the attention updates the cache")
+def test_a_model_that_ignores_the_window_of_its_config_is_refused():
+    """The cache would drop keys that it sees, as it does Moshi's."""
+    model = on_our_kernels(random_model("llama", sliding_window=6), patch=False)
+    with pytest.raises(UnsupportedError, match="another window"):
+        served(model, [[1, 5, 7]], 2, batching(8, **SMALL))
+
+
 def test_a_model_that_changes_its_cached_values_cannot_decode_from_the_pages():
     model, prompts = random_model("diffllama"), random_prompts(3, 20)
     ours = on_our_kernels(model, patch=False)
+    if "cache" not in inspect.signature(model.forward).parameters:  # Both of its calls would write the cache.
+        with pytest.raises(UnsupportedError, match="no layer of the cache to itself"):
+            served(ours, prompts, 3, batching(8, max_blocks_per_request=0, **SMALL))
+        return
     with pytest.raises(AssertionError, match="set max_blocks_per_request=0"):
         served(ours, prompts, 3, batching(8, **SMALL))
     assert_serves_each_as_if_alone(model, ours, prompts, 3, batching(8, max_blocks_per_request=0, **SMALL))

@@ -6,9 +6,6 @@ from dispatcher.transformers import patch_model, unpatch_model
 from tests.pytorch.serving import alone, batching, served
 from tests.pytorch.sweep.trial import NotBuilt, Trial, blame
 
-# Its config has a window that its masks lack. transformers' caches forget what lies beyond it.
-_NOT_SERVED = ("MoshiForCausalLM",)
-
 
 class WholeTrial(Trial):
     def cases(self):
@@ -24,7 +21,7 @@ class WholeTrial(Trial):
 
     def batched(self, inputs):
         """An error will do, since transformers cannot batch many families. Other logits will not."""
-        if list(inputs) != ["input_ids"] or not self.ours.can_generate() or self.name in _NOT_SERVED:
+        if list(inputs) != ["input_ids"] or not self.ours.can_generate():
             return
         prompts = [inputs["input_ids"].flatten()[length : 2 * length].tolist() for length in (11, 3, 7)]
         self.is_half = True  # The cache has the model's dtype.
