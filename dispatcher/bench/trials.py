@@ -65,6 +65,7 @@ class Trials:
         first = self._placed(self._host)
         self._call = Request(self._op, self._case.config, (), first, None).call
         nbytes = sum(getattr(value, "nbytes", 0) for value in first.values())
+        nbytes += sum(spec.nbytes for name, spec in self._call.outputs.items() if spec.buffer == name)
         count = set_count(self._gpu, nbytes or 1, self._is_sustained)
         self._sets = [first, *(deepcopy(first) for _ in range(count - 1))]
 
@@ -84,6 +85,7 @@ class Trials:
 
     def glance(self, candidate: Candidate) -> float:
         """Checks it, and gives its microseconds after a short look."""
+        self._gpu.release_memory()  # The graphs of earlier candidates.
         dispatcher = self._dispatcher(candidate)
         # On inputs of its own, which it may overwrite. `run` poisons the outputs first.
         outputs = dispatcher.run(**self._placed(self._host), check="off").outputs

@@ -10,6 +10,7 @@ from dispatcher.cli import card_report
 from dispatcher.errors import LaunchError
 from dispatcher.support.privacy import scrubber
 from dispatcher.validation import validate
+from dispatcher.validation.suite import Suite
 from tests.bench.fakes import FakeRequest
 from tests.tuning.fakes import TARGET
 
@@ -83,6 +84,11 @@ def test_a_stream_gets_one_document(report, invoke, monkeypatch, capfd):
         monkeypatch.setattr(card_report, part, fail)
     assert not invoke("report", "/dev/stdout", "--target", TARGET).stdout
     assert json.loads(capfd.readouterr().out)["complete"]
+
+
+def test_the_calls_that_it_tunes_are_valid_and_exceed_a_launch():
+    for case in Suite([{"config": name, "sizes": sizes} for name, sizes in card_report.TUNED]):
+        assert case.work().bytes > 2**24
 
 
 def test_it_needs_a_gpu_and_replaces_no_other_file(invoke, tmp_path):
