@@ -65,7 +65,18 @@ def as_turing(gpu_target, turings, monkeypatch):
     return gpu_target
 
 
-@pytest.mark.parametrize("name", CASES)
+# Between them, these have every instruction that is sm_75's own.
+USUAL = (
+    "paged decoding, and its guard",
+    "many vectors, after packing and in parts",
+    "many 8-bit vectors",
+    "append to fp8 pages",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name not in USUAL)) for name in CASES]
+)
 def test_sm_75_runs_on_a_later_gpu(as_turing, name):
     run(name, as_turing)
 
