@@ -76,19 +76,10 @@ class BackwardPass:
         if tile_map.lines:
             if in_turn := self.call.config.deterministic:
                 tile_map.takers = builder.scratch(tile_map.lines.shape, np.dtype(np.uint32), zeroed=True)
-            interface, items = (
-                self._interface(keys, tile_map, blocks, rounds),
-                0 if in_turn else self.item_count(keys),
-            )
-            tile_map.search(
-                operands,
-                interface,
-                "fmha/backward/search.cpp",
-                "attention_backward_search",
-                items,
-                slots,
-                builder,
-            )
+            interface = self._interface(keys, tile_map, blocks, rounds)
+            del interface.constants["kScoreMod"]  # NVRTC warns of an unused constant.
+            file, items = "fmha/backward/search.cpp", 0 if in_turn else self.item_count(keys)
+            tile_map.search(operands, interface, file, "attention_backward_search", items, slots, builder)
         return self._interface(keys, tile_map, blocks, rounds)
 
     def _interface(
