@@ -99,9 +99,12 @@ def _take_value_as(field, other, job):
         weight = np.resize(inputs["weight"], shape).view(np.uint8)
         job.inputs = {"weight": weight, "x": x.astype(DATA_TYPES[config["data_type"]])}
     elif field == "function":
-        vectors = {"weight": 1.0, "bias": 0.0} | inputs
-        wanted = {"rmsnorm": ("weight",), "layernorm": ("weight", "bias")}.get(other, ())
-        job.inputs = {name: vectors[name] for name in ("grad_output", "x", *wanted) if name in vectors}
+        vectors = {"weight": 1.0, "bias": 0.0, "residual": 1.0} | inputs
+        wanted = {"rmsnorm": "weight", "add_rmsnorm": "residual weight", "layernorm": "weight bias"}
+        job.inputs = {name: vectors[name] for name in ("x", *wanted.get(other, "").split())}
+        if config["op"] == "reduce_bwd":
+            seeds = ("grad_output0", "grad_output1") if other == "add_rmsnorm" else ("grad_output",)
+            job.inputs |= dict.fromkeys(seeds, inputs.get("grad_output", inputs.get("grad_output0")))
         config.pop("wanted", None)
     elif field == "dropout":
         job.inputs = {name: x for name, x in inputs.items() if not name.startswith("dropout_")}
@@ -253,7 +256,7 @@ def _neglects_of_strides():
         "kv_append": "q k v k_cache v_cache inv_freq cos sin",
         "gemv": "weight x weight_scale weight_zero_point input_scale input_zero_point",
         "dequantize": "weight indices",
-        "reduce": "x weight bias",
+        "reduce": "x residual weight bias",
     }
     for op, names in tensors.items():
         for name in names.split():
