@@ -122,8 +122,8 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
     // Else the wave only helps to load.
     const bool visible = contains(wave_tiles, kSparse ? u32(tile.first) / kBlockN : pipeline.step());
     Scores scores;
-    if (kHasAsyncCopy)
-      scores = {};  // On AMD that would be executed, and the first product starts from 0 anyway.
+    // The product starts from zeros of its own. CDNA would execute these too; RDNA spills without them.
+    if (kWaveSize == 32) scores = {};
     const auto& keys = pipeline.first();
     if (visible) scores = {}, multiply_add<2 * kFew>(scores, queries, transposed(keys));
     const auto& values = pipeline.second();

@@ -49,7 +49,7 @@ class Assembly:
             cycles = _reachable(after, start) & _reachable(ahead, start)
             if not cycles:
                 break
-            loop, inside = cycles, {at for at in cycles if cycles.issuperset(before[at])}
+            loop, inside = cycles, {at for at in cycles - {0} if cycles.issuperset(before[at])}
         return sorted(loop)
 
     def early_barriers(self):
