@@ -4,6 +4,7 @@
 // A thread owns two runs of a row, in kHeads heads of one token. Its loads are under way while it looks up
 // the token's place. Both members of a pair are in one thread, so Q's output may be its input.
 #include "arch/fp8.h"
+#include "arch/hints.h"
 #include "arch/streaming.h"
 #include "kv_append/places.h"
 
@@ -47,7 +48,7 @@ KD_DEVICE void turn(Values& values, const rope::Rotation (&rotations)[kRun]) {
 
 // NaN for one that `run` would refuse.
 KD_DEVICE float scale_of(const float* scales, i64 stride, float number, int head) {
-  const float scale = scales ? scales[head * stride] : number;
+  const float scale = scales ? in_global(scales)[head * stride] : number;
   return scale >= 0x1p-126f && is_finite(scale) ? scale : not_a_number();
 }
 
