@@ -21,9 +21,11 @@ CPP_FILES = $(shell find kernel_src backends dispatcher tests examples -name '*.
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
+# Left to itself, xdist starts the files with the fewest tests last, and some of those take longest.
 test: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile -q -ra $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder -q -ra \
+		$(PYTEST_ARGS)
 
 # The cases that `test` leaves out for their time: see tests/sweeps.py.
 test-sweeps: $(VENV)/.dev

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 
@@ -33,6 +34,17 @@ OTHER_AMD = ["emu:gfx90a", "emu:gfx950", "emu:gfx1100", "emu:gfx1201"]
 USUAL = [*BOTH_VENDORS, *(OTHER_AMD if os.environ.get("DISPATCHER_TEST_ALL_AMD") else ())]
 # `make test-hopper` runs them on the emulated Hopper.
 HOPPER = ["emu:sm_90"] if os.environ.get("DISPATCHER_TEST_HOPPER") else []
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and the cases stay to the end. Each search of them for garbage would take half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

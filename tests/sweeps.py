@@ -4,6 +4,8 @@ from collections import defaultdict
 
 import pytest
 
+_IN_TURN = ("tests/ops/", "tests/pytorch/", "tests/tracing/", "tests/testing/test_builtin_backends.py")
+
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
@@ -12,7 +14,7 @@ def pytest_collection_modifyitems(items):
         if hasattr(item, "callspec") and not item.get_closest_marker("gpu"):
             tests[item.nodeid.partition("[")[0]].append(item)
     for name, cases in tests.items():
-        kept = _targets_in_turn(cases) if name.startswith(("tests/ops/", "tests/pytorch/")) else cases
+        kept = _targets_in_turn(cases) if name.startswith(_IN_TURN) else cases
         if "op_options" in cases[0].fixturenames:  # Of the conformance suite: each costs a kernel or two.
             kept = []
         if marker := cases[0].get_closest_marker("one_in"):

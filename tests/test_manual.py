@@ -71,7 +71,12 @@ def run_script(script, folder):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name_of)
+def page_case(page):
+    is_slow = page.name in ("pytorch.md", "transformers.md")  # tests/pytorch has what they show.
+    return pytest.param(page, id=name_of(page), marks=[pytest.mark.sweep] * is_slow)
+
+
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES if BLOCK.search(page.read_text())])
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     # Each block keeps its line numbers, and is in a file, where the tracer looks for a function's source.
     text, lines = page.read_text(), []

@@ -126,6 +126,7 @@ def test_compile_keeps_an_edited_source(cli, folder):
     assert f"{source}: it is not the source as it was written" in result.stderr
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "script",
     [

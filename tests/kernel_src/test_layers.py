@@ -54,6 +54,7 @@ def test_shared_layers_know_no_kernel(name):
     assert not re.findall(r"(?i)\b(Params|fmha|attention|quer(?:y|ies)|kd::gemv|KD_CONSTANT)\b", FILES[name])
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", [name for name in FILES if folder_of(name) not in ("arch", "cuda")])
 def test_a_file_compiles_alone_as_an_editor_would(name, tmp_path):
     flags = (KERNEL_DIR / "compile_flags.txt").read_text().split()

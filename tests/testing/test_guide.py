@@ -13,10 +13,12 @@ GUIDE = (Path(__file__).resolve().parents[2] / "docs" / "plugins.md").read_text(
 BLOCKS = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 
 
-def test_the_guides_backend_passes_the_suite(tmp_path):
+# Most of the time goes into the search for an attention call that the backend serves.
+@pytest.mark.parametrize("chosen", ["not fmha", pytest.param("", id="all", marks=pytest.mark.sweep)])
+def test_the_guides_backend_passes_the_suite(tmp_path, chosen):
     plugin, test, *_ = BLOCKS
     (tmp_path / "test_numpy.py").write_text(test)
-    done = python(install(tmp_path, "numpy", plugin), "-m", "pytest", "-q", "-rp")
+    done = python(install(tmp_path, "numpy", plugin), "-m", "pytest", "-q", "-rp", "-k", chosen)
     assert done.returncode == 0, done.stdout
     assert re.search(r"PASSED \S+test_run_agrees_with_the_reference\S+softmax", done.stdout)
     assert re.search(r"^reduce +right .*data_type=fp16", done.stdout, re.MULTILINE)
@@ -27,7 +29,8 @@ def test_the_guides_backend_passes_the_suite(tmp_path):
 
 def test_the_guides_backend_fails_if_it_refuses_too_little(tmp_path):
     plugin, test, *_ = BLOCKS
-    (tmp_path / "test_numpy.py").write_text(test + '    configs = ({"op": "rope"},)')  # That hides nothing.
+    configs = [{"op": op} for op in ("rope", "fmha", "fmha_bwd")]  # Leaving reduce out hides nothing.
+    (tmp_path / "test_numpy.py").write_text(f"{test}    configs = {configs}")
     careless = plugin.replace('call.config.function == "softmax"', '"softmax" in str(call.config.function)')
     done = python(install(tmp_path, "numpy", careless), "-m", "pytest", "-q", "-k", "other")
     assert "function='log_softmax'" in done.stdout

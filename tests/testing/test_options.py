@@ -83,6 +83,7 @@ def test_every_option_is_a_small_call_at_every_typical_size(name):
             assert work.bytes < 2**22, (option.name, sizes)
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize("name", cases(HARMFUL))
 def test_a_backend_that_ignores_one_option_fails(name):
     neglect = NEGLECTS[name]

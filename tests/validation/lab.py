@@ -95,7 +95,7 @@ class LabDevice(LibraryDevice):
         elif self.kind == "hole":
             y[777 % len(y), 3] = np.nan
         elif self.kind == "slow":
-            time.sleep(0.3)
+            time.sleep(float(os.environ.get("LAB_SLOW_SECONDS", "0.3")))
         elif self.kind == "moody":
             act(MOODS[inputs["mood"]])
         log(f"end:{self.kind}")

@@ -69,6 +69,7 @@ try:
     address, suite = cluster.address, scale_suite(sweep={"seed": list(range(16))})
     targets = ["lab:slow", "lab:wrong"]
 
+    os.environ["LAB_SLOW_SECONDS"] = "0"  # The nodes have started, so they stay slow.
     record("local", lambda: validate(suite, targets, workers=1, save=folder / "local"))
     np.savez(folder / "own.npz", x=np.eye(8, dtype=np.float32))
     own = scale_suite(inputs=str(folder / "own.npz"), sweep={"seed": list(range(16))})
@@ -83,8 +84,9 @@ try:
         lambda: validate(suite, targets, ray=address, progress=progress, save=folder / "fleet"),
     )
     wait_until(lambda: not any(is_running(pid) for _, pid, _ in events(log)), 20)
-    progress = once_east_is_at_work(lambda pid: cluster.remove_node(east))
-    record("node removed", lambda: validate(suite, targets, ray=address, progress=progress))
+    if "node removed" in sys.argv[2:]:
+        progress = once_east_is_at_work(lambda pid: cluster.remove_node(east))
+        record("node removed", lambda: validate(suite, targets, ray=address, progress=progress))
 finally:
     ray.shutdown()
     cluster.shutdown()

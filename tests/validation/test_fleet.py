@@ -19,11 +19,14 @@ from tests.validation.helpers import lab_environment, scale_suite, without_netwo
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(request, tmp_path_factory):
     if importlib.util.find_spec("ray") is None:
         lacking("ray", "Ray is not installed")
     folder = tmp_path_factory.mktemp("fleet")
-    command = without_network([sys.executable, "-m", "tests.validation.ray_scenario", folder])
+    # One cluster serves all, and suffers only the losses whose tests are selected.
+    selected = [item for item in request.session.items if item.path == request.path]
+    losses = [item.callspec.params["loss"] for item in selected if "loss" in item.fixturenames]
+    command = without_network([sys.executable, "-m", "tests.validation.ray_scenario", folder, *losses])
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need short paths.
         environment = lab_environment(folder) | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": short}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
@@ -44,6 +47,7 @@ def test_the_command_sends_cases_to_the_nodes_that_have_the_target(runs):
         assert counts[f"start:{node}", node] == counts["reference", node] == 16
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("loss", ["worker killed", "node removed"])
 def test_a_loss_midway_loses_no_case_and_the_results_equal_a_local_runs(runs, loss):
     assert any("was lost" in note for note in runs[loss]["report"]["notes"])

@@ -57,6 +57,7 @@ def saved_cases(folder):
     return compare(saved, saved).cases if saved.exists() else []
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)
 def test_finished_cases_are_kept_and_nothing_is_left_behind(tmp_path, sent):
     out = tmp_path / "out"

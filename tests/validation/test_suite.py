@@ -194,8 +194,9 @@ def test_a_shipped_suite_has_every_op(name):
     }
 
 
-def test_the_default_suite_passes_as_both_vendors():
-    report = validate(targets=["emu:gfx942", "emu:sm_80"])
+@pytest.mark.parametrize("step", [3, pytest.param(1, marks=pytest.mark.sweep)])
+def test_the_default_suite_passes_as_both_vendors(step):
+    report = validate(targets=["emu:gfx942", "emu:sm_80"], cases=list(Suite("quick").names)[::step])
     assert report.counts == {"passed": 2 * report.total}
     assert [len(case.comparisons) for case in report.cases] == [1] * report.total
     assert report.passed

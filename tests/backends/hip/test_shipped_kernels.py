@@ -78,7 +78,7 @@ def test_hiprtc_compiles_attention_for_gfx942():
     assert "v_mfma_f32_32x32x8_f16" in Hiprtc(arch).inspect(kernel.source(arch))[1].assembly
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(14)
 @pytest.mark.parametrize(
     ("arch", "hdim", "kind"),
     in_turn([64, 128, 256], ["everything"]) + in_turn([64, 128, 256], ["plain", "column-v"]),

@@ -18,22 +18,34 @@ from tests.backends.hip.toolchains import FIVE, ROOT, python_with_rocm7
 EVERY_FILE = Path(__file__).with_name("every_file.toml")
 SUITE = os.environ.get("DISPATCHER_TEST_ISA_SUITE")
 KNOWN = {"hiprtc-6.3": [name for name in FIVE if name != "gfx950"], "hiprtc-7.2": FIVE, "clang": FIVE}
-USUAL = {"hiprtc-6.3": "gfx1100", "hiprtc-7.2": "gfx1201", "clang": "gfx950"}
+EVERY_CASE = slice(None)
+USUAL = {
+    ("clang", "gfx950"): EVERY_CASE,
+    ("hiprtc-6.3", "gfx1100"): slice(0, None, 4),
+    ("hiprtc-7.2", "gfx1201"): slice(2, None, 4),
+}
 
 
-def pair(compiler, name):
-    marks = [pytest.mark.hiprtc] * (compiler == "hiprtc-6.3") + [pytest.mark.sweep] * (
-        name != USUAL[compiler]
-    )
-    return pytest.param(compiler, name, marks=marks)
+def run(compiler, name, part):
+    is_usual = USUAL.get((compiler, name)) == part
+    marks = [pytest.mark.hiprtc] * (compiler == "hiprtc-6.3") + [pytest.mark.sweep] * (not is_usual)
+    label = f"{compiler}-{name}" + "-part" * (part != EVERY_CASE)
+    return pytest.param(compiler, name, part, marks=marks, id=label)
+
+
+RUNS = [run(compiler, name, EVERY_CASE) for compiler in KNOWN for name in KNOWN[compiler]]
+RUNS += [run(*pair, part) for pair, part in USUAL.items() if part != EVERY_CASE and not SUITE]
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("compiler", "name"), [pair(each, name) for each in KNOWN for name in KNOWN[each]])
-def test_every_case_passes(compiler, name):
+@pytest.mark.parametrize(("compiler", "name", "part"), RUNS)
+def test_every_case_passes(compiler, name, part):
     if compiler == "hiprtc-7.2":
         python_with_rocm7()
     arguments = ("validate", SUITE or EVERY_FILE, "--target", f"isa:{name}", "--workers", "1", "--json")
+    cases = list(Suite(SUITE or EVERY_FILE).names)[part]
+    if part != EVERY_CASE:
+        arguments += tuple(f"--case={case}" for case in cases)
     command = (ROOT / "scripts/with_amd_compiler.sh", compiler, "-m", "dispatcher", *arguments)
     environment = os.environ | {"DISPATCHER_PYTHON": sys.executable}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -42,7 +54,7 @@ def test_every_case_passes(compiler, name):
     outcomes = [(case["name"], outcome) for case in report["cases"] for outcome in case["outcomes"]]
     # An unknown instruction makes a case unsupported, which alone would not fail the validation.
     assert [(case, it["message"]) for case, it in outcomes if it["status"] != "passed"] == []
-    assert len(outcomes) == len(Suite(SUITE or EVERY_FILE))
+    assert len(outcomes) == len(cases)
     assert compiler.replace("-", " ") in json.dumps(report["devices"])
 
 

@@ -88,6 +88,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("engine", "change", "fields", "sizes"), FAULTS)
 def test_a_planted_fault_is_rejected(engine, change, fields, sizes):
     sound = engine.setup(**fields)

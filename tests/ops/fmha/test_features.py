@@ -40,7 +40,7 @@ def test_each_feature(engine, feature):
     np.testing.assert_allclose(lse, their_lse, atol=5e-4)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(7)
 @pytest.mark.parametrize("seed", range(10))
 def test_combinations(engine, seed):
     fields, sizes = combination(seed, [24, 64] if engine.emulated else [64, 72, 128, 256])

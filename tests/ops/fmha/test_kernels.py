@@ -44,8 +44,15 @@ def test_real_model(engine, layer12, vlayout):
         assert np.linalg.norm(out.astype(np.float64) - own) < 5e-3 * np.linalg.norm(own)
 
 
-@pytest.mark.parametrize("mask", ["no", "bottom_right"])
-@pytest.mark.parametrize("character", CHARACTERS)
+@pytest.mark.one_in(2)  # Each character once, and the masks in turn.
+@pytest.mark.parametrize(
+    ("character", "mask"),
+    [
+        (character, mask)
+        for turn, character in enumerate(CHARACTERS)
+        for mask in sorted(["no", "bottom_right"], reverse=turn % 2 == 0)
+    ],
+)
 def test_no_shape_or_kind_of_input_is_rejected(engine, mask, character):
     fmha, calls = engine.setup(mask=mask), []
 
@@ -59,6 +66,7 @@ def test_no_shape_or_kind_of_input_is_rejected(engine, mask, character):
     engine.run_each(fmha, calls)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "fields",
     [

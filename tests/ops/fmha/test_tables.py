@@ -47,6 +47,7 @@ def assert_only_these_are_nan(got, expected, rows, atol=0):
     np.testing.assert_allclose(got[1], lse, rtol=0, atol=atol)
 
 
+@pytest.mark.one_in(2, start=1)
 @SHAPES
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_wrong_page_gives_nan_in_its_whole_sequence(engine, hot_path, shape, packed):

@@ -105,6 +105,7 @@ def test_column_major_v_is_copied_only_for_prefill_at_odd_lengths(seqlen_q, keys
     assert {launch.kernel.key for launch in plan.launches} <= {kernel.key for kernel in fmha.kernels(HOPPER)}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("vlayout", ["r", "c"])
 def test_every_tile_fits_in_shared_memory(name, vlayout):

@@ -46,6 +46,7 @@ def assert_close(got, expected):
         np.testing.assert_allclose(a, b, atol=3e-3)
 
 
+@pytest.mark.one_in(2, start=1)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("seqlen_q", [1, 70])
 def test_each_of_q_k_and_v_as_a_view(engine, view, seqlen_q):
@@ -75,6 +76,7 @@ def test_column_major_v_as_a_view(engine, view):
     engine.run_each(fmha, [inputs | {"v": view(inputs["v"])} for inputs in calls])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("storage", [{"packed": True}, {"page_size": 16}], ids=str)
 def test_each_operand_as_a_view(engine, view, storage):
@@ -86,6 +88,7 @@ def test_each_operand_as_a_view(engine, view, storage):
     engine.run_each(fmha, [inputs | {name: view(array)} for name, array in inputs.items()])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("sizes", [{"seqlen_q": 70}, {"seqlen_q": 1, "num_splits": 3}], ids=str)
 def test_out_as_a_view(engine, view, sizes):
@@ -97,6 +100,7 @@ def test_out_as_a_view(engine, view, sizes):
     assert_close(to_host(out), expected)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("hdim", [64, 40, 37])
 @pytest.mark.parametrize("sizes", [{"seqlen_q": 70}, {"seqlen_q": 1, "num_splits": 3}], ids=str)
 def test_guards_around_the_outputs_and_inputs_unchanged(engine, hdim, sizes):
@@ -149,6 +153,7 @@ def test_broadcast_inputs(engine, axis):
     engine.run_each(fmha, [inputs | {name: view} for name, view in views.items()])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("shape", [(), (88,), (70, 1), (70, 88), (4, 1, 88), (2, 1, 1, 88), (2, 1, 70, 88)])
 @pytest.mark.parametrize("dtype", [np.float32, bool])
 def test_a_bias_is_broadcast_without_a_copy(engine, shape, dtype):

@@ -17,7 +17,7 @@ KINDS = {
 }
 
 
-@pytest.mark.one_in(80, start=9)
+@pytest.mark.one_in(160, start=9)
 @pytest.mark.parametrize("name", [*FIVE, "sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("hdim", [64, 128])
 @pytest.mark.parametrize("kind", KINDS)

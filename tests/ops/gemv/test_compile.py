@@ -27,7 +27,7 @@ def inspect_all(arch_name, kind, data_type, packed, vectors):
         assert kernel.shared_bytes <= arch.shared_per_block
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "arch", ["sm_90", *(pytest.param(name, marks=pytest.mark.hiprtc) for name in ("gfx942", "gfx1100"))]

@@ -7,6 +7,7 @@ from dispatcher_emu import sanitize
 from tests.ops.gemv.helpers import KINDS, Gemv
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_clean(kind):
     for packed in (False, True):

@@ -89,6 +89,7 @@ def with_numpy(source, arguments, dtype):
     return result[:, 0] if result.shape[-1] == 1 else np.broadcast_to(result, arguments["x"].shape)
 
 
+@pytest.mark.one_in(3, start=1)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_functions_agree_with_numpy(target, seed):
     source = row_function(seed)

@@ -33,7 +33,7 @@ def test_no_spills(real_arch):
         compile_cleanly(kernel, real_arch)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(9)
 @pytest.mark.parametrize("arch", list(ARCHITECTURES.values()), ids=list(ARCHITECTURES))
 def test_every_plan_is_within_the_set_and_the_limits(arch):
     reduce = setup_dispatcher(ReduceConfig(data_type="fp32", function="rmsnorm"))
