@@ -149,4 +149,11 @@ KD_DEVICE int atomic_read(int* address) {
 }
 #endif
 
+// For the body of a loop that reads until another thread has published.
+KD_DEVICE void while_unchanged([[maybe_unused]] const int* address) {
+#if KD_EMULATED
+  emu::await_change(address);
+#endif
+}
+
 }  // namespace kd

@@ -51,8 +51,7 @@ struct Totals {
 // a block may wait only for those of lower numbers, which a GPU starts first. One thread calls each function,
 // with a barrier between that and the block's additions.
 KD_DEVICE void await_turn(int* counter, int turn) {
-  while (atomic_read(counter) < turn) {
-  }
+  while (atomic_read(counter) < turn) while_unchanged(counter);
 }
 KD_DEVICE void end_turn(int* counter, int turn) { atomic_publish(counter, turn + 1); }
 

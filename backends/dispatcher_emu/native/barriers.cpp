@@ -276,6 +276,8 @@ void report_deadlock(Machine& m) {
                                                        : "a named barrier";
     snprintf(what, sizeof what, "at %s, which %d of %d threads have reached", name,
              barrier->arrivals - barrier->missing, barrier->arrivals);
+  } else if (lane->watched != &m.cluster.blocks[lane->index / m.block_lanes].free_registers) {
+    snprintf(what, sizeof what, "for a turn that no earlier block has passed on");
   }
   report(m, kDeadlock, lane->id, site(lane), site(other), "waits %s, and no thread can go on", what);
 }

@@ -166,6 +166,10 @@ void atomic_store(void* address, int bytes, unsigned long long bits) {
   memcpy(address, &bits, bytes);
 }
 
+void await_change(const int* address) {
+  block_on(*running, *reinterpret_cast<const uint32_t*>(address), nullptr);
+}
+
 void stmatrix(void* row, const unsigned* words) {
   Machine& m = *running;
   require_shared(m, KD_CALLER, row, Touch::kMatrixWrite, "stmatrix");

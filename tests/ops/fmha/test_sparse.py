@@ -164,6 +164,14 @@ def test_hidden_tiles_are_skipped_and_shown_ones_not_masked(engine):
         ).check
 
 
+@pytest.mark.sweep
+def test_a_block_takes_over_a_tile_of_dq_from_itself(engine):
+    """One job's only step and the next one's first add to the same rows, through different waves."""
+    op = backward_on(engine, mask_mod=lambda b, h, i, j: (i + j) // 128 == 3, deterministic=True)
+    sizes = {"batch": 1, "nhead_q": 4, "nhead_k": 4, "seqlen_q": 300, "seqlen_k": 397}
+    assert op.run(**engine.place(backward_sample(op, sizes, {})), check="full").check.passed
+
+
 RULES = {
     "window": lambda b, h, i, j: (fn.abs(i - j) < 150) & ~(j - i > 20),
     "chunks": lambda b, h, i, j: (i // 130 == j // 130) ^ (j < 40),

@@ -28,6 +28,8 @@ unsigned long long atomic_load(const void* address, int bytes);
 void atomic_store(void* address, int bytes, unsigned long long bits);
 // Unlike those two, it may be the first to write a place.
 unsigned long long atomic_exchange(void* address, int bytes, unsigned long long bits);
+// Lets the others run until one has changed that word. A lane that only spins would never give way.
+void await_change(const int* address);
 void allow_stale_read(const void* address);
 void fence(bool whole_device);
 
