@@ -63,6 +63,7 @@ def test_filters(in_process):
     assert [row["name"] for row in json.loads(result.stdout)["rows"]] == ["two [bold]"]
 
 
+@pytest.mark.sweep
 def test_peers_that_crash_fault_or_hang_cost_only_their_own_figure(faked):
     result = faked("bench", "stormy", "--json")
     assert result.exit_code == 0, result.output

@@ -213,6 +213,7 @@ def test_layer_that_is_offloaded_to_disk(tmp_path, ops, patch_first):
     assert (ops.count("reduce"), ops.count("rope")) == (5, 2)
 
 
+@pytest.mark.sweep
 def test_saved_whole_and_loaded_in_a_new_process(tmp_path):
     model = random_model("llama").half()
     torch.save((on_our_kernels(model), TOKENS), tmp_path / "model.pt")

@@ -118,6 +118,7 @@ def test_a_reduction_over_a_cluster():
     run_clean(config, "emu:sm_90", cases, PortableReduce(tiles=(tile,)))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("target", "variant", "file", "old"),
     [

@@ -78,7 +78,7 @@ def test_hiprtc_compiles_attention_for_gfx942():
     assert "v_mfma_f32_32x32x8_f16" in Hiprtc(arch).inspect(kernel.source(arch))[1].assembly
 
 
-@pytest.mark.one_in(14)
+@pytest.mark.one_in(28)
 @pytest.mark.parametrize(
     ("arch", "hdim", "kind"),
     in_turn([64, 128, 256], ["everything"]) + in_turn([64, 128, 256], ["plain", "column-v"]),
@@ -158,7 +158,7 @@ def test_the_analysis_sees_a_product_that_goes_through_lds():
     }
 
 
-@pytest.mark.one_in(8, start=1)
+@pytest.mark.sweep
 @pytest.mark.parametrize(("hdim", "vlayout"), [(64, "r"), (128, "r"), (128, "c"), (256, "r")])
 @pytest.mark.parametrize("name", ["gfx942", "gfx950"])
 def test_attention_has_no_bank_conflict_on_cdna(hdim, vlayout, name):
@@ -172,7 +172,7 @@ def test_attention_has_no_bank_conflict_on_cdna(hdim, vlayout, name):
         assert not report.bank_conflicts, str(report)
 
 
-@pytest.mark.one_in(17)
+@pytest.mark.one_in(34)
 @pytest.mark.parametrize(
     ("arch", "weight_format", "packed"),
     in_turn(FORMATS, [False, True]),

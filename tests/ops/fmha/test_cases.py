@@ -68,7 +68,7 @@ def test_column_major_v_is_as_row_major(engine, seqlen_k):
     np.testing.assert_allclose(out, engine.run(by_rows, inputs)[0], atol=3e-3)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", ["batch", "nhead_q", "nhead_k"])
 def test_batch_or_heads_above_65535(engine, size):
     fmha = engine.setup(hdim_q=8 if engine.emulated else 64)
