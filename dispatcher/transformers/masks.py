@@ -93,7 +93,7 @@ def _form_of(
     if options.get("allow_is_bidirectional_skip") or (window is not None and window < 1):
         return None
     # The rest are read as a bias, as is the one row of a decode step.
-    extras = (sequences is not None) + (blocks is not None) + bool(chunks)
+    extras = (sequences is not None) + (blocks is not None) + (1 if chunks else 0)  # Dynamo has no bool(()).
     if extras > 1 or (extras and sequences is None and options["q_length"] == 1):
         return None
     batch, queries, keys = options["batch_size"], options["q_length"], options["kv_length"]

@@ -150,7 +150,9 @@ def test_hidden_tiles_are_skipped_and_shown_ones_not_masked(engine):
     )
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 640}
     backward = backward_on(engine, fault, mask_mod=same_document)
-    config = engine.setup(mask_mod=same_document).config
+    # At 64, `mma` has tiles of 112 keys, which the documents would cut.
+    hdim = 128 if get_device(engine.target).arch.matrix == "mma" else 64
+    config = engine.setup(mask_mod=same_document, hdim_q=hdim).config
     variant = planted(engine.wgmma if engine.variant else engine.portable, *fault)
     variant = planted(variant, "fmha/forward/recompute.h", "sums.values[i] * denominator.reciprocal()", "7.f")
     forward = setup_dispatcher(config, engine.target, variant)
