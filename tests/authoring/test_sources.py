@@ -36,6 +36,7 @@ def unit(made):
     return made.kernels(SM_80)[0].source(SM_80)
 
 
+@pytest.mark.one_in(2)
 @targets("emu", "isa:gfx1100")
 def test_a_whole_program_runs_with_its_host_code_in_place(target):
     assert squares(PROGRAM, target).run(np.linspace(-3, 9, 300, dtype=np.float32)).check.compared == 3

@@ -77,6 +77,7 @@ def test_peers_that_crash_fault_or_hang_cost_only_their_own_figure(faked):
     assert three["locker"] is None  # It left no semaphore behind.
 
 
+@pytest.mark.sweep
 def test_a_sweep_goes_past_bad_candidates_and_prints_the_table(faked):
     result = faked("tune", "stormy")
     assert result.exit_code == 1

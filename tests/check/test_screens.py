@@ -72,6 +72,7 @@ def prepared(name):
     return op, inputs, Request(op.op, op.config, (), inputs, None)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("name", "where"),
     [

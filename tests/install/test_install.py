@@ -155,6 +155,7 @@ def test_the_lowest_declared_versions(wheel, tmp_path):
     environment.run("python", "-c", PLOT)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("extra", "runtime"), [("cuda12", "-cu12==12."), ("cuda13", "==13.")])
 def test_a_cuda_extra_resolves_with_a_pytorch_for_the_same_cuda(extra, runtime):
     wanted = f"{ROOT}[{extra},torch,transformers]"
@@ -163,7 +164,7 @@ def test_a_cuda_extra_resolves_with_a_pytorch_for_the_same_cuda(extra, runtime):
     assert line.startswith(f"nvidia-cuda-runtime{runtime}")
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.sweep
 @pytest.mark.parametrize("plugin", ["swiglu", "torch_backend"])
 def test_an_example_plugin_installs_and_passes_its_own_tests(installed, plugin):
     source = shutil.copytree(ROOT / "examples" / "plugins" / plugin, installed.folder / plugin)

@@ -79,6 +79,7 @@ def test_one_graph_serves_all_sizes():
             assert_same(dynamic(x), block(x))
 
 
+@pytest.mark.sweep
 def test_exported_program_runs_in_another_process(tmp_path):
     block, x = Block("cpu"), normal(2, 19, 128)
     program = torch.export.export(block, (x,))

@@ -27,6 +27,7 @@ def test_the_guides_backend_passes_the_suite(tmp_path, chosen):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.sweep
 def test_the_guides_backend_fails_if_it_refuses_too_little(tmp_path):
     plugin, test, *_ = BLOCKS
     configs = [{"op": op} for op in ("rope", "fmha", "fmha_bwd")]  # Leaving reduce out hides nothing.

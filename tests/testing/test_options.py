@@ -114,7 +114,7 @@ NARROW = {
 }
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.sweep
 @pytest.mark.parametrize("serves", NARROW)
 def test_refusing_most_calls_does_not_hide_an_ignored_option(serves):
     neglect = NEGLECTS["fmha-softcap"]

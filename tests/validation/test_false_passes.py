@@ -141,6 +141,7 @@ def test_run_exits_1_where_the_check_is_inconclusive(cli, tmp_path):
     assert result.exit_code == 1 and "inconclusive" in result.stdout
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("fault", "status"), [("idle", "failed"), ("raise", "error"), ("crash", "crashed")])
 def test_the_command_names_the_plugins_variant(fresh_registry, cli, monkeypatch, fault, status):
     register_plugin(Offers(variants=[Fastest(fault)]))

@@ -39,6 +39,7 @@ def runs(folder):
     return json.loads((folder / "results.json").read_text())
 
 
+@pytest.mark.sweep
 def test_the_command_sends_cases_to_the_nodes_that_have_the_target(runs):
     assert runs["placed"]["report"]["counts"] == {"passed": 48}
     assert all(len(case["comparisons"]) == 3 for case in runs["placed"]["report"]["cases"])
@@ -47,7 +48,7 @@ def test_the_command_sends_cases_to_the_nodes_that_have_the_target(runs):
         assert counts[f"start:{node}", node] == counts["reference", node] == 16
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.sweep
 @pytest.mark.parametrize("loss", ["worker killed", "node removed"])
 def test_a_loss_midway_loses_no_case_and_the_results_equal_a_local_runs(runs, loss):
     assert any("was lost" in note for note in runs[loss]["report"]["notes"])
@@ -55,12 +56,14 @@ def test_a_loss_midway_loses_no_case_and_the_results_equal_a_local_runs(runs, lo
     assert runs[loss]["report"]["cases"] == runs["local"]["report"]["cases"]
 
 
+@pytest.mark.sweep
 def test_the_saved_outputs_equal_a_local_runs(folder):
     report = compare(folder / "local", folder / "fleet")
     pairs = [pair for case in report.cases for pair in case.comparisons]
     assert [pair.identical for pair in pairs if pair.first[5:] == pair.second[5:]] == [True] * 32
 
 
+@pytest.mark.sweep
 def test_a_device_has_one_case_at_a_time(runs):
     events = [
         event for event, _, node in runs["worker killed"]["events"] if node == "west" and "slow" in event
@@ -69,6 +72,7 @@ def test_a_device_has_one_case_at_a_time(runs):
     assert events == ["start:slow", "end:slow"] * (len(events) // 2)
 
 
+@pytest.mark.sweep
 def test_mistakes_are_named(runs):
     assert "cannot connect to Ray at 127.0.0.1:9" in runs["dead address"]["report"]["error"]
     assert "expected HOST:PORT" in runs["no address"]["report"]["error"]

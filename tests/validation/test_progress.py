@@ -8,6 +8,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
+
 from tests.validation.helpers import lab_environment, scale_suite
 
 
@@ -20,6 +22,7 @@ def test_a_log_gets_ten_lines(cli):
     assert result.stderr.splitlines() == [f"{done} of 20 cases" for done in range(2, 21, 2)]
 
 
+@pytest.mark.sweep
 def test_a_terminal_gets_a_bar_that_is_erased_and_stdout_only_the_report(tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "dispatcher", "validate", suite(3), "-t", "lab:slow", "--json"]

@@ -121,6 +121,7 @@ def test_run_exits_1_for_a_wrong_target_and_still_tries_the_others(cli, tmp_path
     assert "passed" in good
 
 
+@pytest.mark.sweep
 def test_ten_times_the_cases_keep_no_tensors():
     held = []
     suite = scale_suite(sizes={"rows": 128, "columns": 128}, sweep={"seed": list(range(200))})

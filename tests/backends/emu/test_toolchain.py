@@ -37,6 +37,7 @@ def bare_path(monkeypatch, tmp_path):
     toolchain._find.cache_clear()
 
 
+@pytest.mark.sweep
 @needs_zig
 def test_with_no_system_compiler_zig_builds_everything(bare_path):
     result = python(EXERCISE)

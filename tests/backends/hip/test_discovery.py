@@ -65,6 +65,7 @@ def runtimes():
     return [find_toolchain().build(Source("runtime", text.format(n), {}), flags) for n in range(len(PLACES))]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("winner", PLACES)
 def test_one_runtime_serves_the_process(winner, runtimes, tmp_path):
     """Each has only its versioned name, as without a development package."""

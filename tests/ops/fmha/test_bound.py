@@ -192,6 +192,7 @@ def test_a_sample_finds_one_nan_anywhere(feature, layout, output):
         assert (check.passed, check.worst_output, check.worst_index) == (False, ("out", "lse")[output], index)
 
 
+@pytest.mark.sweep
 def test_a_sample_of_a_huge_call_is_small_and_has_both_ends():
     fmha = on_cpu(hdim_q=128, hdim_v=1)
     q = np.broadcast_to(np.float16(0), (4, 16, 16384, 128))

@@ -101,6 +101,7 @@ def test_rows_whose_maximum_keeps_rising_in_a_plain_launch(monkeypatch):
     ENGINE.run(fmha, with_character(fmha.config, sample(fmha.config, **LONG), "rising"))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("file", "old", "new", "report"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_caught(monkeypatch, file, old, new, report):
     if not report:

@@ -131,7 +131,7 @@ def test_shipped_tiles_neither_spill_nor_serialize_wgmma(hdim, data_type, vlayou
         assert instructions[kernel.entry] in report.assembly
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.sweep
 @pytest.mark.parametrize(("hdim", "bias"), [(64, "additive"), (128, "bool"), (256, "additive")])
 def test_nor_do_those_of_wgmma_for_a_bias(hdim, bias):
     fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=hdim), variant="wgmma")
@@ -149,7 +149,7 @@ def test_nor_do_those_of_wgmma_for_pages(hdim):
         assert (report.spill_bytes, report.warnings) == (0, ()), kernel.constants
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.sweep
 @pytest.mark.parametrize("hdim", [64, 128, 256])
 @pytest.mark.parametrize("name", ["sm_80", "sm_100", "sm_120"])
 def test_nor_does_prefill_on_other_nvidia_gpus(name, hdim):
@@ -180,6 +180,7 @@ def test_nor_do_those_for_dropout_and_float32(hdim, variant, fields):
     assert (report.spill_bytes, report.warnings) == (0, ())
 
 
+@pytest.mark.sweep
 def test_a_tile_that_is_too_large_shows_in_the_report():
     tile = tiles.HOPPER.choice(HOPPER, case="prefill", hdim=64)
     greedy = type(VARIANTS[-1])(("prefill", replace(tile, keys=192, stages=2)))

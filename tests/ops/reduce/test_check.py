@@ -100,6 +100,7 @@ def test_random_functions_agree_with_numpy(target, seed):
         np.testing.assert_allclose(reduce.run(**arguments), want, rtol=1e-3, atol=1e-3, err_msg=source)
 
 
+@pytest.mark.sweep
 def test_the_bound_on_random_functions_admits_float32_and_little_more():
     arguments, caught = random_arguments(50), 0
     for seed in range(100, 300):

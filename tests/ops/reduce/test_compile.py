@@ -27,7 +27,7 @@ def test_a_long_function_compiles_in_seconds(real_arch):
     assert time.process_time() - start < 6
 
 
-@pytest.mark.one_in(3, start=1)
+@pytest.mark.sweep
 def test_no_spills(real_arch):
     for kernel in setup_dispatcher(ReduceConfig(data_type="bf16", function="layernorm")).kernels(real_arch):
         compile_cleanly(kernel, real_arch)
