@@ -37,6 +37,8 @@ def mistakes(call: AppendCall, inputs: Mapping[str, Any]) -> Iterator[Mistake]:
             moved = (positions + step).clip(None if last is None else 0, last)
             yield Mistake(f"each angle's position is too {words} by one", inputs={"positions": moved})
     yield from ignored(inputs, "inv_freq", "k_scale", "v_scale")
+    if "k_scale" in inputs and "v_scale" in inputs:
+        yield Mistake("each scale is ignored", inputs={"k_scale": None, "v_scale": None})
     for name in ("k_scale", "v_scale"):
         if name in inputs:
             yield Mistake(
