@@ -117,22 +117,26 @@ class CudaDevice(KernelDevice):
         return function
 
     def launcher(self, function: int, launch: Launch) -> Launcher:
-        start, handle, context = entry_point("cuLaunchKernelEx"), c_void_p.from_param(function), self._context
         early = launch.early_start and self.arch.generation >= _FIRST_WITH_EARLY_START
+        return self._launcher(function, launch.kernel, early, *launch.grid)
+
+    @lru_cache(maxsize=1024)  # noqa: B019  (Devices last for good. Many shapes have the same grid.)
+    def _launcher(self, function: int, kernel: Kernel, early: bool, *grid: int) -> Launcher:
+        start, handle, context = entry_point("cuLaunchKernelEx"), c_void_p.from_param(function), self._context
         latest = (-1, b"")
 
         def launcher(params: bytes, stream: int) -> None:
             nonlocal latest
             known, config = latest
             if known != stream:
-                _, config = latest = stream, launch_config(launch, stream, early)
+                _, config = latest = stream, launch_config(kernel, grid, stream, early)
             if driver.ctxGetCurrent() == context:
                 status = start(config, handle, _argument_list(params), None)
             else:
                 with self._current():
                     status = start(config, handle, _argument_list(params), None)
             if status:
-                raise failure(f"{self.target} cannot launch {launch.kernel.entry}: cuLaunchKernelEx", status)
+                raise failure(f"{self.target} cannot launch {kernel.entry}: cuLaunchKernelEx", status)
 
         return launcher
 

@@ -14,7 +14,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from dispatcher.errors import LaunchError
-from dispatcher.plugin import Launch, TensorMap
+from dispatcher.plugin import Kernel, TensorMap
 from dispatcher_cuda.backend import FORK_HINT
 
 _Axes = tuple[int, ...]
@@ -125,6 +125,6 @@ def _early_start() -> Any:
     return attribute
 
 
-def launch_config(launch: Launch, stream: int, early: bool) -> bytes:
-    block = launch.kernel.threads, 1, 1, launch.kernel.shared_bytes
-    return _LAUNCH_CONFIG.pack(*launch.grid, *block, stream, _early_start().getPtr(), early)
+def launch_config(kernel: Kernel, grid: _Axes, stream: int, early: bool) -> bytes:
+    block = kernel.threads, 1, 1, kernel.shared_bytes
+    return _LAUNCH_CONFIG.pack(*grid, *block, stream, _early_start().getPtr(), early)

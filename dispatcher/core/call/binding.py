@@ -22,6 +22,8 @@ class Binding(ABC):
     """Addresses come as a list: one for each of the call's values, then fresh outputs, then scratch."""
 
     variant: str
+    edition: object = None
+    """While that is `Edition.current`, so is the binding."""
     was_used = False
     """Since it was last considered for eviction."""
 
@@ -72,6 +74,9 @@ class Binding(ABC):
     def _specs(self, call: Call[Any, Any]) -> dict[str, TensorSpec]:
         """Of each buffer."""
         return {name: call.arguments.get(name) or call.outputs[name] for name in self._slots}
+
+    def is_current(self) -> bool:
+        return True
 
     @abstractmethod
     def execute(

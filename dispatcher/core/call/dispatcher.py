@@ -98,6 +98,8 @@ class Dispatcher:
             if slots := self._number_slots.get(form):
                 take_numbers(slots, values, signatures, addresses)
             binding = self._bindings.get((form, *signatures))
+            if binding is not None and binding.edition is not Edition.current and not binding.is_current():
+                binding = None
             if binding is None or binding.checks_values:
                 earlier = self._kinds.get((form, Edition.current, *kind_of(signatures)))
         except (InputError, TypeError):  # The request will name a bad tensor, and hashes nothing.

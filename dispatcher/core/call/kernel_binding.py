@@ -14,7 +14,6 @@ from dispatcher.core.call.binding import Binding
 from dispatcher.core.call.limits import refuse_device_excess
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import Router, plan_of
-from dispatcher.core.compile.loaded import Edition
 from dispatcher.core.compile.program import Program, launch_once
 from dispatcher.core.contract.backend import Device, KernelDevice
 from dispatcher.core.contract.builder import PlanBuilder
@@ -83,11 +82,13 @@ class KernelBinding(Binding):
         self._plan(request, reread)
 
     def resized(self, request: Request) -> KernelBinding:
-        """The binding of a request of the same kind."""
+        """The binding of a request of the same kind, for the hot path alone."""
         if (list(request.call.outputs), request.written) != self._outputs_at:  # An op may choose by sizes.
             return KernelBinding(self._op, request, self._device, self._router, reread=False)
         new = shallow_copy(self)
         new._plan(request, reread=False)
+        if not self._waits:  # Hundreds of bindings are kept, and the garbage collector walks all they hold.
+            del new.call, new._seen
         return new
 
     def _plan(self, request: Request, reread: bool) -> None:
@@ -108,6 +109,10 @@ class KernelBinding(Binding):
             allocator = device_allocator if self.on_host else self._framework.scratch_allocator
             self._allocators.append(allocator(plan.scratch_bytes, device))
         self._program = Program(plan, device, self._places, self._stream(), reread)
+        self.edition = self._program.edition
+
+    def is_current(self) -> bool:
+        return self._program.is_current(self._stream())
 
     @property
     def _buffers(self) -> dict[str, TensorSpec]:
@@ -119,8 +124,6 @@ class KernelBinding(Binding):
         self, values: list[Any], addresses: list[int], owners: list[Any], measure: bool = False
     ) -> tuple[list[Any], float]:
         stream = self._stream()
-        if self._program.edition is not Edition.current:
-            self._program = self._program.renewed(stream)
         self._allocate(values, addresses, stream)
         others = self._other_streams(stream) if self._guest_streams else ()
         for other in others:

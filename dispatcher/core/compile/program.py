@@ -103,13 +103,12 @@ class Program:
     def __init__(
         self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int, reread: bool = False
     ) -> None:
-        self._recipe = (plan, device, slots)
-        self._kernels = [launch.kernel for launch in plan.launches]
+        kernels = [launch.kernel for launch in plan.launches]
         if reread:
-            load_kernels(device, self._kernels, stream)
+            load_kernels(device, kernels, stream)
         self.edition: object = Edition.current
-        """While that lasts, the program needs no `renewed`. None where its files are watched."""
-        self._loaded = functions_of(device, self._kernels, stream)
+        """While that lasts, the program `is_current`. None where its files are watched."""
+        self._device, self._kernels, self._loaded = device, kernels, functions_of(device, kernels, stream)
         self._steps = []
         for launch, loaded in zip(plan.launches, self._loaded, strict=True):
             self._steps.append(_Step(launch, loaded.function, device, slots, plan))
@@ -117,13 +116,10 @@ class Program:
                 self.edition = None
         self._packed: dict[tuple[int, ...], list[tuple[Any, bytes]]] = {}
 
-    def renewed(self, stream: int) -> Program:
-        """This program with its kernels' present text."""
-        device = self._recipe[1]
-        refuse_inherited(device)
-        if self.edition is None and functions_of(device, self._kernels, stream) == self._loaded:
-            return self
-        return Program(*self._recipe, stream)
+    def is_current(self, stream: int) -> bool:
+        """Whether it has its kernels' present text."""
+        refuse_inherited(self._device)
+        return self.edition is None and functions_of(self._device, self._kernels, stream) == self._loaded
 
     def pack(self, addresses: Sequence[int]) -> list[tuple[Any, bytes]]:
         """Each launcher and its parameters. Allocators hand out the same few addresses again and again."""

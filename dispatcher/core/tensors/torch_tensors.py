@@ -109,23 +109,23 @@ class TorchFramework(Framework):
         return Layout(tuple(shape), strides, known, place)
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
-        torch, dtype, index = self._torch, self._theirs[spec.dtype], device and device.dlpack_device[1]
-        current, empty_here = device and torch._C._cuda_getDevice, self._empty_here
         shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
-
-        def allocate(stream: int) -> tuple[Any, int]:
-            if current and current() == index:
-                tensor = empty_here(shape, strides, dtype)
-            else:
-                where = f"cuda:{index}" if device else "cpu"
-                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=where)
-            return tensor, tensor.data_ptr()
-
-        return allocate
+        index = device and device.dlpack_device[1]
+        return partial(self._allocate, shape, strides, self._theirs[spec.dtype], index)
 
     def scratch_allocator(self, nbytes: int, device: KernelDevice) -> Allocator:
         # PyTorch's allocator knows its streams, and gives a graph that is being captured a pool of its own.
-        return self.allocator(TensorSpec.of_bytes("", nbytes), device)
+        return partial(self._allocate, (int(nbytes),), (1,), self._torch.uint8, device.dlpack_device[1])
+
+    def _allocate(
+        self, shape: Any, strides: Any, dtype: Any, index: int | None, stream: int
+    ) -> tuple[Any, int]:
+        if index is not None and self._torch._C._cuda_getDevice() == index:
+            tensor = self._empty_here(shape, strides, dtype)
+        else:
+            where = "cpu" if index is None else f"cuda:{index}"
+            tensor = self._torch.empty_strided(shape, strides, dtype=dtype, device=where)
+        return tensor, tensor.data_ptr()
 
     def stream_getter(self, place: Place) -> Callable[[], int]:
         return partial(self._torch._C._cuda_getCurrentRawStream, place[1])  # The public call takes 7 us.

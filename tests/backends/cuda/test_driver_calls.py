@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dispatcher import LaunchError
-from dispatcher.plugin import Kernel, Launch, TensorMap, TensorSpec
+from dispatcher.plugin import Kernel, TensorMap, TensorSpec
 
 driver = pytest.importorskip("cuda.bindings.driver")
 calls = pytest.importorskip("dispatcher_cuda.driver_calls")
@@ -14,10 +14,10 @@ calls = pytest.importorskip("dispatcher_cuda.driver_calls")
 
 @pytest.mark.parametrize("early", [False, True])
 def test_a_launch_config_is_the_drivers_struct(early):
-    launch = Launch(Kernel("k.cpp", "k", 96, {}, shared_bytes=4096), (2**31 - 1, 3, 5), {})
-    memory = ctypes.create_string_buffer(calls.launch_config(launch, 2**40 + 8, early))
+    kernel, grid = Kernel("k.cpp", "k", 96, {}, shared_bytes=4096), (2**31 - 1, 3, 5)
+    memory = ctypes.create_string_buffer(calls.launch_config(kernel, grid, 2**40 + 8, early))
     config = driver.CUlaunchConfig(_ptr=ctypes.addressof(memory))
-    assert (config.gridDimX, config.gridDimY, config.gridDimZ) == launch.grid
+    assert (config.gridDimX, config.gridDimY, config.gridDimZ) == grid
     assert (config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes) == (96, 1, 1, 4096)
     assert (int(config.hStream), config.numAttrs) == (2**40 + 8, early)
     attribute = driver.CUlaunchAttribute(_ptr=ctypes.c_void_p.from_buffer(memory, 40).value)

@@ -49,12 +49,12 @@ class HopperVariant(TiledVariant[HopperTile]):
         copies = [copy_kernel(call.config.dtype.itemsize)] if Operands(call).column_major_v else []
         return own and [*own, copy_kernel(_COUNTER.itemsize, fill=True), *copies]
 
-    def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
+    def lasting_refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         if "wgmma" not in arch.features or "tma" not in arch.features:
             return f"it needs a Hopper GPU (sm_90), and this is {arch.name}"
-        if operands.column_major_v and operands.config.fp8_cache:
+        if call.config.kv_data_type and Operands.of(call).column_major_v:
             return "it takes no column-major V in fp8"
-        return "it takes fp16 and bf16, not fp32" if operands.config.data_type == "fp32" else None
+        return "it takes fp16 and bf16, not fp32" if call.config.data_type == "fp32" else None
 
     def table_tile(self, operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
         return hopper_tile(operands, arch, shape)

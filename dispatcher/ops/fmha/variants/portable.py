@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dispatcher.ops.common.attention.operands import Operands
+from dispatcher.ops.fmha.problem import FmhaCall
 from dispatcher.ops.fmha.tuning import PortableTile, Shape, portable_tile
 from dispatcher.ops.fmha.variants.splitting import Schedule
 from dispatcher.ops.fmha.variants.tiled import TiledVariant
@@ -20,7 +21,7 @@ class PortableVariant(TiledVariant[PortableTile]):
         super().__init__(forced)
         self.name = name
 
-    def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
+    def lasting_refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         return (
             None
             if arch.matrix == self.name

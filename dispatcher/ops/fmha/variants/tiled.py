@@ -31,7 +31,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         self._forced: tuple[Shape, TileT] | None = forced
 
     @abstractmethod
-    def lasting_refusal(self, operands: Operands, arch: Architecture) -> str | None:
+    def lasting_refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
         """A reason that no size changes."""
 
     @abstractmethod
@@ -73,8 +73,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
         return Operands.of(call)
 
     def refusal(self, call: FmhaCall, arch: Architecture) -> str | None:
-        operands = Operands.of(call)
-        return self.lasting_refusal(operands, arch) or operands.size_refusal()
+        return self.lasting_refusal(call, arch) or Operands.of(call).size_refusal()
 
     def decoder(self, tiles: dict[Shape, TileT]) -> TiledVariant[Any]:
         """Whose kernel decodes in a call that also has prompts."""
@@ -126,7 +125,7 @@ class TiledVariant(Variant[FmhaKernelConfig, FmhaProblem], Generic[TileT]):
     def kernels(self, call: FmhaCall, arch: Architecture) -> Iterable[Kernel]:
         builder = PlanBuilder()
         operands = self.operands(call)
-        if self.lasting_refusal(operands, arch):
+        if self.lasting_refusal(call, arch):
             return []
         tiles = self.tiles(operands, arch)
         sparse, tile_map = PlanBuilder(), TileMap()
