@@ -67,7 +67,8 @@ KD_DEVICE T from_float(float x) {
 // Two floats as two 16-bit values in one word, `low` at the lower address.
 //
 // Where bf16 is rounded by integer arithmetic, half of that is the care for a NaN with bits in its low half.
-// Without kAnyNan such a one may become a number. Arithmetic gives none, unless it is given one.
+// Without kAnyNan such a one may become a number. AMD's arithmetic gives none, unless it is given one.
+// NVIDIA's gives no other, so there the care is always taken.
 template <class T, bool kAnyNan = true>
 KD_DEVICE u32 pack2(float low, float high) {
 #if KD_SM >= 80 && !KD_EMULATED
@@ -91,7 +92,7 @@ KD_DEVICE u32 pack2(float low, float high) {
   if constexpr (kSame<T, bf16>) {
     const auto rounded = [](float x) {
       const u32 bits = bit_cast<u32>(x);
-      return kAnyNan && x != x ? 0x7fff0000u : bits + 0x7fff + (bits >> 16 & 1);
+      return (kAnyNan || KD_NVIDIA) && x != x ? 0x7fff0000u : bits + 0x7fff + (bits >> 16 & 1);
     };
 #if KD_AMD && !KD_EMULATED
     return __builtin_amdgcn_perm(rounded(high), rounded(low), 0x07060302);
