@@ -21,9 +21,7 @@ KINDS = {
 @pytest.mark.parametrize("name", [*FIVE, "sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("hdim", [64, 128])
 @pytest.mark.parametrize("kind", KINDS)
-def test_nothing_spills(kind, hdim, name, request):
-    if (kind, hdim, name) == ("everything in float32", 64, "sm_90"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the kernel for dbias spills 60 bytes"))
+def test_nothing_spills(kind, hdim, name):
     fields, sizes = KINDS[kind]
     arch, fields = get_architecture(name), fields | {"hdim_q": hdim, "hdim_v": hdim}
     op, inputs = prepared(fields, sizes | {"seqlen_q": 8}, f"emu:{name}", arch.matrix)

@@ -190,7 +190,8 @@ class BackwardPass:
 
     def _bias(self) -> Launch:
         config, sizes, arch = self.call.config, self.call.problem.sizes, self.arch
-        tiles = (PortableTile(self.rows, keys, _THREADS // arch.wave_size) for keys in (64, 32, 16))
+        widths = (32, 16) if config.dtype == _FLOAT32 else (64, 32, 16)  # Terms take more registers.
+        tiles = (PortableTile(self.rows, keys, _THREADS // arch.wave_size) for keys in widths)
         tile = next(tile for tile in tiles if tile.fits(config, arch))
         dbias = self.call.outputs["dbias"]
         dbias = dbias.broadcast_to((1,) * (4 - dbias.ndim) + dbias.shape)
