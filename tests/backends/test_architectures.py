@@ -85,6 +85,16 @@ def attention(op, hdim, data_type, **fields):
     return {"op": op, "hdim_q": hdim, "data_type": data_type, "mask": "bottom_right", **fields}
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("pages", [{}, {"page_size": 16}], ids=["dense", "paged"])
+@pytest.mark.parametrize(("target", "data_type"), [("emu:sm_75", "fp16"), ("isa:gfx1151", "fp32")])
+def test_the_widest_heads(target, data_type, pages):
+    """In float32 one wave loads all, so its tiles do not wait in registers."""
+    fmha = setup_dispatcher(attention("fmha", 256, data_type), target)
+    sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 20, "seqlen_k": 53}
+    assert fmha.run(**sample_inputs(fmha.config, sizes | pages, 0)).check.passed
+
+
 EVERY_OPERAND = ATTENTION["everything"][1]
 TIGHT = {
     f"{name}-{hdim}": (config, sizes, entry)
@@ -107,9 +117,8 @@ TIGHT = {
 @pytest.mark.parametrize("kind", TIGHT)
 @pytest.mark.parametrize("name", ["sm_75", "sm_89", *AMD])
 def test_no_spills(name, kind, request):
-    if name == "sm_75" and kind in ("everything-256", "fp8-256"):
-        reason = "64 KiB leave Q in registers, and pages then take a few too many"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+    if (name, kind) == ("sm_75", "fp8-256"):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="decoding spills up to 72 bytes"))
     arch, (config, sizes, entry) = get_architecture(name), TIGHT[kind]
     for kernel in kernels_of(arch, config, sizes, entry=entry):
         compile_cleanly(kernel, arch)

@@ -124,6 +124,7 @@ PORTABLE = Table("fmha.portable", PortableTile, """
     sm_75        bias    64      | 128   32    4      1       yes                   2       16      0
     sm_75        decode  64      | 64    64    4      1       yes                   2       16      0
     sm_75        decode  128     | 64    32    4      1       yes                   2       16      0
+    sm_75        bias    256     | 64    16    4      1       no                    1       16      0
     sm_75        *       64      | 128   64    4      1       yes                   2       16      0
     sm_75        *       128     | 128   64    8      1       yes                   1       16      0
     sm_75        *       256     | 128   16    8      1       yes                   1       16      0
@@ -206,6 +207,9 @@ _KEYS_WITH_BIAS = 64
 def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> PortableTile:
     table = FLOAT32 if operands.config.data_type == "fp32" else PORTABLE
     key: dict[str, int | str] = {"case": _case(operands, shape), "hdim": _size_class(operands)}
+    is_tight = (arch.name, shape, key["hdim"]) == ("sm_75", "decode", 256)
+    if is_tight and operands.given.keys() & {"bias", "seqlens_k"}:
+        key["case"] = "bias"  # Either leaves no registers for Q.
     tiles = (operands.config.fp8_cache and FP8_CACHE.choices(arch, **key)) or table.choices(arch, **key)
     room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
     fitting = (
