@@ -96,9 +96,8 @@ class CodeObject:
         )
         registers = np.full(VECTOR, POISON, np.uint32)
         registers[: len(user)], registers[INDEX_MODE] = user, 0
-        if (
-            self._rsrc2 & self._properties & 1
-        ):  # Before gfx942 and RDNA3, the wave's offset in scratch memory comes last.
+        # Before gfx942 and RDNA3, the wave's offset in scratch memory comes last.
+        if self._rsrc2 & self._properties & 1:
             registers[(self._rsrc2 >> 1 & 31) + (self._rsrc2 >> 7 & 15).bit_count()] = 0
         return registers
 
