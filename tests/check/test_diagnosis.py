@@ -244,6 +244,18 @@ def test_a_fault_of_the_op_s_own_leaves_the_verdict(monkeypatch, hook, replaceme
     assert ("only index 2 along axis 1" if hook == "axes" else "only head 2") in str(check)
 
 
+def test_no_mistake_is_blamed_if_the_true_reference_raises_on_the_larger_sample(monkeypatch):
+    fmha, inputs = attention(**SMALL)
+    out, expected = rounded(fmha.reference(**inputs, scale=1)), fmha.op.expected
+
+    def fragile(call, inputs, sample):
+        return expected(call, inputs, sample) if sample is None or sample.only_suspects else broken()
+
+    monkeypatch.setattr(type(fmha.op), "expected", staticmethod(fragile))
+    notes = fmha.verify(out, **inputs, check="full").diagnosis.notes
+    assert notes == ("trying the usual mistakes raised KeyError('lost')",)
+
+
 def test_mistakes_are_tried_for_a_limited_time(monkeypatch):
     clock = [time.monotonic()]
 

@@ -119,18 +119,19 @@ class _Inquiry:
             return Evidence(self._errors.outputs, parts, lambda: monotonic() > limit)
 
         def fit_of(mistake: Mistake, only_suspects: bool) -> Fit:
-            return evidence(only_suspects).fit(self._reference(suspects, mistake, only_suspects))
-
-        evidence(True)  # If the true reference raises, no mistake is to blame.
-        for mistake in itertools.chain([first], mistakes):
+            truth = evidence(only_suspects)  # If the true reference raises, no mistake is to blame.
             try:
-                # Most explain none of the wrong rows, and are spared the larger sample.
-                if fit_of(mistake, True).matched and (fit := fit_of(mistake, False)):
-                    shares[mistake.description] = fit.share
+                return truth.fit(self._reference(suspects, mistake, only_suspects))
             except _OverdueError:
                 raise
             except Exception as error:
                 self._notes.append(f"trying whether {mistake.description} raised {error!r}")
+                return Fit()
+
+        for mistake in itertools.chain([first], mistakes):
+            # Most explain none of the wrong rows, and are spared the larger sample.
+            if fit_of(mistake, True).matched and (fit := fit_of(mistake, False)):
+                shares[mistake.description] = fit.share
 
     def _look_further(self) -> None:
         """Where only a sample was checked, follows each axis through the worst element."""
