@@ -41,6 +41,7 @@ class BackendConformance:
         },
         {"op": "fmha_bwd", "data_type": "fp16", "hdim_q": 64},
         {"op": "rope", "data_type": "bf16", "hdim": 64},
+        {"op": "kv_append", "data_type": "bf16", "hdim": 64},
         {"op": "gemv", "data_type": "fp16", "weight_format": "q4_0"},
         {"op": "dequantize", "data_type": "fp16", "weight_format": "q4_0"},
         {"op": "reduce", "data_type": "fp32", "function": "softmax"},
@@ -97,8 +98,8 @@ class BackendConformance:
         assert result.check and result.check.passed and result.check.coverage == 1
         assert result.target == get_device(target).target
         assert math.isnan(result.time_ms) if result.emulated else 0 < result.time_ms < math.inf
-        for name, value in _arrays(inputs).items():
-            assert value.tobytes() == before[name].tobytes(), f"the input {name} was changed"
+        for name in _arrays(inputs).keys() - set(served.op.overwrites(served.config, inputs)):
+            assert inputs[name].tobytes() == before[name].tobytes(), f"the input {name} was changed"
 
     def test_an_option_is_right_or_refused(
         self, target: str, op_options: list[tuple[Op[Any, Any], Option]], request: pytest.FixtureRequest
