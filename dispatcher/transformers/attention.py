@@ -77,14 +77,10 @@ def _attention(
     if attention_mask is None:
         if _is_causal(module, is_causal):
             mask, window = "bottom_right", sliding_window - 1 if sliding_window else None
-    elif (
-        form is not None
-        and (form.queries, form.keys) == (query.shape[2], key.shape[2])
-        and (form.mask != "no" or offsets[0] is None)
-        and form.agrees_with(options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k"))
-    ):
-        offsets = offsets if form.offsets is None else (form.offsets.to(query.device),) * 2
+    elif form is not None and form.fits(query, key) and (form.mask != "no" or offsets[0] is None):
         mask, window, bias, groups = form.mask, form.window_left, form.visible, form.groups
+        if form.offsets_stand_for(options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")):
+            offsets, groups = (form.offsets.to(query.device),) * 2, ()
         if form.lengths is not None and offsets[0] is None:
             lengths = form.lengths.expand(key.shape[0])
         if form.used_keys < form.keys:

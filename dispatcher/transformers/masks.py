@@ -43,16 +43,27 @@ class CausalForm:
     visible: Any
     """Boolean [batch, 1, 1, used keys], or None where nothing is padded."""
     offsets: Any = None
-    """Where positions that start anew have packed sequences into the rows: `cu_seqlens` of all tokens."""
+    """Where the groups are packed sequences, and could be counted: `cu_seqlens` of all tokens."""
     groups: tuple[Any, ...] = ()
     """The tensors of one of `dispatcher.torch.mask_mods`."""
     mask: str = "bottom_right"
     _agreeing: list[Any] = field(default_factory=list)
 
-    def agrees_with(self, *given: Any) -> bool:
-        """Whether each is None or says what `offsets` say. Only the first layer waits for the device."""
+    def fits(self, query: Any, key: Any) -> bool:
+        """A mask of one row may serve a whole batch, but its groups do not."""
+        has_every_row = len(self.groups) == 0 or self.groups[0].shape[0] == key.shape[0]
+        return has_every_row and (self.queries, self.keys) == (query.shape[2], key.shape[2])
+
+    def offsets_stand_for(self, *given: Any) -> bool:
+        """Whether there are `offsets`, and each is None or says the same. Only the first layer waits."""
+        if self.offsets is None:
+            return False
         for each in given:
-            if self.offsets is None or each is None or any(each is known for known in self._agreeing):
+            if each is None:
+                continue
+            if torch.compiler.is_compiling():  # A layer that is compiled alone cannot compare them.
+                return False
+            if any(each is known for known in self._agreeing):
                 continue
             if each.tolist() != self.offsets.tolist():
                 return False
@@ -64,12 +75,13 @@ def make_mask(allow_is_causal_skip: bool = True, **options: Any) -> Any:
     is_boolean = takes_boolean_masks(type(options.get("config")))
     builder = sdpa_mask if is_boolean else eager_mask
     device = options.get("device", "cpu")
-    if not can_be_lazy(device):
+    # `use_vmap` comes with a caller's own overlay, whose sequences, for one, need not lie in one piece each.
+    if options.get("use_vmap") or not can_be_lazy(device):
         return builder(allow_is_causal_skip=False, **options)
-    # Copies, because a static cache advances its offset in place, and the caller may reuse the padding.
-    for name in ("q_offset", "attention_mask"):
-        if isinstance(options.get(name), torch.Tensor):
-            options[name] = options[name].clone()
+    # Copies, because a static cache advances its offset in place, and the caller may reuse the rest.
+    for name in ("q_offset", "attention_mask", "mask_function"):
+        if name in options:
+            options[name] = _copy_of(options[name])
 
     def build() -> Any:
         return builder(allow_is_causal_skip=False, **options)
@@ -118,9 +130,8 @@ def _form_of(
         is_square = lengths is None and queries == keys and sequences.shape == (batch, keys)
         if padding is not None or first or not is_square:
             return None
-        if is_recorded:  # The number of sequences would be a shape.
-            groups = (sequences.int(),) * 2
-        else:
+        groups = (sequences.int(),) * 2
+        if not is_recorded:  # The number of sequences would be a shape.
             starts = sequences.diff(prepend=sequences[:, :1] - 1).flatten() != 0
             offsets = torch.cat((starts, starts.new_ones(1))).nonzero()[:, 0].int()
     if padding is not None:
@@ -161,6 +172,14 @@ def _without(function: Any, joiner: str, overlay: str) -> tuple[Any, Any]:
     parts = _arguments_of(function, joiner)
     found = _arguments_of(parts[1], overlay) if len(parts) == 2 else ()
     return (parts[0], found[0]) if found else (function, None)
+
+
+def _copy_of(value: Any) -> Any:
+    """A tensor's, or a mask function that reads copies of its tensors."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    name, arguments = getattr(value, "_made_by", ("", ()))
+    return getattr(masking_utils, name)(*[_copy_of(each) for each in arguments]) if name else value
 
 
 def _arguments_of(function: Any, maker: str) -> tuple[Any, ...]:

@@ -63,7 +63,16 @@ def _before_call(facts: Any, model: Any, arguments: Any, options: dict[str, Any]
         )
     given = {names[index]: each for index, each in enumerate(arguments)} | options
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if given.get("position_ids") is not None or tokens is None:
+    if tokens is None:
+        return None
+    # Llama 4 counts its chunks, and the temperature of its other layers, along the whole row.
+    has_chunks = "chunked_attention" in (getattr(model.config, "layer_types", None) or ())
+    if has_chunks and tokens.shape[1] > (chunk := model.config.attention_chunk_size):
+        raise UnsupportedError(
+            f"{type(model).__name__}'s chunks of {chunk} tokens would run across the sequences of "
+            f"cu_seq_lens_q in a row of {tokens.shape[1]}; pack shorter rows, or pass a padded batch"
+        )
+    if given.get("position_ids") is not None:
         return None
     if not counts_from_zero:
         raise InputError(f"position_ids is missing; {type(model).__name__} needs it with cu_seq_lens_q")

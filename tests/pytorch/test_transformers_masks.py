@@ -1,12 +1,14 @@
 """A model's mask and packed offsets mean here what they mean under `eager` and `sdpa`."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 transformers = pytest.importorskip("transformers")
 
+from transformers import masking_utils  # noqa: E402
 from transformers.masking_utils import (  # noqa: E402
     create_causal_mask,
     create_chunked_causal_mask,
@@ -20,6 +22,7 @@ from tests.pytorch.tiny_models import error_of, left_padded, on_our_kernels, ran
 pytestmark = pytest.mark.usefixtures("registered")
 
 CLOSE, FAR = 0.01, 0.1
+LLAMA4 = {"attention_chunk_size": 8, "num_local_experts": 1, "intermediate_size_mlp": 128}
 
 
 def both(family="llama", device="cpu", reference="eager", **fields):
@@ -256,6 +259,48 @@ def test_prefix_and_chunked_masks_are_never_built(one_device, kernels, kind, pas
     assert kernels[-1][:3] == ("bottom_right" if kind == "chunks" else "no", None, 1)
 
 
+def one_row_of_documents(make):
+    return make(1, position_ids=torch.arange(20)[None] % 7)
+
+
+def one_row_with_a_prefix(make):
+    return make(1, block_sequence_ids=torch.where(torch.arange(20)[None] < 9, 0, -1))
+
+
+def documents_in_several_pieces(make):
+    documents = torch.arange(40).view(2, 20) // 5 % 2
+    return make(2, and_mask_function=masking_utils.packed_sequence_mask_function(documents))
+
+
+def blocks_that_change_before_the_mask_is_built(make):
+    blocks = torch.full((2, 20), -1)
+    mask = make(2, block_sequence_ids=blocks)
+    blocks.zero_()
+    return mask.clone()
+
+
+@pytest.mark.parametrize(
+    "mask_of",
+    [
+        one_row_of_documents,
+        one_row_with_a_prefix,
+        documents_in_several_pieces,
+        blocks_that_change_before_the_mask_is_built,
+    ],
+)
+def test_masks_that_a_caller_makes(mask_of):
+    tokens, _ = left_padded([20, 20], 0, "cpu")
+
+    def logits(model):
+        def make(rows, **options):
+            return create_causal_mask(model.config, torch.empty(rows, 20, 1).half(), None, None, **options)
+
+        return model(tokens, mask_of(make)).logits
+
+    expected, got = map(logits, both(num_hidden_layers=1))
+    assert error_of(got, expected) < CLOSE
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize(("family", "mask"), [("llama", "bottom_right"), ("doge", "no")])
@@ -329,6 +374,27 @@ def test_packed_sequences_are_each_as_if_alone(one_device, how):
     assert error_of(model(tokens).logits[:, :21], expected) > FAR
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("lengths", [[12, 8], [5, 7, 8]])
+def test_sequences_packed_by_positions_and_by_offsets(one_device, kernels, lengths, compiled):
+    """The offsets may cut them further, and the layer be compiled alone."""
+    (model, ours), (tokens, _) = (
+        both(device=one_device, num_hidden_layers=1),
+        left_padded([20], 0, one_device),
+    )
+    if compiled:
+        ours.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    options = offsets(*itertools.accumulate([0, *lengths]), device=one_device)
+    got = ours(
+        tokens, position_ids=torch.arange(20, device=one_device)[None] % 12, use_cache=False, **options
+    )
+    assert (
+        error_of(got.logits, torch.cat([model(part).logits for part in tokens.split(lengths, 1)], 1)) < CLOSE
+    )
+    assert kernels == [("bottom_right", None, None, None)]
+
+
 def test_packed_sequences_that_cannot_be_kept_apart_are_refused():
     (_, ours), (tokens, padding) = both(), left_padded([12, 9], 0, "cpu")
     (cache,) = [each for each in ours(tokens[:1]).values() if isinstance(each, transformers.Cache)]
@@ -363,6 +429,7 @@ def test_packed_sequences_count_their_positions_from_their_own_start():
     ("family", "fields", "error", "words"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, UnsupportedError, "Conv1d would run across"),
+        ("llama4_text", LLAMA4, UnsupportedError, "chunks of 8 tokens would run across"),
         ("roberta", {"is_decoder": True}, InputError, "position_ids is missing"),
     ],
 )
