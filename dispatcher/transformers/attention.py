@@ -89,7 +89,8 @@ def _attention(
     else:
         bias = plain(attention_mask)
     if REHEARSAL in options:
-        options[REHEARSAL].append((module, mask == "bottom_right", window))
+        looks_ahead = mask == "no" and not groups and _shows_last_key_to_first_query(bias)
+        options[REHEARSAL].append((module, mask == "bottom_right", window, looks_ahead))
         return _empty_output(query, key, value).zero_(), None
     if position_bias is not None:
         bias = _combined(position_bias, bias)
@@ -143,6 +144,13 @@ def _is_causal(module: Any, keyword: bool | None) -> bool:
     ):
         return False
     return bool(getattr(module, "is_causal", False) if keyword is None else keyword)
+
+
+def _shows_last_key_to_first_query(bias: Any) -> bool:
+    if bias is None:
+        return True
+    corner = bias[..., 0, -1]
+    return bool((corner if bias.dtype == torch.bool else corner.exp() > 0).any())
 
 
 def _refuse_options(module: Any, options: dict[str, Any]) -> None:

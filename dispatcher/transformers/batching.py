@@ -24,7 +24,8 @@ from dispatcher.transformers.packed import offsets_of
 from dispatcher.transformers.probing import data_type
 
 REHEARSAL = "dispatcher_rehearsal"
-"""A keyword with a list. Attention then only adds its module, whether its mask is known, and the window."""
+"""A keyword with a list. Attention then only adds its module, whether its mask is known, the window, and
+whether a query sees later keys."""
 _NEW = "dispatcher_new_keys_and_values"
 
 
@@ -53,15 +54,17 @@ def _accepts(_manager: Any, model: Any) -> bool:
     """Whether it is ours. transformers lays its cache out by the config, whatever the layers do."""
     if not is_ours(model):
         return False
-    calls: list[tuple[Any, bool, int | None]] = []
+    calls: list[tuple[Any, bool, int | None, bool]] = []
     with torch.no_grad():
         tokens = torch.zeros(1, 2, dtype=torch.long, device=model.device)
         model(input_ids=tokens, use_cache=False, **{REHEARSAL: calls})
     layers = [getattr(module, "layer_idx", None) for module, *_ in calls]
     updates_cache = "cache" in inspect.signature(type(model).forward).parameters
-    for (module, is_known, window), layer in zip(calls, layers, strict=True):
+    for (module, is_known, window, looks_ahead), layer in zip(calls, layers, strict=True):
         if layer is None or (layers.count(layer) > 1 and not updates_cache):
             problem = "has no layer of the cache to itself, for each call of its attention"
+        elif looks_ahead:
+            problem = "is not causal"
         elif is_known and window != _window(module):
             problem = "has another window than the one that its config gives the cache"
         else:

@@ -75,6 +75,16 @@ def test_a_model_that_ignores_the_window_of_its_config_is_refused():
         served(model, [[1, 5, 7]], 2, batching(8, **SMALL))
 
 
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [("llama", {"is_causal": False}), ("gemma3_text", {"use_bidirectional_attention": True})],
+)
+def test_a_model_whose_prompts_see_later_tokens_is_refused(family, fields):
+    model = on_our_kernels(random_model(family, num_hidden_layers=1, **fields), patch=False)
+    with pytest.raises(UnsupportedError, match="is not causal"):
+        served(model, [[1, 5, 7]], 2, batching(8, **SMALL))
+
+
 def test_a_model_that_changes_its_cached_values_cannot_decode_from_the_pages():
     model, prompts = random_model("diffllama"), random_prompts(3, 20)
     ours = on_our_kernels(model, patch=False)
