@@ -16,7 +16,11 @@ _QUOTED_PATH = re.compile(r"""(['"])(?:[A-Za-z]:\\|[.~]*/)[^'"\n]*\1""")
 _PATH = re.compile(
     r"""(?<![\w.)\]]) (-[A-Za-z]+)?  # An option may touch it, as in -I/opt.
     (?: [A-Za-z]:\\ | ~\w*/ | \.*/ ) [^\s:,;'"()]+
-    (?: (?:[ ][^-\s:,;'"()/][^\s:,;'"()/]*){1,2} / [^\s:,;'"()]* )*  # Folders with spaces in their names.
+    (?:  # Folders with spaces or punctuation in their names.
+        (?: [ ][^-\s:,;'"()/][^\s:,;'"()/]* ){0,2}
+        (?: [:,;'][^\s:,;'"()/]+ | [ ]?\(\w[^()/\n]*\)[^\s:,;'"()/]* )*
+        / [^\s:,;'"()]*+
+    )*
     """,
     re.VERBOSE,
 )

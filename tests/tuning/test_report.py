@@ -31,6 +31,8 @@ def someone(monkeypatch):
         ("-I=/opt/x (~/y, ../z) C:\\Users\\q", "-I=<path> (<path>, <path>) <path>"),
         ("g++ -I/opt/acme -isystem/home/Ada King/x -O3", "g++ -I<path> -isystem<path> -O3"),
         ("no /data/Jane Doe/My Big Plan/x.so was found", "no <path> was found"),
+        ("no /mnt/Our Plans (Acme)/o'neil/a,b/x.so here", "no <path> here"),
+        ("/run/smb:server=nas,share=me/x.cpp:12:3: error", "<path>:12:3: error"),
         ("ada@gpu-7, GPU-7.lab.example at 10.0.0.12", "<name>@<name>, <name> at <address>"),
         ("3,000 GB/s in arch/matrix.h, H32/8, adapter 13.0.1", None),
     ],
