@@ -63,6 +63,10 @@ class Trials:
         self._expected = list(self._op.expected(request.call, inputs, Sample(np.random.default_rng(0), none)))
         self._is_sustained = work.flops > _MATRIX_INTENSITY * work.bytes
         first = self._placed(self._host)
+        if isinstance(self._case.config, FmhaKernelConfig) and self._case.inputs is None:
+            # The sample's scores are made to outgrow each row's maximum, which would favour other tiles.
+            for name in "qk":
+                first[name].copy_(first[name].float().normal_())
         self._call = Request(self._op, self._case.config, (), first, None).call
         nbytes = sum(getattr(value, "nbytes", 0) for value in first.values())
         nbytes += sum(spec.nbytes for name, spec in self._call.outputs.items() if spec.buffer == name)

@@ -1,6 +1,7 @@
 """`dispatcher tune` on a user's calls, and what later processes make of its file."""
 
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,14 +16,16 @@ from dispatcher.bench.trials import Trials
 from dispatcher.cli.arguments import parse_sizes
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.winners import digests_of, scope_of, stored_winners
+from dispatcher.core.config.loading import load_config
 from dispatcher.core.config.tuning_file import Winner, read_winners, store_winner
 from dispatcher.core.contract.steering import SteeredVariant, can_launch
 from dispatcher.core.plugins.registry import registry
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.errors import MismatchError
 from dispatcher.tuning import climb
+from dispatcher.validation.case import Case
 from tests.bench.fakes import FakeGpu
-from tests.tuning.fakes import BROKEN, CRASHING, HANGING, TARGET, WRONG, script
+from tests.tuning.fakes import BROKEN, CRASHING, HANGING, TARGET, WRONG, FakeJob, script
 
 STORED = Path(__file__).parents[1] / "data" / "stored" / "tuning-v1.json"
 ROPE = ("rope_fp16", "--size", "seqlen=24")
@@ -327,3 +330,10 @@ def test_on_a_gpu(gpu_target, invoke, tmp_path, file):
     assert result.exit_code == 0 and "Winner: source, constants: BLOCK=256 MODE=0" in result.output
     dispatcher, x = setup_dispatcher(one_kernel_in(str(path)), gpu_target), np.ones(2**20, np.float32)
     assert is_tuned(dispatcher.explain(x)) and dispatcher.run(x).check.passed
+
+
+def test_attention_is_checked_on_its_sample_and_timed_on_normal_scores():
+    case = Case(0, "", load_config("fmha_causal"), {"batch": 1, "nhead_q": 1, "seqlen_q": 64}, None, 0)
+    trials = Trials(FakeJob(pickle.dumps(case), TARGET, 0.01, packs=True))
+    assert trials._host["k"].astype(np.float32).max() > 14
+    assert all(0 < given[name].abs().max() < 6 for given in trials._sets for name in "qk")
