@@ -55,8 +55,10 @@ class Mask:
         }
 
     def recorded(self, dout: Any, o: Any, lse: Any, **inputs: Any) -> Arguments:
+        from torch._functorch import config
+
         inputs |= {name: inputs[name].detach().requires_grad_() for name in "qkv"}
-        with torch._functorch.config.patch(donated_buffer=False):  # Else its node runs only once.
+        with config.patch(donated_buffer=False):  # Else its node runs only once.
             out = _compiled_flex()(**self.with_block_mask(**inputs))
             _backward(dout, out)
         return {"dout": dout, "out": out}
