@@ -6,6 +6,7 @@
 
 namespace kd::fmha {
 
+KD_CONSTANT(kStages, 2);       // The buffers for each of Q and dO.
 KD_CONSTANT(kWidth, 128);      // Of all tiles: the head sizes, padded.
 KD_CONSTANT(kStagedDq, true);  // dQ leaves through shared memory, by TMA. Else from the registers.
 

@@ -11,6 +11,7 @@ namespace kd::fmha {
 
 // Barriers keep a block's waves in step, and the matrix unit idles while all of them load or add to dQ. From
 // 1, half of the waves start their loads later; at 2, the other half also take dQ first.
+KD_CONSTANT(kStages, 2);  // The buffers for each of Q and dO.
 KD_CONSTANT(kStagger, 0);
 
 using Params = BackwardProblem;

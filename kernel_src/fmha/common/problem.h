@@ -8,12 +8,9 @@
 
 namespace kd::fmha {
 
-KD_CONSTANT(kBlockN, 64);                // The keys of a tile.
-KD_CONSTANT(kStages, 2);                 // The buffers for each of K and V.
-KD_CONSTANT(kPrefetchTiles, 0);          // Those that go to the L2 cache while the launch ahead is ending.
-KD_CONSTANT(kQueriesInRegisters, true);  // Else they stay in shared memory.
-KD_CONSTANT(kGroupedRows, false);        // See work.h.
-KD_CONSTANT(kCanSplit, false);           // See work.h. It is so for decoding.
+KD_CONSTANT(kBlockN, 64);          // The keys of a tile.
+KD_CONSTANT(kGroupedRows, false);  // See work.h.
+KD_CONSTANT(kCanSplit, false);     // See work.h. It is so for decoding.
 KD_CONSTANT(kPaged, false);
 KD_CONSTANT(kColumnMajorV, false);
 KD_CONSTANT(kSoftcap, false);

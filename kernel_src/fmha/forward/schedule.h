@@ -13,6 +13,9 @@
 
 namespace kd::fmha {
 
+KD_CONSTANT(kStages, 2);                 // The buffers for each of K and V.
+KD_CONSTANT(kPrefetchTiles, 0);          // Those that go to the L2 cache while the launch ahead is ending.
+KD_CONSTANT(kQueriesInRegisters, true);  // Else they stay in shared memory.
 KD_CONSTANT(kHasShares, false);
 KD_CONSTANT(kHasList, false);
 KD_CONSTANT(kSparse, false);      // See tile_map.h.

@@ -148,6 +148,8 @@ class Operands:
                 "kDropout": config.dropout,
                 "kFp8Cache": config.fp8_cache,
                 "kColumnMajorV": self.column_major_v,
+                "kCanSplit": False,
+                "kReadsEarly": False,
             }
         self.add_outputs(interface)
         self.add_sequences(interface)
@@ -171,6 +173,10 @@ class Operands:
             self._add_scores(interface)
         if is_new or not _SCORE_TENSORS.isdisjoint(self.given):
             self._add_score_tensors(interface, _RUNS[arch.matrix])
+        if is_new:  # The keys are in one part, unless the caller splits them.
+            interface.add("Divisor", splits=1)
+            interface.add("float*", parts=None, denominators=None)
+            interface.add("i64[3]", part_strides=(0, 0, 0))
         return interface
 
     def add_outputs(self, interface: Interface) -> None:

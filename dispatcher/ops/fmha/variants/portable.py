@@ -49,16 +49,17 @@ class PortableVariant(TiledVariant[PortableTile]):
     ) -> Launch:
         interface = operands.interface(arch, tile.rows, tile.keys, grouped=True, tile=(shape, tile))
         blocks = schedule.add_to(interface, operands, arch, shape, tile)
-        prefetch = tile.prefetch if "tma" in arch.features else 0
-        interface.constants |= {
-            "kMatrixSize": tile.matrix,
-            "kStages": tile.stages,
-            "kQueriesInRegisters": tile.queries_in_registers,
-            "kCanSplit": shape == "decode",
-            "kPrefetchTiles": prefetch,
-            "kReadsEarly": prefetch > 0,
-        }
-        interface.add("i32", resident_blocks=arch.units * tile.blocks)
+        if interface.is_new:
+            prefetch = tile.prefetch if "tma" in arch.features else 0
+            interface.constants |= {
+                "kMatrixSize": tile.matrix,
+                "kStages": tile.stages,
+                "kQueriesInRegisters": tile.queries_in_registers,
+                "kCanSplit": shape == "decode",
+                "kPrefetchTiles": prefetch,
+                "kReadsEarly": prefetch > 0,
+            }
+            interface.add("i32", resident_blocks=arch.units * tile.blocks)
         shared = tile.shared_bytes(arch, operands, shape)
         return interface.launch(
             "fmha/forward/portable.cpp", "attention", blocks, tile.waves * arch.wave_size, shared, tile.blocks

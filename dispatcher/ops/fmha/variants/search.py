@@ -9,14 +9,6 @@ from dispatcher.ops.fmha.variants.splitting import Tile, lengths_vary
 from dispatcher.ops.fmha.variants.tensor_maps import piece_keys
 from dispatcher.plugin import Architecture, PlanBuilder
 
-_UNUSED = {
-    "kStages": 1,
-    "kPrefetchTiles": 0,
-    "kQueriesInRegisters": False,
-    "kCanSplit": False,
-    "kReadsEarly": False,
-}
-
 
 def search(
     operands: Operands,
@@ -34,10 +26,6 @@ def search(
     if not tile_map.lines:
         return tile_map
     interface = operands.interface(arch, tile.rows, tile.keys, grouped, tile=("search", tile))
-    interface.constants |= _UNUSED
-    interface.add("Divisor", splits=1)
-    interface.add("float*", parts=None, denominators=None)
-    interface.add("i64[3]", part_strides=(0, 0, 0))
     tile_map.add_params(interface)
     # TMA would read on beyond a sequence, where there may be NaN.
     from_end = isinstance(tile, HopperTile) and lengths_vary(operands)

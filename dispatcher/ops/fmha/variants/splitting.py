@@ -185,18 +185,18 @@ class Schedule:
             items = (self.survey.size - _SURVEY_WORDS) // 2 * (operands.k if grouped else operands.q).shape[1]
         else:
             items = operands.item_count(tile.rows, grouped) * self.splits
-        token = operands.group * self.splits
-        head = operands.problem.seqlen_q * token
         interface.constants |= {
             "kHasShares": has_shares,
             "kHasList": self.survey is not None and not has_shares,
             "kStartsEarly": _starts_early(arch),
         }
-        interface.add("Divisor", splits=self.splits)
-        interface.add("float*", parts=self.parts, denominators=self.denominators)
-        interface.add(
-            "i64[3]", part_strides=(0 if operands.packed else head * operands.k.shape[1], head, token)
-        )
+        if shape == "decode":
+            token = operands.group * self.splits
+            head = operands.problem.seqlen_q * token
+            strides = 0 if operands.packed else head * operands.k.shape[1], head, token
+            interface.arguments.update(
+                splits=self.splits, parts=self.parts, denominators=self.denominators, part_strides=strides
+            )
         self._add_line(interface, operands, items)
         (self.tile_map if shape == "prefill" else TileMap()).add_to(interface)
         return items

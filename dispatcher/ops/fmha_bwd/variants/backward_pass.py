@@ -96,9 +96,6 @@ class BackwardPass:
         operands.add_sections(
             interface, max(self._tile_count(tokens, keys), 1), max(heads, 1), max(sections, 1)
         )
-        interface.add("Divisor", splits=1)
-        interface.add("float*", parts=None, denominators=None)
-        interface.add("i64[3]", part_strides=(0, 0, 0))
         self._add_rows(interface)
         tile_map.add_to(interface)
         interface.add_tensors("const Element*", 4, dout=self.dout)
@@ -113,10 +110,6 @@ class BackwardPass:
             "kScoreMod": score_mod is not None,
             "kWideDk": _takes_wide_stores(self.dk),
             "kWideDv": _takes_wide_stores(self.dv),
-            "kStages": 1,
-            "kPrefetchTiles": 0,
-            "kQueriesInRegisters": False,
-            "kCanSplit": False,
         }
         return interface
 
