@@ -90,7 +90,7 @@ struct Walk {
  private:
   KD_DEVICE void take_listed(const TileMap& p) {
     const ListedTile tile = decode(word_at(p, place));
-    work.first_row = tile.first, work.all_shown = tile.all_shown;
+    work.first_row = tile.first, work.masking = tile.masking;
   }
 };
 

@@ -105,11 +105,6 @@ KD_DEVICE void for_each_with_bias(const Problem& p, const Work& work, int first_
   }
 }
 
-KD_DEVICE float through_mask_mod(const Problem& p, const Work& work, const Row& row, int key, float score) {
-  if (!mask_mod(p, work.batch, row.head, row.token, key)) score = -infinity();
-  return mask_mod_fault(p, work.batch, row.head, row.token, key) ? not_a_number() : score;
-}
-
 // As `for_each`. What a mod reads for a key serves all rows at once, and need not be held for later ones.
 template <class Scores, class OfRow, class Visit>
 KD_DEVICE void for_each_by_key(Scores& scores, OfRow of_row, Visit visit) {
@@ -166,10 +161,22 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
   scores.for_each(row_of, [&](float& score, int step, const Row& row) {
     score = score_mod(p, score, work.batch, row.head, row.token, lane_key + step);
   });
-  if (work.all_shown) return;
+  if (work.masking == kShowsAll) return;
   for_each_by_key(scores, row_of, [&](float& score, int step, const Row& row) {
-    score = through_mask_mod(p, work, row, lane_key + step, score);
+    const bool shown = mask_mod(p, work.batch, row.head, row.token, lane_key + step);
+    if constexpr (kModsRead) {  // Given a plain choice, NVIDIA's compiler would run out of predicates.
+      const int limit = pinned(bit_cast<int>(shown ? not_a_number() : -infinity()));
+      score = min(score, bit_cast<float>(limit));  // It ignores a NaN.
+    } else {
+      score = shown ? score : -infinity();
+    }
   });
+  if (kModsRead && work.masking == kMayFault) {
+    const int key = pinned(lane_key);  // Else the pass above keeps its indices for this one.
+    for_each_by_key(scores, row_of, [&](float& score, int step, const Row& row) {
+      score = mask_mod_fault(p, work.batch, row.head, row.token, key + step) ? not_a_number() : score;
+    });
+  }
   if constexpr (kBooleanBias) {
     for_each_with_bias(p, work, first_row, first_key, scores,
                        [](float& score, float seen) { score = seen != 0.f ? score : -infinity(); });

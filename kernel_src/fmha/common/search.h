@@ -12,7 +12,8 @@
 namespace kd::fmha {
 
 constexpr int kShows = 1, kHides = 2, kMixed = kShows | kHides;  // A verdict on some pairs.
-constexpr int kRun = 16;                                         // The keys that a lane tries together.
+constexpr int kFaults = 4;  // In a tile's verdict: an index may be outside its tensor.
+constexpr int kRun = 16;    // The keys that a lane tries together.
 
 struct SearchShared {
   i64 wave_totals[kThreads / kWaveSize];
@@ -23,6 +24,9 @@ KD_SHARED_BYTES(sizeof(SearchShared));
 // The pairs of a tile that exist. Neither range is empty.
 struct Box {
   Range tokens, keys;
+
+  KD_DEVICE Bounds<int> i() const { return {tokens.begin, tokens.end - 1}; }
+  KD_DEVICE Bounds<int> j() const { return {keys.begin, keys.end - 1}; }
 };
 
 // `of_run(token, first key)` gives a verdict. Rows go from both ends inwards, where a change shows soonest.
@@ -57,8 +61,8 @@ KD_DEVICE int try_each_pair(const Box& box, OfPair of_pair) {
 
 // A pair with an index outside its tensor is neither skipped nor taken as shown, so that it gives its NaN.
 KD_DEVICE int judge_mod(const Problem& p, int batch, int head, const Box& box) {
-  const Bounds<int> i = {box.tokens.begin, box.tokens.end - 1}, j = {box.keys.begin, box.keys.end - 1};
-  const Bounds<bool> shown = mask_bounds(p, batch, head, i, j), fault = fault_bounds(p, batch, head, i, j);
+  const Bounds<bool> shown = mask_bounds(p, batch, head, box.i(), box.j()),
+                     fault = fault_bounds(p, batch, head, box.i(), box.j());
   if (uniform(shown.low == shown.high && !fault.high)) return uniform(shown.low) ? kShows : kHides;
   return try_each_pair<1>(box, [&](int token, int key) {
     const int verdict = mask_mod(p, batch, head, token, key) ? kShows : kHides;
@@ -90,6 +94,10 @@ KD_DEVICE int judge(const Problem& p, const Work& work, int heads, const Box& bo
     const int of_bias = kBooleanBias && of_mod != kHides ? judge_bias(p, work, head, box) : kShows;
     verdict |= (of_mod & of_bias & kShows) | ((of_mod | of_bias) & kHides);
   }
+  if (!kModsRead || verdict != kMixed) return verdict;
+  KD_NO_UNROLL
+  for (int head = work.head * heads; head < (work.head + 1) * heads; ++head)
+    verdict |= fault_bounds(p, work.batch, head, box.i(), box.j()).high ? kFaults : 0;
   return verdict;
 }
 
@@ -112,14 +120,15 @@ KD_DEVICE void write_line(const Params& p, const Work& work, int first, int size
     const int verdict = thread_id() < now ? shared.verdicts[thread_id()] : kHides;
     const PrefixSums sums = block_sums(verdict & kShows, shared.wave_totals);
     if (const int start = first + (done + thread_id()) * size; verdict & kShows) {
-      line[1 + listed + sums.before] = encode({start, verdict == kShows});
+      const Masking masking = verdict & kFaults ? kMayFault : verdict & kHides ? kMayHide : kShowsAll;
+      line[1 + listed + sums.before] = encode({start, masking});
       on_listed(start);
     }
     listed += int(sums.total);
   }
   if (thread_id() > 0) return;
   line[0] = listed;
-  if (listed == 0) line[1] = encode({-size, true});  // For a kernel that must take one.
+  if (listed == 0) line[1] = encode({-size, kShowsAll});  // For a kernel that must take one.
 }
 
 }  // namespace kd::fmha

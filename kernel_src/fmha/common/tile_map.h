@@ -22,12 +22,15 @@ KD_DEVICE int line_at(const TileMap& p, int batch, int head, int step) {
   return (batch * p.batch_lines + head * p.head_lines + step) * p.line_length;
 }
 
+// What `mask_mod` and a boolean bias may do to a tile. A fault is an index outside one of the mod's tensors.
+enum Masking : int { kMayFault, kMayHide, kShowsAll };
+
 struct ListedTile {
   int first;  // Its first key, or in the backward pass its first row.
-  int all_shown;
+  Masking masking;
 };
-KD_DEVICE int encode(ListedTile tile) { return 2 * tile.first + tile.all_shown; }
-KD_DEVICE ListedTile decode(int entry) { return {entry >> 1, entry & 1}; }
+KD_DEVICE int encode(ListedTile tile) { return 4 * tile.first + tile.masking; }
+KD_DEVICE ListedTile decode(int entry) { return {entry >> 2, Masking(entry & 3)}; }
 
 // By a whole wave.
 KD_DEVICE int word_at(const TileMap& p, int place) { return uniform(in_global(p.lines)[place]); }

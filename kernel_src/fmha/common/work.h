@@ -6,6 +6,7 @@
 
 #include "fmha/common/places.h"
 #include "fmha/common/problem.h"
+#include "fmha/common/tile_map.h"
 
 namespace kd::fmha {
 
@@ -17,7 +18,7 @@ struct Work : Sequence {
   // With kCanSplit: which of the tile's parts this is, and where they all are. See `Problem::parts`.
   int split, splits = 1, first_part = 0;
   Range own_tiles = {0, kAllTiles};  // See `share_of`.
-  int all_shown = false;             // Neither `mask_mod` nor a boolean bias hides a key of the tile at hand.
+  Masking masking = kMayFault;       // Of the tile of keys at hand.
 };
 
 struct Row {

@@ -128,8 +128,8 @@ class Consumer {
     await_products<kPending>(scores);
     operands_in(shared).key_ring.release(tiles++);
     if (--job.tiles == 0 && !kQueriesInRegisters) shared.query_ring.release(jobs);
-    const ListedTile tile = kSparse ? decode(uniform(job.first_key)) : ListedTile{job.first_key, false};
-    job.work.all_shown = tile.all_shown;
+    const ListedTile tile = kSparse ? decode(uniform(job.first_key)) : ListedTile{job.first_key, kMayFault};
+    job.work.masking = tile.masking;
     make_scores(p, job.work, job.work.first_row + wave_row, tile.first, unmasked, scores);
     job.first_key = tile.first - key_step(p);
   }

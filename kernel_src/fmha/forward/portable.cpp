@@ -98,7 +98,7 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
   const int line = kSparse ? line_of(p, work) : 0;
   const Range steps = kSparse ? Range{0, word_at(p, line)} : own_tiles(p, work);
   const auto tile_at = [&](int step) {
-    return kSparse ? decode(word_at(p, line + 1 + step)) : ListedTile{step * kBlockN, false};
+    return kSparse ? decode(word_at(p, line + 1 + step)) : ListedTile{step * kBlockN, kMayFault};
   };
   const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
   const Range wave_tiles = visible_tiles(p, work, first_row, kWaveRows);
@@ -128,7 +128,7 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
     if (visible) scores = {}, multiply_add<2 * kFew>(scores, queries, transposed(keys));
     const auto& values = pipeline.second();
     if (!visible) continue;
-    work.all_shown = tile.all_shown;
+    work.masking = tile.masking;
     make_scores(p, work, first_row, tile.first, unmasked, scores);
     softmax.update(own.to_exponent, scores, output);
     drop(p, work, first_row, tile.first, scores);

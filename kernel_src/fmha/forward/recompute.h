@@ -30,7 +30,9 @@ KD_DEVICE float logit_of(const Problem& p, const Work& work, const Row& row, int
   if (kAdditiveBias) score = term == -infinity() ? term : score + term;
   if (kAlibi) score = fma(-slope_of(p, work, row), abs(float(diagonal(p, work, row.token) - key)), score);
   score = score_mod(p, score, work.batch, row.head, row.token, key);
-  return kBooleanBias && term == 0.f ? -infinity() : through_mask_mod(p, work, row, key, score);
+  if (!mask_mod(p, work.batch, row.head, row.token, key)) score = -infinity();
+  if (mask_mod_fault(p, work.batch, row.head, row.token, key)) score = not_a_number();
+  return kBooleanBias && term == 0.f ? -infinity() : score;
 }
 
 // A wave holds a row, whose columns its lanes take in turn.

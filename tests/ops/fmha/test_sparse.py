@@ -145,8 +145,8 @@ def test_hidden_tiles_are_skipped_and_shown_ones_not_masked(engine):
     """With the masks gone from the kernels, whole tiles still come out right. The ids change in place."""
     fault = (
         "fmha/common/scores.h",
-        "if (work.all_shown) return;",
-        "if (!work.all_shown) scores.map([](float, int, int) { return not_a_number(); });\nreturn;",
+        "if (work.masking == kShowsAll) return;",
+        "if (work.masking != kShowsAll) scores.map([](float, int, int) { return not_a_number(); });\nreturn;",
     )
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 640}
     backward = backward_on(engine, fault, mask_mod=same_document)
