@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from dispatcher import FmhaKernelConfig as NativeConfig
 from dispatcher.fmha_utils import FmhaKernelConfig, FmhaProblem, setup_fmha_dispatcher
 from dispatcher.fmha_utils.runner import FmhaRunner
+from dispatcher.fmha_utils.tiles import near_tile
 from dispatcher.ops.fmha.variants.candidates import PORTABLE_CANDIDATES as FORWARD
 from dispatcher.ops.fmha_bwd.variants.candidates import PORTABLE_CANDIDATES as BACKWARD
 from dispatcher.plugin import get_architecture
@@ -30,7 +32,7 @@ def test_a_sweep_runs_the_nearest_tiles():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "sm_80"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100", "sm_80", "sm_75"])
 @pytest.mark.parametrize("hdim", [64, 128, 256])
 def test_each_candidate_is_reached_and_right(arch, hdim):
     for table, key in ((FORWARD, {"case": "prefill"}), (BACKWARD, {})):
@@ -38,6 +40,16 @@ def test_each_candidate_is_reached_and_right(arch, hdim):
             wanted = tile.rows, tile.keys
             too_large = (arch, hdim, wanted) == ("sm_80", 256, (128, 96))
             assert ran(arch, hdim, *wanted, table is BACKWARD) == ((128, 64) if too_large else wanted)
+
+
+@pytest.mark.parametrize("name", ["sm_75", "gfx1030"])
+def test_older_gpus_have_a_choice_of_tiles_with_one_stage(name):
+    """At this head size two stages would fit in shared memory, but they need asynchronous copies."""
+    arch, config = get_architecture(name), NativeConfig(hdim_q=96, target=f"emu:{name}")
+    kernels = [each for tile in ((128, 32), (64, 64)) for each in near_tile(config, tile).kernels(arch)]
+    taken = [kernel.constants for kernel in kernels if kernel.entry == "attention"]
+    assert {each["kStages"] for each in taken} == {1}
+    assert {(128, 32), (64, 64)} <= {(each["kBlockM"], each["kBlockN"]) for each in taken}
 
 
 def test_a_tile_that_is_no_size_fails_at_set_up():

@@ -44,38 +44,43 @@ HOPPER_CANDIDATES = Table("fmha.hopper", HopperTile, """
 """)  # fmt: skip
 
 PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """
-    arch  case            hdim  | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
-    mma   prefill,causal  64    | 128   128   4      1       no                    2       16      0
-    mma   prefill,causal  64    | 128   96    4      2       no                    2       16      0
-    mma   prefill,causal  64    | 128   64    4      2       yes                   2       16      0
-    mma   prefill,causal  64    | 64    64    4      1       yes                   2       16      0
-    mma   prefill,causal  128   | 64    64    4      1       yes                   2       16      0
-    mma   prefill,causal  128   | 128   128   8      1       no                    1       16      0
-    mma   prefill,causal  128   | 128   32    4      2       no                    2       16      0
-    mma   prefill,causal  128   | 256   64    8      2       no                    1       16      0
-    mma   prefill,causal  256   | 128   96    8      1       no                    1       16      0
-    mma   prefill,causal  256   | 64    64    4      1       no                    2       16      0
-    mma   decode          64    | 64    128   4      1       yes                   3       16      3
-    mma   decode          64    | 64    192   4      1       yes                   2       16      2
-    mma   decode          128   | 64    128   4      1       yes                   2       16      0
-    mma   decode          128   | 64    64    4      2       yes                   2       16      3
-    mma   decode          256   | 64    32    4      2       yes                   2       16      4
-    mma   decode          256   | 64    128   4      1       no                    1       16      2
-    mfma  prefill,causal  64    | 64    64    2      1       yes                   2       32      0
-    mfma  prefill,causal  64    | 128   32    4      1       yes                   2       32      0
-    mfma  prefill,causal  64    | 128   128   4      1       yes                   1       32      0
-    mfma  prefill,causal  64    | 256   64    8      1       yes                   1       32      0
-    mfma  prefill,causal  128   | 64    32    2      1       yes                   2       32      0
-    mfma  prefill,causal  128   | 64    64    2      1       yes                   1       32      0
-    mfma  prefill,causal  128   | 128   64    4      1       yes                   1       32      0
-    mfma  prefill,causal  128   | 256   64    8      1       yes                   1       32      0
-    mfma  prefill,causal  256   | 64    32    4      1       yes                   1       16      0
-    wmma  prefill,causal  64    | 64    32    4      1       yes                   1       16      0
-    wmma  prefill,causal  64    | 64    64    4      1       yes                   1       16      0
-    wmma  prefill,causal  64    | 128   64    8      1       yes                   1       16      0
-    wmma  prefill,causal  128   | 64    32    4      1       no                    1       16      0
-    wmma  prefill,causal  128   | 64    64    4      1       no                    1       16      0
-    wmma  prefill,causal  256   | 32    16    2      1       no                    1       16      0
+    arch        case            hdim  | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
+    sm_75       prefill,causal  64    | 128   128   8      1       yes                   1       16      0
+    sm_75       prefill,causal  64    | 64    64    4      1       yes                   2       16      0
+    sm_75       prefill,causal  128   | 64    64    4      1       yes                   1       16      0
+    sm_75       prefill,causal  128   | 128   32    8      1       yes                   1       16      0
+    sm_75       prefill,causal  256   | 64    16    4      1       no                    1       16      0
+    async_copy  prefill,causal  64    | 128   128   4      1       no                    2       16      0
+    async_copy  prefill,causal  64    | 128   96    4      2       no                    2       16      0
+    async_copy  prefill,causal  64    | 128   64    4      2       yes                   2       16      0
+    async_copy  prefill,causal  64    | 64    64    4      1       yes                   2       16      0
+    async_copy  prefill,causal  128   | 64    64    4      1       yes                   2       16      0
+    async_copy  prefill,causal  128   | 128   128   8      1       no                    1       16      0
+    async_copy  prefill,causal  128   | 128   32    4      2       no                    2       16      0
+    async_copy  prefill,causal  128   | 256   64    8      2       no                    1       16      0
+    async_copy  prefill,causal  256   | 128   96    8      1       no                    1       16      0
+    async_copy  prefill,causal  256   | 64    64    4      1       no                    2       16      0
+    async_copy  decode          64    | 64    128   4      1       yes                   3       16      3
+    async_copy  decode          64    | 64    192   4      1       yes                   2       16      2
+    async_copy  decode          128   | 64    128   4      1       yes                   2       16      0
+    async_copy  decode          128   | 64    64    4      2       yes                   2       16      3
+    async_copy  decode          256   | 64    32    4      2       yes                   2       16      4
+    async_copy  decode          256   | 64    128   4      1       no                    1       16      2
+    mfma        prefill,causal  64    | 64    64    2      1       yes                   2       32      0
+    mfma        prefill,causal  64    | 128   32    4      1       yes                   2       32      0
+    mfma        prefill,causal  64    | 128   128   4      1       yes                   1       32      0
+    mfma        prefill,causal  64    | 256   64    8      1       yes                   1       32      0
+    mfma        prefill,causal  128   | 64    32    2      1       yes                   2       32      0
+    mfma        prefill,causal  128   | 64    64    2      1       yes                   1       32      0
+    mfma        prefill,causal  128   | 128   64    4      1       yes                   1       32      0
+    mfma        prefill,causal  128   | 256   64    8      1       yes                   1       32      0
+    mfma        prefill,causal  256   | 64    32    4      1       yes                   1       16      0
+    wmma,dot    prefill,causal  64    | 64    32    4      1       yes                   1       16      0
+    wmma,dot    prefill,causal  64    | 64    64    4      1       yes                   1       16      0
+    wmma,dot    prefill,causal  64    | 128   64    8      1       yes                   1       16      0
+    wmma,dot    prefill,causal  128   | 64    32    4      1       no                    1       16      0
+    wmma,dot    prefill,causal  128   | 64    64    4      1       no                    1       16      0
+    wmma,dot    prefill,causal  256   | 32    16    2      1       no                    1       16      0
 """)  # fmt: skip
 
 FLOAT32_CANDIDATES = Table("fmha.float32", PortableTile, """
