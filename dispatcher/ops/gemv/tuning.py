@@ -60,6 +60,7 @@ MATRIX = Table("gemv.matrix", MatrixTuning, """
     nvidia *    packed q5_1,q4_k,q5_k,iq4_xs    2       *     | 8     1     1     3          1        no
     # Long rows: room for just the blocks that fall to a multiprocessor spreads them evenly.
     nvidia *    packed q4_0,q4_1,iq4_nl,mxfp4   1       2     | 16    1     1     2          1        yes
+    nvidia *    packed iq4_xs                   1       2     | 16    1     1     2          1        yes
     nvidia *    packed *                        1,2     2     | 16    1     1     2          1        no
     nvidia *    packed q4_0,q4_1                1       3     | 8     1     2     3          1        no
     nvidia *    packed q4_k,q6_k                1       3     | 8     1     1     3          1        no
