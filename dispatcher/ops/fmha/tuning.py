@@ -106,13 +106,13 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     decode          64    | 64    128   2       2             yes                   4
     decode          128   | 64    64    2       2             yes                   4
     paged_decode    64    | 64    128   3       2             yes                   1
-    paged_decode    128   | 64    64    3       2             yes                   1
+    paged_decode    128   | 64    64    3       2             yes                   2
     column_decode   64    | 64    128   3       2             yes                   2
     column_decode   128   | 64    128   2       2             yes                   3
     fp8             64    | 128   128   3       2             no                    0
     fp8             128   | 128   96    3       1             no                    0
     fp8             256   | 128   48    2       1             no                    0
-    fp8_decode      64    | 16    256   3       2             yes                   2
+    fp8_decode      64    | 16    128   4       2             yes                   1
     fp8_decode      128   | 16    64    4       2             yes                   2
     fp8_decode      256   | 16    64    3       2             yes                   2
 """)  # fmt: skip
