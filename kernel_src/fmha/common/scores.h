@@ -163,13 +163,7 @@ KD_DEVICE void modify_scores(const Problem& p, const Work& work, int first_row, 
   });
   if (work.masking == kShowsAll) return;
   for_each_by_key(scores, row_of, [&](float& score, int step, const Row& row) {
-    const bool shown = mask_mod(p, work.batch, row.head, row.token, lane_key + step);
-    if constexpr (kModsRead) {  // Given a plain choice, NVIDIA's compiler would run out of predicates.
-      const int limit = pinned(bit_cast<int>(shown ? not_a_number() : -infinity()));
-      score = min(score, bit_cast<float>(limit));  // It ignores a NaN.
-    } else {
-      score = shown ? score : -infinity();
-    }
+    score = mask_mod(p, work.batch, row.head, row.token, lane_key + step) ? score : -infinity();
   });
   if (kModsRead && work.masking == kMayFault) {
     const int key = pinned(lane_key);  // Else the pass above keeps its indices for this one.
