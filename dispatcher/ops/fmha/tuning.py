@@ -112,9 +112,12 @@ HOPPER = Table("fmha.hopper", HopperTile, """
     fp8             64    | 128   128   3       2             no                    0
     fp8             128   | 128   96    3       1             no                    0
     fp8             256   | 128   48    2       1             no                    0
-    fp8_decode      64    | 16    128   4       2             yes                   1
+    fp8_decode      64    | 16    256   3       2             yes                   2
     fp8_decode      128   | 16    64    4       2             yes                   2
     fp8_decode      256   | 16    64    3       2             yes                   2
+    fp8_paged       64    | 16    256   2       2             yes                   2
+    fp8_paged       128   | 16    64    4       2             yes                   2
+    fp8_paged       256   | 16    64    3       2             yes                   2
 """)  # fmt: skip
 
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
@@ -224,11 +227,11 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Porta
 def hopper_tile(operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
     case = _case(operands, shape)
     if operands.config.fp8_cache:
-        case = "fp8_decode" if shape == "decode" else "fp8"
+        case = "fp8" if shape == "prefill" else "fp8_paged" if operands.paged else "fp8_decode"
     elif case == "decode" and (operands.column_major_v or operands.paged):
         case = "paged_decode" if operands.paged else "column_decode"
     tile = next(iter(HOPPER.choices(arch, case=case, hdim=_size_class(operands))), None)
-    return _with_room_for_bias(tile, operands) if tile and case not in ("bias", "fp8_decode") else tile
+    return _with_room_for_bias(tile, operands) if tile and case not in ("bias", "fp8_decode", "fp8_paged") else tile
 
 
 def _case(operands: Operands, shape: Shape) -> str:
