@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -23,11 +24,13 @@ from dispatcher.core.contract.mistake import Axis, Mistake
 from dispatcher.core.contract.op import Call, Expected, Op, Sample
 from dispatcher.core.contract.spec import TensorSpec
 from dispatcher.hardware.architecture import Architecture
+from dispatcher.support.workers import usable_cores
 
 SECONDS = 10.0
 """After these, no further part of any reference is begun."""
 _WRONG_ROWS = 8
 _ROUNDS, _ALONG_AXIS = 2, 64
+_THREADS, _THREADS_BYTES = 6, 2**30
 
 
 class _OverdueError(Exception):
@@ -141,9 +144,19 @@ class _Inquiry:
             line = np.moveaxis(errors.levels[self._worst], axis, -1)[worst[:axis] + worst[axis + 1 :]]
             found = [(*worst[:axis], at, *worst[axis + 1 :]) for at in _in_doubt(line)]
             suspects[self._worst] = np.vstack([suspects[self._worst], *found])
-        parts = self._reference(suspects, only_suspects=True) if suspects[self._worst].size else ()
-        for part in map(sharpened, parts):
-            errors.add(part, error_ratio(np.asarray(errors.outputs[part.output][part.index]), part)[1])
+        rows = suspects[self._worst]
+        # Each batch or head on the way may cost as much as all rows of one, so threads share them.
+        fitting = _THREADS_BYTES // max(self._op.work(self._call).working_bytes, 1)
+        count = max(min(usable_cores(), _THREADS, fitting, len(rows) // _THREADS), 1)
+
+        @np.errstate(all="ignore")
+        def judged(first: int) -> list[tuple[Expected, Array]]:
+            parts = map(sharpened, self._reference(suspects | {self._worst: rows[first::count]}, None, True))
+            return [(it, error_ratio(np.asarray(errors.outputs[it.output][it.index]), it)[1]) for it in parts]
+
+        with ThreadPoolExecutor(count) as threads:
+            for part, ratio in itertools.chain(*threads.map(judged, range(min(count, len(rows))))):
+                errors.add(part, ratio)
 
     def _reference(
         self, suspects: Mapping[str, Array], mistake: Mistake | None = None, only_suspects: bool = False
