@@ -131,6 +131,7 @@ TRAINING = [
 DROPOUT = [replace(shape, dropout=True) for shape in TRAINING]
 FLOAT32 = [replace(shape, data_type="fp32") for shape in TRAINING]
 _LENGTHS = [Shape(16, 16, 16, 1024), Shape(3, 20, 20, 3000), Shape(1, 32, 8, 8192)]
+_FP8_DECODE = [replace(shape, fp8_cache=True) for shape in DECODE[:2]]
 TUNING = {
     "prefill": ("dense", _LENGTHS),
     "causal": ("dense", [replace(shape, causal=True) for shape in _LENGTHS]),
@@ -140,7 +141,8 @@ TUNING = {
     "paged_decode": ("paged", DECODE[:2]),
     "column_decode": ("column", COLUMN_V_DECODE),
     "fp8": ("dense", [replace(MODIFIED, fp8_cache=True)]),
-    "fp8_decode": ("paged", [replace(shape, fp8_cache=True) for shape in DECODE[:2]]),
+    "fp8_decode": ("dense", _FP8_DECODE),
+    "paged_fp8_decode": ("paged", _FP8_DECODE),
 }
 """For each case of the tile tables, how K and V are stored, and the workloads."""
 

@@ -90,34 +90,34 @@ TileT = TypeVar("TileT", PortableTile, HopperTile)
 # The cases "causal", "bias", "dropout" and "sparse", for a `mask_mod`, are prefill with those.
 # Decoding by wgmma holds Q in registers: no room for an hdim of 256.
 HOPPER = Table("fmha.hopper", HopperTile, """
-    case            hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
-    prefill,causal  64    | 192   128   4       2             no                    0
-    prefill,causal  128   | 128   128   3       1             yes                   0
-    prefill,causal  256   | 128   64    2       1             no                    0
-    sparse          64    | 128   128   4       2             no                    0
-    sparse          128   | 128   128   3       1             yes                   0
-    sparse          256   | 128   64    2       1             no                    0
-    bias            64    | 128   128   4       2             no                    0
-    bias            128   | 128   80    3       1             no                    0
-    bias            256   | 128   32    4       1             no                    0
-    dropout         64    | 192   96    4       2             no                    0
-    dropout         128   | 128   128   3       1             no                    0
-    dropout         256   | 128   64    2       1             no                    0
-    decode          64    | 64    128   2       2             yes                   4
-    decode          128   | 64    64    2       2             yes                   4
-    paged_decode    64    | 64    128   3       2             yes                   1
-    paged_decode    128   | 64    64    3       2             yes                   2
-    column_decode   64    | 64    128   3       2             yes                   2
-    column_decode   128   | 64    128   2       2             yes                   3
-    fp8             64    | 128   128   3       2             no                    0
-    fp8             128   | 128   96    3       1             no                    0
-    fp8             256   | 128   48    2       1             no                    0
-    fp8_decode      64    | 16    256   3       2             yes                   2
-    fp8_decode      128   | 16    64    4       2             yes                   2
-    fp8_decode      256   | 16    64    3       2             yes                   2
-    fp8_paged       64    | 16    256   2       2             yes                   2
-    fp8_paged       128   | 16    64    4       2             yes                   2
-    fp8_paged       256   | 16    64    3       2             yes                   2
+    case              hdim  | rows  keys  stages  query_stages  queries_in_registers  prefetch
+    prefill,causal    64    | 192   128   4       2             no                    0
+    prefill,causal    128   | 128   128   3       1             yes                   0
+    prefill,causal    256   | 128   64    2       1             no                    0
+    sparse            64    | 128   128   4       2             no                    0
+    sparse            128   | 128   128   3       1             yes                   0
+    sparse            256   | 128   64    2       1             no                    0
+    bias              64    | 128   128   4       2             no                    0
+    bias              128   | 128   80    3       1             no                    0
+    bias              256   | 128   32    4       1             no                    0
+    dropout           64    | 192   96    4       2             no                    0
+    dropout           128   | 128   128   3       1             no                    0
+    dropout           256   | 128   64    2       1             no                    0
+    decode            64    | 64    128   2       2             yes                   4
+    decode            128   | 64    64    2       2             yes                   4
+    paged_decode      64    | 64    128   3       2             yes                   1
+    paged_decode      128   | 64    64    3       2             yes                   2
+    column_decode     64    | 64    128   3       2             yes                   2
+    column_decode     128   | 64    128   2       2             yes                   3
+    fp8               64    | 128   128   3       2             no                    0
+    fp8               128   | 128   96    3       1             no                    0
+    fp8               256   | 128   48    2       1             no                    0
+    fp8_decode        64    | 16    256   3       2             yes                   2
+    fp8_decode        128   | 16    64    4       2             yes                   2
+    fp8_decode        256   | 16    64    3       2             yes                   2
+    paged_fp8_decode  64    | 16    256   2       2             yes                   2
+    paged_fp8_decode  128   | 16    64    4       2             yes                   2
+    paged_fp8_decode  256   | 16    64    3       2             yes                   2
 """)  # fmt: skip
 
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
@@ -227,11 +227,14 @@ def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> Porta
 def hopper_tile(operands: Operands, arch: Architecture, shape: Shape) -> HopperTile | None:
     case = _case(operands, shape)
     if operands.config.fp8_cache:
-        case = "fp8" if shape == "prefill" else "fp8_paged" if operands.paged else "fp8_decode"
-    elif case == "decode" and (operands.column_major_v or operands.paged):
-        case = "paged_decode" if operands.paged else "column_decode"
+        case = "fp8_decode" if shape == "decode" else "fp8"
+    elif case == "decode" and operands.column_major_v:
+        case = "column_decode"
+    if shape == "decode" and operands.paged:
+        case = f"paged_{case}"
     tile = next(iter(HOPPER.choices(arch, case=case, hdim=_size_class(operands))), None)
-    return _with_room_for_bias(tile, operands) if tile and case not in ("bias", "fp8_decode", "fp8_paged") else tile
+    has_room = case in ("bias", "fp8_decode", "paged_fp8_decode")
+    return _with_room_for_bias(tile, operands) if tile and not has_room else tile
 
 
 def _case(operands: Operands, shape: Shape) -> str:
