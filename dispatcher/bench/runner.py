@@ -23,6 +23,8 @@ from dispatcher.support.workers import Worker, Workers, borrowed, usable_cores
 MAX_PROCESSES = 32
 _WORKING_SECONDS, _WAITING_SECONDS = 240, 8
 """Of silence, after which a worker counts as hung: in general, and while it only waits for the device."""
+_WORKING_CALLS, _WAITING_CALLS = 1000, 50
+"""Added to those, in calls at the matrix ceiling. On a small GPU, one call may take seconds."""
 
 Progress = Callable[[str, int, int], None]
 """Is told what is going on, how many steps of it are done, and how many there are."""
@@ -65,11 +67,13 @@ class _Measurer:
     def __init__(self, worker: Worker, request: BenchRequest, survey: Survey) -> None:
         self._worker, self._request, self._survey = worker, request, survey
         self._suspect: str | None = None
+        self._call_seconds = 0.0
         self._losses: Counter[tuple[str, str]] = Counter()
         self._banned: dict[str, dict[str, str]] = defaultdict(dict)
 
     def measure(self, index: int) -> RowResult:
         row = self._survey.rows[index]
+        self._call_seconds = row.flops / self._survey.machine.matrix_tflops / 1e12
         excluded = dict(self._banned[row.group])
         job = partial(_in_child, "measure", self._request, self._survey.machine, index, excluded)
         while True:
@@ -91,7 +95,9 @@ class _Measurer:
 
     def _listen(self, state: tuple[str | None, bool]) -> float:
         self._suspect, awaiting_device = state
-        return _WAITING_SECONDS if awaiting_device else _WORKING_SECONDS
+        if awaiting_device:
+            return _WAITING_SECONDS + _WAITING_CALLS * self._call_seconds
+        return _WORKING_SECONDS + _WORKING_CALLS * self._call_seconds
 
 
 def _compile_ahead(request: BenchRequest, survey: Survey, progress: Progress) -> dict[object, Any]:
