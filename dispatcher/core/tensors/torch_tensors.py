@@ -77,6 +77,7 @@ class TorchFramework(Framework):
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         # Inductor's allocation on the current GPU, which skips the parser of arguments and the dispatcher.
         self._empty_here = torch._C._dynamo.guards._empty_strided_cuda
+        self._current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
         self._places: dict[Any, Place] = {}
 
     def probe(self, tensor: Any) -> tuple[Any, int, Any]:
@@ -110,7 +111,7 @@ class TorchFramework(Framework):
 
     def allocator(self, spec: TensorSpec, device: KernelDevice | None) -> Allocator:
         shape, strides = tuple(map(int, spec.shape)), tuple(map(int, spec.strides))
-        index = device and device.dlpack_device[1]
+        index = device.dlpack_device[1] if device else None
         return partial(self._allocate, shape, strides, self._theirs[spec.dtype], index)
 
     def scratch_allocator(self, nbytes: int, device: KernelDevice) -> Allocator:
@@ -120,7 +121,7 @@ class TorchFramework(Framework):
     def _allocate(
         self, shape: Any, strides: Any, dtype: Any, index: int | None, stream: int
     ) -> tuple[Any, int]:
-        if index is not None and self._torch._C._cuda_getDevice() == index:
+        if index is not None and self._current_gpu() == index:
             tensor = self._empty_here(shape, strides, dtype)
         else:
             where = "cpu" if index is None else f"cuda:{index}"
