@@ -270,3 +270,13 @@ def test_mistakes_are_tried_for_a_limited_time(monkeypatch):
     found = fmha.verify(rounded(fmha.reference(**inputs) + 1), **inputs).diagnosis
     assert found.notes == ("time ran out while trying the usual mistakes",)
     assert found.places
+
+
+def test_threads_that_share_the_further_rows_find_the_same(monkeypatch):
+    fmha, inputs = attention(batch=2, nhead_q=24, nhead_k=24, seqlen_q=200, seqlen_k=40)
+    wrong, texts = rounded(fmha.reference(**inputs)), []
+    wrong[1, 5, 64:128] = 0
+    for cores in (1, 16):
+        monkeypatch.setattr(diagnose, "usable_cores", lambda cores=cores: cores)
+        texts.append(str(fmha.verify(wrong, check="sample", seed=0, **inputs)))
+    assert texts[0] == texts[1] and "only head 5; only queries 64 to 127" in texts[1]

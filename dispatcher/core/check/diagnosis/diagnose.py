@@ -145,18 +145,24 @@ class _Inquiry:
             found = [(*worst[:axis], at, *worst[axis + 1 :]) for at in _in_doubt(line)]
             suspects[self._worst] = np.vstack([suspects[self._worst], *found])
         rows = suspects[self._worst]
-        # Each batch or head on the way may cost as much as all rows of one, so threads share them.
-        fitting = _THREADS_BYTES // max(self._op.work(self._call).working_bytes, 1)
-        count = max(min(usable_cores(), _THREADS, fitting, len(rows) // _THREADS), 1)
-
-        @np.errstate(all="ignore")
-        def judged(first: int) -> list[tuple[Expected, Array]]:
-            parts = map(sharpened, self._reference(suspects | {self._worst: rows[first::count]}, None, True))
-            return [(it, error_ratio(np.asarray(errors.outputs[it.output][it.index]), it)[1]) for it in parts]
-
+        count = self._thread_count(len(rows))
+        shares = [suspects | {self._worst: rows[first::count]} for first in range(min(count, len(rows)))]
         with ThreadPoolExecutor(count) as threads:
-            for part, ratio in itertools.chain(*threads.map(judged, range(min(count, len(rows))))):
+            for part, ratio in itertools.chain.from_iterable(threads.map(self._judged, shares)):
                 errors.add(part, ratio)
+
+    def _thread_count(self, rows: int) -> int:
+        """Each batch or head on a line may cost as much as all the rows of one."""
+        if self._op.untrusted:  # A user's reference need not be safe for threads.
+            return 1
+        fitting = int(_THREADS_BYTES / max(self._op.work(self._call).working_bytes, 1))
+        return max(min(usable_cores(), _THREADS, fitting, rows // _THREADS), 1)
+
+    def _judged(self, suspects: Mapping[str, Array]) -> list[tuple[Expected, Array]]:
+        outputs = self._errors.outputs
+        with np.errstate(all="ignore"):
+            parts = map(sharpened, self._reference(suspects, only_suspects=True))
+            return [(it, error_ratio(np.asarray(outputs[it.output][it.index]), it)[1]) for it in parts]
 
     def _reference(
         self, suspects: Mapping[str, Array], mistake: Mistake | None = None, only_suspects: bool = False
