@@ -131,12 +131,14 @@ PORTABLE = Table("fmha.portable", PortableTile, """
     sm_75        *       64      | 128   64    4      1       yes                   2       16      0
     sm_75        *       128     | 128   64    8      1       yes                   1       16      0
     sm_75        *       256     | 128   16    8      1       yes                   1       16      0
+    shared100    decode  256     | 64    16    4      2       yes                   2       16      0
     mma          decode  64      | 64    128   4      2       yes                   2       16      3
     mma          decode  64      | 64    128   4      1       yes                   2       16      0
     mma          decode  128     | 64    128   4      1       yes                   2       16      1
     mma          decode  128     | 64    64    4      1       yes                   2       16      0
     mma          decode  256     | 64    64    4      1       no                    2       16      2
     mma          decode  256     | 64    32    4      1       yes                   2       16      0
+    shared100    bias    64      | 128   64    4      1       no                    2       16      0
     # Two blocks do not fit in 100 KiB, so one has eight waves.
     shared100    *       128     | 128   64    8      2       yes                   1       16      0
     shared100    *       256     | 128   32    8      1       no                    1       16      0

@@ -94,9 +94,9 @@ KD_DEVICE int judge(const Problem& p, const Work& work, int heads, const Box& bo
     const int of_bias = kBooleanBias && of_mod != kHides ? judge_bias(p, work, head, box) : kShows;
     verdict |= (of_mod & of_bias & kShows) | ((of_mod | of_bias) & kHides);
   }
-  if (!kModsRead || verdict != kMixed) return verdict;
+  const bool may_fault = kModsRead && verdict == kMixed;
   KD_NO_UNROLL
-  for (int head = work.head * heads; head < (work.head + 1) * heads; ++head)
+  for (int head = work.head * heads; may_fault && head < (work.head + 1) * heads; ++head)
     verdict |= fault_bounds(p, work.batch, head, box.i(), box.j()).high ? kFaults : 0;
   return verdict;
 }
