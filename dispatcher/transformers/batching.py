@@ -38,16 +38,26 @@ def allow_batching() -> None:
     for module in (initialization, paged_cache):
         _skip_for_ours(module, "is_flash_attention_requested", _is_our_config, answer=True)
     _note_updates()
-    warm_up = ContinuousBatchingManager.warmup
+    for name in ("warmup", "_create_batch_processor", "_get_batch_processor"):  # As versions name it.
+        _wait_after(name)
 
-    @wraps(warm_up)
-    def warmup(manager: Any) -> None:
-        """transformers 5.17 does not wait, and a last replay may overwrite the first requests' tokens."""
-        warm_up(manager)
-        if is_ours(manager.model) and manager.model.device.type == "cuda":
-            torch.cuda.synchronize(manager.model.device)
 
-    ContinuousBatchingManager.warmup = warmup
+def _wait_after(name: str) -> None:
+    """transformers 5.17 clears its inputs on the default stream, and copies the first batch in on another.
+
+    On a busy GPU, the zeros could land last.
+    """
+    if (original := getattr(ContinuousBatchingManager, name, None)) is None:
+        return
+
+    @wraps(original)
+    def waiting(manager: Any, *arguments: Any, **options: Any) -> Any:
+        result = original(manager, *arguments, **options)
+        if is_ours(manager.model):
+            torch.get_device_module(manager.model.device).synchronize(manager.model.device)
+        return result
+
+    setattr(ContinuousBatchingManager, name, waiting)
 
 
 def _accepts(_manager: Any, model: Any) -> bool:

@@ -62,6 +62,30 @@ def test_windows_softcap_and_sinks(one_device, family, kinds):
     assert kinds == {"packed"}
 
 
+def test_the_device_is_awaited_between_clearing_the_inputs_and_the_first_batch(monkeypatch):
+    inputs, steps = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs, []
+
+    def noted(name):
+        real = getattr(inputs, name)
+        return lambda *given, **named: steps.append(name) or real(*given, **named)
+
+    for name in ("reset", "prepare_batch_tensors"):
+        monkeypatch.setattr(inputs, name, noted(name))
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda *_: steps.append("wait"))
+    served(on_our_kernels(random_model("llama")), [[1, 5, 7]], 1, batching(8, **SMALL))
+    assert steps[steps.index("reset") :][:3] == ["reset", "wait", "prepare_batch_tensors"]
+
+
+def test_a_busy_default_stream_spoils_no_batch(gpu, monkeypatch):
+    inputs = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    reset = inputs.reset
+    monkeypatch.setattr(inputs, "reset", lambda self: torch.cuda._sleep(2**28) or reset(self))
+    model = random_model("llama", gpu)
+    assert_serves_each_as_if_alone(
+        model, on_our_kernels(model), random_prompts(8, 20), 5, batching(8, **SMALL)
+    )
+
+
 def test_a_model_with_a_bias_of_its_own_is_refused():
     model = on_our_kernels(random_model("doge"), patch=False)
     with pytest.raises(AssertionError, match="DogeAttention has a bias"):
