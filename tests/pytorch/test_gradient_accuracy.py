@@ -1,6 +1,6 @@
 """Where tokens repeat, a head has few independent roundings, so its error over that of PyTorch is luck.
 
-So each head is a draw of its own here, and the errors are compared over many. `pytest -s` prints the figures.
+So the errors are compared over many heads, each a draw of its own. `pytest -s` prints the figures.
 """
 
 import pytest
@@ -14,7 +14,7 @@ TOKENS = {
     "all different": lambda i: i,
     "nine in ten alike": lambda i: i * (i % 10 == 0),
     "three in turn": lambda i: i % 3,
-    "two runs": lambda i: i * 2 // LENGTH,
+    "two runs": lambda i: i * 2 // len(i),
 }
 PEERS = {
     torch.bfloat16: (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION),
@@ -23,13 +23,30 @@ PEERS = {
 
 
 def plain(q, k, v, is_causal):
-    hidden = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device).triu(1) & is_causal
+    hidden = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1) & is_causal
     return (q @ k.mT * SIZE**-0.5).masked_fill(hidden, -torch.inf).softmax(3) @ v
 
 
 def gradients(attention, tensors, causal):
     *leaves, dout = (x.detach().requires_grad_() for x in tensors)
     return torch.cat(torch.autograd.grad(attention(*leaves, is_causal=causal), leaves, dout))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", PEERS, ids=str)
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_each_whole_gradient_is_within_twice_the_error_of_pytorch(tokens, dtype, monkeypatch):
+    monkeypatch.setenv("DISPATCHER_TARGET", "emu:sm_90")
+    torch.manual_seed(0)
+    tensors = torch.randn(4, 1, 32, 256, SIZE, dtype=dtype)[:, :, :, TOKENS[tokens](torch.arange(256))]
+    for causal in (False, True):
+        exact = gradients(plain, tensors.double(), causal)
+        ours, unfused = (
+            (gradients(attention, tensors, causal) - exact).abs().amax((1, 2, 3))
+            for attention in (scaled_dot_product_attention, plain)
+        )
+        print(f"{tokens}, {dtype}, causal={causal}: at most {(ours / unfused).max():.2f}")
+        assert (ours <= 2 * unfused).all()
 
 
 @pytest.mark.parametrize("dtype", PEERS, ids=str)
