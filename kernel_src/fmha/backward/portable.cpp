@@ -9,9 +9,9 @@
 
 namespace kd::fmha {
 
+KD_CONSTANT(kStages, 2);  // The buffers for each of Q and dO.
 // Barriers keep a block's waves in step, and the matrix unit idles while all of them load or add to dQ. From
 // 1, half of the waves start their loads later; at 2, the other half also take dQ first.
-KD_CONSTANT(kStages, 2);  // The buffers for each of Q and dO.
 KD_CONSTANT(kStagger, 0);
 
 using Params = BackwardProblem;
