@@ -101,19 +101,20 @@ PORTABLE = Table("fmha_bwd.portable", PortableTile, """
 """)  # fmt: skip
 
 FLOAT32 = Table("fmha_bwd.float32", PortableTile, """
-    arch        hdim  | rows  keys  waves  stages
-    async_copy  64    | 64    64    8      1
-    async_copy  64    | 32    64    8      1
-    async_copy  128   | 64    32    8      1
-    async_copy  128   | 32    32    8      1
-    async_copy  256   | 32    32    8      1
-    async_copy  256   | 16    16    8      1
-    mfma        64    | 32    32    4      1
-    mfma        128   | 16    32    4      1
-    mfma        256   | 16    16    4      1
-    *           64    | 32    32    8      1
-    *           128   | 16    32    8      1
-    *           256   | 16    16    8      1
+    arch        hdim  mods     | rows  keys  waves  stages
+    async_copy  64    *        | 64    64    8      1
+    async_copy  64    *        | 32    64    8      1
+    async_copy  128   *        | 64    32    8      1
+    async_copy  128   *        | 32    32    8      1
+    async_copy  256   *        | 32    32    8      1
+    async_copy  256   *        | 16    16    8      1
+    mfma        64    *        | 32    32    4      1
+    mfma        128   *        | 16    32    4      1
+    mfma        256   *        | 16    16    4      1
+    *           64    *        | 32    32    8      1
+    *           128   0,1,2,3  | 16    32    8      1
+    *           128   *        | 16    16    8      1
+    *           256   *        | 16    16    8      1
 """)  # fmt: skip
 
 
