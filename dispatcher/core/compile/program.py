@@ -103,12 +103,12 @@ class Program:
     def __init__(
         self, plan: Plan, device: KernelDevice, slots: Mapping[str, int], stream: int, reread: bool = False
     ) -> None:
-        kernels = [launch.kernel for launch in plan.launches]
+        self._device, self._kernels = device, [launch.kernel for launch in plan.launches]
         if reread:
-            load_kernels(device, kernels, stream)
+            load_kernels(device, self._kernels, stream)
         self.edition: object = Edition.current
         """While that lasts, the program `is_current`. None where its files are watched."""
-        self._device, self._kernels, self._loaded = device, kernels, functions_of(device, kernels, stream)
+        self._loaded = functions_of(device, self._kernels, stream)
         self._steps = []
         for launch, loaded in zip(plan.launches, self._loaded, strict=True):
             self._steps.append(_Step(launch, loaded.function, device, slots, plan))

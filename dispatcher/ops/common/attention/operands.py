@@ -149,7 +149,6 @@ class Operands:
                 "kFp8Cache": config.fp8_cache,
                 "kColumnMajorV": self.column_major_v,
                 "kCanSplit": False,
-                "kReadsEarly": False,
             }
         self.add_outputs(interface)
         self.add_sequences(interface)
@@ -224,6 +223,7 @@ class Operands:
             interface.add("Divisor", page_size=self.k.shape[2] if self.paged else 1)
         interface.add("i32", last_page=self.k.shape[0] - 1)
         if is_new:
+            interface.constants.setdefault("kReadsEarly", False)
             left = MAX_LENGTH if config.window_left is None else config.window_left
             right = MAX_LENGTH if config.mask == "no" else config.window_right or 0
             interface.add("i32", window_left=min(left, MAX_LENGTH), window_right=min(right, MAX_LENGTH))

@@ -150,7 +150,6 @@ class Schedule:
         room = problem.seqlen_q * token_rows // prefill.rows + prompts
         schedule = replace(self, survey=builder.scratch((_SURVEY_WORDS + 2 * room,), _WORD))
         interface = Interface.of(operands.call, "survey")
-        interface.constants["kReadsEarly"] = False
         operands.add_sequences(interface)
         schedule._add_line(interface, operands)
         interface.add("Divisor", prompt_rows=prefill.rows)

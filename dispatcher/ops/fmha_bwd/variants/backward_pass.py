@@ -130,7 +130,7 @@ class BackwardPass:
     def _survey(self) -> None:
         batch = self.call.problem.sizes.batch + _SPARE_SEQUENCES
         q, k, self._unsound = (self.builder.scratch((count,), _INT32) for count in (batch + 1, batch + 1, 1))
-        interface = Interface(constants={"kReadsEarly": False})
+        interface = Interface()
         self.operands.add_sequences(interface)
         interface.add("kd::i32*", q_offsets=q, k_offsets=k, unsound=self._unsound)
         self.builder.add(_small_launch(interface, "survey", 1, shared=4 * _THREADS))
@@ -138,7 +138,6 @@ class BackwardPass:
         self._surveyed |= {"cu_seqlens_q_stride": 1, "cu_seqlens_k_stride": 1}
 
     def _add_rows(self, interface: Interface) -> None:
-        interface.constants["kReadsEarly"] = False
         interface.arguments |= self._surveyed
         interface.add("float*", statistics=self.statistics, dq_totals=self.dq_totals)
         interface.add("kd::i32*", turns=self.turns)
