@@ -82,8 +82,8 @@ class TileCopy {
   static constexpr bool kAlignedRows = Tile::kStride * sizeof(T) % 16 == 0;
   // Looking rows up also keeps a short tile of fp8 off the ragged path, which would wait for each chunk.
   static constexpr bool kLookUp = kWidens || !kSame<decltype(Source::row), EvenRows<const T>>;
-  // It would take 128 of each thread's registers, so it is written at once where no copy is asynchronous.
-  static constexpr bool kTooLarge = kAlignedRows && sizeof(Tile) >= 512 * kThreads;
+  // It would take 64 of each thread's registers, so it is written at once where no copy is asynchronous.
+  static constexpr bool kTooLarge = kAlignedRows && sizeof(Tile) >= 256 * kThreads;
   static constexpr bool kTranspose = Tile::kColumnMajor;
   static constexpr bool kDirect = (kHasAsyncCopy || kTooLarge) && !kTranspose && !kWidens;
   // Direct loads cannot write zeros.

@@ -91,7 +91,7 @@ def attention(op, hdim, data_type, **fields):
     ("target", "data_type"), [("emu:sm_75", "fp16"), ("emu:sm_89", "bf16"), ("isa:gfx1151", "fp32")]
 )
 def test_the_widest_heads(target, data_type, pages):
-    """In float32 one wave loads all, so its tiles do not wait in registers."""
+    """In float32 two waves load all, so their tiles do not wait in registers."""
     fmha = setup_dispatcher(attention("fmha", 256, data_type), target)
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 20, "seqlen_k": 53}
     assert fmha.run(**sample_inputs(fmha.config, sizes | pages, 0)).check.passed
@@ -105,6 +105,11 @@ TIGHT = {
         ("plain", attention("fmha", hdim, "fp16"), {}, "attention"),
         ("everything", attention("fmha", hdim, "bf16", softcap=30.0), EVERY_OPERAND, "attention"),
         ("fp8", attention("fmha", hdim, "fp16", kv_data_type="fp8"), {"page_size": 16}, "attention"),
+        ("bf16", attention("fmha", hdim, "bf16"), {}, "attention"),
+        ("fp32", attention("fmha", hdim, "fp32"), {}, "attention"),
+        ("paged", attention("fmha", hdim, "fp16"), {"page_size": 16}, "attention"),
+        ("bias", attention("fmha", hdim, "fp16"), {"bias": True}, "attention"),
+        ("dropout", attention("fmha", hdim, "fp16", dropout=True), {}, "attention"),
         ("backward", attention("fmha_bwd", hdim, "fp16"), {}, ""),
         ("backward-bf16", attention("fmha_bwd", hdim, "bf16"), {}, ""),
     )
@@ -119,8 +124,8 @@ TIGHT = {
 @pytest.mark.parametrize("kind", TIGHT)
 @pytest.mark.parametrize("name", ["sm_75", "sm_89", *AMD])
 def test_no_spills(name, kind, request):
-    if (name, kind) in (("sm_75", "fp8-256"), ("sm_89", "everything-256")):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="decoding spills up to 124 bytes"))
+    if name == "sm_89" and kind in ("everything-256", "fp32-256", "bias-64", "dropout-64"):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="it spills up to 124 bytes"))
     arch, (config, sizes, entry) = get_architecture(name), TIGHT[kind]
     for kernel in kernels_of(arch, config, sizes, entry=entry):
         compile_cleanly(kernel, arch)

@@ -202,7 +202,7 @@ class Op(ABC, Generic[ConfigT, ProblemT]):
         """The reference, in parts of modest size: all of every output, or the sample.
 
         `inputs` are the arguments with NumPy arrays for tensors. The bound is a worst case, which no correct
-        kernel exceeds.
+        kernel exceeds. A diagnosis may call it from several threads at once.
         """
 
     @abstractmethod

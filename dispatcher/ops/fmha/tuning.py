@@ -32,6 +32,11 @@ class PortableTile:
     prefetch: int = 0
     """Tiles of keys that a block asks the L2 cache for while the launch ahead is ending."""
 
+    @property
+    def column_parts(self) -> int:
+        """Waves beyond those that the rows need divide the output's columns, and so its registers."""
+        return max(self.waves * self.matrix // self.rows, 1)
+
     def shared_bytes(self, arch: Architecture, operands: Operands, shape: Shape) -> int:
         """The size of `Shared` in portable.cpp, and of what follows it."""
         config, cdna = operands.config, arch.generation if arch.matrix == "mfma" else 0
@@ -121,13 +126,17 @@ HOPPER = Table("fmha.hopper", HopperTile, """
 """)  # fmt: skip
 
 # Of alternatives, the first whose blocks fit in shared memory counts, else the last. AMD's are chosen by
-# registers and shared memory alone.
+# registers and shared memory alone. For "tight" and "tighter", see `_turing_case`.
 PORTABLE = Table("fmha.portable", PortableTile, """
     arch         case    hdim    | rows  keys  waves  stages  queries_in_registers  blocks  matrix  prefetch
-    sm_75        bias    64      | 128   32    4      1       yes                   2       16      0
     sm_75        decode  64      | 64    64    4      1       yes                   2       16      0
     sm_75        decode  128     | 64    32    4      1       yes                   2       16      0
-    sm_75        bias    256     | 64    16    4      1       no                    1       16      0
+    sm_75        decode  256     | 64    16    8      1       yes                   1       16      0
+    sm_75        tight   64      | 128   32    4      1       no                    2       16      0
+    sm_75        tight   128     | 128   32    8      1       yes                   1       16      0
+    sm_75        tight   256     | 64    16    8      1       yes                   1       16      0
+    sm_75        tighter 64,128  | 64    32    4      1       no                    2       16      0
+    sm_75        tighter 256     | 64    16    8      1       no                    1       16      0
     sm_75        *       64      | 128   64    4      1       yes                   2       16      0
     sm_75        *       128     | 128   64    8      1       yes                   1       16      0
     sm_75        *       256     | 128   16    8      1       yes                   1       16      0
@@ -189,7 +198,7 @@ FLOAT32 = Table("fmha.float32", PortableTile, """
     mfma        *               64,128  | 64    32    4      yes                   1
     mfma        *               256     | 64    16    4      yes                   1
     *           *               64,128  | 64    16    4      no                    1
-    *           *               256     | 16    16    1      no                    1
+    *           *               256     | 16    16    2      no                    1
 """)  # fmt: skip
 
 # An fp8 cache passes through registers, as any does on AMD and sm_75, which therefore keep their usual tiles.
@@ -212,9 +221,8 @@ _KEYS_WITH_BIAS = 64
 def portable_tile(operands: Operands, arch: Architecture, shape: Shape) -> PortableTile:
     table = FLOAT32 if operands.config.data_type == "fp32" else PORTABLE
     key: dict[str, int | str] = {"case": _case(operands, shape), "hdim": _size_class(operands)}
-    is_tight = (arch.name, shape, key["hdim"]) == ("sm_75", "decode", 256)
-    if is_tight and operands.given.keys() & {"bias", "seqlens_k"}:
-        key["case"] = "bias"  # Either leaves no registers for Q.
+    if arch.name == "sm_75":
+        key["case"] = _turing_case(operands, shape)
     tiles = (operands.config.fp8_cache and FP8_CACHE.choices(arch, **key)) or table.choices(arch, **key)
     room, kept = arch.shared_per_unit, arch.shared_per_unit - arch.shared_per_block
     fitting = (
@@ -249,6 +257,17 @@ def _case(operands: Operands, shape: Shape) -> str:
     if operands.config.mask_mod:
         return "sparse"
     return "prefill" if operands.config.mask == "no" else "causal"
+
+
+def _turing_case(operands: Operands, shape: Shape) -> str:
+    """On sm_75 the tiles of plain attention take all registers, so whatever needs more gets smaller ones."""
+    config, given = operands.config, operands.given
+    extras = [config.dropout, config.mask_mod, config.score_mod, "bias" in given, "alibi_slopes" in given]
+    if _size_class(operands) == 256:
+        extras += [config.data_type == "bf16", config.fp8_cache, operands.paged]
+    if sum(map(bool, extras)) > 1:
+        return "tighter"
+    return "tight" if any(extras) and shape == "prefill" else _case(operands, shape)
 
 
 def _size_class(operands: Operands) -> int:

@@ -57,10 +57,11 @@ KD_DEVICE bool looks_right(const Softmax<Scores>& softmax, Output& output) {
   return is_finite(probe) && !coarse;
 }
 
-// A row that cannot be trusted becomes NaN.
+// A row that cannot be trusted becomes NaN. `output` holds those `columns`.
 template <class Scores, class Output>
 KD_DEVICE void store_output(const Problem& p, const Work& work, int first_row, const Softmax<Scores>& softmax,
-                            Output& output) {
+                            Output& output, Range columns = {0, kHeadV}) {
+  const i64 stride = p.out_strides[kColumn];
   KD_UNROLL
   for (int slot = 0; slot < Output::kSlots; ++slot) {
     const Destination to = {p, work, row_at(p, work, first_row + Output::row(slot))};
@@ -69,11 +70,12 @@ KD_DEVICE void store_output(const Problem& p, const Work& work, int first_row, c
     if (!is_sound(work) || softmax.is_coarse(slot)) denominator.sum = not_a_number();
     const float factor = denominator.reciprocal() * dropout_factor(p) * value_scale(p, work);
     if (!to.is_part()) {
-      store_row<kWideStores>(to.out(), p.out_strides[kColumn], kHeadV, valid, output, slot, factor);
+      store_row<kWideStores>(to.out() + columns.begin * stride, stride, columns.end - columns.begin, valid,
+                             output, slot, factor);
     } else if (valid) {
-      store_row<true>(to.part(), 1, kDimV, true, output, slot, factor);
+      store_row<true>(to.part() + columns.begin, 1, Output::kColumns, true, output, slot, factor);
     }
-    if (valid && Output::first_column() == 0) to.set_denominator(denominator);
+    if (valid && columns.begin + Output::first_column() == 0) to.set_denominator(denominator);
   }
 }
 

@@ -10,14 +10,17 @@
 namespace kd::fmha {
 
 KD_CONSTANT(kMatrixSize, 16);  // The side of one instruction.
+// So many waves take the same rows, each with a part of the output's columns. All of them form the scores.
+KD_CONSTANT(kColumnParts, 1);
 
 struct Params : Scheduled {
   int resident_blocks;  // So many fit on the GPU at once.
 };
 
-constexpr int kWaveRows = kBlockM / (kThreads / kWaveSize);
+constexpr int kWaveRows = kBlockM * kColumnParts / (kThreads / kWaveSize),
+              kWaveColumns = kDimV / kColumnParts;
 using Scores = Accumulator<kWaveRows, kBlockN, kMatrixSize>;
-using Output = Accumulator<kWaveRows, kDimV, kMatrixSize>;
+using Output = Accumulator<kWaveRows, kWaveColumns, kMatrixSize>;
 
 // The second product wants consecutive keys in a lane. Column-major V has them; row-major V is transposed by
 // the load from shared memory where the hardware can or a value fills a word, else on its way there.
@@ -32,6 +35,12 @@ struct Shared {
 };
 constexpr int kTileBytes = sizeof(Shared) - (kQueriesInRegisters ? sizeof(Shared::queries) : 0);
 KD_SHARED_BYTES(kTileBytes + (kHasShares ? sizeof(Share) : 0));
+
+KD_DEVICE int own_first_row() { return uniform(wave_id()) / kColumnParts * kWaveRows; }
+KD_DEVICE Range own_columns() {
+  const int first = uniform(wave_id()) % kColumnParts * kWaveColumns;
+  return {first, min(first + kWaveColumns, kHeadV)};
+}
 
 // The tiles of keys that some of these rows see.
 KD_DEVICE Range visible_tiles(const Params& p, const Work& work, int first_row, int rows) {
@@ -68,14 +77,15 @@ KD_DEVICE auto load_queries(const Params& p, const Work& work, Shared& shared, i
 }
 
 KD_DEVICE void finish(const Params& p, const Work& work, const Softmax<Scores>& softmax, Output& output) {
-  const int first_row = work.first_row + uniform(wave_id()) * kWaveRows;
+  const int first_row = work.first_row + own_first_row();
   // This only saves time. With more rows there are no registers left for it.
   if (kWaveRows == kMatrixSize && first_row >= row_count(p, work)) return;
   const bool right = looks_right(softmax, output);
-  store_output(p, work, first_row, softmax, output);
+  store_output(p, work, first_row, softmax, output, own_columns());
   if (!wave_any(!right)) return;
   const Range tiles = own_tiles(p, work);
-  recompute(p, work, first_row, kWaveRows, {(tiles.end - 1) * kBlockN, kBlockN, tiles.end - tiles.begin});
+  const KeyTiles taken = {(tiles.end - 1) * kBlockN, kBlockN, tiles.end - tiles.begin};
+  recompute(p, work, first_row, kWaveRows, taken, own_columns());
 }
 
 // What comes from shared memory would take vector registers.
@@ -100,7 +110,7 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
   const auto tile_at = [&](int step) {
     return kSparse ? decode(word_at(p, line + 1 + step)) : ListedTile{step * kBlockN, kMayFault};
   };
-  const int wave_row = uniform(wave_id()) * kWaveRows, first_row = work.first_row + wave_row;
+  const int wave_row = own_first_row(), first_row = work.first_row + wave_row;
   const Range wave_tiles = visible_tiles(p, work, first_row, kWaveRows);
   const Range unmasked = keys_of_all_rows(p, work, first_row, kWaveRows);
 
@@ -132,7 +142,8 @@ KD_DEVICE void attend(const Params& p, const Share& share, Cursor& cursor) {
     make_scores(p, work, first_row, tile.first, unmasked, scores);
     softmax.update(own.to_exponent, scores, output);
     drop(p, work, first_row, tile.first, scores);
-    multiply_add<kFew>(output, convert<Element, false>(scores), transposed<kColumnMajorV>(values));
+    multiply_add<kFew>(output, convert<Element, false>(scores),
+                       columns_of<kWaveColumns>(transposed<kColumnMajorV>(values), own_columns().begin));
   }
   wait_copies<0>();
   // Only in plain decoding has the main loop registers for what only the stores need.

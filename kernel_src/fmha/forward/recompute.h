@@ -58,13 +58,16 @@ KD_DEVICE void add_keys(const Problem& p, const Work& work, const Row& row, int 
   }
 }
 
-KD_DEVICE void recompute_row(const Problem& p, const Work& work, const Row& row, KeyTiles tiles) {
+KD_DEVICE void recompute_row(const Problem& p, const Work& work, const Row& row, KeyTiles tiles,
+                             Range columns) {
   const Destination to = {p, work, row};
   const i64 stride = p.out_strides[kColumn];
   bool finite = true;
   KD_NO_UNROLL
-  for (int column = lane_id(); column < kHeadV; column += kWaveSize)
+  for (int column = lane_id(); column < columns.end; column += kWaveSize) {
+    if (columns.begin && column < columns.begin) continue;
     finite &= is_finite(to.is_part() ? to.part()[column] : to_float(to.out()[column * stride]));
+  }
   if (!wave_any(!finite)) return;
 
   const Range visible = visible_keys(p, work, row.token);
@@ -80,20 +83,23 @@ KD_DEVICE void recompute_row(const Problem& p, const Work& work, const Row& row,
   }
 
   KD_UNROLL
-  for (int i = 0; i < kOwnColumns && own_column(i) < kHeadV; ++i) {
+  for (int i = 0; i < kOwnColumns && own_column(i) < columns.end; ++i) {
+    if (columns.begin && own_column(i) < columns.begin) continue;
     const float value = sums.values[i] * denominator.reciprocal();
     if (to.is_part()) to.part()[own_column(i)] = value;
     if (!to.is_part()) to.out()[own_column(i) * stride] = from_float<Element>(value);
   }
-  if (lane_id() == 0) to.set_denominator(denominator);
+  if (columns.begin + lane_id() == 0) to.set_denominator(denominator);
 }
 
-// By the whole wave that stored these rows of the work.
-KD_DEVICE void recompute(const Problem& p, const Work& work, int first_row, int rows, KeyTiles tiles) {
+// By the whole wave that stored these rows and columns of the work.
+KD_DEVICE void recompute(const Problem& p, const Work& work, int first_row, int rows, KeyTiles tiles,
+                         Range columns = {0, kHeadV}) {
   sync_wave();
   const int end = is_sound(work) ? min(first_row + rows, row_count(p, work)) : 0;
   KD_NO_UNROLL
-  for (int row = max(first_row, 0); row < end; ++row) recompute_row(p, work, row_at(p, work, row), tiles);
+  for (int row = max(first_row, 0); row < end; ++row)
+    recompute_row(p, work, row_at(p, work, row), tiles, columns);
 }
 
 }  // namespace kd::fmha

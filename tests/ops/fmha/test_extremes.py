@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from dispatcher import FmhaKernelConfig, setup_dispatcher
+from dispatcher.core.plugins.targets import get_device
+from dispatcher.ops.fmha.tuning import PortableTile
+from dispatcher.ops.fmha.variants.portable import PortableVariant
 from tests.ops.fmha.features import FEATURES
 from tests.ops.fmha.inputs import counting_values, same_bits, sample
 
@@ -54,6 +57,18 @@ def test_a_value_reaches_only_the_rows_that_see_it(engine, vlayout, num_splits):
     if vlayout == "c":
         inputs["v"] = inputs["v"].swapaxes(2, 3).copy()
     out, _ = engine.run(fmha, inputs | {"num_splits": num_splits})
+    np.testing.assert_allclose(out[0, 0], expected, atol=2e-3)
+
+
+@SPLITS
+def test_waves_that_divide_the_columns_recompute_their_own(target, num_splits):
+    variant = PortableVariant(get_device(target).arch.matrix, ("decode", PortableTile(32, 32, waves=4)))
+    fmha = setup_dispatcher(FmhaKernelConfig(hdim_q=64, hdim_v=56, mask="bottom_right"), target, variant)
+    inputs = one_head(fmha, 40, 200)
+    inputs["v"] = inputs["v"][..., :56]
+    inputs["v"][0, 0, [170, 190], [55, 3]] = np.inf, np.nan
+    expected = plain_attention(**inputs, visible=np.arange(200) <= np.arange(160, 200)[:, None])
+    out = fmha.run(**inputs, num_splits=num_splits).output
     np.testing.assert_allclose(out[0, 0], expected, atol=2e-3)
 
 

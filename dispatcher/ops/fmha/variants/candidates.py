@@ -51,7 +51,7 @@ PORTABLE_CANDIDATES = Table("fmha.portable", PortableTile, """
     sm_75      prefill,causal 64   | 64    64    4      1       yes                   2       16      0
     sm_75      prefill,causal 128  | 64    64    4      1       yes                   1       16      0
     sm_75      prefill,causal 128  | 128   32    8      1       yes                   1       16      0
-    sm_75      prefill,causal 256  | 64    16    4      1       no                    1       16      0
+    sm_75      *              256  | 128   16    8      1       yes                   1       16      0
     async_copy prefill,causal 64   | 128   128   4      1       no                    2       16      0
     async_copy prefill,causal 64   | 128   96    4      2       no                    2       16      0
     async_copy prefill,causal 64   | 128   64    4      2       yes                   2       16      0

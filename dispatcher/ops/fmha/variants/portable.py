@@ -53,6 +53,7 @@ class PortableVariant(TiledVariant[PortableTile]):
             prefetch = tile.prefetch if "tma" in arch.features else 0
             interface.constants |= {
                 "kMatrixSize": tile.matrix,
+                "kColumnParts": tile.column_parts,
                 "kStages": tile.stages,
                 "kQueriesInRegisters": tile.queries_in_registers,
                 "kCanSplit": shape == "decode",
