@@ -10,6 +10,7 @@ import dispatcher.core.call.dispatcher as calls
 from dispatcher import LaunchError, MismatchError, OutOfMemoryError, fn, setup_dispatcher
 from dispatcher.core.call.request import HostInputs, Request, Tensors
 from dispatcher.core.call.screening import screen_distances
+from dispatcher.core.check.diagnosis.error_map import WRONG, ErrorMap
 from dispatcher.core.plugins.targets import get_device
 from dispatcher.ops.common.quantized.formats import FORMATS
 from dispatcher.plugin import get_architecture
@@ -127,6 +128,23 @@ def test_verify_finds_a_row_outside_its_sample(screened, placed):
     y[777] *= 1.01
     check = gemv.verify(y, **inputs, check="sample", seed=0)
     assert (check.failures, check.worst_index) == (1, (777,))
+
+
+def test_the_diagnosis_takes_the_screens_word_for_rows_that_look_right(screened):
+    gemv = setup_dispatcher({"op": "gemv", "weight_format": "q4_0"}, screened)
+    inputs = gemv.op.sample_inputs(gemv.config, np.random.default_rng(0), n=1500, k=32)
+    y = gemv.reference(**inputs).astype(np.float16)
+    y[700:730] *= 2
+    (place,) = gemv.verify(y, **inputs, check="sample", seed=0).diagnosis.places
+    assert place.endswith("only rows 700 to 729")
+
+
+@pytest.mark.parametrize(("wrong_by", "cleared"), [(9, [0, 2]), (7, []), (np.nan, [])])
+def test_but_only_if_it_tells_the_wrong_ones_apart(wrong_by, cleared):
+    errors = ErrorMap({"y": np.zeros((5, 3))})
+    errors.levels["y"][:2] = [[1, 2, 1], [1, WRONG, 1]]
+    errors.distances = {"y": np.float32([2, wrong_by, 1, 3, np.nan])}
+    assert np.flatnonzero(errors.cleared_by_screen("y")[:, 0]).tolist() == cleared
 
 
 def test_sums_that_cancel_do_not_crowd_out_a_wrong_row(screened):

@@ -51,6 +51,8 @@ def check_outputs(
         return judge(outputs, op.expected(call, inputs, None), errors=errors)
     seed = secrets.randbits(32) if seed is None else int(seed)
     distances = screen()
+    if errors is not None:
+        errors.distances = distances
     screened = {name: float(np.mean(rows >= 0)) for name, rows in distances.items() if rows.size}
     suspects = suspects_of(outputs, distances)
     whole = all(screened.get(name) == 1 for name, array in outputs.items() if array.size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -30,7 +30,7 @@ SECONDS = 10.0
 """After these, no further part of any reference is begun."""
 _WRONG_ROWS = 8
 _ROUNDS, _ALONG_AXIS = 2, 64
-_THREADS, _THREADS_BYTES = 7, 2**30
+_THREADS, _THREADS_BYTES = 4, 2**30
 
 
 class _OverdueError(Exception):
@@ -65,6 +65,10 @@ class _Inquiry:
         self._check, self._errors, self._op, self._call, self._inputs = check, errors, op, call, inputs
         self._worst = str(check.worst_output)
         self._notes: list[str] = []
+        self._deadline = 0.0
+        fitting = int(_THREADS_BYTES / max(op.work(call).working_bytes, 1))
+        # A user's reference need not be safe for threads.
+        self._threads = 1 if op.untrusted else max(min(usable_cores(), _THREADS, fitting), 1)
 
     def run(self, arch: Architecture | None, seconds: float) -> Diagnosis:
         start, errors = monotonic(), self._errors
@@ -78,15 +82,15 @@ class _Inquiry:
             for name, named in self._op.axes(self._call).items():
                 axes[name] = [axis or unnamed for axis, unnamed in zip(named, axes[name], strict=True)]
         if self._check.failures:
-            # Before more rows are checked, so that the causes do not depend on which step is faster.
-            suspects = {name: _some_wrong(levels) for name, levels in errors.levels.items()}
-            threads = self._thread_count()
-            with ThreadPoolExecutor(1) as helper:
-                more = partial(self._check_more_rows, max(threads - 1, 1), start + seconds)
-                finish = helper.submit(more).result if threads > 1 else more
+            with ThreadPoolExecutor(self._threads) as pool:
+                self._deadline = start + seconds * 2 / 3
                 with self._step("trying the usual mistakes"):
-                    self._try_mistakes(suspects, shares, start + seconds * 2 / 3)
-                finish()
+                    self._try_mistakes(shares, pool)
+                self._deadline = start + seconds
+                with self._step("checking more rows"):
+                    cleared = errors.cleared_by_screen(self._worst)
+                    for _ in range(_ROUNDS):
+                        self._look_further(cleared, pool)
         with self._step("summing up the errors"):
             names = [axis if isinstance(axis, str) else axis[0] for axis in axes[self._worst]]
             maps = errors.heat_maps(self._worst, names)
@@ -108,74 +112,65 @@ class _Inquiry:
         except Exception as error:
             self._notes.append(f"{name} raised {error!r}")
 
-    def _try_mistakes(self, suspects: Mapping[str, Array], shares: dict[str, float], deadline: float) -> None:
+    def _try_mistakes(self, shares: dict[str, float], pool: Executor) -> None:
         """Enters those that match, each with its share of the rows."""
         mistakes = iter(self._op.mistakes(self._call, self._inputs))
-        if (first := next(mistakes, None)) is None:
+        if not (batch := list(itertools.islice(mistakes, self._threads))):
             return
+        suspects = {name: _some_wrong(levels) for name, levels in self._errors.levels.items()}
 
         @cache
         def evidence(only_suspects: bool) -> Evidence:
             # A mistake that matches takes as long again, and each other one a part of that.
-            limit = monotonic() + (deadline - monotonic()) / 8
-            parts = self._reference(suspects, deadline, None, only_suspects)
+            limit = monotonic() + (self._deadline - monotonic()) / 8
+            parts = self._reference(suspects, None, only_suspects)
             return Evidence(self._errors.outputs, parts, lambda: monotonic() > limit)
 
         def fit_of(mistake: Mistake, only_suspects: bool) -> Fit:
             truth = evidence(only_suspects)  # If the true reference raises, no mistake is to blame.
             try:
-                return truth.fit(self._reference(suspects, deadline, mistake, only_suspects))
+                with np.errstate(all="ignore"):
+                    return truth.fit(self._reference(suspects, mistake, only_suspects))
             except _OverdueError:
                 raise
             except Exception as error:
                 self._notes.append(f"trying whether {mistake.description} raised {error!r}")
                 return Fit()
 
-        for mistake in itertools.chain([first], mistakes):
-            # Most explain none of the wrong rows, and are spared the larger sample.
-            if fit_of(mistake, True).matched and (fit := fit_of(mistake, False)):
-                shares[mistake.description] = fit.share
+        evidence(True)  # Once, and not in each thread.
+        while batch:
+            quick_fits = list(pool.map(partial(fit_of, only_suspects=True), batch))
+            for mistake, quick in zip(batch, quick_fits, strict=True):
+                # Most explain none of the wrong rows, and are spared the larger sample.
+                if quick.matched and (fit := fit_of(mistake, False)):
+                    shares[mistake.description] = fit.share
+            batch = list(itertools.islice(mistakes, self._threads))
 
-    def _check_more_rows(self, threads: int, deadline: float) -> None:
-        with self._step("checking more rows"), np.errstate(all="ignore"):
-            for _ in range(_ROUNDS):
-                self._look_further(threads, deadline)
-
-    def _look_further(self, threads: int, deadline: float) -> None:
+    def _look_further(self, cleared: Array, pool: Executor) -> None:
         """Where only a sample was checked, follows each axis through the worst element."""
         errors, worst = self._errors, self._check.worst_index or ()
         suspects = {name: np.zeros((0, levels.ndim), np.int64) for name, levels in errors.levels.items()}
         for axis in range(len(worst)):
-            line = np.moveaxis(errors.levels[self._worst], axis, -1)[worst[:axis] + worst[axis + 1 :]]
+            through = (*worst[:axis], slice(None), *worst[axis + 1 :])
+            line = errors.levels[self._worst][through]
+            line[cleared[through] & (line == 0)] = 1
             found = [(*worst[:axis], at, *worst[axis + 1 :]) for at in _in_doubt(line)]
             suspects[self._worst] = np.vstack([suspects[self._worst], *found])
         rows = suspects[self._worst]
         # Each batch or head on a line may cost as much as all the rows of one.
-        count = max(min(threads, len(rows) // _THREADS), 1)
-        shares = [suspects | {self._worst: rows[first::count]} for first in range(min(count, len(rows)))]
-        with ThreadPoolExecutor(count) as pool:
-            judged = pool.map(partial(self._judged, deadline=deadline), shares)
-            for part, ratio in itertools.chain.from_iterable(judged):
-                errors.add(part, ratio)
+        count = min(self._threads, -(-len(rows) // _THREADS))
+        shares = [suspects | {self._worst: rows[first::count]} for first in range(count)]
+        for part, ratio in itertools.chain.from_iterable(pool.map(self._judged, shares)):
+            errors.add(part, ratio)
 
-    def _thread_count(self) -> int:
-        if self._op.untrusted:  # A user's reference need not be safe for threads.
-            return 1
-        fitting = int(_THREADS_BYTES / max(self._op.work(self._call).working_bytes, 1))
-        return min(usable_cores(), _THREADS, fitting)
-
-    def _judged(self, suspects: Mapping[str, Array], deadline: float) -> list[tuple[Expected, Array]]:
+    def _judged(self, suspects: Mapping[str, Array]) -> list[tuple[Expected, Array]]:
         outputs = self._errors.outputs
         with np.errstate(all="ignore"):
-            parts = map(sharpened, self._reference(suspects, deadline, only_suspects=True))
+            parts = map(sharpened, self._reference(suspects, only_suspects=True))
             return [(it, error_ratio(np.asarray(outputs[it.output][it.index]), it)[1]) for it in parts]
 
     def _reference(
-        self,
-        suspects: Mapping[str, Array],
-        deadline: float,
-        mistake: Mistake | None = None,
-        only_suspects: bool = False,
+        self, suspects: Mapping[str, Array], mistake: Mistake | None = None, only_suspects: bool = False
     ) -> Iterator[Expected]:
         """A small sample with these rows, the same one each time."""
         call, inputs, expected = self._call, self._inputs, mistake and mistake.expected
@@ -184,16 +179,15 @@ class _Inquiry:
             given = {**call.arguments, **TensorSpec.in_place_of_arrays(mistake.inputs)}
             arguments = {name: given[name] for name in inputs}
             call = replace(call, config=mistake.config or call.config, arguments=arguments)
-        _keep_time(deadline)
+        self._keep_time()
         sample = Sample(np.random.default_rng(0), suspects, True, only_suspects)
         for part in (expected or self._op.expected)(call, inputs, sample):
             yield part
-            _keep_time(deadline)
+            self._keep_time()
 
-
-def _keep_time(deadline: float) -> None:
-    if monotonic() > deadline:
-        raise _OverdueError
+    def _keep_time(self) -> None:
+        if monotonic() > self._deadline:
+            raise _OverdueError
 
 
 def _best(shares: Mapping[str, float]) -> tuple[str, ...]:

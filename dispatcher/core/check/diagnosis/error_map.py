@@ -14,6 +14,7 @@ from dispatcher.core.contract.op import Expected
 WRONG = 3
 """The lowest level that is out of bounds."""
 _ROWS, _COLUMNS = 64, 256
+_GAP = 4
 
 
 class ErrorMap:
@@ -21,6 +22,8 @@ class ErrorMap:
         self.outputs = outputs
         self.levels = {name: np.zeros(array.shape, np.uint8) for name, array in outputs.items()}
         """0 where an element is unchecked, else one more than the `HeatMap.LEVELS` that it exceeds."""
+        self.distances: Mapping[str, Array] = {}
+        """Of the outputs that a screen has looked at."""
 
     def add(self, part: Expected, ratio: Array) -> None:
         levels = np.asarray((ratio > 0) | (part.bound < np.inf), np.uint8)
@@ -29,6 +32,21 @@ class ErrorMap:
                 break
             levels += beyond
         self.levels[part.output][part.index] = levels
+
+    def cleared_by_screen(self, output: str) -> Array:
+        """For each element, whether the screen found its row no further off than a right one.
+
+        None is, unless the screen tells the known wrong rows from those by a wide gap.
+        """
+        levels = self.levels[output]
+        if (distances := self.distances.get(output)) is None:
+            return np.broadcast_to(False, levels.shape)
+        rows = levels.reshape(*distances.shape, -1).max(axis=-1)
+        right = distances[(rows > 0) & (rows < WRONG) & (distances >= 0)].max(initial=0)
+        cleared = (distances <= right) & (distances[rows >= WRONG] > _GAP * right).all()
+        return np.broadcast_to(
+            cleared.reshape(cleared.shape + (1,) * (levels.ndim - cleared.ndim)), levels.shape
+        )
 
     def heat_maps(self, output: str, names: Sequence[str]) -> tuple[HeatMap, ...]:
         """One for each two neighbours among the last axes that have more than one index."""
