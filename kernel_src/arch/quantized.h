@@ -83,6 +83,20 @@ KD_DEVICE u32 look_up(u64 table, u32 nibbles) {
 #endif
 }
 
+// The same for the nibbles from 8 on, and 0 for the others.
+KD_DEVICE u32 look_up_high(u64 table, u32 nibbles) {
+#if KD_NVIDIA && !KD_EMULATED
+  // The complement as a multiply-add, which spares the integer unit. The compiler must not know the factor.
+  const u32 minus_one = threadIdx.y - 1;
+  u64 reversed = 0;
+  KD_UNROLL
+  for (int i = 0; i < 8; ++i) reversed = reversed << 8 | u8(table >> 8 * i);
+  return look_up(reversed, nibbles * minus_one + minus_one);
+#else
+  return look_up(table, nibbles ^ 0x8888);
+#endif
+}
+
 // (word & mask) ^ flip. Given two constants, NVIDIA's compiler would spend two instructions on it.
 KD_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
 #if KD_NVIDIA && !KD_EMULATED
@@ -124,6 +138,29 @@ KD_DEVICE u32 exact_difference2(u32 a, u32 b) {
   const Vec<float, 2> x = unpack2<T>(a), y = unpack2<T>(b);
   const float low = x[0] - y[0], high = x[1] - y[1];
   return kSame<T, f16> ? pack2<f16>(low, high) : join_halves<1>(bit_cast<u32>(low), bit_cast<u32>(high));
+}
+
+// Byte `i` of a word.
+KD_DEVICE float byte_to_float(u32 word, int i) {
+#if KD_NVIDIA && !KD_EMULATED
+  // Given a cast, the compiler builds each byte of the word apart, and converts it on the slowest unit.
+  return bit_cast<float>(__byte_perm(word, bit_cast<u32>(0x1p23f), 0x7650 + i)) - 0x1p23f;
+#else
+  return float(u8(word >> 8 * i));
+#endif
+}
+
+// Two 16-bit integers below 256, each less 128, as a pair of bf16.
+KD_DEVICE u32 bytes_to_bf16(u32 pair) {
+#if KD_SM >= 80 && !KD_EMULATED
+  // Read as bf16, they are multiples of 2^-133. No one factor is that large: these are 2^127 and 64.
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7f007f00u), "r"(0x80008000u));
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x42804280u), "r"(0xc300c300u));
+  return pair;
+#else
+  const float low = float(u8(pair)) - 128.f, high = float(u8(pair >> 16)) - 128.f;
+  return join_halves<1>(bit_cast<u32>(low), bit_cast<u32>(high));
+#endif
 }
 
 }  // namespace kd

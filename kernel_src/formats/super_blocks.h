@@ -33,7 +33,7 @@ struct SixBitFactors {
       const u32 early = own & 0x3f3f3f3fu,
                 late = (words[3] >> 4 * which & 0x0f0f0f0fu) | (own >> 2 & 0x30303030u);
       const u32 four = (first + i / 4 * 4 < 4 ? early : late) >> first % 4 * 8;
-      return half_of(words[0], which) * float(u8(four >> i % 4 * 8));
+      return half_of(words[0], which) * byte_to_float(four, i % 4);
     }
     KD_DEVICE float scale(int, int first, int i) const { return factor(0, first, i); }
     KD_DEVICE float offset(int, int first, int i) const { return -factor(1, first, i); }

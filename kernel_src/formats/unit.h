@@ -56,9 +56,13 @@ struct TableCodes {
   static constexpr int kBits = 4, kZero = 0;
   static constexpr bool kHasTable = true;
 
-  static KD_DEVICE u32 positive(u32 nibbles) { return look_up(kPositive, nibbles ^ kFirstPositive * 0x1111); }
-  static KD_DEVICE u32 negative(u32 nibbles) {
-    return look_up(kNegative, nibbles ^ (8 - kFirstPositive) * 0x1111);
+  static constexpr u32 kBias = (kPositive | kNegative) & 0x4040404040404040 ? 128 : 64;
+
+  // The values of the four lowest nibbles plus kBias, a byte each.
+  static KD_DEVICE u32 biased(u32 nibbles) {
+    constexpr u32 kEach = kBias * 0x01010101u;
+    return kFirstPositive ? kEach + look_up_high(kPositive, nibbles) - look_up(kNegative, nibbles)
+                          : kEach + look_up(kPositive, nibbles) - look_up_high(kNegative, nibbles);
   }
 };
 
@@ -76,10 +80,10 @@ inline constexpr u32 kMagic = kSame<T, f16> ? 0x6400 : 0x4300;
 // The values of codes `half` and `half + 2`, as an exact pair of T.
 template <class F, class T>
 KD_DEVICE u32 table_pair(u32 nibbles, int half) {
-  const auto widened = [&](u32 bytes) {
-    return half ? pick_bytes<0x1716>(kMagic<T>, bytes) : pick_bytes<0x1514>(kMagic<T>, bytes);
-  };
-  return exact_difference2<T>(widened(F::positive(nibbles)), widened(F::negative(nibbles)));
+  constexpr u32 kHigh = kSame<T, f16> || F::kBias < 128 ? kMagic<T> : 0;  // bf16 has room for seven bits.
+  const u32 bytes = F::biased(nibbles);
+  const u32 pair = half ? pick_bytes<0x1716>(kHigh, bytes) : pick_bytes<0x1514>(kHigh, bytes);
+  return kHigh ? exact_difference2<T>(pair, (kHigh + F::kBias) * 0x10001) : bytes_to_bf16(pair);
 }
 
 // The codes that start at bit `at` of each half of `word`, less kLess, as an exact pair of T.

@@ -15,6 +15,7 @@ KD_CONSTANT(kDepth, 2);    // The steps along a row whose loads are under way at
 KD_CONSTANT(kFormat, 1);
 KD_CONSTANT(kPacked, true);
 KD_CONSTANT(kApart, false);
+KD_CONSTANT(kFence, false);
 KD_CONSTANT(kTiles, 2);            // Of 16 rows, that a wave takes.
 KD_CONSTANT(kPrefetch, 0);         // The units that a wave asks for while the launch ahead ends.
 KD_CONSTANT(kRawPitch, 176);       // The bytes in shared memory for a row's unit that is not packed.

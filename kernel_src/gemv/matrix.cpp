@@ -42,6 +42,9 @@ KD_DEVICE Thin::C sum_products(const Weights& weights, const Steps& x, int first
   Thin::C sums = {};
   KD_UNROLL
   for (int span = 0; span < kSpan; ++span) {
+#if KD_RDNA == 2
+    schedule_fence();  // Else it decodes all groups at once, and spills.
+#endif
     Thin::C own = {};
     KD_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -123,7 +126,8 @@ KD_DEVICE void sum_units(Totals& totals, const Params& p, int first_tile, int fi
     sync_wave();  // It also keeps the compiler from moving loads down to their uses.
     KD_UNROLL
     for (int d = 0; d < kDepth; ++d) {
-      if (d > 0 && unit + d * p.split >= p.units) continue;
+      // No unit is beyond `p.length`. That branch only keeps all the loads ahead of the arithmetic.
+      if (d > 0 ? unit + d * p.split >= p.units : kFence && unit >= p.length) continue;
       KD_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) {
         weights[d][tile].finish(p);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -45,6 +46,7 @@ def sweeps(arch: Architecture) -> Iterator[Sweep]:
     others += [
         MatrixTuning(waves, 1, 1, blocks, 1, apart=True) for waves, blocks in ((8, 3), (8, 4), (16, 2))
     ]
+    others += [replace(other, fence=True) for other in others]
     matrix = partial(Sweep.of, MATRIX, arch, others, MatrixGemv, x="bf16", weight="packed")
     for name, vectors in product(GGUF_FORMATS, VECTORS):
         shapes = SHAPES[1::2] if vectors <= 2 else SHAPES[:2]

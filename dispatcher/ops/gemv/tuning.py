@@ -36,6 +36,8 @@ class MatrixTuning:
     """Units that each wave of the first blocks has the cache fetch while the previous launch ends."""
     apart: bool = False
     """Each group has an accumulator of its own, where the registers allow it."""
+    fence: bool = False
+    """After the loads. Else NVIDIA's compiler may put some off, to save registers, and a wave waits twice."""
 
 
 @dataclass(frozen=True)
@@ -50,29 +52,35 @@ class DotTuning:
 
 
 MATRIX = Table("gemv.matrix", MatrixTuning, """
-    arch   x    weight format                   vectors share | waves tiles depth min_blocks prefetch apart
-    sm_75  *    *      *                        *       *     | 8     1     1     2          0        no
-    nvidia fp32 *      *                        *       *     | 8     1     1     2          0        no
-    nvidia *    raw    q6_k                     1       *     | 8     1     1     3          0        no
-    nvidia *    raw    *                        1       *     | 8     1     1     4          0        no
-    # With two vectors, these spill where 32 waves share the registers.
-    nvidia *    packed q5_1,q4_k,q5_k,iq4_xs    2       2     | 8     1     1     2          0        no
-    nvidia *    packed q5_1,q4_k,q5_k,iq4_xs    2       *     | 8     1     1     3          1        no
-    # Long rows: room for just the blocks that fall to a multiprocessor spreads them evenly.
-    nvidia *    packed q4_0,q4_1,iq4_nl,mxfp4   1       2     | 16    1     1     2          1        yes
-    nvidia *    packed iq4_xs                   1       2     | 16    1     1     2          1        yes
-    nvidia *    packed *                        1,2     2     | 16    1     1     2          1        no
-    nvidia *    packed q4_0,q4_1                1       3     | 8     1     2     3          1        no
-    nvidia *    packed q4_k,q6_k                1       3     | 8     1     1     3          1        no
-    nvidia *    packed *                        1       3     | 8     1     1     3          1        yes
-    nvidia *    packed q2_k,q3_k,q4_k,q5_k,q6_k 1       *     | 8     1     1     4          1        no
-    nvidia *    packed *                        1       *     | 8     1     1     4          1        yes
-    nvidia *    packed *                        2       *     | 8     1     1     4          1        no
-    nvidia *    packed q4_k                     8       *     | 8     2     1     2          0        no
-    nvidia *    *      *                        *       *     | 8     1     1     2          0        no
-    wave64 *    packed *                        1       *     | 4     1     2     1          0        no
-    wave64 *    *      *                        *       *     | 4     1     1     1          0        no
-    *      *    *      *                        *       *     | 8     1     1     1          0        no
+    arch   x    weight format              vectors share | waves tiles depth min_blocks prefetch apart fence
+    sm_75  *    packed q5_1                8       *     | 8     1     1     1          0        no    no
+    sm_75  *    *      *                   *       *     | 8     1     1     2          0        no    no
+    nvidia fp32 *      *                   *       *     | 8     1     1     2          0        no    no
+    nvidia *    raw    q6_k                1       *     | 8     1     1     3          0        no    no
+    nvidia *    raw    *                   1       *     | 8     1     1     4          0        no    no
+    nvidia *    raw    int8                2       2     | 8     1     1     2          0        no    yes
+    nvidia *    raw    *                   *       *     | 8     1     1     2          0        no    no
+    nvidia *    *      q4_0,q4_1           1       2     | 16    1     1     2          1        yes   no
+    nvidia *    *      iq4_nl,iq4_xs,mxfp4 1       2     | 16    1     1     2          1        yes   yes
+    nvidia *    *      *                   1       2     | 16    1     1     2          1        no    no
+    nvidia *    *      q2_k,q3_k,q4_k,q6_k 1       3     | 8     1     1     3          1        no    yes
+    nvidia *    *      *                   1       3     | 8     1     1     3          1        yes   no
+    nvidia *    *      q2_k,q3_k,q4_k,q6_k 1       *     | 8     1     1     4          1        no    yes
+    nvidia *    *      iq4_nl,iq4_xs,mxfp4 1       *     | 8     1     1     4          1        yes   yes
+    nvidia *    *      q5_k                1       *     | 8     1     1     4          1        no    no
+    nvidia *    *      *                   1       *     | 8     1     1     4          1        yes   no
+    nvidia *    *      q4_0,q4_1           2       2     | 16    1     1     2          1        no    no
+    nvidia *    *      *                   *       2     | 8     1     1     2          1        no    no
+    nvidia *    *      q4_0,iq4_nl,mxfp4   2       0     | 8     1     1     4          1        no    no
+    nvidia *    *      q4_k,iq4_xs         2       0     | 8     1     1     4          1        no    yes
+    nvidia *    *      *                   2       *     | 8     1     1     3          1        no    no
+    sm_90  bf16 *      q4_0,q4_1,q4_k      4       *     | 8     1     1     3          1        no    no
+    nvidia *    *      q6_k                4       *     | 8     1     1     2          0        no    yes
+    nvidia *    *      q4_k                8       0     | 8     2     1     2          0        no    no
+    nvidia *    *      *                   *       *     | 8     1     1     2          1        no    no
+    wave64 *    packed *                   1       *     | 4     1     2     1          0        no    no
+    wave64 *    *      *                   *       *     | 4     1     1     1          0        no    no
+    *      *    *      *                   *       *     | 8     1     1     1          0        no    no
 """)  # fmt: skip
 
 DOT = Table("gemv.dot", DotTuning, """

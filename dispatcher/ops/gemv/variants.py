@@ -113,11 +113,15 @@ class MatrixGemv(_Gemv):
             "kDepth": tuning.depth,
             "kPrefetch": tuning.prefetch,
             "kApart": tuning.apart,
+            "kFence": tuning.fence,
             "kRawPitch": pitch,
             "kAlignedUnits": aligned_units,
         }
         threads, wave_rows = tuning.waves * arch.wave_size, tuning.tiles * TILE_ROWS
         shared = tuning.waves * wave_rows * row_shared
+        if tuning.min_blocks == regime.tiles_per_unit and "tma" in arch.features:
+            # Blocks that start early go wherever there is room, so leave none beyond an even share.
+            shared = max(shared, arch.shared_per_unit // (tuning.min_blocks + 1))
         kernel = interface.kernel("gemv/matrix.cpp", "gemv_matrix", threads, shared, tuning.min_blocks)
         return kernel, teams * wave_rows
 

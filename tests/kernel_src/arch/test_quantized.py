@@ -23,6 +23,8 @@ def test_arithmetic_on_words(any_target):
         "join_halves<1>(a, b)": a >> 16 | b & 0xFFFF0000,
         "pick_bytes<0x1706>(a, b)": b >> 16 & 0xFF | a << 8 & 0xFF00 | b >> 8 & 0xFF0000 | a >> 8 << 24,
         "look_up(0x7f66554433221101, a)": sum(TABLE[a >> 4 * i & 15] << 8 * i for i in range(4)),
+        "look_up_high(0x7f66554433221101, a)": sum(TABLE[a >> 4 * i & 15 ^ 8] << 8 * i for i in range(4)),
+        "u32(byte_to_float(a, t % 4))": a >> np.arange(128) % 4 * 8 & 255,
         "select_bits(a, b, c)": a & c | b & ~c,
         "mask_and_flip(a, b, c)": a & b ^ c,
     }
@@ -41,3 +43,10 @@ def test_exact_differences_of_pairs(any_target, dtype):
     body = "store(p.a + 2 * t, exact_difference2<T>(load<u32>(p.a + 2 * t), load<u32>(p.b + 2 * t)));"
     run(any_target, body, includes=INCLUDES, constants={"T": dtype}, a=out, b=b.astype(dtype))
     assert_array_equal(out.astype(int), a - b)
+
+
+def test_every_byte_becomes_its_bfloat16(any_target):
+    pairs = np.arange(256, dtype=np.uint16)
+    body = "store(p.pairs + 2 * t, bytes_to_bf16(load<u32>(p.pairs + 2 * t)));"
+    run(any_target, body, includes=INCLUDES, pairs=pairs)
+    assert_array_equal((pairs.astype(np.uint32) << 16).view(np.float32), np.arange(256) - 128)

@@ -68,7 +68,10 @@ def test_eight_vectors_read_the_weights_once_and_nothing_is_expanded(kind):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_sweep_may_choose_other_tiles(target, packed):
     for kind, variant in [
-        ("q4_k", MatrixGemv(MatrixTuning(waves=2, tiles=2, depth=2, min_blocks=1, prefetch=3, apart=True))),
+        (
+            "q4_k",
+            MatrixGemv(MatrixTuning(2, tiles=2, depth=2, min_blocks=1, prefetch=3, apart=True, fence=True)),
+        ),
         ("dot", DotGemv(DotTuning(threads=64, rows=3, depth=3, min_blocks=1, prefetch_bytes=0))),
     ]:
         gemv = Gemv(kind, target, variant=variant)
