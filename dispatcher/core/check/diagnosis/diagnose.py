@@ -151,7 +151,7 @@ class _Inquiry:
         errors, worst = self._errors, self._check.worst_index or ()
         suspects = {name: np.zeros((0, levels.ndim), np.int64) for name, levels in errors.levels.items()}
         for axis in range(len(worst)):
-            through = (*worst[:axis], slice(None), *worst[axis + 1 :])
+            through: tuple[int | slice, ...] = (*worst[:axis], slice(None), *worst[axis + 1 :])
             line = errors.levels[self._worst][through]
             line[cleared[through] & (line == 0)] = 1
             found = [(*worst[:axis], at, *worst[axis + 1 :]) for at in _in_doubt(line)]
