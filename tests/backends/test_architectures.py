@@ -133,6 +133,15 @@ def test_no_spills(name, kind, request):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize(("op", "function"), [("reduce", "add_rmsnorm"), ("reduce_bwd", "log_softmax")])
+@pytest.mark.parametrize("name", ["sm_75", *AMD])
+def test_rows_of_two_tensors_do_not_spill(name, op, function):
+    arch = get_architecture(name)
+    for kernel in kernels_of(arch, {"op": op, "function": function, "data_type": "bf16"}):
+        compile_cleanly(kernel, arch)
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["sm_86", "sm_89", "sm_120"])
 @pytest.mark.parametrize(
     ("config", "entry"),

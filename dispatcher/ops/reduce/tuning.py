@@ -49,6 +49,7 @@ TILES = Table("reduce", RowTile, """
     sm_75     | registers  256      4        1        1           no
     sm_75     | registers  512      8        1        1           yes
     sm_75     | shared     512      7        1        1           no
+    sm_75     | global     256      4        1        2           no
     nvidia    | registers  256      4        1        1           yes
     nvidia    | registers  256      4        1        4           no
     nvidia    | shared     256      8        1        4           no
