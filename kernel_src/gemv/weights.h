@@ -49,7 +49,14 @@ class RawWeights {
  public:
   typename F::template Factors<kOwnGroups> factors[Thin::kRows];
 
-  static KD_DEVICE void prefetch(const Params&, int, int) {}
+  static KD_DEVICE void prefetch(const Params& p, int tile, int unit) {
+    if constexpr (kAlignedUnits) {  // A prefetch takes whole, aligned chunks.
+      if ((unit + 1) * F::kRawBytes > p.row_bytes) return;
+      KD_NO_UNROLL
+      for (int row = tile * kTileRows; row < min((tile + 1) * kTileRows, p.rows); ++row)
+        prefetch_range(p.weight + row * p.weight_stride + unit * F::kRawBytes, F::kRawBytes);
+    }
+  }
 
   KD_DEVICE void start(const Params& p, int tile, int unit, u8* stage) {
     const int done = unit * F::kRawBytes, left = p.row_bytes - done;

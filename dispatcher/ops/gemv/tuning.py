@@ -51,15 +51,21 @@ class DotTuning:
     """Of each row."""
 
 
+# Where `min_blocks` is the `share`, there is room for just the blocks that fall to a multiprocessor, which
+# spreads them evenly. More blocks than a row has would make most formats spill.
 MATRIX = Table("gemv.matrix", MatrixTuning, """
     arch   x    weight format              vectors share | waves tiles depth min_blocks prefetch apart fence
     sm_75  *    packed q5_1                8       *     | 8     1     1     1          0        no    no
     sm_75  *    *      *                   *       *     | 8     1     1     2          0        no    no
     nvidia fp32 *      *                   *       *     | 8     1     1     2          0        no    no
-    nvidia *    raw    q6_k                1       *     | 8     1     1     3          0        no    no
-    nvidia *    raw    *                   1       *     | 8     1     1     4          0        no    no
-    nvidia *    raw    int8                2       2     | 8     1     1     2          0        no    yes
-    nvidia *    raw    *                   *       *     | 8     1     1     2          0        no    no
+    nvidia *    raw    int8                2,4     2     | 8     1     1     2          2        no    yes
+    nvidia *    raw    *                   *       2     | 8     1     1     2          1        no    no
+    nvidia *    raw    *                   1       3     | 8     1     1     3          1        no    no
+    nvidia *    raw    q6_k                1       *     | 8     1     1     3          1        no    no
+    nvidia *    raw    *                   1       *     | 8     1     1     4          1        no    no
+    sm_90  *    raw    int8                2,4     *     | 8     1     1     3          1        no    no
+    sm_90  bf16 raw    q6_k                2       3     | 8     1     1     3          1        no    no
+    nvidia *    raw    *                   *       *     | 8     1     1     2          1        no    no
     nvidia *    *      q4_0,q4_1           1       2     | 16    1     1     2          1        yes   no
     nvidia *    *      iq4_nl,iq4_xs,mxfp4 1       2     | 16    1     1     2          1        yes   yes
     nvidia *    *      *                   1       2     | 16    1     1     2          1        no    no
@@ -73,6 +79,7 @@ MATRIX = Table("gemv.matrix", MatrixTuning, """
     nvidia *    *      *                   *       2     | 8     1     1     2          1        no    no
     nvidia *    *      q4_0,iq4_nl,mxfp4   2       0     | 8     1     1     4          1        no    no
     nvidia *    *      q4_k,iq4_xs         2       0     | 8     1     1     4          1        no    yes
+    nvidia *    *      q8_0                2       0     | 8     1     1     2          1        no    no
     nvidia *    *      *                   2       *     | 8     1     1     3          1        no    no
     sm_90  bf16 *      q4_0,q4_1,q4_k      4       *     | 8     1     1     3          1        no    no
     nvidia *    *      q6_k                4       *     | 8     1     1     2          0        no    yes
