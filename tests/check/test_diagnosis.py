@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -274,9 +275,11 @@ def test_mistakes_are_tried_for_a_limited_time(monkeypatch):
 
 def test_threads_that_share_the_further_rows_find_the_same(monkeypatch):
     fmha, inputs = attention(batch=2, nhead_q=24, nhead_k=24, seqlen_q=200, seqlen_k=40)
-    wrong, texts = rounded(fmha.reference(**inputs)), []
+    wrong, texts, threads = rounded(fmha.reference(**inputs)), [], []
     wrong[1, 5, 64:128] = 0
+    monkeypatch.setattr(diagnose, "ThreadPoolExecutor", lambda n: threads.append(n) or ThreadPoolExecutor(n))
     for cores in (1, 16):
         monkeypatch.setattr(diagnose, "usable_cores", lambda cores=cores: cores)
         texts.append(str(fmha.verify(wrong, check="sample", seed=0, **inputs)))
+    assert threads[0] == 1 < threads[1]
     assert texts[0] == texts[1] and "only head 5; only queries 64 to 127" in texts[1]

@@ -14,6 +14,7 @@ from dispatcher.core.call import limits
 from dispatcher.core.call.request import Request
 from dispatcher.core.call.routing import Router
 from dispatcher.core.call.samples import sample_inputs
+from dispatcher.core.check.diagnosis import diagnose
 from dispatcher.ops.common.attention.sequences import key_range, visible_pairs
 from dispatcher.plugin import Work, get_architecture
 
@@ -95,6 +96,7 @@ def many_terms(x):
     ],
 )
 def test_the_memory_guard_covers_drawing_and_checking_and_not_much_more(config, sizes, monkeypatch):
+    monkeypatch.setattr(diagnose, "usable_cores", lambda: 16)
     dispatcher = setup_dispatcher(config, "emu")
     dispatcher.reference(**sample_inputs(dispatcher.config, {}, 0))  # So that no import is measured.
     with tracing():

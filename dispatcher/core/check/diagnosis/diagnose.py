@@ -66,9 +66,11 @@ class _Inquiry:
         self._worst = str(check.worst_output)
         self._notes: list[str] = []
         self._deadline = 0.0
-        fitting = int(_THREADS_BYTES / max(op.work(call).working_bytes, 1))
+        work = op.work(call)
+        # The guards count one reference's memory. Further ones may take as much as a copy of the tensors.
+        further = int(min(work.bytes, _THREADS_BYTES) / max(work.working_bytes, 1))
         # A user's reference need not be safe for threads.
-        self._threads = 1 if op.untrusted else max(min(usable_cores(), _THREADS, fitting), 1)
+        self._threads = 1 if op.untrusted else min(usable_cores(), _THREADS, 1 + further)
 
     def run(self, arch: Architecture | None, seconds: float) -> Diagnosis:
         start, errors = monotonic(), self._errors
