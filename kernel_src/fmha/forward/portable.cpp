@@ -38,7 +38,8 @@ KD_SHARED_BYTES(kTileBytes + (kHasShares ? sizeof(Share) : 0));
 
 KD_DEVICE int own_first_row() { return uniform(wave_id()) / kColumnParts * kWaveRows; }
 KD_DEVICE Range own_columns() {
-  const int first = uniform(wave_id()) % kColumnParts * kWaveColumns;
+  // An unused shuffle would stay, and cost sm_80 a register.
+  const int first = kColumnParts > 1 ? uniform(wave_id()) % kColumnParts * kWaveColumns : 0;
   return {first, min(first + kWaveColumns, kHeadV)};
 }
 
