@@ -37,7 +37,8 @@ test-sweeps: $(VENV)/.dev
 test-amd: $(VENV)/.dev
 	scripts/install_toolchains.sh $(BIN)/python
 	for compiler in hiprtc-7.2 clang; do DISPATCHER_PYTHON=$(BIN)/python scripts/with_amd_compiler.sh $$compiler \
-		-m pytest --numprocesses auto --maxprocesses 8 -qm '' tests/backends/hip/test_shipped_kernels.py || exit; done
+		-m pytest --numprocesses auto --maxprocesses 8 -qm '' tests/backends/hip/test_shipped_kernels.py \
+		tests/backends/test_architectures.py -k 'test_shipped_kernels or (spill and gfx)' || exit; done
 	DISPATCHER_TEST_ALL_AMD=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -qm '' tests/ops \
 		-k 'gfx90a or gfx950 or gfx1100 or gfx1201'
 

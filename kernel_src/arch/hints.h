@@ -97,7 +97,7 @@ KD_DEVICE const Params& reloaded([[maybe_unused]] const Params& p) {
 // A copy of some of the parameters for a loop. Else AMD's compiler reads them, and computes all that follows
 // from them, each time that it comes to a branch which needs them.
 template <class Params>
-KD_DEVICE Either<KD_NVIDIA || KD_EMULATED, const Params&, Params> loaded_once(const Params& p) {
+KD_DEVICE Either<KD_NVIDIA | KD_EMULATED, const Params&, Params> loaded_once(const Params& p) {
   return p;
 }
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.backends.hip.toolchains import pytest_with_rocm7
 
-FILES = [Path(__file__).with_name(f"test_{name}.py") for name in ("compilers", "wave")]
+FILES = [Path(__file__).with_name(f"test_{name}.py") for name in ("compilers", "wave", "shipped_kernels")]
 
 
 def test_hiprtc_7_passes_what_the_other_compilers_pass(tmp_path):

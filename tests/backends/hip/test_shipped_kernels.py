@@ -75,7 +75,8 @@ def has_wide_loads(text):
 def test_hiprtc_compiles_attention_for_gfx942():
     arch = get_architecture("gfx942")
     kernel = kernels_of(arch, {"op": "fmha", "hdim_q": 128})[0]
-    assert "v_mfma_f32_32x32x8_f16" in Hiprtc(arch).inspect(kernel.source(arch))[1].assembly
+    _, resources = Hiprtc(arch).inspect(kernel.source(arch))
+    assert "v_mfma_f32_32x32x8_f16" in resources.assembly and not resources.warnings
 
 
 @pytest.mark.one_in(28)
