@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+from pathlib import Path
 
 # Before NumPy and PyTorch load. A pool of BLAS threads in each worker makes the tests many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -25,6 +26,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Before any test runs, since hip-python looks for a library once. A machine's own ROCm comes first.
+ROCM = Path(__file__).resolve().parents[1] / ".toolchains" / "rocm"
+if ROCM.is_dir() and not Path("/opt/rocm").exists():
+    os.environ.setdefault("ROCM_PATH", str(ROCM))
 
 # An owner of an AMD card runs the GPU tests with DISPATCHER_TEST_GPU=hip.
 GPU = pytest.param(os.environ.get("DISPATCHER_TEST_GPU", "cuda"), marks=pytest.mark.gpu)

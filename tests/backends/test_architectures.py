@@ -88,10 +88,11 @@ def attention(op, hdim, data_type, **fields):
 @pytest.mark.sweep
 @pytest.mark.parametrize("pages", [{}, {"page_size": 16}], ids=["dense", "paged"])
 @pytest.mark.parametrize(
-    ("target", "data_type"), [("emu:sm_75", "fp16"), ("emu:sm_89", "bf16"), ("isa:gfx1151", "fp32")]
+    ("target", "data_type"),
+    [("emu:sm_75", "fp16"), ("emu:sm_89", "bf16"), ("isa:gfx1151", "fp32"), ("isa:gfx908", "fp32")],
 )
 def test_the_widest_heads(target, data_type, pages):
-    """In float32 two waves load all, so their tiles do not wait in registers."""
+    """In float32 on RDNA two waves load all, so their tiles do not wait in registers."""
     fmha = setup_dispatcher(attention("fmha", 256, data_type), target)
     sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 20, "seqlen_k": 53}
     assert fmha.run(**sample_inputs(fmha.config, sizes | pages, 0)).check.passed

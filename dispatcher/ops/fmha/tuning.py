@@ -195,6 +195,7 @@ FLOAT32 = Table("fmha.float32", PortableTile, """
     async_copy  *               128     | 128   16    8      no                    1
     async_copy  *               256     | 64    16    4      no                    1
     async_copy  *               256     | 32    16    2      no                    1
+    cdna1       *               256     | 32    16    4      yes                   1
     mfma        *               64,128  | 64    32    4      yes                   1
     mfma        *               256     | 64    16    4      yes                   1
     *           *               64,128  | 64    16    4      no                    1

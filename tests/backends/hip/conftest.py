@@ -1,15 +1,8 @@
-import os
-from pathlib import Path
-
 import pytest
 from dispatcher_hip.comgr import comgr
 from dispatcher_hip.libraries import UnavailableError
 
-from tests.backends.hip.toolchains import ROCM, skip_without
-
-# Before any test runs, since hip-python looks for a library once. A machine's own ROCm comes first.
-if ROCM.is_dir() and not Path("/opt/rocm").exists():
-    os.environ.setdefault("ROCM_PATH", str(ROCM))
+from tests.backends.hip.toolchains import skip_without
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,6 @@ from dispatcher_hip.compilers import Clang, Hiprtc
 from tests.support import lacking
 
 ROOT = Path(__file__).resolve().parents[3]
-ROCM = ROOT / ".toolchains" / "rocm"
 ROCM7 = ROOT / ".toolchains" / "rocm7"
 FIVE = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 
