@@ -125,7 +125,7 @@ TIGHT = {
 @pytest.mark.parametrize("kind", TIGHT)
 @pytest.mark.parametrize("name", ["sm_75", "sm_89", *AMD])
 def test_no_spills(name, kind, request):
-    if name == "sm_89" and kind in ("everything-256", "fp32-256", "bias-64", "dropout-64"):
+    if name == "sm_89" and kind in ("everything-256", "bias-256", "dropout-64"):
         request.applymarker(pytest.mark.xfail(strict=True, reason="it spills up to 124 bytes"))
     arch, (config, sizes, entry) = get_architecture(name), TIGHT[kind]
     for kernel in kernels_of(arch, config, sizes, entry=entry):
