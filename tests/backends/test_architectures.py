@@ -98,6 +98,14 @@ def test_the_widest_heads(target, data_type, pages):
     assert fmha.run(**sample_inputs(fmha.config, sizes | pages, 0)).check.passed
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("keys", [53, 700], ids=["whole", "split"])
+def test_the_widest_heads_of_an_fp8_cache_on_rdna4(keys):
+    fmha = setup_dispatcher(attention("fmha", 256, "bf16", kv_data_type="fp8"), "isa:gfx1201")
+    sizes = {"batch": 1, "nhead_q": 1, "seqlen_q": 20, "seqlen_k": keys, "page_size": 16}
+    assert fmha.run(**sample_inputs(fmha.config, sizes, 0)).check.passed
+
+
 EVERY_OPERAND = ATTENTION["everything"][1]
 TIGHT = {
     f"{name}-{hdim}": (config, sizes, entry)

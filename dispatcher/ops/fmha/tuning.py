@@ -213,6 +213,8 @@ FP8_CACHE = Table("fmha.fp8_cache", PortableTile, """
     async_copy  *       64    | 128   64    4      no                    2       0
     async_copy  *       128   | 128   64    8      yes                   1       0
     async_copy  *       256   | 64    32    4      no                    1       0
+    # Its usual tile would spill.
+    rdna4       *       256   | 64    16    8      no                    1       0
 """)  # fmt: skip
 
 SIZE_CLASSES = (64, 128, 256)
