@@ -88,6 +88,7 @@ def test_a_kernel_that_writes_one_result_twice_is_caught():
 def test_gradients_flow_back_from_every_output(target, backend):
     device, operator = "cpu" if "emu" in target else "cuda", Operator(setup(moments).config, target)
     if backend:
+        torch.compiler.reset()  # Each target counts against Dynamo's limit of recompilations.
         operator = torch.compile(operator.__call__, backend=backend, fullgraph=True)
     torch.manual_seed(0)
     leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 3, 50), (50,), ())]
