@@ -95,7 +95,7 @@ KD_DEVICE const Params& reloaded([[maybe_unused]] const Params& p) {
 }
 
 // A copy of some of the parameters for a loop. Else AMD's compiler reads them, and computes all that follows
-// from them, each time that it comes to a branch which needs them.
+// from them, each time that it comes to a branch which needs them. ROCm 7 warns of `||` between these macros.
 template <class Params>
 KD_DEVICE Either<KD_NVIDIA | KD_EMULATED, const Params&, Params> loaded_once(const Params& p) {
   return p;

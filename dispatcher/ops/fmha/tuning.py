@@ -203,6 +203,7 @@ FLOAT32 = Table("fmha.float32", PortableTile, """
 """)  # fmt: skip
 
 # An fp8 cache passes through registers, as any does on AMD and sm_75, which therefore keep their usual tiles.
+# RDNA4's for the widest heads would spill.
 FP8_CACHE = Table("fmha.fp8_cache", PortableTile, """
     arch        case    hdim  | rows  keys  waves  queries_in_registers  blocks  prefetch
     async_copy  decode  64    | 64    128   4      yes                   2       1
@@ -213,7 +214,6 @@ FP8_CACHE = Table("fmha.fp8_cache", PortableTile, """
     async_copy  *       64    | 128   64    4      no                    2       0
     async_copy  *       128   | 128   64    8      yes                   1       0
     async_copy  *       256   | 64    32    4      no                    1       0
-    # Its usual tile would spill.
     rdna4       *       256   | 64    16    8      no                    1       0
 """)  # fmt: skip
 
